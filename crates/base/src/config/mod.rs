@@ -1,0 +1,148 @@
+//! The configuration file. Both programs read all of it, so that they refuse the same mistakes.
+
+mod file;
+mod sections;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+pub use file::ConfigError;
+pub use sections::*;
+
+use crate::places;
+
+/// Unknown keys are allowed at this level alone, because `mcp.json` is shared with other programs.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Config {
+    pub providers: BTreeMap<String, Provider>,
+    pub batching: Batching,
+    pub groups: BTreeMap<String, Batching>,
+    pub companies: BTreeMap<String, Company>,
+    pub roots: Vec<PathBuf>,
+    pub limits: Limits,
+    pub timeline: Timeline,
+    /// The file this was read from.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads `file`, or else the default file if there is one.
+    pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
+        match file {
+            Some(file) => Self::parse(&file::read(file)?, file),
+            None => match places::default_config_file().filter(|file| file.exists()) {
+                Some(file) => Self::load(Some(&file)),
+                None => Ok(Self::default()),
+            },
+        }
+    }
+
+    /// Reads `text` as if it were in `file`.
+    pub fn parse(text: &str, file: &Path) -> Result<Self, ConfigError> {
+        let mut config: Self = file::parse(text, file)?;
+        config.validate().map_err(|(key, problem)| ConfigError::at(file, &key, problem))?;
+
+        let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
+        let folder = file.parent().unwrap_or(&file);
+        let key_files = config.providers.values_mut().filter_map(|p| p.api_key_file.as_mut());
+        for path in config.roots.iter_mut().chain(key_files) {
+            *path = file::resolve(folder, path);
+        }
+        config.file = Some(file);
+        Ok(config)
+    }
+
+    /// The settings of `group`, with the general ones filling its gaps.
+    pub fn batching_for(&self, group: Option<&str>) -> Batching {
+        match group.and_then(|name| self.groups.get(name)) {
+            Some(group) => group.clone().or(&self.batching),
+            None => self.batching.clone(),
+        }
+    }
+
+    fn validate(&self) -> Result<(), Mistake> {
+        let within = |section: String| move |(key, problem)| (format!("{section}.{key}"), problem);
+        for (name, provider) in &self.providers {
+            provider.validate().map_err(within(format!("providers.{name}")))?;
+        }
+        for (name, company) in &self.companies {
+            company.validate().map_err(within(format!("companies.{name}")))?;
+        }
+        let groups = self.groups.iter().map(|(name, group)| (format!("groups.{name}"), group));
+        for (section, batching) in groups.chain([("batching".into(), &self.batching)]) {
+            batching.validate(&self.providers).map_err(within(section))?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, Path::new("/etc/batcher/mcp.json")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn comments_trailing_commas_nulls_and_foreign_keys_are_accepted() {
+        let config = parse(
+            r#"{ // shared with a host
+                "inputs": [], "roots": ["notes"], "companies": null,
+                "batching": {"maxTasks": 4, "windowMs": 9.0,},
+                "groups": {"triage": {"windowMs": 500}} }"#,
+        )
+        .unwrap();
+        let triage = config.batching_for(Some("triage"));
+        assert_eq!((triage.window_ms(), triage.max_tasks()), (500, 4));
+        assert_eq!(config.batching_for(Some("other")).window_ms(), 9);
+        assert_eq!(config.roots, [Path::new("/etc/batcher/notes")]);
+        assert!(parse("").is_ok());
+    }
+
+    #[test]
+    fn a_mistake_names_the_file_the_key_and_the_remedy() {
+        for (text, expected) in [
+            (
+                r#"{"batching": {"windowMS": 1}}"#,
+                "batching.windowMS: unknown key; did you mean `windowMs`?",
+            ),
+            (
+                r#"{"batching": {"maxTasks": 0}}"#,
+                "batching.maxTasks: found 0; write a whole number of 1 or more",
+            ),
+            (
+                r#"{"batching": {"maxTasks": "ten"}}"#,
+                "batching.maxTasks: found string \"ten\"; write a whole",
+            ),
+            (r#"{"batching": {"maxTasks": 2, "maxTasks": 3}}"#, "`maxTasks` is given twice"),
+            (
+                r#"{"groups": {"a": {"provider": "b"}}}"#,
+                "groups.a.provider: no provider is named `b`",
+            ),
+            (r#"{"providers": {"a": {"kind": "antropic"}}}"#, "did you mean `anthropic`?"),
+            (
+                r#"{"providers": {"a": {"baseUrl": "localhost:1"}}}"#,
+                "providers.a.baseUrl: must start with http",
+            ),
+            ("{\n\"roots\": [] \"groups\": {}}", "line 2"),
+            ("[]", "write an object"),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(message.contains("mcp.json") && message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_key_written_into_the_file_is_never_repeated() {
+        for key in ["apiKey", "apiKeyEnv"] {
+            let text = format!(r#"{{"providers": {{"a": {{"{key}": "sk-secret"}}}}}}"#);
+            let message = parse(&text).unwrap_err();
+            assert!(message.contains("apiKeyEnv") && !message.contains("sk-secret"), "{message}");
+        }
+    }
+}

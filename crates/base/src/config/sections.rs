@@ -1,0 +1,228 @@
+//! The sections of the configuration, with their defaults and bounds.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Millis;
+
+/// A key, and what to do about its value.
+pub(super) type Mistake = (String, String);
+
+pub(super) fn require(holds: bool, key: &str, advice: &str) -> Result<(), Mistake> {
+    if holds { Ok(()) } else { Err((key.into(), advice.into())) }
+}
+
+fn require_variable_name(name: Option<&str>, key: &str) -> Result<(), Mistake> {
+    let is_name = |name: &str| {
+        (1..=64).contains(&name.len())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    require(
+        name.is_none_or(is_name),
+        key,
+        "write the name of an environment variable, not its value",
+    )
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ProviderKind {
+    #[default]
+    Openai,
+    Anthropic,
+    LlmBatch,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Provider {
+    pub kind: ProviderKind,
+    pub base_url: Option<String>,
+    pub model: Option<String>,
+    pub api_key_env: Option<String>,
+    pub api_key_file: Option<PathBuf>,
+    pub requests_per_minute: Option<f64>,
+    pub tokens_per_minute: Option<f64>,
+    pub max_concurrent: Option<NonZeroU32>,
+    pub structured_output: Option<bool>,
+    pub context_tokens: Option<NonZeroU32>,
+    pub max_output_tokens: Option<NonZeroU32>,
+    pub timeout_ms: Option<NonZeroU32>,
+    pub temperature: Option<f64>,
+    /// The model's replies begin inside reasoning, without an opening tag.
+    pub starts_in_reasoning: bool,
+    pub price: Option<Price>,
+}
+
+impl Provider {
+    pub(super) fn validate(&self) -> Result<(), Mistake> {
+        let is_http = |url: &str| url.starts_with("http://") || url.starts_with("https://");
+        let url = self.base_url.as_deref();
+        require(url.is_none_or(is_http), "baseUrl", "must start with http:// or https://")?;
+        let has_home = url.is_some() || self.kind != ProviderKind::LlmBatch;
+        require(has_home, "baseUrl", "an llm-batch provider needs one; add it")?;
+        require_variable_name(self.api_key_env.as_deref(), "apiKeyEnv")?;
+        let one_key = self.api_key_env.is_none() || self.api_key_file.is_none();
+        require(one_key, "apiKeyFile", "`apiKeyEnv` is given too; keep one")?;
+        for (key, rate) in [
+            ("requestsPerMinute", self.requests_per_minute),
+            ("tokensPerMinute", self.tokens_per_minute),
+        ] {
+            let advice = "write a number above 0, or leave it out for no limit";
+            require(rate.is_none_or(|rate| rate > 0.0), key, advice)?;
+        }
+        let mut prices =
+            self.price.iter().flat_map(|p| [p.input, p.cached(), p.written(), p.output]);
+        require(prices.all(|usd| usd >= 0.0), "price", "write prices of 0 or more")
+    }
+}
+
+/// US dollars per million tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Price {
+    pub input: f64,
+    pub cached_input: Option<f64>,
+    pub cache_write: Option<f64>,
+    pub output: f64,
+}
+
+impl Price {
+    pub fn cached(&self) -> f64 {
+        self.cached_input.unwrap_or(self.input)
+    }
+
+    pub fn written(&self) -> f64 {
+        self.cache_write.unwrap_or(self.input)
+    }
+}
+
+/// How tasks become prompts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mode {
+    /// The tasks of a batch share one prompt.
+    Consolidate,
+    /// Every task keeps a prompt of its own.
+    Separate,
+    /// Consolidate when that is expected to cost less, or when the request limit binds.
+    Auto,
+}
+
+/// The `batching` section, and each entry of `groups`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Batching {
+    window_ms: Option<u32>,
+    max_tasks: Option<NonZeroU32>,
+    max_attempts: Option<NonZeroU32>,
+    audit_every: Option<u32>,
+    min_agreement: Option<f64>,
+    pub mode: Option<Mode>,
+    pub system: Option<String>,
+    pub provider: Option<String>,
+}
+
+impl Batching {
+    pub fn window_ms(&self) -> Millis {
+        self.window_ms.unwrap_or(30_000).into()
+    }
+
+    pub fn max_tasks(&self) -> u32 {
+        self.max_tasks.map_or(10, NonZeroU32::get)
+    }
+
+    pub fn max_attempts(&self) -> u32 {
+        self.max_attempts.map_or(4, NonZeroU32::get)
+    }
+
+    pub fn audit_every(&self) -> u32 {
+        self.audit_every.unwrap_or(50)
+    }
+
+    pub fn min_agreement(&self) -> f64 {
+        self.min_agreement.unwrap_or(0.9)
+    }
+
+    pub(super) fn or(self, general: &Self) -> Self {
+        Self {
+            window_ms: self.window_ms.or(general.window_ms),
+            max_tasks: self.max_tasks.or(general.max_tasks),
+            max_attempts: self.max_attempts.or(general.max_attempts),
+            audit_every: self.audit_every.or(general.audit_every),
+            min_agreement: self.min_agreement.or(general.min_agreement),
+            mode: self.mode.or(general.mode),
+            system: self.system.or_else(|| general.system.clone()),
+            provider: self.provider.or_else(|| general.provider.clone()),
+        }
+    }
+
+    pub(super) fn validate(&self, providers: &BTreeMap<String, Provider>) -> Result<(), Mistake> {
+        require(self.max_tasks() <= 1_000, "maxTasks", "write a number from 1 to 1000")?;
+        let share = (0.0..=1.0).contains(&self.min_agreement());
+        require(share, "minAgreement", "write a share from 0 to 1, such as 0.9")?;
+        match self.provider.as_deref() {
+            Some(name) if name != "default" && !providers.contains_key(name) => Err((
+                "provider".into(),
+                format!("no provider is named `{name}`; add it under `providers`"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Company {
+    pub weight: Option<f64>,
+    pub daily_tokens: Option<u64>,
+    pub token_env: Option<String>,
+}
+
+impl Company {
+    pub(super) fn validate(&self) -> Result<(), Mistake> {
+        require(self.weight.is_none_or(|weight| weight > 0.0), "weight", "write a number above 0")?;
+        require_variable_name(self.token_env.as_deref(), "tokenEnv")
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Limits {
+    pub max_message_bytes: NonZeroUsize,
+    pub max_prompt_bytes: NonZeroUsize,
+    pub max_job_tasks: NonZeroUsize,
+    pub max_waiting_tasks: NonZeroUsize,
+    /// Bounds one event of a provider's stream, and the text of a whole reply.
+    pub max_event_bytes: NonZeroUsize,
+    pub max_file_bytes: NonZeroUsize,
+    pub template_fuel: NonZeroUsize,
+    pub retention_days: NonZeroU32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_message_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
+            max_prompt_bytes: const { NonZeroUsize::new(4 << 20).unwrap() },
+            max_job_tasks: const { NonZeroUsize::new(100_000).unwrap() },
+            max_waiting_tasks: const { NonZeroUsize::new(1_000_000).unwrap() },
+            max_event_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
+            max_file_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
+            template_fuel: const { NonZeroUsize::new(1_000_000).unwrap() },
+            retention_days: const { NonZeroU32::new(7).unwrap() },
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Timeline {
+    pub threshold: Option<NonZeroU32>,
+    pub tools: Option<Vec<String>>,
+    pub max_gap_ms: Option<u32>,
+}

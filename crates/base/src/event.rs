@@ -1,0 +1,78 @@
+//! What the batcher tells the monitor through `record_events`. No event holds a prompt or an answer.
+//!
+//! Events wait in an outbox across upgrades, so a field added later needs a default.
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Millis;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// An event recorded twice counts once. The batcher's IDs read `SOURCE:N`, with `N` counting
+    /// up, so that the monitor can remember ranges in place of every ID.
+    pub id: String,
+    pub at: Millis,
+    pub company: String,
+    #[serde(flatten)]
+    pub fact: Fact,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Fact {
+    Request(Request),
+    Tasks(Tasks),
+}
+
+/// One request to a provider has ended.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub group: Option<String>,
+    pub provider: String,
+    pub outcome: RequestOutcome,
+    /// The tasks it carried, how many it could have carried, and how many must be sent again.
+    pub tasks: u32,
+    pub capacity: u32,
+    pub retried: u32,
+    pub latency_ms: Millis,
+    /// Input and output, as the provider reported them.
+    pub reported_tokens: u64,
+    /// An estimate for a reply that came without usage.
+    pub unreported_tokens: u64,
+    /// What the tasks that it answered would have taken alone, less what it took.
+    pub tokens_saved: f64,
+    pub requests_saved: i64,
+    /// `None` when the model's price is unknown.
+    pub cost_usd: Option<f64>,
+    pub savings_usd: Option<f64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RequestOutcome {
+    #[default]
+    Replied,
+    Throttled,
+    Failed,
+    /// Its tasks were cancelled, or its process ended.
+    Abandoned,
+}
+
+/// Tasks of one group have become done or failed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tasks {
+    pub group: Option<String>,
+    pub done: u32,
+    pub failed: u32,
+    /// Of those done, the ones answered in a batch of two or more.
+    pub batched: u32,
+    /// From submission to the end, for each task.
+    pub durations_ms: Vec<Millis>,
+    /// From submission to the first request, for each task that was sent.
+    pub waits_ms: Vec<Millis>,
+    /// Tasks that were asked again alone, and those of them whose batched answer stood.
+    pub audited: u32,
+    pub stood: u32,
+}
