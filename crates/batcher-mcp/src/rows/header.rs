@@ -1,0 +1,120 @@
+//! Finds a table's delimiter and its header, which may stand below a title.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use super::records::{Record, Records};
+use super::{Fault, snake_case};
+
+/// From the least common to the most, because the last of equals wins.
+const DELIMITERS: [char; 4] = ['|', '\t', ';', ','];
+/// How many records are looked at.
+const SAMPLE: usize = 50;
+
+pub(super) struct Layout {
+    /// `None` for a single column, whose cells may hold any delimiter unquoted.
+    pub delimiter: Option<char>,
+    pub header_line: usize,
+}
+
+/// The top of a file as one delimiter splits it.
+struct Reading<'a> {
+    delimiter: char,
+    records: Vec<Record<'a>>,
+}
+
+pub(super) fn locate(text: &str, wanted: &[String]) -> Result<Layout, Fault> {
+    let readings: Vec<_> = match declared_delimiter(text) {
+        Some(delimiter) => vec![Reading::new(text, delimiter, 2)],
+        None => DELIMITERS.map(|delimiter| Reading::new(text, delimiter, 1)).into(),
+    };
+    let wanted = wanted.iter().map(|name| snake_case(name)).collect();
+    by_names(&readings, &wanted).or_else(|| by_shape(&readings)).unwrap_or_else(|| {
+        // One column, perhaps with empty ones beside it.
+        let firsts =
+            readings.iter().filter_map(|reading| Some((reading, reading.records.first()?)));
+        match firsts.max_by_key(|(_, first)| first.cells.len()) {
+            Some((reading, first)) => Ok(reading.layout(first)),
+            None => {
+                let mut records = Records::new(text, Some(readings[0].delimiter));
+                Err(records.find_map(Result::err).unwrap_or(Fault::NoRows))
+            }
+        }
+    })
+}
+
+/// The delimiter that a first line such as `sep=;` names for Excel.
+fn declared_delimiter(text: &str) -> Option<char> {
+    let line = text.lines().next()?.trim_start_matches('"').to_lowercase();
+    let mut rest = line.strip_prefix("sep=")?.chars();
+    rest.next().filter(|_| !rest.any(char::is_alphanumeric))
+}
+
+/// The first record that holds the most of the `wanted` names.
+fn by_names(readings: &[Reading], wanted: &HashSet<String>) -> Option<Result<Layout, Fault>> {
+    let names = |record: &Record| {
+        let cells = record.filled().map(|(_, cell)| snake_case(cell));
+        cells.filter(|name| wanted.contains(name)).collect::<HashSet<_>>().len()
+    };
+    let candidates = || {
+        let all = readings.iter().flat_map(|r| r.possible_headers().map(move |header| (r, header)));
+        all.filter(|(_, header)| names(header) > 0)
+    };
+    let (reading, header) = candidates()
+        .max_by_key(|(_, header)| (names(header), Reverse(header.line), header.cells.len()))?;
+
+    // A title can be the very word that is wanted.
+    let is_lone = header.filled().count() == 1;
+    let rival = candidates().find(|(_, other)| is_lone && other.filled().count() > 1);
+    Some(match rival {
+        Some((reading, rival)) => Err(reading.two_headers(header, rival)),
+        None => Ok(reading.layout(header)),
+    })
+}
+
+/// The first record of several cells, under the delimiter that gives most rows as many.
+fn by_shape(readings: &[Reading]) -> Option<Result<Layout, Fault>> {
+    let candidates = readings.iter().filter_map(|reading| {
+        let at = reading.records.iter().position(|record| record.filled().count() > 1)?;
+        let (titles, [header, rows @ ..]) = reading.records.split_at(at) else { return None };
+        let alike = rows.iter().filter(|row| row.cells.len() == header.cells.len()).count();
+        // Below a first line of one cell, anything less regular is prose with commas in it.
+        let is_table = titles.is_empty() || (alike > 0 && alike == rows.len());
+        is_table.then_some((reading, titles.last(), header, alike))
+    });
+    let (reading, title, header, _) =
+        candidates.max_by_key(|(_, _, header, alike)| (*alike, header.cells.len()))?;
+    Some(match title {
+        Some(title) if title.cells.len() == 1 && title.line + 1 == header.line => {
+            Err(reading.two_headers(&reading.records[0], header))
+        }
+        _ => Ok(reading.layout(header)),
+    })
+}
+
+impl<'a> Reading<'a> {
+    fn new(text: &'a str, delimiter: char, first_line: usize) -> Self {
+        let records = Records::new(text, Some(delimiter)).map_while(Result::ok);
+        let records = records.skip_while(|record| record.line < first_line).take(SAMPLE).collect();
+        Self { delimiter, records }
+    }
+
+    /// The records with nothing but titles above them. A line as full as the one directly below
+    /// it is a part of the table.
+    fn possible_headers(&self) -> impl Iterator<Item = &Record<'a>> {
+        let below_titles = self.records.windows(2).filter(|pair| {
+            let (above, record) = (&pair[0], &pair[1]);
+            above.line + 1 < record.line || above.filled().count() < record.filled().count().max(2)
+        });
+        self.records.first().into_iter().chain(below_titles.map(|pair| &pair[1]))
+    }
+
+    fn layout(&self, header: &Record) -> Layout {
+        let delimiter = (header.cells.len() > 1).then_some(self.delimiter);
+        Layout { delimiter, header_line: header.line }
+    }
+
+    fn two_headers(&self, first: &Record, second: &Record) -> Fault {
+        Fault::TwoHeaders { first: first.line, second: second.line, delimiter: self.delimiter }
+    }
+}

@@ -1,0 +1,211 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+
+use super::*;
+
+fn names(names: &[&str]) -> Vec<String> {
+    names.iter().map(|name| name.to_string()).collect()
+}
+
+fn open(name: &str, content: impl AsRef<[u8]>, wanted: &[&str]) -> Result<Table, RowsError> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(name);
+    std::fs::write(&path, content).unwrap();
+    read(&path, &names(wanted), 4 << 20)
+}
+
+/// The header, then each row.
+fn grid(table: &Table) -> Vec<Vec<&str>> {
+    let rows = table.rows.iter().map(|row| row.cells.values().filter_map(Value::as_str).collect());
+    [table.columns.iter().map(String::as_str).collect()].into_iter().chain(rows).collect()
+}
+
+#[track_caller]
+fn prompts(name: &str, content: &str) -> Vec<String> {
+    let table = open(name, content, &[PROMPT]).unwrap();
+    let column = table.column(PROMPT).unwrap();
+    table.rows.iter().map(|row| row.cells[column].as_str().unwrap().into()).collect()
+}
+
+fn written(table: &Table, answer: &str) -> String {
+    let mut out = Vec::new();
+    let results = vec![[answer.into(), "done".into(), String::new()]; table.rows.len()];
+    write_csv(&mut out, table, &results).unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+#[test]
+fn text_has_a_prompt_on_each_line() {
+    assert_eq!(prompts("in.TXT", "a, \"b\"\r\n\r\n c \r\u{feff}d\u{1a}"), ["a, \"b\"", "c", "d"]);
+}
+
+#[test]
+fn an_untidy_table_reads_like_a_clean_one() {
+    for content in [
+        "id,prompt\n007,\"a, b\"\n8,c",
+        "id , prompt \n007, \"a, b\" \n8, c\n",
+        "sep=;\nid;prompt\n007;a, b\n8;c\n",
+        "Tickets, March\n\nid\tprompt\n007\ta, b\n\t\n8\tc\n",
+        "Tickets;;\n;;\nid;prompt;\n007;a, b;\n;;\n8;c;\n",
+        ",id,prompt\n,007,\"a, b\",\n,8,c,\n",
+        "id,prompt\n007,\"a, b\"\nid,prompt\n8,c\n",
+    ] {
+        for wanted in [&[PROMPT][..], &[]] {
+            let table = open("in.csv", content, wanted).unwrap();
+            assert_eq!(grid(&table), [["id", "prompt"], ["007", "a, b"], ["8", "c"]], "{content}");
+        }
+    }
+}
+
+#[test]
+fn a_single_column_keeps_its_commas_and_quotes() {
+    let content = "Prompt\nWell, why; then?\n\"Yes, now\" she said\n\"a,\nb\"\n";
+    assert_eq!(prompts("in.csv", content), ["Well, why; then?", "\"Yes, now\" she said", "a,\nb"]);
+    assert_eq!(prompts("in.csv", "My list\nprompt\na, b\nc, d\n"), ["a, b", "c, d"]);
+    let unnamed = open("in.csv", "text\na, b\nc\n", &[]).unwrap();
+    assert_eq!(grid(&unnamed), [["text"], ["a, b"], ["c"]]);
+}
+
+#[test]
+fn a_cell_that_equals_a_wanted_name_is_no_header() {
+    let table = open("in.csv", "id,text\n1,prompt\n2,b\n", &[PROMPT]).unwrap();
+    assert_eq!(grid(&table), [["id", "text"], ["1", "prompt"], ["2", "b"]]);
+}
+
+#[test]
+fn short_rows_and_unnamed_columns_are_filled_in() {
+    let table = open("in.csv", ",prompt,note\n0,a\n", &[PROMPT]).unwrap();
+    assert_eq!(grid(&table), [["column 1", "prompt", "note"], ["0", "a", ""]]);
+}
+
+#[test]
+fn json_rows_are_objects_or_strings() {
+    assert_eq!(prompts("in.json", r#"["a", {" Prompt": "b", "n": 1}]"#), ["a", "b"]);
+    assert_eq!(prompts("in.jsonl", "{\n\"PROMPT\": \"a\"\n}\n\n\"b\"\n"), ["a", "b"]);
+}
+
+#[test]
+fn rows_know_their_line() {
+    for (name, content) in [
+        ("in.txt", "\na\n\n\nb"),
+        ("in.csv", "id,prompt\r\n1,\"a\r\n\"\r\n\r\n2,b"),
+        ("in.json", "[\n\"a\",\n\n\n\"b\"]"),
+        ("in.jsonl", "\n\"a\"\n\n\n\"b\""),
+    ] {
+        let table = open(name, content, &[PROMPT]).unwrap();
+        assert_eq!(table.rows.iter().map(|row| row.line).collect::<Vec<_>>(), [2, 5], "{name}");
+    }
+}
+
+#[test]
+fn a_broken_or_ambiguous_file_is_refused_with_its_line() {
+    for (name, content, message) in [
+        ("in.csv", "id,prompt\n1,\"a\n2,b\n", "line 2 opens a quote"),
+        ("in.csv", "id,prompt\n1,\"a\n2,\"b\"\n", "line 2 opens a quote"),
+        ("in.csv", "\"id,prompt\n1,a\n", "line 1 opens a quote"),
+        ("in.csv", "id,prompt\n1,a\n2,b, c\n", "line 3 has more cells"),
+        ("in.csv", "id,prompt,note\n1,a,\n2,b, c,\n", "line 3 has more cells"),
+        ("in.csv", "prompt,\na, b\n", "line 2 has more cells"),
+        ("in.csv", "prompt,Prompt\na,b\n", "line 1 names the column `Prompt` twice"),
+        ("in.csv", "Prompt\nid,prompt\n1,a\n", "line 1 and line 2 could each be the header"),
+        ("in.csv", "text\na, b\nc, d\n", "line 1 and line 2 could each be the header"),
+        ("in.csv", "id,prompt\n,\n", "it holds no rows"),
+        ("in.jsonl", "\"a\"\n\n{\"b\": 1\n\"c\"\n", "line 3 is not valid JSON"),
+        ("in.json", "[\n\"a\",\n5]", "line 3 holds `5`"),
+        ("in.json", "{\"prompts\": []}", "it is not a JSON array"),
+        ("in.xlsx", "PK", "workbooks are not read; save the sheet as CSV"),
+        ("in.pdf", "%PDF", "its format is unknown"),
+        ("in.txt", &"a".repeat(5 << 20), "it is over 4194304 bytes"),
+    ] {
+        let error = open(name, content, &[PROMPT]).unwrap_err().to_string();
+        assert!(error.contains(&format!("{name}: {message}")), "{error}");
+    }
+}
+
+#[test]
+fn columns_answer_to_any_spelling() {
+    let table = open("in.csv", "ID, Ticket Text \n1,a\n", &[]).unwrap();
+    assert_eq!(table.column("ticket_text").unwrap(), "Ticket Text");
+    assert_eq!(
+        Value::from(table.item(&table.rows[0], &names(&["Id", "absent"]))),
+        json!({"ID": "1", "id": "1", "Id": "1", "Ticket Text": "a", "ticket_text": "a"})
+    );
+    let error = table.column("tiket_text").unwrap_err().to_string();
+    assert!(error.contains("only `ID`, `Ticket Text`; did you mean `Ticket Text`?"), "{error}");
+}
+
+#[test]
+fn written_columns_never_replace_the_inputs() {
+    let table = open("in.json", r#"[{"Answer": [1], "n": null}, "é"]"#, &[]).unwrap();
+    let lines = ["\u{feff}Answer,n,prompt,answer_2,status,error", "[1],,,x,done,", ",,é,x,done,"];
+    assert_eq!(written(&table, "x").lines().collect::<Vec<_>>(), lines);
+}
+
+#[test]
+fn no_written_cell_is_a_formula() {
+    for formula in ["=1+1", " =A1", "@SUM(A1)", "+A1", "-2+3", "-inf", "- a list"] {
+        let table = open("in.json", json!([{formula: formula}]).to_string(), &[]).unwrap();
+        assert_eq!(written(&table, formula).matches('\'').count(), 3, "{formula}");
+    }
+    let table = open("in.txt", "a=b", &[]).unwrap();
+    for number in ["-5", "+1.5", "-1,5", "-.5e-3"] {
+        assert!(!written(&table, number).contains('\''), "{number}");
+    }
+}
+
+#[test]
+fn awkward_files_take_linear_time() {
+    let started = std::time::Instant::now();
+    for (name, piece) in [("in.csv", "\"a\"b,"), ("in.csv", "\"\""), ("in.jsonl", "\"a\"\n")] {
+        _ = open(name, piece.repeat(100_000), &[PROMPT]);
+    }
+    assert!(started.elapsed().as_secs() < 30);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_way_of_saving_a_table_gives_its_cells_back(
+        rows in prop::collection::vec(prop::collection::vec("[aé0]([a,;\t\n\" ]{0,6}[b\"])?", 3), 1..6),
+        width in 1..=3usize,
+        delimiter in prop::sample::select(&b",;\t"[..]),
+        line_break in prop::sample::select(&["\n", "\r\n", "\r"][..]),
+        title in prop::sample::select(&["", "Tickets\n", "Tickets; all, so far\n\n"][..]),
+        empty_columns in 0..3usize,
+        encoding in 0..4,
+    ) {
+        let header = names(&["Prompt", "id", "note"]);
+        let cells: Vec<_> = [&header].into_iter().chain(&rows).map(|row| &row[..width]).collect();
+        let mut csv = csv::WriterBuilder::new().delimiter(delimiter).from_writer(Vec::from(title));
+        for row in &cells {
+            csv.write_record(row.iter().chain(&vec![String::new(); empty_columns])).unwrap();
+        }
+        let text = String::from_utf8(csv.into_inner().unwrap()).unwrap().replace('\n', line_break);
+        let marked = format!("\u{feff}{text}");
+        let bytes = match encoding {
+            0 => text.into_bytes(),
+            1 => marked.into_bytes(),
+            2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            // These characters have the same numbers in Windows-1252.
+            _ => text.chars().map(|c| c as u8).collect(),
+        };
+        let table = open("in.csv", bytes, &[PROMPT]).unwrap();
+        prop_assert_eq!(grid(&table), cells);
+    }
+
+    #[test]
+    fn any_text_is_read_or_refused_without_a_panic(
+        text in "(prompt|sep=|[aé,;\t\n\r\" {}\\[\\]:]){0,30}",
+        name in prop::sample::select(&["in.csv", "in.json", "in.jsonl"][..]),
+    ) {
+        if let Ok(table) = open(name, text, &[PROMPT]) {
+            written(&table, "a");
+        }
+    }
+}
