@@ -1,1 +1,37 @@
+//! What both llm-batcher servers need in order to speak MCP to real hosts.
+//!
+//! A server implements [`Tools`], describes each one with [`tool`], reads its input with
+//! [`Arguments::parse`], and hands itself to [`serve_stdio`] inside [`run`]. [`Client`] is the
+//! other side: it starts a server and calls it.
 
+mod arguments;
+mod call;
+mod client;
+mod locations;
+mod process;
+mod refusal;
+mod schema;
+mod server;
+mod stdio;
+
+pub use arguments::Arguments;
+pub use call::Call;
+pub use client::{CallError, Client};
+pub use locations::Locations;
+pub use process::{run, stop_requested};
+pub use refusal::Refusal;
+pub use rmcp::model::Tool;
+pub use server::{Effect, Server, Tools, tool};
+pub use stdio::serve_stdio;
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        cases: 1000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}

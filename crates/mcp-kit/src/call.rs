@@ -1,0 +1,81 @@
+//! A tool's line to its caller while the call runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rmcp::model::{ProgressNotificationParam, ProgressToken};
+use rmcp::service::RequestContext;
+use rmcp::{Peer, RoleServer};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+/// Hosts that read a notification and the reply together may handle the reply first. They then
+/// take the notification for one about an unknown call, and some hang up.
+const PAUSE_BEFORE_REPLY: Duration = Duration::from_millis(10);
+
+/// One running call.
+#[derive(Clone)]
+pub struct Call {
+    interrupted: CancellationToken,
+    progress: Option<Arc<Progress>>,
+}
+
+struct Progress {
+    peer: Peer<RoleServer>,
+    token: ProgressToken,
+    /// Held while sending, so that notifications leave in the order of their numbers.
+    sent: Mutex<Sent>,
+}
+
+#[derive(Default)]
+struct Sent {
+    count: u64,
+    last: Option<Instant>,
+    ended: bool,
+}
+
+impl Call {
+    pub(crate) fn new(context: RequestContext<RoleServer>) -> Self {
+        let RequestContext { ct, peer, meta, .. } = context;
+        let progress = |token| Arc::new(Progress { peer, token, sent: Mutex::default() });
+        Self { interrupted: ct, progress: meta.get_progress_token().map(progress) }
+    }
+
+    /// Resolves when the call is cancelled or the host is leaving: reply now with what there is.
+    pub async fn interrupted(&self) {
+        self.interrupted.cancelled().await;
+    }
+
+    pub fn wants_progress(&self) -> bool {
+        self.progress.is_some()
+    }
+
+    /// Sends a progress notification, if the caller asked for them and has no reply yet.
+    /// Waits while the host is not reading.
+    pub async fn progress(&self, message: String) {
+        let Some(progress) = &self.progress else { return };
+        let mut sent = progress.sent.lock().await;
+        if sent.ended {
+            return;
+        }
+        sent.count += 1;
+        // Also before sending, as this future may be dropped with its notification on the way.
+        sent.last = Some(Instant::now());
+        let notification =
+            ProgressNotificationParam::new(progress.token.clone(), sent.count as f64);
+        // This fails only when the caller has gone, which `interrupted` reports.
+        let _ = progress.peer.notify_progress(notification.with_message(message)).await;
+        sent.last = Some(Instant::now());
+    }
+
+    /// Resolves when it is safe to send the reply.
+    pub(crate) async fn end_progress(&self) {
+        let Some(progress) = &self.progress else { return };
+        let mut sent = progress.sent.lock().await;
+        sent.ended = true;
+        if let Some(last) = sent.last {
+            tokio::time::sleep_until(last + PAUSE_BEFORE_REPLY).await;
+        }
+    }
+}
