@@ -23,6 +23,9 @@ pub(super) fn parse_array(text: &str) -> Result<Contents, Fault> {
 
 /// A value may run over several lines, as `jq` prints it.
 pub(super) fn parse_lines(text: &str) -> Result<Contents, Fault> {
+    if text.trim_start().starts_with('[') {
+        return parse_array(text);
+    }
     let mut rows = Rows::new(text);
     let mut values = Deserializer::from_str(text).into_iter();
     while let Some(value) = values.next() {

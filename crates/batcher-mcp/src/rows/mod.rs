@@ -109,7 +109,14 @@ fn read_text(path: &Path, max_bytes: usize) -> Result<String, Fault> {
     let text = decode(&bytes)?;
     // Joining files leaves byte order marks inside, and on Windows a Ctrl-Z at the end.
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n"))
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
+    Ok(inside_fence(&text).map(String::from).unwrap_or(text))
+}
+
+/// What a code fence holds, where one was copied from a chat with the rows. Lines keep their numbers.
+fn inside_fence(text: &str) -> Option<&str> {
+    let fenced = text.strip_prefix("```")?.trim_end().strip_suffix("\n```")?;
+    Some(&fenced[fenced.find('\n')?..])
 }
 
 fn parse_lines(text: &str) -> Contents {

@@ -50,6 +50,7 @@ fn an_untidy_table_reads_like_a_clean_one() {
         "Tickets;;\n;;\nid;prompt;\n007;a, b;\n;;\n8;c;\n",
         ",id,prompt\n,007,\"a, b\",\n,8,c,\n",
         "id,prompt\n007,\"a, b\"\nid,prompt\n8,c\n",
+        "```csv\nid,prompt\n007,\"a, b\"\n8,c\n```\n",
     ] {
         for wanted in [&[PROMPT][..], &[]] {
             let table = open("in.csv", content, wanted).unwrap();
@@ -81,6 +82,7 @@ fn short_rows_and_unnamed_columns_are_filled_in() {
 
 #[test]
 fn json_rows_are_objects_or_strings() {
+    assert_eq!(prompts("in.jsonl", r#"["a", "b"]"#), ["a", "b"]);
     assert_eq!(prompts("in.json", r#"["a", {" Prompt": "b", "n": 1}]"#), ["a", "b"]);
     assert_eq!(prompts("in.jsonl", "{\n\"PROMPT\": \"a\"\n}\n\n\"b\"\n"), ["a", "b"]);
 }
