@@ -1,0 +1,151 @@
+//! The figures that users see, worked out from tallies.
+
+use std::collections::BTreeMap;
+
+use llm_batcher_base::time::{DAY, HOUR, Millis};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::tally::Tally;
+
+/// What to report on: both the tool's arguments and the command's flags.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema, clap::Args)]
+pub struct Scope {
+    /// Only this company. Leave it out for all of them
+    #[arg(long)]
+    company: Option<String>,
+    /// How far back to look; by default, all time
+    #[arg(long)]
+    timeframe: Option<Timeframe>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+enum Timeframe {
+    LastHour,
+    LastDay,
+    LastWeek,
+    All,
+}
+
+impl Scope {
+    pub fn company(&self) -> Option<&str> {
+        self.company.as_deref().filter(|name| !name.trim().is_empty())
+    }
+
+    /// `None` for all time.
+    pub fn span(&self) -> Option<Millis> {
+        match self.timeframe? {
+            Timeframe::LastHour => Some(HOUR),
+            Timeframe::LastDay => Some(DAY),
+            Timeframe::LastWeek => Some(7 * DAY),
+            Timeframe::All => None,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub companies: Vec<Company>,
+    pub total: Metrics,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Company {
+    pub company: String,
+    #[serde(flatten)]
+    pub metrics: Metrics,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Metrics {
+    pub batched_prompts_total: u64,
+    pub tokens_saved_via_batching: i64,
+    pub task_count: u64,
+    /// From 0 to 100.
+    pub success_rate: Figure,
+    pub avg_duration_ms: Millis,
+    pub requests_total: u64,
+    pub requests_saved: i64,
+    /// Only what providers reported, so that it can be held against a bill.
+    pub total_tokens: u64,
+    /// An estimate for the replies that came without usage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unreported_tokens: Option<u64>,
+    /// From 0 to 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit_agreement: Option<Figure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_cost_usd: Option<Figure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_savings_usd: Option<Figure>,
+}
+
+/// A number that is written `100` rather than `100.0` when it is whole.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Figure(pub f64);
+
+impl Serialize for Figure {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 as i64 {
+            whole if whole as f64 == self.0 => serializer.serialize_i64(whole),
+            _ => serializer.serialize_f64(self.0),
+        }
+    }
+}
+
+impl Summary {
+    pub fn new(tallies: BTreeMap<String, Tally>) -> Self {
+        let (mut companies, mut total) = (Vec::new(), Tally::default());
+        for (company, mut tally) in tallies {
+            // Rounded first, so that the companies add up to the total.
+            tally.requests.tokens_saved = tally.requests.tokens_saved.round();
+            total += &tally;
+            companies.push(Company { company, metrics: Metrics::new(&tally) });
+        }
+        Self { companies, total: Metrics::new(&total) }
+    }
+}
+
+impl Metrics {
+    fn new(Tally { requests, tasks }: &Tally) -> Self {
+        let task_count = (tasks.done + tasks.failed).0;
+        let agreement = basis_points(tasks.stood.0, tasks.audited.0);
+        // Billionths keep the cost of a single token, and drop the noise of adding floats.
+        let dollars = |usd: f64| Figure((usd * 1e9).round() / 1e9);
+        Self {
+            batched_prompts_total: tasks.batched.0,
+            tokens_saved_via_batching: requests.tokens_saved as i64,
+            task_count,
+            success_rate: Figure(basis_points(tasks.done.0, task_count).unwrap_or(0.0) / 100.0),
+            avg_duration_ms: tasks.durations.mean().round() as Millis,
+            requests_total: requests.total(),
+            requests_saved: requests.saved.0,
+            total_tokens: requests.reported_tokens.0,
+            unreported_tokens: Some(requests.unreported_tokens.0).filter(|tokens| *tokens > 0),
+            audit_agreement: agreement.map(|points| Figure(points / 10_000.0)),
+            estimated_cost_usd: requests.cost.usd().map(dollars),
+            estimated_savings_usd: requests.savings.usd().map(dollars),
+        }
+    }
+}
+
+/// A share in ten-thousandths. It is never rounded up to all of them, which would hide a failure.
+fn basis_points(part: u64, whole: u64) -> Option<f64> {
+    let most = if part < whole { 9_999.0 } else { 10_000.0 };
+    (whole > 0).then(|| (10_000.0 * part as f64 / whole as f64).round().min(most))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_failure_in_a_million_still_shows() {
+        assert_eq!(basis_points(999_999, 1_000_000), Some(9_999.0));
+        assert_eq!(basis_points(2, 3), Some(6_667.0));
+        assert_eq!(basis_points(3, 3), Some(10_000.0));
+        assert_eq!(basis_points(0, 0), None);
+    }
+}

@@ -1,0 +1,211 @@
+//! The sum of any number of events. Tallies add up in any order, which is what makes roll-ups work.
+
+use std::num::Saturating;
+use std::ops::AddAssign;
+
+use llm_batcher_base::event::{Fact, Request, RequestOutcome, Tasks};
+use serde::{Deserialize, Serialize};
+
+use crate::histogram::Histogram;
+
+type Count = Saturating<u64>;
+
+/// Stored as JSON, so a field added later needs no migration, and none may be renamed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tally {
+    pub requests: RequestTally,
+    pub tasks: TaskTally,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RequestTally {
+    pub replied: Count,
+    pub throttled: Count,
+    pub failed: Count,
+    pub abandoned: Count,
+    pub tasks: Count,
+    pub capacity: Count,
+    pub retried: Count,
+    /// Of replies only: quick refusals would make a failing provider look fast.
+    pub latency: Histogram,
+    pub reported_tokens: Count,
+    pub unreported_tokens: Count,
+    pub tokens_saved: f64,
+    pub saved: Saturating<i64>,
+    pub cost: Money,
+    pub savings: Money,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskTally {
+    pub done: Count,
+    pub failed: Count,
+    pub batched: Count,
+    pub durations: Histogram,
+    pub waits: Histogram,
+    pub audited: Count,
+    pub stood: Count,
+}
+
+/// A sum of dollars that knows whether it is the whole sum.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Money {
+    usd: f64,
+    priced: bool,
+    incomplete: bool,
+}
+
+impl Tally {
+    pub fn add(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Request(request) => self.requests.add(request),
+            Fact::Tasks(tasks) => self.tasks.add(tasks),
+        }
+    }
+}
+
+impl RequestTally {
+    pub fn total(&self) -> u64 {
+        (self.replied + self.throttled + self.failed + self.abandoned).0
+    }
+
+    fn add(&mut self, request: &Request) {
+        match request.outcome {
+            RequestOutcome::Replied => {
+                self.replied += 1;
+                self.latency.add(request.latency_ms);
+            }
+            RequestOutcome::Throttled => self.throttled += 1,
+            RequestOutcome::Failed => self.failed += 1,
+            RequestOutcome::Abandoned => self.abandoned += 1,
+        }
+        self.tasks += u64::from(request.tasks);
+        self.capacity += u64::from(request.capacity);
+        self.retried += u64::from(request.retried);
+        self.reported_tokens += request.reported_tokens;
+        self.unreported_tokens += request.unreported_tokens;
+        self.tokens_saved += request.tokens_saved;
+        self.saved += request.requests_saved;
+
+        let used_tokens = request.reported_tokens > 0 || request.unreported_tokens > 0;
+        self.cost.add(request.cost_usd, used_tokens);
+        self.savings.add(request.savings_usd, used_tokens || request.tokens_saved != 0.0);
+    }
+}
+
+impl TaskTally {
+    fn add(&mut self, tasks: &Tasks) {
+        self.done += u64::from(tasks.done);
+        self.failed += u64::from(tasks.failed);
+        self.batched += u64::from(tasks.batched);
+        tasks.durations_ms.iter().for_each(|span| self.durations.add(*span));
+        tasks.waits_ms.iter().for_each(|span| self.waits.add(*span));
+        self.audited += u64::from(tasks.audited);
+        self.stood += u64::from(tasks.stood);
+    }
+}
+
+impl Money {
+    /// `None` unless every token has a price: part of a sum would pass for all of it.
+    pub fn usd(&self) -> Option<f64> {
+        (self.priced && !self.incomplete).then_some(self.usd)
+    }
+
+    fn add(&mut self, usd: Option<f64>, for_tokens: bool) {
+        self.usd += usd.unwrap_or_default();
+        self.priced |= usd.is_some();
+        self.incomplete |= usd.is_none() && for_tokens;
+    }
+}
+
+impl AddAssign<&Self> for Tally {
+    fn add_assign(&mut self, other: &Self) {
+        self.requests += &other.requests;
+        self.tasks += &other.tasks;
+    }
+}
+
+impl AddAssign<&Self> for RequestTally {
+    fn add_assign(&mut self, other: &Self) {
+        self.replied += other.replied;
+        self.throttled += other.throttled;
+        self.failed += other.failed;
+        self.abandoned += other.abandoned;
+        self.tasks += other.tasks;
+        self.capacity += other.capacity;
+        self.retried += other.retried;
+        self.latency += &other.latency;
+        self.reported_tokens += other.reported_tokens;
+        self.unreported_tokens += other.unreported_tokens;
+        self.tokens_saved += other.tokens_saved;
+        self.saved += other.saved;
+        self.cost += &other.cost;
+        self.savings += &other.savings;
+    }
+}
+
+impl AddAssign<&Self> for TaskTally {
+    fn add_assign(&mut self, other: &Self) {
+        self.done += other.done;
+        self.failed += other.failed;
+        self.batched += other.batched;
+        self.durations += &other.durations;
+        self.waits += &other.waits;
+        self.audited += other.audited;
+        self.stood += other.stood;
+    }
+}
+
+impl AddAssign<&Self> for Money {
+    fn add_assign(&mut self, other: &Self) {
+        self.usd += other.usd;
+        self.priced |= other.priced;
+        self.incomplete |= other.incomplete;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn tally(facts: &[Fact]) -> Tally {
+        let mut tally = Tally::default();
+        facts.iter().for_each(|fact| tally.add(fact));
+        tally
+    }
+
+    #[test]
+    fn merging_loses_no_field() {
+        let request = |outcome| {
+            json!({"type": "request", "outcome": outcome, "tasks": 1, "capacity": 2, "retried": 3,
+                   "latency_ms": 4, "reported_tokens": 5, "unreported_tokens": 6,
+                   "tokens_saved": 7.5, "requests_saved": -8, "cost_usd": 0.5})
+        };
+        let tasks = json!({"type": "tasks", "done": 1, "failed": 2, "batched": 3,
+                           "durations_ms": [4], "waits_ms": [5], "audited": 6, "stood": 7});
+        let requests = ["replied", "throttled", "failed", "abandoned"].map(request);
+        let facts = requests.into_iter().chain([tasks]).map(serde_json::from_value);
+        let facts: Vec<Fact> = facts.collect::<Result<_, _>>().unwrap();
+
+        let mut merged = Tally::default();
+        merged += &tally(&facts);
+        assert_eq!(merged, tally(&facts));
+    }
+
+    #[test]
+    fn money_is_known_only_if_every_token_has_a_price() {
+        let request = |reported_tokens, cost_usd| {
+            Fact::Request(Request { reported_tokens, cost_usd, ..Request::default() })
+        };
+        let cost = |facts: &[Fact]| tally(facts).requests.cost.usd();
+        assert_eq!(cost(&[]), None);
+        assert_eq!(cost(&[request(9, Some(0.5)), request(0, None)]), Some(0.5));
+        assert_eq!(cost(&[request(9, Some(0.5)), request(1, None)]), None);
+    }
+}
