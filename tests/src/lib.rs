@@ -1,1 +1,23 @@
+//! Drives the built programs from outside, as a host and a provider would.
+//!
+//! A [`Rig`] owns a scripted [`Provider`], a configuration and a data directory. It starts
+//! [`Host`]s, which speak MCP to a server, and [`Run`]s of the command line. Every call blocks;
+//! to have several in flight, use [`Host::start`].
 
+mod host;
+mod list;
+#[cfg(unix)]
+pub mod process;
+mod program;
+mod provider;
+mod rig;
+mod wait;
+
+pub use host::{Call, Host, REVISIONS, STATELESS};
+pub use list::{assert_answered, assert_failed, assert_mentions, column, prompts, tasks};
+pub use program::{Output, Program, Run};
+pub use provider::{
+    Ending, Gate, Limit, Provider, Reply, Request, Task, Usage, Wire, answer_to, sse,
+};
+pub use rig::{Rig, merge};
+pub use wait::{PATIENCE, eventually, ms, until, within};

@@ -1,0 +1,207 @@
+//! A provider on loopback that replies as a script tells it to, in each of the three wire formats.
+
+mod limit;
+mod reply;
+mod request;
+mod wire;
+
+use std::io;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{HeaderMap, Uri};
+use axum::response::Response;
+use axum::routing::post;
+use axum::serve::ListenerExt;
+use futures_util::stream;
+use tokio::runtime::Runtime;
+
+pub use limit::Limit;
+pub use reply::{Ending, Gate, Reply, Usage, answer_to};
+pub use request::{Request, Task};
+pub use wire::{Wire, sse};
+
+use reply::Step;
+
+/// Serves until it is dropped, on a runtime of its own, so that its users can be plain threads.
+pub struct Provider {
+    url: String,
+    shared: Arc<Shared>,
+    _runtime: Runtime,
+}
+
+struct Shared {
+    script: Box<dyn Fn(&Request) -> Reply + Send + Sync>,
+    requests: Mutex<Vec<Arc<Request>>>,
+    arrived: AtomicUsize,
+    throttled: AtomicUsize,
+    open: AtomicUsize,
+    most_open: AtomicUsize,
+    tokens: AtomicU64,
+}
+
+impl Provider {
+    /// `script` must not block: a [`Reply`] carries its own delays and gates.
+    pub fn start(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
+        let shared = Arc::new(Shared {
+            script: Box::new(script),
+            requests: Mutex::default(),
+            arrived: 0.into(),
+            throttled: 0.into(),
+            open: 0.into(),
+            most_open: 0.into(),
+            tokens: 0.into(),
+        });
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let url = format!("http://{}/v1", listener.local_addr().unwrap());
+        let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+        let router = [Wire::OpenAi, Wire::Anthropic, Wire::LlmBatch]
+            .into_iter()
+            .fold(Router::new(), |router, wire| {
+                let handler = move |State(shared), uri, headers, body| {
+                    serve(shared, wire, uri, headers, body)
+                };
+                router.route(wire.path(), post(handler))
+            })
+            .layer(DefaultBodyLimit::disable())
+            .with_state(shared.clone());
+        runtime.spawn(async { axum::serve(listener, router).await });
+        Self { url, shared, _runtime: runtime }
+    }
+
+    /// The value for `baseUrl`.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// The requests so far, in order of arrival.
+    pub fn requests(&self) -> Vec<Arc<Request>> {
+        self.shared.requests.lock().unwrap().clone()
+    }
+
+    /// Like [`Self::requests`], but forgets them, so that a long run stays small.
+    pub fn take_requests(&self) -> Vec<Arc<Request>> {
+        std::mem::take(&mut self.shared.requests.lock().unwrap())
+    }
+
+    /// Waits for the request of that number, counted from 0.
+    #[track_caller]
+    pub fn request(&self, number: usize) -> Arc<Request> {
+        crate::eventually(&format!("request {number} arrives"), || {
+            self.shared.requests.lock().unwrap().iter().find(|r| r.number == number).cloned()
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.shared.arrived.load(SeqCst)
+    }
+
+    /// How many tasks each request carried.
+    pub fn batch_sizes(&self) -> Vec<usize> {
+        self.requests().iter().map(|request| request.tasks.len()).collect()
+    }
+
+    /// The text of every task sent, in order of arrival, with repeats.
+    pub fn texts(&self) -> Vec<String> {
+        self.requests().iter().flat_map(|request| request.texts()).collect()
+    }
+
+    /// How many replies had status 429.
+    pub fn throttled(&self) -> usize {
+        self.shared.throttled.load(SeqCst)
+    }
+
+    /// Requests that have been neither answered in full nor hung up on.
+    pub fn open(&self) -> usize {
+        self.shared.open.load(SeqCst)
+    }
+
+    pub fn most_open(&self) -> usize {
+        self.shared.most_open.load(SeqCst)
+    }
+
+    /// Input and output tokens reported so far.
+    pub fn tokens(&self) -> u64 {
+        self.shared.tokens.load(SeqCst)
+    }
+}
+
+/// Counts a request as open for as long as it lives.
+struct Open(Arc<Shared>);
+
+impl Open {
+    fn new(shared: Arc<Shared>) -> Self {
+        shared.most_open.fetch_max(shared.open.fetch_add(1, SeqCst) + 1, SeqCst);
+        Self(shared)
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.open.fetch_sub(1, SeqCst);
+    }
+}
+
+async fn serve(
+    shared: Arc<Shared>,
+    wire: Wire,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    let at = Instant::now();
+    let open = Open::new(shared.clone());
+    let (request, reply) = {
+        let mut requests = shared.requests.lock().unwrap();
+        let number = shared.arrived.fetch_add(1, SeqCst);
+        let request = Arc::new(Request::parse(number, at, wire, uri, headers, &body));
+        requests.push(request.clone());
+        let reply = (shared.script)(&request);
+        (request, reply)
+    };
+    let usage = reply.usage_for(&request);
+    shared.tokens.fetch_add(usage.map_or(0, |usage| usage.input + usage.output), SeqCst);
+    shared.throttled.fetch_add((reply.status == 429).into(), SeqCst);
+
+    for step in &reply.before {
+        hold(step).await;
+    }
+    let mut response = Response::builder().status(reply.status);
+    for (name, value) in &reply.headers {
+        response = response.header(name, value);
+    }
+    let steps = reply.into_steps(wire, usage).into_iter();
+    let body = stream::unfold((steps, open), move |(mut steps, open)| async move {
+        loop {
+            let chunk = match steps.next()? {
+                Step::Text(text) => Ok(wire.delta(&text).into_bytes()),
+                Step::Bytes(bytes) => Ok(bytes),
+                Step::Reset => {
+                    // The server drops what it has not yet flushed when a body fails.
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                    Err(io::Error::from(io::ErrorKind::ConnectionReset))
+                }
+                wait => {
+                    hold(&wait).await;
+                    continue;
+                }
+            };
+            return Some((chunk, (steps, open)));
+        }
+    });
+    response.body(Body::from_stream(body)).unwrap()
+}
+
+async fn hold(step: &Step) {
+    match step {
+        Step::Pause(time) => tokio::time::sleep(*time).await,
+        Step::Wait(gate) => gate.opened().await,
+        _ => {}
+    }
+}

@@ -1,0 +1,146 @@
+//! A provider, a configuration that names it and a data directory, all private to one test.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Gate, Host, Output, Program, Provider, Reply, Request, Run};
+
+/// All that a program inherits, so that it never sees the user's keys, proxies or settings.
+const INHERITED: [&str; 4] = ["PATH", "SystemRoot", "LLVM_PROFILE_FILE", "RUST_BACKTRACE"];
+
+pub struct Rig {
+    pub provider: Provider,
+    dir: TempDir,
+    config: Value,
+    env: Vec<(String, String)>,
+}
+
+impl Rig {
+    pub fn new(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
+        let provider = Provider::start(script);
+        let default = json!({"kind": "openai", "baseUrl": provider.url(), "model": "scripted"});
+        // Audits add requests, and a window that ends by itself would race with the test.
+        let batching = json!({"auditEvery": 0, "windowMs": 600_000});
+        let dir = tempfile::Builder::new().prefix("llm-batcher-").tempdir().unwrap();
+        Self { provider, dir, config: json!({}), env: Vec::new() }
+            .config(json!({"providers": {"default": default}, "batching": batching}))
+    }
+
+    /// With a model that answers everything correctly.
+    pub fn sound() -> Self {
+        Self::new(Reply::sound)
+    }
+
+    /// With a sound model that says nothing until the gate is opened.
+    pub fn gated() -> (Self, Gate) {
+        let gate = Gate::default();
+        let held = gate.clone();
+        (Self::new(move |request| Reply::sound(request).behind(&held)), gate)
+    }
+
+    /// With `script` for the first request, and the sound model after that.
+    pub fn first(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
+        Self::new(move |request| match request.number {
+            0 => script(request),
+            _ => Reply::sound(request),
+        })
+    }
+
+    /// Merges `patch` into the configuration file. A `null` removes its key.
+    pub fn config(mut self, patch: Value) -> Self {
+        merge(&mut self.config, patch);
+        self.write("config.json", self.config.to_string());
+        self
+    }
+
+    /// Merges `patch` into the default provider's settings.
+    pub fn provider_config(self, patch: Value) -> Self {
+        self.config(json!({"providers": {"default": patch}}))
+    }
+
+    pub fn batching(self, patch: Value) -> Self {
+        self.config(json!({"batching": patch}))
+    }
+
+    pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// A path in the rig's folder, which is also the programs' working and home directory.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// `program` on this rig's `config.json` and `data`, which flags can override.
+    pub fn command(&self, program: Program) -> Command {
+        let mut command = Command::new(program.path());
+        command.current_dir(self.dir.path()).env_clear();
+        command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        for home in ["HOME", "USERPROFILE", "APPDATA", "XDG_CONFIG_HOME", "XDG_DATA_HOME"] {
+            command.env(home, self.dir.path());
+        }
+        command.env("BATCHER_CONFIG", self.path("config.json"));
+        command.env("BATCHER_DATA_DIR", self.path("data"));
+        command.envs(self.env.iter().map(|(name, value)| (name, value)));
+        command
+    }
+
+    #[track_caller]
+    pub fn host(&self, program: Program) -> Host {
+        Host::connect(&mut self.command(program))
+    }
+
+    #[track_caller]
+    pub fn batcher(&self) -> Host {
+        self.host(Program::Batcher)
+    }
+
+    #[track_caller]
+    pub fn monitor(&self) -> Host {
+        self.host(Program::Monitor)
+    }
+
+    #[track_caller]
+    pub fn run(&self, program: Program, args: &[&str]) -> Output {
+        Run::start(self.command(program).args(args)).finish()
+    }
+
+    /// The metrics from a monitor of their own, once it has counted at least `tasks`.
+    #[track_caller]
+    pub fn metrics(&self, tasks: u64) -> Value {
+        let monitor = self.monitor();
+        crate::eventually(&format!("the monitor counts {tasks} tasks"), || {
+            let metrics = monitor.call("aggregate_company_metrics", json!({}));
+            (metrics["total"]["task_count"].as_u64().unwrap() >= tasks).then_some(metrics)
+        })
+    }
+}
+
+/// Merges objects key by key; a `null` removes its key.
+pub fn merge(target: &mut Value, patch: Value) {
+    match (target, patch) {
+        (Value::Object(target), Value::Object(patch)) => {
+            for (key, value) in patch {
+                match value {
+                    Value::Null => _ = target.remove(&key),
+                    value => merge(target.entry(key).or_insert(Value::Null), value),
+                }
+            }
+        }
+        (target, patch) => *target = patch,
+    }
+}
