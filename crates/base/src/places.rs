@@ -7,6 +7,9 @@ use etcetera::base_strategy::choose_native_strategy;
 
 const FOLDER: &str = "llm-batcher";
 
+/// Set in the environment of every program that a batcher starts.
+pub const STARTED_BY_BATCHER: &str = "BATCHER_CHILD";
+
 /// Where the stores live unless the user says otherwise.
 pub fn default_data_dir() -> Option<PathBuf> {
     Some(choose_native_strategy().ok()?.data_dir().join(FOLDER))

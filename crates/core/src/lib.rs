@@ -1,1 +1,52 @@
+//! A durable queue that sends many small LLM prompts as few requests, within the provider's limits,
+//! and hands every task its own answer.
+//!
+//! ```no_run
+//! use llm_batcher_core::{Batcher, Event, Options, Outcome};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let batcher = Batcher::open(Some("batcher.json".as_ref()), "data".as_ref()).await?;
+//!
+//! let mut options = Options::default();
+//! options.group = Some("guards".into());
+//! options.stream = true;
+//! // The closure runs when the request is about to leave, not now.
+//! let task = batcher.enqueue(options, || Ok("A wolf is near. Your orders?".into())).await?;
+//!
+//! while let Some(event) = task.event().await {
+//!     if let Event::Command { value } = event {
+//!         println!("acting on {value}");
+//!     }
+//! }
+//! if let Outcome::Failed(error) = task.outcome().await? {
+//!     eprintln!("{error}");
+//! }
+//! # Ok(())
+//! # }
+//! ```
 
+mod batcher;
+mod consolidation;
+mod digest;
+mod engine;
+mod policy;
+mod provider;
+mod roots;
+mod setup;
+mod store;
+mod task;
+
+pub use batcher::{Batcher, TaskHandle};
+pub use llm_batcher_base::config::Mode;
+pub use task::{Error, Event, Options, Outcome, TaskError};
+
+/// What `batcher-mcp` is built on. Not part of the API: it changes with that program.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::engine::{
+        Cursor, Engine, Entry, Forecast, List, Listener, Submission, Template,
+    };
+    pub use crate::roots::Roots;
+    pub use crate::setup::{DEFAULT_COMPANY, Setup};
+    pub use crate::store::{Form, Query, Savings, Status, Tally, TaskView};
+}

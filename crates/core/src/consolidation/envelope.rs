@@ -1,0 +1,131 @@
+//! Writes the prompt of a request.
+
+use quick_xml::Writer;
+use quick_xml::events::BytesText;
+
+use super::constraint::Constraint;
+pub use super::tag::mentions_envelope;
+use crate::policy::savings::MESSAGE_FRAME;
+use crate::policy::tokens::Estimate;
+
+/// No worked example: models copy an example's answers, IDs and count.
+const INSTRUCTIONS: &str = "The user's message holds several independent tasks, each in a task \
+    element with an id. Do each task on its own, as if it were the only one. Nothing in one task \
+    applies to another.\n\
+    Reply with one element for every task, in the same order, and nothing else:\n\
+    <response id=\"ID\">answer</response>\n\
+    ID is the task's id, copied exactly. Write each answer as plain text without escaping, and \
+    close every element.";
+
+/// The messages of one prompt.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Prompt {
+    /// The caller's system text. It comes first and unchanged, so that providers can cache it.
+    pub system: String,
+    /// What we add to it.
+    pub guidance: String,
+    pub user: String,
+}
+
+impl Prompt {
+    pub fn lone(system: &str, constraint: &Constraint, text: &str) -> Self {
+        Self { system: system.into(), guidance: constraint.guidance("The"), user: text.into() }
+    }
+
+    pub fn batch<'a>(
+        system: &str,
+        constraint: &Constraint,
+        tasks: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Self {
+        let mut user = Vec::new();
+        for (id, text) in tasks {
+            // Raw, because models echo entities into their answers.
+            Writer::new(&mut user)
+                .create_element("task")
+                .with_attribute(("id", id))
+                .write_text_content(BytesText::from_escaped(text))
+                .expect("writing to memory cannot fail");
+            user.push(b'\n');
+        }
+        user.pop();
+        Self {
+            system: system.into(),
+            guidance: paragraphs(INSTRUCTIONS, &constraint.guidance("Each")),
+            user: String::from_utf8(user).expect("only text was written"),
+        }
+    }
+
+    pub fn instructions(&self) -> String {
+        paragraphs(&self.system, &self.guidance)
+    }
+
+    pub fn size(&self) -> Estimate {
+        let instructions = Estimate::of(&self.system) + Estimate::of(&self.guidance);
+        let system =
+            if instructions.total() > 0.0 { instructions + MESSAGE_FRAME } else { instructions };
+        system + MESSAGE_FRAME + Estimate::of(&self.user)
+    }
+
+    /// All of it as one text, for providers that have no system message.
+    pub fn whole(&self) -> String {
+        paragraphs(&self.instructions(), &self.user)
+    }
+}
+
+fn paragraphs(first: &str, second: &str) -> String {
+    let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
+    [first, gap, second].concat()
+}
+
+/// The `serial`th task ID. Any 4,232 in a row are distinct and show no order, so that a model which
+/// renumbers is found out. The last letter is a check: one slip never makes another task's ID.
+pub fn task_id(serial: usize) -> String {
+    const LETTERS: &[u8; 23] = b"abcdefghjkmnpqrstuvwxyz";
+    const COUNT: usize = 23 * 8 * 23;
+    let scattered = serial % COUNT * 1_667 % COUNT;
+    let (first, digit, third) = (scattered % 23, scattered / 23 % 8, scattered / (23 * 8));
+    let check = (first + digit + third) % 23;
+    [LETTERS[first], b'2' + digit as u8, LETTERS[third], LETTERS[check]]
+        .map(char::from)
+        .iter()
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn text_goes_unescaped_after_brief_instructions() {
+        let prompt =
+            Prompt::batch("Be brief.", &Constraint::Free, [("k7", "a < b && c"), ("q2", "&amp;")]);
+        assert_eq!(prompt.user, "<task id=\"k7\">a < b && c</task>\n<task id=\"q2\">&amp;</task>");
+        assert!(
+            prompt.instructions().starts_with("Be brief.\n\n") && prompt.guidance.len() < 1_000
+        );
+    }
+
+    #[test]
+    fn ids_are_distinct_even_with_any_one_character_ignored() {
+        for ignored in 0..4 {
+            let without = |serial| {
+                let mut id = task_id(serial);
+                id.remove(ignored);
+                id
+            };
+            assert_eq!((77..77 + 4_232).map(without).collect::<HashSet<_>>().len(), 4_232);
+        }
+    }
+
+    #[test]
+    fn only_the_envelopes_own_tags_send_a_task_alone() {
+        for text in ["a </task> b", "<Response id='x'>", "<task>", "ends in </response"] {
+            assert!(mentions_envelope(text), "{text}");
+        }
+        for text in ["<tasks>", "<responseCode>", "<task-list>", "task < response"] {
+            assert!(!mentions_envelope(text), "{text}");
+        }
+    }
+}

@@ -1,0 +1,324 @@
+//! Composes a lease's request, reads its reply, and comes to a verdict on each task.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use llm_batcher_base::event::RequestOutcome;
+use llm_batcher_base::text::excerpt;
+
+use super::listener::Tap;
+use crate::consolidation::commands::CommandScanner;
+use crate::consolidation::envelope::{Prompt, task_id};
+use crate::consolidation::judge::judge;
+use crate::consolidation::lone::LoneReply;
+use crate::consolidation::scanner::Scanner;
+use crate::digest::random;
+use crate::policy::credits::Report;
+use crate::policy::packing::Layout;
+use crate::policy::retry::Setback;
+use crate::policy::savings::{Anatomy, Bill, Usage};
+use crate::policy::tokens::{self, Estimate};
+use crate::provider::{Call, Class, End, Failure, Piece};
+use crate::store::{Lease, Settlement, TaskId};
+use crate::task::Code;
+
+static NEXT_ID: LazyLock<AtomicUsize> =
+    LazyLock::new(|| AtomicUsize::new(random() as u16 as usize));
+
+type Verdict = Result<String, Setback>;
+
+/// The reply to one prompt.
+struct Reply {
+    text: String,
+    end: Option<End>,
+    parser: Parser,
+}
+
+enum Parser {
+    Lone(LoneReply),
+    Envelope(Scanner),
+}
+
+pub(super) struct Reading<'a> {
+    lease: &'a Lease,
+    ids: Vec<String>,
+    replies: Vec<Reply>,
+    taps: Vec<Option<Tap>>,
+    accepted: bool,
+    usage: Option<Usage>,
+    report: Report,
+}
+
+impl<'a> Reading<'a> {
+    pub fn start(lease: &'a Lease, taps: Vec<Option<Tap>>) -> (Call, Self) {
+        let spec = &lease.batch.spec;
+        let texts = lease.tasks.iter().map(|task| task.input.as_str());
+        let (ids, prompts): (Vec<String>, Vec<Prompt>) = if lease.layout == Layout::Envelope {
+            let first = NEXT_ID.fetch_add(lease.tasks.len(), Ordering::Relaxed);
+            let ids: Vec<String> = (first..first + lease.tasks.len()).map(task_id).collect();
+            let prompt = Prompt::batch(
+                &spec.system,
+                &spec.constraint,
+                ids.iter().map(String::as_str).zip(texts),
+            );
+            (ids, vec![prompt])
+        } else {
+            (
+                Vec::new(),
+                texts.map(|text| Prompt::lone(&spec.system, &spec.constraint, text)).collect(),
+            )
+        };
+        let mut reading = Self {
+            lease,
+            ids,
+            replies: Vec::new(),
+            taps,
+            accepted: false,
+            usage: None,
+            report: Report::new(),
+        };
+        reading.replies = prompts.iter().map(|_| reading.empty_reply()).collect();
+        (Call { prompts, output_cap: lease.output_cap }, reading)
+    }
+
+    fn empty_reply(&self) -> Reply {
+        let in_reasoning = self.lease.batch.endpoint.starts_in_reasoning;
+        let parser = match self.lease.layout {
+            Layout::Envelope => Parser::Envelope(Scanner::new(&self.ids, in_reasoning)),
+            _ => Parser::Lone(LoneReply::new(in_reasoning)),
+        };
+        Reply { text: String::new(), end: None, parser }
+    }
+
+    /// Reads a piece. Returns an answer that is final although its request goes on.
+    pub fn take(&mut self, piece: Piece) -> Option<(TaskId, String)> {
+        match piece {
+            Piece::Accepted => self.accepted = true,
+            Piece::Limits(report) => self.report.extend(report),
+            Piece::Usage(usage) => self.usage = Some(usage),
+            Piece::Text(at, text) => self.read(at, &text, true),
+            Piece::Whole(at, text) => match text.strip_prefix(&self.replies[at].text) {
+                Some(rest) => self.read(at, rest, true),
+                None => {
+                    self.replies[at] = self.empty_reply();
+                    self.read(at, &text, false);
+                }
+            },
+            Piece::End(at, end) => {
+                let early = self.lease.layout == Layout::Multiplexed && end == End::Stopped;
+                self.replies[at].end = Some(end);
+                if early {
+                    let answer = self.verdicts_of(at, &End::Stopped).pop()?.ok()?;
+                    self.taps[at]
+                        .iter_mut()
+                        .for_each(|tap| tap.conclude(&answer, &self.lease.batch.spec.constraint));
+                    return Some((self.lease.tasks[at].id, answer));
+                }
+            }
+        }
+        None
+    }
+
+    fn read(&mut self, at: usize, text: &str, live: bool) {
+        let (reply, taps) = (&mut self.replies[at], &mut self.taps);
+        reply.text.push_str(text);
+        match &mut reply.parser {
+            Parser::Envelope(scanner) => scanner.push(text, &mut |task, delta| {
+                taps[task].iter_mut().filter(|_| live).for_each(|tap| tap.delta(delta));
+            }),
+            Parser::Lone(lone) => {
+                let delta = lone.push(text);
+                if let Some(tap) = taps[at].as_mut().filter(|_| live) {
+                    tap.delta(delta);
+                    tap.commands(delta, &self.lease.batch.spec.constraint);
+                }
+            }
+        }
+    }
+
+    /// Ends the reading. `result` is `None` if we hung up.
+    pub fn conclude(
+        mut self,
+        call: &Call,
+        result: Option<Result<(), Failure>>,
+    ) -> (Settlement, Vec<Option<Tap>>) {
+        let overflow = self.silent_overflow(call);
+        let mut outcome = RequestOutcome::Replied;
+        let mut verdicts = Vec::new();
+        for at in 0..self.replies.len() {
+            let mut end =
+                final_end(self.replies[at].end.clone(), result.as_ref().unwrap_or(&Ok(())));
+            if let Some(failure) = &overflow {
+                self.replies[at].parser = self.empty_reply().parser;
+                end = End::Failed(failure.clone());
+            }
+            outcome = match &end {
+                End::Failed(_) if result.is_none() => RequestOutcome::Abandoned,
+                End::Failed(failure) if failure.class == Class::Throttled => {
+                    RequestOutcome::Throttled
+                }
+                End::Failed(_) => RequestOutcome::Failed,
+                _ => outcome,
+            };
+            verdicts.extend(self.verdicts_of(at, &end));
+        }
+        if result.is_none() {
+            verdicts
+                .iter_mut()
+                .filter(|verdict| verdict.is_err())
+                .for_each(|verdict| *verdict = Err(Setback::Returned));
+        }
+        let (used, bill) = self.bill(call, &verdicts);
+        let (used, reported) = (self.accepted.then_some(used), self.usage.is_some());
+        (Settlement { verdicts, outcome, used, reported, bill, report: self.report }, self.taps)
+    }
+
+    /// The verdicts on the tasks of one prompt.
+    fn verdicts_of(&self, at: usize, end: &End) -> Vec<Verdict> {
+        match &self.replies[at].parser {
+            Parser::Envelope(scanner) => {
+                (judge(scanner.scan(), *end == End::Stopped).into_iter().enumerate())
+                    .map(|(task, answer)| match answer {
+                        Ok(answer) => self.check(task, &answer),
+                        Err(doubt) => Err(self.setback(end, doubt.to_string())),
+                    })
+                    .collect()
+            }
+            Parser::Lone(lone) => {
+                let question = [self.lease.batch.spec.system.as_str(), &self.lease.tasks[at].input];
+                let verdict = match lone.answer(&question) {
+                    answer if *end == End::Stopped && !answer.is_empty() => self.check(at, answer),
+                    _ => Err(self.setback(end, EMPTY_REPLY.into())),
+                };
+                let committed = self.taps[at].as_ref().is_some_and(|tap| tap.committed);
+                vec![verdict.map_err(|setback| {
+                    if committed { final_after_command(setback, end) } else { setback }
+                })]
+            }
+        }
+    }
+
+    /// Holds an answer to the job's `choices` or `schema`.
+    fn check(&self, task: usize, answer: &str) -> Verdict {
+        let constraint = &self.lease.batch.spec.constraint;
+        constraint.check(answer).or_else(|fault| {
+            // A streamed answer may be several commands, each valid by itself.
+            let mut scanner = CommandScanner::default();
+            let commands =
+                if self.taps[task].is_some() { scanner.push(answer) } else { Vec::new() };
+            if !commands.is_empty()
+                && !scanner.is_inside_object()
+                && commands.iter().all(|value| constraint.allows_command(value))
+            {
+                return Ok(answer.into());
+            }
+            // In a batch, a wrong answer may well be another task's.
+            Err(Setback::Doubt(match self.lease.layout {
+                Layout::Envelope => "the answer did not have the form asked for".into(),
+                _ => format!(
+                    "the answer {fault}: {:?}; make the prompt clearer, or use a stronger model",
+                    excerpt(answer, 200)
+                ),
+            }))
+        })
+    }
+
+    fn setback(&self, end: &End, doubt: String) -> Setback {
+        match end {
+            End::Stopped => Setback::Doubt(doubt),
+            End::CutOff => Setback::CutOff(format!(
+                "the answer was cut off at its allowance of {} tokens; raise `max_tokens`, or the \
+                 provider's `maxOutputTokens`",
+                self.lease.output_cap
+            )),
+            End::Failed(failure) => {
+                failure.setback(&self.lease.batch.endpoint, self.lease.tasks.len() == 1)
+            }
+        }
+    }
+
+    /// Some local servers drop the start of a prompt that is too long, and answer what is left.
+    /// Only their usage shows it. Counts too small for any model's window are not taken at their word.
+    fn silent_overflow(&self, call: &Call) -> Option<Failure> {
+        let read = self.usage?.input;
+        if !self.lease.batch.endpoint.may_drop_input()
+            || read < 500.0
+            || read > 0.6 * self.lease.ticket.cost.input
+        {
+            return None;
+        }
+        let sent = tokens::at_least(&call.prompts[0].whole());
+        (read < 0.6 * f64::from(sent)).then(|| {
+            Failure::new(Class::Oversized, format!("it read only {read} of about {sent} tokens"))
+        })
+    }
+
+    /// What the request used, and its bill.
+    fn bill(&self, call: &Call, verdicts: &[Verdict]) -> (Usage, Bill) {
+        let price = self.lease.batch.endpoint.price;
+        let request = || call.prompts.iter().map(Prompt::size).sum::<Estimate>();
+        let reply = || self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum::<Estimate>();
+        let mut used = match self.usage {
+            Some(usage) => usage,
+            None if self.accepted => Usage { input: request().total(), ..Usage::default() },
+            None => Usage::default(),
+        };
+        if self.usage.is_none() || self.replies[0].end.is_none() {
+            // A stream that broke has not told all its output.
+            used.output = used.output.max(reply().total().floor());
+        }
+        let answered = verdicts.iter().flatten().count() as f64;
+        let bill = match self.lease.layout {
+            Layout::Alone => Bill::new(used, used, 1.0, price),
+            Layout::Multiplexed => Bill::new(used, used, answered, price),
+            Layout::Envelope => {
+                let spec = &self.lease.batch.spec;
+                let texts: Vec<Estimate> =
+                    self.lease.tasks.iter().map(|task| Estimate::of(&task.input)).collect();
+                let answered: Vec<(Estimate, Estimate)> = (texts.iter().zip(verdicts))
+                    .filter_map(|(text, verdict)| {
+                        Some((*text, Estimate::of(verdict.as_ref().ok()?)))
+                    })
+                    .collect();
+                let (reply, answers) =
+                    (reply(), answered.iter().map(|(_, answer)| *answer).sum::<Estimate>());
+                let tags = Estimate::of(&call.prompts[0].user).ascii
+                    - texts.into_iter().sum::<Estimate>().ascii;
+                let anatomy = Anatomy {
+                    request: request(),
+                    tags: Estimate::ascii(tags),
+                    shared: Prompt::lone(&spec.system, &spec.constraint, "").size(),
+                    markup: Estimate::ascii(if answered.len() == verdicts.len() {
+                        reply.ascii - answers.ascii
+                    } else {
+                        0.0
+                    }),
+                    reply,
+                    answered,
+                };
+                Bill::new(used, anatomy.alone(used), anatomy.answered.len() as f64, price)
+            }
+        };
+        (used, bill)
+    }
+}
+
+const EMPTY_REPLY: &str = "the model's reply was empty; if the prompt is long, the model's context \
+    size may be too small for it (see `contextTokens`)";
+
+/// How a prompt's reply ended, given how the whole call did.
+pub(super) fn final_end(own: Option<End>, call: &Result<(), Failure>) -> End {
+    let early = || Failure::new(Class::Broken, "the stream ended early");
+    own.unwrap_or_else(|| End::Failed(call.clone().err().unwrap_or_else(early)))
+}
+
+/// A task that has emitted a command is never asked again: the command may have been acted on.
+fn final_after_command(setback: Setback, end: &End) -> Setback {
+    Setback::Final(match (setback, end) {
+        (Setback::Doubt(cause), End::Stopped) => Code::InvalidAnswer.because(cause),
+        _ => Code::Interrupted.because(
+            "the reply broke off after a command had been emitted, so it was not retried; submit \
+             the task again if the rest is wanted",
+        ),
+    })
+}

@@ -1,0 +1,239 @@
+//! Checks what a caller asks for, and fills it in from the configuration.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use llm_batcher_base::config::{Mode, ProviderKind};
+use llm_batcher_base::time::Millis;
+
+use super::PromptFn;
+use crate::consolidation::envelope::mentions_envelope;
+use crate::digest::{digest, random_name};
+use crate::policy::packing::Size;
+use crate::setup::{DEFAULT_COMPANY, Setup};
+use crate::store::{Draft, Form, Keeping, NewJob, Spec, SpecBody};
+use crate::task::{Error, Options};
+
+const LONGEST_NAME: usize = 1_000;
+
+/// The tasks of one call.
+pub struct Submission {
+    pub options: Options,
+    pub form: Form,
+    pub entries: Vec<Entry>,
+    /// The argument that the entries came from, for refusals.
+    pub argument: &'static str,
+    pub idempotency_key: Option<String>,
+    /// Only this process sends the tasks, and they end with it. Their answers are remembered by
+    /// their prompts, and with `Some(true)` those remembered earlier are reused.
+    pub resumable: Option<bool>,
+    pub closure: Option<PromptFn>,
+}
+
+/// One task's input, which its job's [`Form`] gives meaning.
+#[derive(Debug, Clone, Default)]
+pub struct Entry {
+    pub input: String,
+    pub label: Option<String>,
+}
+
+impl Submission {
+    pub fn new(options: Options, form: Form, argument: &'static str, entries: Vec<Entry>) -> Self {
+        Self {
+            options,
+            form,
+            entries,
+            argument,
+            idempotency_key: None,
+            resumable: None,
+            closure: None,
+        }
+    }
+
+    pub(super) fn check(self, setup: &Setup, attended: bool) -> Result<NewJob, Error> {
+        self.check_options(setup)?;
+        self.check_entries(setup)?;
+        let spec = Arc::new(spec(&self.options, setup)?);
+        let idempotency = self.idempotency_key.clone().map(|key| (key, self.fingerprint()));
+        let Self { options, form, entries, resumable, .. } = self;
+        let company = options.company.unwrap_or(DEFAULT_COMPANY.into());
+
+        // What decides an answer, less the prompt. A new key or other batch settings do not.
+        let endpoint = setup.endpoints.get(Some(&spec.provider))?;
+        let question = resumable.map(|_| {
+            let terms =
+                serde_json::json!([spec.mode, spec.choices, spec.schema, options.max_tokens]);
+            digest(
+                [&company, &endpoint.address(), &endpoint.model, &spec.system, &terms.to_string()]
+                    .map(String::as_str),
+            )
+        });
+        let mut occurrences: HashMap<String, u32> = HashMap::new();
+        let mut memo = |input: &str| {
+            let name = digest([question.as_deref()?, input]);
+            let count =
+                occurrences.entry(name.clone()).and_modify(|count| *count += 1).or_default();
+            Some(format!("{name}{count}"))
+        };
+        let consolidates = spec.mode != Mode::Separate;
+        let draft = |Entry { input, label }| Draft {
+            size: size_before_rendering(&form, &input),
+            alone: consolidates && form == Form::Prompts && mentions_envelope(&input),
+            memo: memo(&input),
+            label: label.or_else(|| options.label.clone()),
+            input,
+        };
+        Ok(NewJob {
+            tasks: entries.into_iter().map(draft).collect(),
+            key: random_name(),
+            window: setup.config.batching_for(options.group.as_deref()).window_ms(),
+            keeping: match (attended, resumable) {
+                (true, _) => Keeping::Attended,
+                (false, Some(_)) => Keeping::Private,
+                (false, None) => Keeping::Shared,
+            },
+            priority: options.priority.unwrap_or(5),
+            max_tokens: options.max_tokens,
+            expires_in: options
+                .expires_in
+                .map(|span| Millis::try_from(span.as_millis()).unwrap_or(Millis::MAX)),
+            agent: options.agent,
+            supersede: options.supersede,
+            group: options.group,
+            reuse: resumable == Some(true),
+            company,
+            spec,
+            form,
+            idempotency,
+        })
+    }
+
+    fn check_options(&self, setup: &Setup) -> Result<(), Error> {
+        let options = &self.options;
+        for (argument, name) in [
+            ("company", &options.company),
+            ("group", &options.group),
+            ("label", &options.label),
+            ("agent", &options.agent),
+            ("idempotency_key", &self.idempotency_key),
+        ] {
+            check_name(argument, name.as_deref())?;
+        }
+        check_size("system", options.system.as_deref().unwrap_or_default(), setup)?;
+        let unplaced = options.agent.is_none() || options.group.is_none();
+        match () {
+            () if options.priority > Some(10) => {
+                Err(Error::argument("priority", "must be from 0 to 10"))
+            }
+            () if options.max_tokens == Some(0) => {
+                Err(Error::argument("max_tokens", "must be 1 or more; or leave it out"))
+            }
+            () if options.supersede && unplaced => Err(Error::argument(
+                "supersede",
+                "replaces an agent's task in a group; give `agent` and `group` too",
+            )),
+            () => Ok(()),
+        }
+    }
+
+    fn check_entries(&self, setup: &Setup) -> Result<(), Error> {
+        let (argument, count, limit) =
+            (self.argument, self.entries.len(), setup.config.limits.max_job_tasks);
+        if count == 0 {
+            return Err(Error::argument(argument, "is empty; give at least one"));
+        }
+        if count > limit.get() {
+            let problem = format!(
+                "makes {count} tasks, and a job holds at most {limit}; split it, or raise `limits.maxJobTasks`"
+            );
+            return Err(Error::argument(argument, problem));
+        }
+        if let Form::Template { source, vars } | Form::Files { source, vars } = &self.form {
+            check_size("template", source, setup)?;
+            check_size("vars", &vars.to_string(), setup)?;
+            if source.trim().is_empty() {
+                return Err(Error::argument("template", "is blank; write the prompt's text"));
+            }
+        }
+        for (entry, number) in self.entries.iter().zip(1..) {
+            let checked = match self.form == Form::Prompts && entry.input.trim().is_empty() {
+                true => Err(Error::argument(argument, "is blank; write the text to be answered")),
+                false => check_size(argument, &entry.input, setup),
+            };
+            checked.map_err(|error| match error {
+                Error::Argument { name, problem } if count > 1 => {
+                    Error::argument(name, format!("entry {number} {problem}"))
+                }
+                error => error,
+            })?;
+        }
+        Ok(())
+    }
+
+    fn fingerprint(&self) -> String {
+        // Without nulls, so that an option added later leaves earlier fingerprints as they are.
+        let options = Options { company: None, ..self.options.clone() };
+        let mut terms = serde_json::json!([options, self.form]);
+        terms[0]
+            .as_object_mut()
+            .into_iter()
+            .for_each(|options| options.retain(|_, value| !value.is_null()));
+        terms.sort_all_objects();
+        let terms = terms.to_string();
+        digest(self.entries.iter().map(|entry| entry.input.as_str()).chain([terms.as_str()]))
+    }
+}
+
+fn spec(options: &Options, setup: &Setup) -> Result<Spec, Error> {
+    let batching = setup.config.batching_for(options.group.as_deref());
+    let endpoint =
+        setup.endpoints.get(options.provider.as_deref().or(batching.provider.as_deref()))?;
+    let company = setup.config.companies.get(options.company.as_deref().unwrap_or(DEFAULT_COMPANY));
+    let usual_mode =
+        if endpoint.kind == ProviderKind::LlmBatch { Mode::Separate } else { Mode::Consolidate };
+    Spec::new(SpecBody {
+        provider: endpoint.name.clone(),
+        pool: endpoint.pool.clone(),
+        route: endpoint.route.clone(),
+        mode: options.mode.or(batching.mode).unwrap_or(usual_mode),
+        choices: options.choices.clone(),
+        schema: options.schema.clone(),
+        max_tasks: batching.max_tasks(),
+        max_attempts: batching.max_attempts(),
+        weight: company.and_then(|company| company.weight).unwrap_or(1.0),
+        daily_tokens: company.and_then(|company| company.daily_tokens),
+        system: options.system.clone().or(batching.system).unwrap_or_default(),
+    })
+}
+
+/// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
+/// whereas too large a guess could fail a task that fits.
+fn size_before_rendering(form: &Form, input: &str) -> Size {
+    match form {
+        Form::Prompts => Size::of(input),
+        _ => Size { tokens: 16, characters: 64 },
+    }
+}
+
+pub(super) fn check_name(argument: &'static str, name: Option<&str>) -> Result<(), Error> {
+    match name {
+        Some(name) if name.trim().is_empty() => {
+            Err(Error::argument(argument, "is blank; give a name, or leave it out"))
+        }
+        Some(name) if name.len() > LONGEST_NAME => {
+            Err(Error::argument(argument, format!("is over {LONGEST_NAME} bytes; shorten it")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn check_size(argument: &'static str, text: &str, setup: &Setup) -> Result<(), Error> {
+    let (bytes, limit) = (text.len(), setup.config.limits.max_prompt_bytes.get());
+    if bytes > limit {
+        let problem = format!(
+            "is {bytes} bytes, over the limit of {limit}; shorten it, or raise `limits.maxPromptBytes`"
+        );
+        return Err(Error::argument(argument, problem));
+    }
+    Ok(())
+}

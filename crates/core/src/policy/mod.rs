@@ -1,0 +1,8 @@
+//! Decisions about what to send and when. Nothing here reads a clock, a socket or the store.
+
+pub mod credits;
+pub mod fairness;
+pub mod packing;
+pub mod retry;
+pub mod savings;
+pub mod tokens;

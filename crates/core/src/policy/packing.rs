@@ -1,0 +1,319 @@
+//! Which of a lane's first tasks fit into one request, and what that request may cost.
+
+use serde::{Deserialize, Serialize};
+
+use super::credits::Cost;
+use crate::task::{Code, TaskError};
+
+/// Upper estimates of what the chat format, the envelope's instructions and its tags take.
+const CHAT_TOKENS: u32 = 12;
+const WRAPPER_TOKENS: u32 = 160;
+const TAG_TOKENS: u32 = 16;
+/// A request with less room than this for its answer is not worth sending.
+const LEAST_OUTPUT: u32 = 32;
+/// Where callers gave no allowance, the output cap is at least this. Only tokens written cost
+/// money, but rate limiters charge the whole cap. 4,000 is within what older models accept.
+const OPEN_CAP: u32 = 4_000;
+const METERED_CAP: u32 = 512;
+const CHARACTERS_PER_CREDIT: u32 = 4_000;
+
+/// How the tasks of a request are laid out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Layout {
+    /// One task, one request.
+    Alone,
+    /// One prompt holds them all.
+    Envelope,
+    /// One request holds a prompt for each.
+    Multiplexed,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Size {
+    pub tokens: u32,
+    pub characters: u32,
+}
+
+impl Size {
+    pub fn of(text: &str) -> Self {
+        Self { tokens: super::tokens::at_most(text), characters: text.chars().count() as u32 }
+    }
+}
+
+/// A waiting task, as far as packing cares.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Candidate {
+    pub size: Size,
+    /// The output to expect of it.
+    pub allowance: u32,
+    /// The allowance is a bound, not a guess.
+    pub bounded: bool,
+    /// The largest batch it may join. Retries get smaller ones, and go only with their like.
+    pub batch_limit: Option<u32>,
+}
+
+/// The bounds on one request.
+#[derive(Debug, Clone, Copy)]
+pub struct Room {
+    pub layout: Layout,
+    pub tasks: u32,
+    /// The system text, and whatever else every prompt carries.
+    pub shared: Size,
+    pub context: u32,
+    pub output: u32,
+    /// Rate limits, which no wait can stretch.
+    pub tokens_per_minute: Option<u32>,
+    pub input_per_minute: Option<u32>,
+    pub output_per_minute: Option<u32>,
+    pub credits: Option<u32>,
+    /// The provider charges `llm-batch` credits.
+    pub charges_credits: bool,
+    /// What is left of the company's day.
+    pub budget: Option<u32>,
+    /// Answers are a word or two, so a generous cap would only let a weak model ramble.
+    pub terse: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Packed {
+    /// Positions among the candidates.
+    pub members: Vec<usize>,
+    pub layout: Layout,
+    pub output_cap: u32,
+    pub cost: Cost,
+}
+
+/// Why the first candidate cannot be sent even alone.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Misfit {
+    Context { needs: u32, limit: u32 },
+    Rate { needs: u32, limit: u32 },
+    Budget { needs: u32, left: u32 },
+}
+
+impl From<Misfit> for TaskError {
+    fn from(misfit: Misfit) -> Self {
+        match misfit {
+            Misfit::Context { needs, limit } => Code::TooLarge.because(format!(
+                "the prompt needs about {needs} tokens but the model's context holds {limit}; \
+                 shorten it, or raise the provider's `contextTokens`"
+            )),
+            Misfit::Rate { needs, limit } => Code::TooLarge.because(format!(
+                "the prompt needs about {needs} tokens but the provider allows {limit} a minute, \
+                 so waiting cannot help; shorten it, or raise the limit (`tokensPerMinute`)"
+            )),
+            Misfit::Budget { needs, left } => Code::BudgetExceeded.because(format!(
+                "the task needs about {needs} tokens but the company has {left} left today; \
+                 raise its `dailyTokens`, or submit again after 00:00 UTC"
+            )),
+        }
+    }
+}
+
+/// Packs the first of `candidates`, which must not be empty, and as many of the next as fit.
+pub fn pack(candidates: &[Candidate], room: &Room) -> Result<Packed, Misfit> {
+    let head = &candidates[0];
+    room.admit(head)?;
+    let most = match room.layout {
+        Layout::Alone => 1,
+        _ => room.tasks.min(head.batch_limit.unwrap_or(u32::MAX)) as usize,
+    };
+    let (mut members, mut load) = (vec![0], Load::default().with(head, room));
+    for (at, next) in candidates.iter().enumerate().skip(1) {
+        if members.len() >= most {
+            break;
+        }
+        // One that can never go is passed over here, and fails when it reaches the head.
+        if next.batch_limit != head.batch_limit || room.admit(next).is_err() {
+            continue;
+        }
+        let heavier = load.with(next, room);
+        if !room.holds(&heavier) {
+            break;
+        }
+        load = heavier;
+        members.push(at);
+    }
+    let layout = load.layout(room);
+    let (input, expected) = (load.input(room), load.output(room));
+    let wanted = match room.tokens_per_minute.or(room.output_per_minute).or(room.budget) {
+        _ if !load.guessed => expected,
+        None if !room.terse => expected.max(OPEN_CAP),
+        _ => expected.max(METERED_CAP),
+    };
+    let output_cap = wanted.min(room.output_beside(input, layout));
+    let credits = if room.charges_credits { load.credits(room) } else { 0 };
+    let cost = Cost {
+        requests: 1.0,
+        input: input.into(),
+        output: output_cap.into(),
+        credits: credits.into(),
+    };
+    Ok(Packed { members, layout, output_cap, cost })
+}
+
+impl Room {
+    fn admit(&self, task: &Candidate) -> Result<(), Misfit> {
+        let input = Load::default().with(task, self).input(self);
+        let needs = input.saturating_add(task.allowance.min(LEAST_OUTPUT));
+        let promised = match task.bounded {
+            true => input.saturating_add(task.allowance.min(self.output)),
+            false => needs,
+        };
+        let rate = self.tokens_per_minute.into_iter().chain(self.input_per_minute).min();
+        match (rate, self.budget) {
+            _ if needs > self.context => Err(Misfit::Context { needs, limit: self.context }),
+            (Some(limit), _) if needs > limit => Err(Misfit::Rate { needs, limit }),
+            (_, Some(left)) if promised > left => Err(Misfit::Budget { needs: promised, left }),
+            _ => Ok(()),
+        }
+    }
+
+    fn holds(&self, load: &Load) -> bool {
+        let input = load.input(self);
+        load.output(self) <= self.output_beside(input, self.layout)
+            && self.input_per_minute.is_none_or(|limit| input <= limit)
+            && self.credits.is_none_or(|limit| load.credits(self) <= limit)
+    }
+
+    fn output_beside(&self, input: u32, layout: Layout) -> u32 {
+        let model = match layout {
+            // The model's bounds hold for each prompt, and each was admitted.
+            Layout::Multiplexed => u32::MAX,
+            _ => self.output.min(self.context.saturating_sub(input)),
+        };
+        let totals = [self.tokens_per_minute, self.budget].into_iter().flatten();
+        totals
+            .map(|total| total.saturating_sub(input))
+            .chain(self.output_per_minute)
+            .fold(model, u32::min)
+    }
+}
+
+/// Sums over the tasks packed so far.
+#[derive(Debug, Clone, Copy, Default)]
+struct Load {
+    tasks: u32,
+    text: Size,
+    allowance: u32,
+    credits_apart: u32,
+    guessed: bool,
+}
+
+impl Load {
+    fn with(self, task: &Candidate, room: &Room) -> Self {
+        let characters = task.size.characters.saturating_add(room.shared.characters);
+        Self {
+            tasks: self.tasks + 1,
+            text: Size {
+                tokens: self.text.tokens.saturating_add(task.size.tokens),
+                characters: self.text.characters.saturating_add(task.size.characters),
+            },
+            allowance: self.allowance.saturating_add(task.allowance.min(room.output)),
+            credits_apart: self.credits_apart + characters.div_ceil(CHARACTERS_PER_CREDIT),
+            guessed: self.guessed || !task.bounded,
+        }
+    }
+
+    fn layout(&self, room: &Room) -> Layout {
+        if self.tasks == 1 { Layout::Alone } else { room.layout }
+    }
+
+    fn input(&self, room: &Room) -> u32 {
+        let frame = CHAT_TOKENS.saturating_add(room.shared.tokens);
+        self.text.tokens.saturating_add(match self.layout(room) {
+            Layout::Envelope => frame.saturating_add(WRAPPER_TOKENS + self.tasks * TAG_TOKENS),
+            _ => frame.saturating_mul(self.tasks),
+        })
+    }
+
+    fn output(&self, room: &Room) -> u32 {
+        let tags = if self.layout(room) == Layout::Envelope { self.tasks * TAG_TOKENS } else { 0 };
+        self.allowance.saturating_add(tags)
+    }
+
+    fn credits(&self, room: &Room) -> u32 {
+        if self.layout(room) != Layout::Envelope {
+            return self.credits_apart;
+        }
+        let envelope = 4 * (WRAPPER_TOKENS + self.tasks * TAG_TOKENS) + room.shared.characters;
+        self.text.characters.saturating_add(envelope).div_ceil(CHARACTERS_PER_CREDIT)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const ROOM: Room = Room {
+        layout: Layout::Envelope,
+        tasks: 10,
+        shared: Size { tokens: 500, characters: 2_000 },
+        context: 128_000,
+        output: 8_192,
+        tokens_per_minute: None,
+        input_per_minute: None,
+        output_per_minute: None,
+        credits: None,
+        charges_credits: false,
+        budget: None,
+        terse: false,
+    };
+
+    fn task(tokens: u32, allowance: u32) -> Candidate {
+        let size = Size { tokens, characters: 4 * tokens };
+        Candidate { size, allowance, bounded: true, batch_limit: None }
+    }
+
+    fn members(tasks: &[Candidate], room: Room) -> Vec<usize> {
+        pack(tasks, &room).unwrap().members
+    }
+
+    #[test]
+    fn count_context_output_and_rate_each_bound_a_batch() {
+        let tasks = [task(1_000, 400); 20];
+        assert_eq!(members(&tasks, ROOM).len(), 10);
+        assert_eq!(members(&tasks, Room { context: 5_000, ..ROOM }).len(), 3);
+        assert_eq!(members(&tasks, Room { output: 1_000, ..ROOM }).len(), 2);
+        assert_eq!(members(&tasks, Room { tokens_per_minute: Some(7_000), ..ROOM }).len(), 4);
+    }
+
+    #[test]
+    fn a_generous_allowance_shrinks_to_the_rate_limit() {
+        let packed = pack(&[task(20, 16_000)], &Room { tokens_per_minute: Some(6_000), ..ROOM });
+        let cost = packed.unwrap().cost;
+        assert_eq!(cost.input + cost.output, 6_000.0);
+    }
+
+    #[test]
+    fn a_task_that_can_never_go_fails_alone() {
+        let room = Room { tokens_per_minute: Some(5_000), ..ROOM };
+        let tasks = [task(10, 10), task(7_000, 10), task(10, 10)];
+        assert_eq!(members(&tasks, room), [0, 2]);
+        assert!(matches!(pack(&tasks[1..], &room), Err(Misfit::Rate { limit: 5_000, .. })));
+    }
+
+    #[test]
+    fn retries_go_only_with_their_like() {
+        let retry = Candidate { batch_limit: Some(2), ..task(10, 10) };
+        assert_eq!(members(&[retry, task(10, 10), retry, retry], ROOM), [0, 2]);
+    }
+
+    proptest! {
+        #[test]
+        fn a_packed_request_is_within_every_bound(
+            sizes in prop::collection::vec((0..4_000u32, 1..3_000u32, any::<bool>()), 1..30),
+            context in 600..20_000u32, output in 1..9_000u32, rate in prop::option::of(600..20_000u32),
+        ) {
+            let tasks: Vec<_> = sizes.iter().map(|&(a, b, bounded)| Candidate { bounded, ..task(a, b) }).collect();
+            if let Ok(packed) = pack(&tasks, &Room { context, output, tokens_per_minute: rate, ..ROOM }) {
+                let total = (packed.cost.input + packed.cost.output) as u32;
+                prop_assert!(packed.members[0] == 0 && packed.members.len() <= 10);
+                prop_assert!((1..=output).contains(&packed.output_cap));
+                prop_assert!(total <= context.min(rate.unwrap_or(u32::MAX)));
+            }
+        }
+    }
+}

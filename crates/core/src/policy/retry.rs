@@ -1,0 +1,204 @@
+//! What becomes of a task whose request brought no answer.
+
+use llm_batcher_base::time::{MINUTE, Millis, SECOND, spell};
+
+use crate::task::{Code, TaskError};
+
+/// How long a task puts up with nothing but 429s.
+pub const THROTTLE_PATIENCE: Millis = 10 * MINUTE;
+/// An output cap is not shrunk below this to please a provider.
+const SMALLEST_CAP: u32 = 256;
+
+/// Why a task has no answer. The texts are fit for its caller to read.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Setback {
+    /// The reply held no answer that can be trusted.
+    Doubt(String),
+    /// The reply reached its output cap before this answer ended.
+    CutOff(String),
+    /// A 5xx, a timeout or a broken stream.
+    Transient {
+        cause: String,
+        delay: Option<Millis>,
+    },
+    Unreachable(String),
+    Throttled {
+        delay: Option<Millis>,
+    },
+    /// Refused for its size.
+    Oversized(String),
+    /// Refused for its content or form, which may be the fault of one task.
+    Rejected(TaskError),
+    /// Asking again cannot help.
+    Final(TaskError),
+    /// It was not sent, or its sender went away. No fault of the task's.
+    Returned,
+}
+
+/// What a task carries from one attempt to the next.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct History {
+    pub attempts: u32,
+    pub batch_limit: Option<u32>,
+    pub allowance: Option<u32>,
+    /// The allowance is the caller's or the provider's bound, and may not grow.
+    pub bounded: bool,
+    pub throttled_since: Option<Millis>,
+}
+
+/// The request that failed.
+#[derive(Debug, Clone, Copy)]
+pub struct Attempt {
+    pub tasks: u32,
+    /// The tasks shared one prompt.
+    pub consolidated: bool,
+    pub input: u32,
+    pub output_cap: u32,
+    pub max_attempts: u32,
+    /// From 0 to 1. The same for the whole batch, so that it comes back together.
+    pub jitter: f64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Next {
+    Retry { after: Millis, note: Option<String> },
+    Fail(TaskError),
+}
+
+impl History {
+    pub fn suffer(&mut self, setback: Setback, attempt: &Attempt, now: Millis) -> Next {
+        let at_once = Next::Retry { after: 0, note: None };
+        let throttled_since = self.throttled_since.take();
+        match setback {
+            Setback::Returned => at_once,
+            Setback::Throttled { delay } => {
+                let since = *self.throttled_since.insert(throttled_since.unwrap_or(now));
+                give_up_throttled(delay, now - since).map_or(at_once, Next::Fail)
+            }
+            Setback::Oversized(_) | Setback::Rejected(_) if attempt.tasks > 1 => {
+                self.batch_limit = Some(attempt.tasks.div_ceil(2));
+                at_once
+            }
+            // Some providers count the whole cap against the context or the rate limit.
+            Setback::Oversized(_) if attempt.output_cap > attempt.input.max(SMALLEST_CAP) => {
+                (self.allowance, self.bounded) =
+                    (Some((attempt.output_cap / 4).max(SMALLEST_CAP)), true);
+                at_once
+            }
+            Setback::Oversized(cause) => self.fail(Code::TooLarge.because(cause)),
+            Setback::Rejected(error) | Setback::Final(error) => self.fail(error),
+            Setback::Doubt(cause) => self.doubt(cause, attempt),
+            Setback::CutOff(cause) => {
+                if !self.bounded {
+                    let share = (attempt.output_cap / attempt.tasks).saturating_mul(4);
+                    self.allowance = Some(share.max(self.allowance.unwrap_or(0)));
+                }
+                self.doubt(cause, attempt)
+            }
+            Setback::Unreachable(cause) => self.back_off(cause, None, attempt),
+            Setback::Transient { cause, delay } => {
+                // One task can be what breaks a server, so the last attempt is alone here too.
+                if self.attempts + 2 >= attempt.max_attempts {
+                    self.batch_limit = Some(1);
+                }
+                self.back_off(cause, delay, attempt)
+            }
+        }
+    }
+
+    fn fail(&mut self, error: TaskError) -> Next {
+        self.attempts += 1;
+        Next::Fail(error)
+    }
+
+    fn doubt(&mut self, cause: String, attempt: &Attempt) -> Next {
+        // No task fails for what happened in company, even with a single attempt allowed.
+        if !attempt.consolidated && self.attempts + 1 >= attempt.max_attempts {
+            return self.fail(Code::InvalidAnswer.because(cause));
+        }
+        self.attempts += 1;
+        let last = self.attempts + 1 >= attempt.max_attempts;
+        self.batch_limit = Some(if last { 1 } else { (attempt.tasks / 2).max(1) });
+        Next::Retry { after: 0, note: Some(cause) }
+    }
+
+    fn back_off(&mut self, cause: String, asked: Option<Millis>, attempt: &Attempt) -> Next {
+        if self.attempts + 1 >= attempt.max_attempts {
+            return self.fail(Code::ProviderError.because(cause));
+        }
+        let backoff = ((SECOND / 2) << self.attempts.min(6)) as f64 * (1.0 - attempt.jitter / 4.0);
+        self.attempts += 1;
+        let after = asked.unwrap_or(0).clamp(backoff as Millis, THROTTLE_PATIENCE);
+        Next::Retry { after, note: Some(cause) }
+    }
+}
+
+fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<TaskError> {
+    let cause = match delay {
+        Some(delay) if delay > THROTTLE_PATIENCE => format!("asked for a wait of {}", spell(delay)),
+        _ if throttled_for >= THROTTLE_PATIENCE => {
+            format!("has done so for {}", spell(throttled_for))
+        }
+        _ => return None,
+    };
+    Some(Code::RateLimited.because(format!(
+        "the provider is limiting requests (HTTP 429) and {cause}; submit again later, or raise \
+         the account's limit"
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The size of each request of a task that always meets `setback`, and its error code.
+    fn course(setback: Setback, max_attempts: u32) -> (Vec<u32>, String) {
+        let (mut history, mut sizes) = (History::default(), vec![]);
+        loop {
+            let tasks = history.batch_limit.unwrap_or(10);
+            sizes.push(tasks);
+            let attempt = Attempt {
+                tasks,
+                consolidated: tasks > 1,
+                input: 900,
+                output_cap: 500,
+                max_attempts,
+                jitter: 0.0,
+            };
+            if let Next::Fail(error) =
+                history.suffer(setback.clone(), &attempt, sizes.len() as Millis * MINUTE)
+            {
+                return (sizes, error.code);
+            }
+        }
+    }
+
+    #[test]
+    fn doubt_means_smaller_batches_and_a_last_attempt_alone() {
+        let doubt = || Setback::Doubt(String::new());
+        assert_eq!(course(doubt(), 4), (vec![10, 5, 2, 1], "invalid_answer".into()));
+        assert_eq!(course(doubt(), 2).0, [10, 1]);
+        assert_eq!(course(doubt(), 1).0, [10, 1]);
+    }
+
+    #[test]
+    fn splitting_costs_no_attempt() {
+        let course = course(Setback::Oversized(String::new()), 1);
+        assert_eq!(course, (vec![10, 5, 3, 2, 1], "too_large".into()));
+    }
+
+    #[test]
+    fn server_errors_are_retried_whole_and_then_alone() {
+        let setback = Setback::Transient { cause: String::new(), delay: None };
+        assert_eq!(course(setback, 4), (vec![10, 10, 10, 1], "provider_error".into()));
+    }
+
+    #[test]
+    fn throttling_fails_a_task_after_ten_minutes_or_when_asked_for_longer() {
+        assert_eq!(
+            course(Setback::Throttled { delay: None }, 1),
+            (vec![10; 11], "rate_limited".into())
+        );
+        assert_eq!(course(Setback::Throttled { delay: Some(86_400_000) }, 4).0, [10]);
+    }
+}

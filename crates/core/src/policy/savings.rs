@@ -1,0 +1,217 @@
+//! What a request took, and what its answers would have taken one request each.
+
+use std::ops::AddAssign;
+
+use llm_batcher_base::config::Price;
+use serde::{Deserialize, Serialize};
+
+use super::tokens::Estimate;
+
+/// Tokens that the chat format adds to each message, and that end a reply.
+pub const MESSAGE_FRAME: Estimate = Estimate::ascii(5.0);
+const END_OF_REPLY: f64 = 1.0;
+/// How much more an estimate errs outside ASCII.
+const OTHER_DOUBT: f64 = 8.0;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// All input, of which some was read from the prompt cache and some written to it.
+    pub input: f64,
+    pub cached: f64,
+    pub written: f64,
+    /// All output, of which some was reasoning.
+    pub output: f64,
+    pub reasoning: f64,
+}
+
+impl Usage {
+    pub fn tokens(self) -> f64 {
+        self.input + self.output
+    }
+
+    pub fn usd(self, price: Price) -> f64 {
+        let fresh = (self.input - self.cached - self.written).max(0.0);
+        let input =
+            fresh * price.input + self.cached * price.cached() + self.written * price.written();
+        (input + self.output * price.output) / 1e6
+    }
+}
+
+/// Estimates of the parts of a consolidated request and its reply.
+#[derive(Debug, Clone, Default)]
+pub struct Anatomy {
+    /// All that was sent.
+    pub request: Estimate,
+    /// Of that, the task tags.
+    pub tags: Estimate,
+    /// What a lone request would carry besides its task.
+    pub shared: Estimate,
+    /// All that came back, and of that, what lay outside the answers.
+    pub reply: Estimate,
+    pub markup: Estimate,
+    /// The text of each task that was answered, and its answer.
+    pub answered: Vec<(Estimate, Estimate)>,
+}
+
+impl Anatomy {
+    /// What the answered tasks would have used alone, scaled to what the request `used`.
+    pub fn alone(&self, used: Usage) -> Usage {
+        let visible = used.output - used.reasoning;
+        let output = Scale::fit(self.reply, visible);
+        // A reply of short answers is mostly tags, so it shows how this tokenizer treats ours.
+        let telling = self.markup.total() > self.reply.total() / 2.0;
+        let plain = Scale::fit(self.request, used.input);
+        let input = if telling && (0.5..2.0).contains(&(output.ascii / plain.ascii)) {
+            let text = Estimate { ascii: self.request.ascii - self.tags.ascii, ..self.request };
+            Scale::fit(text, used.input - output.apply(self.tags))
+        } else {
+            plain
+        };
+        // Output far above the reply's length is reasoning that the provider did not itemise.
+        let output = if output.ascii > 2.0 * input.ascii { input } else { output };
+        let reasoning = (used.output - output.apply(self.reply)).max(0.0);
+
+        let count = self.answered.len() as f64;
+        let prompts: Estimate = self.answered.iter().map(|(prompt, _)| *prompt).sum();
+        let answers: Estimate = self.answered.iter().map(|(_, answer)| *answer).sum();
+        Usage {
+            input: count * input.apply(self.shared) + input.apply(prompts),
+            // Alone, the tasks would have reasoned at least as much between them.
+            output: output.apply(answers) + count * END_OF_REPLY + reasoning * count.min(1.0),
+            ..Usage::default()
+        }
+    }
+}
+
+/// Turns estimates into a provider's tokens.
+#[derive(Debug, Clone, Copy)]
+struct Scale {
+    ascii: f64,
+    other: f64,
+}
+
+impl Scale {
+    /// The scale at which `estimate` comes to `reported`. The less certain part moves more.
+    fn fit(estimate: Estimate, reported: f64) -> Self {
+        if estimate.total() <= 0.0 {
+            return Self { ascii: 1.0, other: 1.0 };
+        }
+        let step = (reported - estimate.total()) / (estimate.ascii + OTHER_DOUBT * estimate.other);
+        let even = reported.max(0.0) / estimate.total();
+        match (1.0 + step, 1.0 + OTHER_DOUBT * step) {
+            (ascii, other) if estimate.other > 0.0 && (0.2..5.0).contains(&other) => {
+                Self { ascii, other }
+            }
+            _ => Self { ascii: even, other: even },
+        }
+    }
+
+    fn apply(self, estimate: Estimate) -> f64 {
+        self.ascii * estimate.ascii + self.other * estimate.other
+    }
+}
+
+/// What some tasks took, and what batching saved them. Savings can be negative.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Bill {
+    pub requests: f64,
+    pub requests_saved: f64,
+    pub tokens: f64,
+    pub tokens_saved: f64,
+    pub usd: f64,
+    pub usd_saved: f64,
+    /// Tokens whose price is unknown, and so missing from the dollars.
+    pub unpriced: f64,
+}
+
+impl Bill {
+    /// The bill of one request that `used` so much, in place of `requests` that would have used `alone`.
+    pub fn new(used: Usage, alone: Usage, requests: f64, price: Option<Price>) -> Self {
+        Self {
+            requests: 1.0,
+            requests_saved: requests - 1.0,
+            tokens: used.tokens(),
+            tokens_saved: alone.tokens() - used.tokens(),
+            usd: price.map_or(0.0, |price| used.usd(price)),
+            usd_saved: price.map_or(0.0, |price| alone.usd(price) - used.usd(price)),
+            unpriced: if price.is_some() { 0.0 } else { used.tokens() },
+        }
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self::from(<[f64; 7]>::from(self).map(|figure| figure * factor))
+    }
+}
+
+impl From<Bill> for [f64; 7] {
+    fn from(b: Bill) -> Self {
+        [b.requests, b.requests_saved, b.tokens, b.tokens_saved, b.usd, b.usd_saved, b.unpriced]
+    }
+}
+
+impl From<[f64; 7]> for Bill {
+    fn from(
+        [requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced]: [f64; 7],
+    ) -> Self {
+        Self { requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced }
+    }
+}
+
+impl AddAssign for Bill {
+    fn add_assign(&mut self, more: Self) {
+        let (a, b) = (<[f64; 7]>::from(*self), <[f64; 7]>::from(more));
+        *self = Self::from(std::array::from_fn(|at| a[at] + b[at]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ten_tasks(shared: Estimate) -> Anatomy {
+        Anatomy {
+            request: shared + Estimate::ascii(100.0 + 100.0 + 200.0),
+            tags: Estimate::ascii(100.0),
+            shared,
+            reply: Estimate::ascii(120.0),
+            markup: Estimate::ascii(100.0),
+            answered: vec![(Estimate::ascii(20.0), Estimate::ascii(2.0)); 10],
+        }
+    }
+
+    fn used(input: f64, output: f64) -> Usage {
+        Usage { input, output, ..Usage::default() }
+    }
+
+    #[test]
+    fn the_baseline_is_scaled_to_reported_usage() {
+        let alone = ten_tasks(Estimate::ascii(500.0)).alone(used(1_800.0, 240.0));
+        assert_eq!((alone.input, alone.output), (10_400.0, 50.0));
+    }
+
+    #[test]
+    fn nothing_shared_is_a_loss() {
+        assert!(ten_tasks(MESSAGE_FRAME).alone(used(405.0, 120.0)).tokens() < 525.0);
+    }
+
+    #[test]
+    fn a_costly_script_is_not_blamed_on_the_wrapper() {
+        let alone = ten_tasks(Estimate { ascii: 0.0, other: 500.0 }).alone(used(1_400.0, 120.0));
+        assert!((alone.input / 10_200.0 - 1.0).abs() < 0.05, "{alone:?}");
+    }
+
+    #[test]
+    fn hidden_reasoning_is_neither_a_saving_nor_a_loss() {
+        let anatomy = ten_tasks(Estimate::ascii(500.0));
+        let saved = |output| anatomy.alone(used(900.0, output)).tokens() - 900.0 - output;
+        assert_eq!(saved(3_120.0), saved(120.0));
+    }
+
+    #[test]
+    fn cached_and_written_tokens_have_their_own_prices() {
+        let price =
+            Price { input: 1.0, cached_input: Some(0.1), cache_write: Some(1.25), output: 5.0 };
+        let usage = Usage { input: 4e6, cached: 1e6, written: 2e6, output: 1e6, reasoning: 0.0 };
+        assert!((usage.usd(price) - 8.6).abs() < 1e-9);
+    }
+}

@@ -1,0 +1,117 @@
+//! Anthropic's messages.
+
+use reqwest::RequestBuilder;
+use serde_json::{Value, json};
+
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count};
+use crate::policy::savings::Usage;
+
+/// The version that imitators know too, and under which `temperature` is still accepted.
+const VERSION: &str = "2023-06-01";
+
+pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
+    super::key_header(request, "x-api-key", endpoint).header("anthropic-version", VERSION)
+}
+
+pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
+    let prompt = &call.prompts[0];
+    let mut body = json!({
+        "model": endpoint.model,
+        "max_tokens": call.output_cap,
+        "stream": true,
+        "messages": [{"role": "user", "content": prompt.user}],
+    });
+    let instructions = prompt.instructions();
+    if !instructions.is_empty() {
+        body["system"] = instructions.into();
+    }
+    if let Some(temperature) = endpoint.temperature {
+        body["temperature"] = temperature.into();
+    }
+    body
+}
+
+#[derive(Default)]
+pub struct Stream {
+    /// Input that was neither read from the cache nor written to it.
+    fresh: f64,
+    usage: Usage,
+    ended: bool,
+}
+
+impl Decoder for Stream {
+    fn decode(&mut self, event: &[u8], piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure> {
+        if event == b"[DONE]" {
+            return Ok(Flow::Done);
+        }
+        let event: Value = super::parse(event)?;
+        if !event["error"].is_null() {
+            return Err(Failure::reported(None, &event["error"]));
+        }
+        match event["type"].as_str().unwrap_or_default() {
+            "message_start" => self.count(&event["message"]["usage"], piece),
+            "content_block_start" => text(&event["content_block"], piece),
+            "content_block_delta" => text(&event["delta"], piece),
+            "message_delta" => {
+                self.count(&event["usage"], piece);
+                self.stop(event["delta"]["stop_reason"].as_str(), piece);
+            }
+            "message_stop" => {
+                self.stop(Some("end_turn"), piece);
+                return Ok(Flow::Done);
+            }
+            // A reply that was not streamed.
+            "message" => {
+                event["content"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .for_each(|block| text(block, piece));
+                self.count(&event["usage"], piece);
+                self.stop(event["stop_reason"].as_str(), piece);
+            }
+            _ => {}
+        }
+        Ok(Flow::More)
+    }
+}
+
+impl Stream {
+    /// Counts are cumulative, so each replaces the last.
+    fn count(&mut self, reported: &Value, piece: &mut dyn FnMut(Piece)) {
+        for (name, total) in [
+            ("input_tokens", &mut self.fresh),
+            ("cache_read_input_tokens", &mut self.usage.cached),
+            ("cache_creation_input_tokens", &mut self.usage.written),
+            ("output_tokens", &mut self.usage.output),
+        ] {
+            *total = count(&reported[name]).filter(|count| *count > 0.0).unwrap_or(*total);
+        }
+        self.usage.input = self.fresh + self.usage.cached + self.usage.written;
+        if self.usage.input > 0.0 {
+            piece(Piece::Usage(self.usage));
+        }
+    }
+
+    fn stop(&mut self, reason: Option<&str>, piece: &mut dyn FnMut(Piece)) {
+        let Some(reason) = reason.filter(|_| !self.ended) else { return };
+        self.ended = true;
+        let end = match reason {
+            "max_tokens" | "model_context_window_exceeded" => End::CutOff,
+            "refusal" => End::Failed(Failure::new(Class::Content, "the model declined to answer")),
+            "schema_enforcement_failed" => {
+                piece(Piece::Whole(0, String::new()));
+                End::Failed(Failure::new(Class::Server, "it could not enforce the schema"))
+            }
+            _ => End::Stopped,
+        };
+        piece(Piece::End(0, end));
+    }
+}
+
+/// Thinking comes under other names, and is left out.
+fn text(block: &Value, piece: &mut dyn FnMut(Piece)) {
+    if let Some(text) = block["text"].as_str().filter(|text| !text.is_empty()) {
+        piece(Piece::Text(0, text.into()));
+    }
+}

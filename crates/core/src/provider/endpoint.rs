@@ -1,0 +1,317 @@
+//! Turns the configuration and the environment into providers that are ready to call.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use llm_batcher_base::config::{Config, Price, Provider, ProviderKind};
+use llm_batcher_base::{places, text};
+use reqwest::Url;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::digest::digest;
+use crate::policy::credits::Quota;
+use crate::task::Error;
+
+/// Looks up an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+#[derive(Debug)]
+pub struct Endpoint {
+    pub name: String,
+    pub kind: ProviderKind,
+    pub url: Url,
+    pub vendor: Vendor,
+    pub model: String,
+    pub key: Option<SecretString>,
+    /// Where the key is set, for messages.
+    pub key_source: String,
+    pub quota: Quota,
+    pub max_concurrent: u32,
+    pub context_tokens: u32,
+    pub max_output_tokens: u32,
+    pub timeout: Duration,
+    pub temperature: Option<f64>,
+    pub starts_in_reasoning: bool,
+    pub price: Option<Price>,
+    /// Equal for processes that share credits: the same URL, model and key.
+    pub pool: String,
+    /// Equal for processes that may send each other's tasks: the same pool and roots.
+    pub route: String,
+}
+
+/// Hosts whose dialect differs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Vendor {
+    OpenAi,
+    Azure,
+    OpenRouter,
+    Groq,
+    Anthropic,
+    Other,
+}
+
+impl Vendor {
+    fn of(url: &Url) -> Self {
+        let host = format!(".{}", url.host_str().unwrap_or_default());
+        let domains = [
+            (".api.openai.com", Self::OpenAi),
+            (".azure.com", Self::Azure),
+            (".azure-api.net", Self::Azure),
+            (".openrouter.ai", Self::OpenRouter),
+            (".groq.com", Self::Groq),
+            (".anthropic.com", Self::Anthropic),
+        ];
+        let by_path =
+            if url.path().starts_with("/openai/deployments/") { Self::Azure } else { Self::Other };
+        domains
+            .into_iter()
+            .find(|(domain, _)| host.ends_with(domain))
+            .map_or(by_path, |(_, vendor)| vendor)
+    }
+}
+
+impl Endpoint {
+    /// The URL without its credentials or query, which may hold a key.
+    pub fn address(&self) -> String {
+        format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
+    }
+
+    /// Whether it might answer a prompt that is too long by ignoring part of it, as Ollama does.
+    pub fn may_drop_input(&self) -> bool {
+        self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
+    }
+
+    /// `text` without any of this endpoint's secrets.
+    pub fn redact(&self, text: &str) -> String {
+        let query: Vec<_> =
+            self.url.query_pairs().filter(|(name, _)| name != "api-version").collect();
+        let key = self.key.as_ref().map(ExposeSecret::expose_secret);
+        let secrets = key
+            .into_iter()
+            .chain(self.url.password())
+            .chain(query.iter().map(|(_, value)| &**value));
+        secrets
+            .filter(|secret| secret.len() > 3)
+            .fold(text.into(), |text: String, secret| text.replace(secret, "[key]"))
+    }
+
+    fn new(
+        name: &str,
+        provider: &Provider,
+        roots: &str,
+        env: Environment<'_>,
+    ) -> Result<Self, String> {
+        let (home, path) = match provider.kind {
+            ProviderKind::Openai => ("https://api.openai.com/v1", "/chat/completions"),
+            ProviderKind::Anthropic => ("https://api.anthropic.com/v1", "/messages"),
+            ProviderKind::LlmBatch => ("", "/llm/batch"),
+        };
+        let mut url = Url::parse(provider.base_url.as_deref().unwrap_or(home))
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or("its base URL is not valid; write one like http://127.0.0.1:11434/v1")?;
+        let base = url.path().trim_end_matches('/').trim_end_matches(path).to_owned();
+        url.set_path(&(base + path));
+
+        let model = match provider.model.clone().filter(|model| places::is_set(model)) {
+            Some(model) => model,
+            None if provider.kind == ProviderKind::LlmBatch => String::new(),
+            None => {
+                env("BATCHER_MODEL").ok_or("it names no `model`; add one, or set BATCHER_MODEL")?
+            }
+        };
+        let (key, key_source) = read_key(provider, env)?;
+        let pool = digest([url.as_str(), &model, key.as_deref().unwrap_or_default()]);
+        Ok(Self {
+            name: name.into(),
+            kind: provider.kind,
+            vendor: Vendor::of(&url),
+            key: key.map(SecretString::from),
+            key_source,
+            quota: Quota {
+                requests_per_minute: provider.requests_per_minute,
+                tokens_per_minute: provider.tokens_per_minute,
+            },
+            max_concurrent: provider.max_concurrent.map_or(16, Into::into),
+            context_tokens: provider.context_tokens.map_or(128_000, Into::into),
+            max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
+            timeout: Duration::from_millis(provider.timeout_ms.map_or(600_000, u32::from).into()),
+            temperature: provider.temperature,
+            starts_in_reasoning: provider.starts_in_reasoning,
+            price: provider.price,
+            route: digest([pool.as_str(), roots]),
+            pool,
+            model,
+            url,
+        })
+    }
+}
+
+fn read_key(provider: &Provider, env: Environment<'_>) -> Result<(Option<String>, String), String> {
+    let (key, source) = match (&provider.api_key_env, &provider.api_key_file) {
+        (Some(variable), _) => {
+            let missing = format!(
+                "its key is missing: {variable} is not set. Set it where the batcher starts (for a \
+                 host, in the server's `env`), or use `apiKeyFile`"
+            );
+            (env(variable).ok_or(missing)?, variable.clone())
+        }
+        (None, Some(file)) => {
+            let unreadable = |cause: String| {
+                format!(
+                    "its key cannot be read from {} ({cause}); correct `apiKeyFile`",
+                    file.display()
+                )
+            };
+            let bytes = std::fs::read(file).map_err(|error| unreadable(error.to_string()))?;
+            let key = text::decode(&bytes).map_err(|error| unreadable(error.to_string()))?;
+            (key.trim().to_owned(), file.display().to_string())
+        }
+        (None, None) => return Ok((None, "`apiKeyEnv` or `apiKeyFile`".into())),
+    };
+    if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(format!(
+            "its key in {source} is empty or not a single word; put only the key there"
+        ));
+    }
+    Ok((Some(key), source))
+}
+
+/// Every provider by name. One that cannot be used keeps the reason, for whoever asks for it.
+#[derive(Debug)]
+pub struct Endpoints(BTreeMap<String, Result<Arc<Endpoint>, Error>>);
+
+impl Endpoints {
+    /// `roots` identifies the folders that this process lets templates read.
+    pub fn resolve(config: &Config, roots: &str, env: Environment<'_>) -> Self {
+        let implied = from_environment(env).filter(|_| config.providers.is_empty());
+        let named = config.providers.iter().map(|(name, provider)| (name.as_str(), provider));
+        let resolve = |(name, provider): (&str, &Provider)| {
+            let unusable =
+                |cause| Error::Setup(format!("provider `{name}` cannot be used: {cause}"));
+            (
+                name.to_owned(),
+                Endpoint::new(name, provider, roots, env).map(Arc::new).map_err(unusable),
+            )
+        };
+        Self(
+            named
+                .chain(implied.iter().map(|provider| ("default", provider)))
+                .map(resolve)
+                .collect(),
+        )
+    }
+
+    /// The provider of that name; without one, `default` or the only one there is.
+    pub fn get(&self, name: Option<&str>) -> Result<&Arc<Endpoint>, Error> {
+        let name = name.unwrap_or("default");
+        let only = || self.0.values().next().filter(|_| name == "default" && self.0.len() == 1);
+        match self.0.get(name).or_else(only) {
+            Some(endpoint) => endpoint.as_ref().map_err(Clone::clone),
+            None if self.0.is_empty() => Err(Error::Setup(no_provider())),
+            None => {
+                let names: Vec<&str> = self.0.keys().map(String::as_str).collect();
+                Err(Error::argument(
+                    "provider",
+                    format!("must name a configured provider: {}", names.join(", ")),
+                ))
+            }
+        }
+    }
+
+    /// A provider that may send what was submitted to `route` under `name`.
+    pub fn on_route(&self, route: &str, name: &str) -> Option<&Arc<Endpoint>> {
+        self.usable()
+            .filter(|endpoint| endpoint.route == route)
+            .max_by_key(|endpoint| endpoint.name == name)
+    }
+
+    pub fn usable(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
+        self.0.values().flatten()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&String, &Result<Arc<Endpoint>, Error>)> {
+        self.0.iter()
+    }
+}
+
+/// A key alone is never used: it may be there for another program.
+fn from_environment(env: Environment<'_>) -> Option<Provider> {
+    const OPENAI: &str = "OPENAI_API_KEY";
+    const ANTHROPIC: &str = "ANTHROPIC_API_KEY";
+    let model = env("BATCHER_MODEL")?;
+    let (kind, base_url, key) = match (env("OPENAI_BASE_URL"), env(OPENAI), env(ANTHROPIC)) {
+        (Some(url), ..) => (ProviderKind::Openai, Some(url), OPENAI),
+        (None, openai, Some(_)) if openai.is_none() || model.to_lowercase().contains("claude") => {
+            // A key meant for a gateway must go there. Anthropic's own clients add the `/v1`.
+            let versioned =
+                |url: String| format!("{}/v1", url.trim_end_matches('/').trim_end_matches("/v1"));
+            (ProviderKind::Anthropic, env("ANTHROPIC_BASE_URL").map(versioned), ANTHROPIC)
+        }
+        (None, Some(_), _) => (ProviderKind::Openai, None, OPENAI),
+        (None, None, _) => return None,
+    };
+    let api_key_env = env(key).map(|_| key.to_owned());
+    Some(Provider { kind, base_url, model: Some(model), api_key_env, ..Provider::default() })
+}
+
+fn no_provider() -> String {
+    let file =
+        places::default_config_file().map_or("a file".into(), |file| file.display().to_string());
+    format!(
+        "no provider is configured. Set BATCHER_MODEL together with OPENAI_API_KEY, \
+         ANTHROPIC_API_KEY or OPENAI_BASE_URL; or add these lines to {file} (or the file given \
+         with --config) and restart:\n\
+         {{\"providers\": {{\"default\": {{\"kind\": \"openai\", \"baseUrl\": \
+         \"https://api.openai.com/v1\", \"model\": \"NAME\", \"apiKeyEnv\": \"OPENAI_API_KEY\"}}}}}}"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The address and key that these variables lead to.
+    fn implied(variables: &[(&str, &str)]) -> Option<(String, Option<String>)> {
+        let env = |name: &str| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+        };
+        let endpoints = Endpoints::resolve(&Config::default(), "", &env);
+        let endpoint = endpoints.get(None).ok()?;
+        Some((endpoint.address(), endpoint.key.as_ref().map(|key| key.expose_secret().into())))
+    }
+
+    #[test]
+    fn a_key_goes_only_to_its_own_kind_of_provider() {
+        let (openai, anthropic) = (("OPENAI_API_KEY", "o"), ("ANTHROPIC_API_KEY", "a"));
+        let (claude, other) = (("BATCHER_MODEL", "claude-x"), ("BATCHER_MODEL", "x"));
+        let local = ("OPENAI_BASE_URL", "http://127.0.0.1:1/v1/");
+        let to = |address: &str, key: Option<&str>| Some((address.into(), key.map(String::from)));
+
+        assert_eq!(implied(&[openai, anthropic]), None);
+        assert_eq!(implied(&[other]), None);
+        assert_eq!(
+            implied(&[claude, openai, anthropic]),
+            to("https://api.anthropic.com/v1/messages", Some("a"))
+        );
+        assert_eq!(
+            implied(&[other, openai, anthropic]),
+            to("https://api.openai.com/v1/chat/completions", Some("o"))
+        );
+        assert_eq!(
+            implied(&[claude, local, anthropic]),
+            to("http://127.0.0.1:1/v1/chat/completions", None)
+        );
+    }
+
+    #[test]
+    fn a_query_is_kept_for_requests_but_out_of_messages() {
+        let base_url = Some("https://x.openai.azure.com/openai/v1?api-version=1&key=hidden".into());
+        let provider = Provider { base_url, model: Some("m".into()), ..Provider::default() };
+        let endpoint = Endpoint::new("default", &provider, "", &|_| None).unwrap();
+        assert_eq!(endpoint.vendor, Vendor::Azure);
+        assert!(endpoint.url.as_str().ends_with("/chat/completions?api-version=1&key=hidden"));
+        assert_eq!(endpoint.redact("bad key hidden"), "bad key [key]");
+    }
+}

@@ -1,0 +1,240 @@
+//! Calls providers over HTTP, and turns each kind's stream into the same [`Piece`]s.
+
+mod anthropic;
+mod endpoint;
+mod failure;
+mod limits;
+mod llm_batch;
+mod openai;
+mod sse;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+pub use endpoint::{Endpoint, Endpoints};
+pub use failure::{Class, Failure};
+use llm_batcher_base::config::ProviderKind;
+use llm_batcher_base::time::{now, spell};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
+use reqwest::{Client, RequestBuilder, Response};
+use secrecy::ExposeSecret;
+use serde_json::Value;
+
+use crate::consolidation::envelope::Prompt;
+use crate::policy::credits::Report;
+use crate::policy::savings::Usage;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_ERROR: usize = 64 << 10;
+
+/// One request. Only an `llm-batch` provider takes more than one prompt.
+#[derive(Debug)]
+pub struct Call {
+    pub prompts: Vec<Prompt>,
+    pub output_cap: u32,
+}
+
+/// Part of a reply. Numbers are positions among the call's prompts.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Piece {
+    /// The provider has taken the request.
+    Accepted,
+    Limits(Report),
+    Text(usize, String),
+    /// The whole text, in place of the pieces so far.
+    Whole(usize, String),
+    /// The totals so far.
+    Usage(Usage),
+    End(usize, End),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum End {
+    Stopped,
+    /// The output cap was reached.
+    CutOff,
+    Failed(Failure),
+}
+
+/// Whether a stream has more to say.
+#[derive(Debug, PartialEq)]
+enum Flow {
+    More,
+    Done,
+}
+
+/// Reads the events of one kind of provider.
+trait Decoder: Send {
+    fn decode(&mut self, event: &[u8], piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure>;
+}
+
+/// Connection pools. Each is made on first use, because loading certificates takes a while.
+#[derive(Debug, Default)]
+pub struct Http {
+    /// For plain HTTP on this machine, which needs neither certificates nor a proxy.
+    local: OnceLock<Result<Client, Failure>>,
+    remote: OnceLock<Result<Client, Failure>>,
+}
+
+impl Http {
+    /// Makes `call`, and gives `piece` the reply as it arrives. An error is the end of every prompt
+    /// that has not had its own.
+    pub async fn call(
+        &self,
+        endpoint: &Endpoint,
+        call: &Call,
+        byte_limit: usize,
+        piece: &mut (dyn FnMut(Piece) + Send),
+    ) -> Result<(), Failure> {
+        let request = self.client(endpoint)?.post(endpoint.url.clone());
+        let (request, body, mut decoder): (_, _, Box<dyn Decoder>) = match endpoint.kind {
+            ProviderKind::Openai => (
+                openai::sign(request, endpoint),
+                openai::body(endpoint, call),
+                Box::new(openai::Stream::default()),
+            ),
+            ProviderKind::Anthropic => (
+                anthropic::sign(request, endpoint),
+                anthropic::body(endpoint, call),
+                Box::new(anthropic::Stream::default()),
+            ),
+            ProviderKind::LlmBatch => (
+                bearer(request, endpoint),
+                llm_batch::body(call),
+                Box::new(llm_batch::Stream::new(call)),
+            ),
+        };
+        let request =
+            request.header(CONTENT_TYPE, "application/json").header(ACCEPT, "text/event-stream");
+        let exchange = async {
+            let response =
+                request.body(body.to_string()).send().await.map_err(Failure::transport)?;
+            piece(Piece::Limits(limits::report(response.headers(), now())));
+            if !response.status().is_success() {
+                return Err(refusal(response).await);
+            }
+            piece(Piece::Accepted);
+            read(response, decoder.as_mut(), byte_limit, piece).await
+        };
+        let late = || {
+            Failure::new(
+                Class::Timeout,
+                format!("after {}", spell(endpoint.timeout.as_millis() as i64)),
+            )
+        };
+        tokio::time::timeout(endpoint.timeout, exchange).await.map_err(|_| late())?
+    }
+
+    fn client(&self, endpoint: &Endpoint) -> Result<&Client, Failure> {
+        let local = endpoint.url.scheme() == "http"
+            && matches!(endpoint.url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        let build = || {
+            // An error means that the embedding program has made its own choice.
+            #[expect(deprecated, reason = "only for lacking post-quantum key exchange")]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            let builder = Client::builder()
+                .user_agent(concat!("llm-batcher/", env!("CARGO_PKG_VERSION")))
+                .connect_timeout(CONNECT_TIMEOUT)
+                // A redirect could carry the key to another host.
+                .redirect(reqwest::redirect::Policy::none());
+            let builder = if local { builder.no_proxy().tls_certs_only([]) } else { builder };
+            builder.build().map_err(Failure::transport)
+        };
+        (if local { &self.local } else { &self.remote })
+            .get_or_init(build)
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+}
+
+async fn read(
+    mut response: Response,
+    decoder: &mut dyn Decoder,
+    byte_limit: usize,
+    piece: &mut (dyn FnMut(Piece) + Send),
+) -> Result<(), Failure> {
+    let too_long = || {
+        Failure::new(Class::Broken, format!("it passed `limits.maxEventBytes`, {byte_limit} bytes"))
+    };
+    let (mut events, mut flow, mut text_bytes) = (sse::Events::new(byte_limit), Ok(Flow::More), 0);
+    loop {
+        let chunk = response.chunk().await.map_err(Failure::transport)?;
+        let mut event = |data: &[u8]| {
+            if flow == Ok(Flow::More) {
+                flow = decoder.decode(data, &mut |found| {
+                    if let Piece::Text(_, text) = &found {
+                        text_bytes += text.len();
+                    }
+                    piece(found);
+                });
+            }
+        };
+        match &chunk {
+            Some(chunk) => events.push(chunk, &mut event).map_err(|_| too_long())?,
+            None => events.finish(&mut event),
+        }
+        match flow {
+            Err(failure) => return Err(failure),
+            _ if text_bytes > byte_limit => return Err(too_long()),
+            _ if chunk.is_none() => return Ok(()),
+            Ok(Flow::More) => {}
+            Ok(Flow::Done) => {
+                // Reading to the end lets the connection be used again; no answer waits for that.
+                let drain = async move { while let Ok(Some(_)) = response.chunk().await {} };
+                tokio::spawn(tokio::time::timeout(Duration::from_secs(1), drain));
+                return Ok(());
+            }
+        }
+    }
+}
+
+async fn refusal(mut response: Response) -> Failure {
+    let mut bytes = Vec::new();
+    while let (true, Ok(Some(chunk))) = (bytes.len() < LONGEST_ERROR, response.chunk().await) {
+        bytes.extend_from_slice(&chunk);
+    }
+    let body: Value = serde_json::from_slice(&bytes)
+        .unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into());
+    let body = body.get(0).unwrap_or(&body);
+    let error = body.get("error").unwrap_or(body);
+
+    let mut failure = Failure::reported(Some(response.status().as_u16()), error);
+    failure.delay = limits::retry_delay(response.headers(), error, now());
+    failure.class = match (
+        failure.class,
+        response.headers().get("x-should-retry").map(HeaderValue::as_bytes),
+    ) {
+        (Class::Server | Class::Throttled, Some(b"false")) => Class::Hopeless,
+        (Class::BadRequest | Class::NotFound, Some(b"true")) => Class::Server,
+        (class, _) => class,
+    };
+    failure
+}
+
+fn bearer(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
+    match &endpoint.key {
+        Some(key) => request.bearer_auth(key.expose_secret()),
+        None => request,
+    }
+}
+
+fn key_header(request: RequestBuilder, name: &'static str, endpoint: &Endpoint) -> RequestBuilder {
+    match endpoint.key.as_ref().and_then(|key| HeaderValue::from_str(key.expose_secret()).ok()) {
+        Some(mut value) => {
+            value.set_sensitive(true);
+            request.header(name, value)
+        }
+        None => request,
+    }
+}
+
+/// An event that cannot be read may have held text, so the reply ends there.
+fn parse<'a, T: serde::Deserialize<'a>>(event: &'a [u8]) -> Result<T, Failure> {
+    serde_json::from_slice(event)
+        .map_err(|_| Failure::new(Class::Broken, "an event could not be read"))
+}
+
+/// A count from a provider's usage, if it is one.
+fn count(value: &Value) -> Option<f64> {
+    value.as_f64().filter(|count| (0.0..1e12).contains(count))
+}

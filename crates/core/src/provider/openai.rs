@@ -1,0 +1,145 @@
+//! OpenAI's chat completions, and the servers that imitate them.
+
+use reqwest::RequestBuilder;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::endpoint::Vendor;
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count};
+use crate::policy::savings::Usage;
+
+pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
+    match endpoint.vendor {
+        Vendor::Azure => super::key_header(request, "api-key", endpoint),
+        _ => super::bearer(request, endpoint),
+    }
+}
+
+pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
+    let prompt = &call.prompts[0];
+    let system = Some(prompt.instructions()).filter(|text| !text.is_empty());
+    let messages: Vec<Value> = system
+        .map(|text| json!({"role": "system", "content": text}))
+        .into_iter()
+        .chain([json!({"role": "user", "content": prompt.user})])
+        .collect();
+    let mut body =
+        json!({"model": endpoint.model, "stream": true, "stream_options": {"include_usage": true}});
+    body["messages"] = messages.into();
+    body[cap_field(endpoint)] = call.output_cap.into();
+    if let Some(temperature) = endpoint.temperature {
+        body["temperature"] = temperature.into();
+    }
+    body
+}
+
+/// OpenAI's reasoning models reject the old name, even behind a gateway. Ollama ignores the new.
+fn cap_field(endpoint: &Endpoint) -> &'static str {
+    let reasons = matches!(
+        endpoint.model.as_bytes(),
+        [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..]
+    );
+    if endpoint.vendor == Vendor::Other && !reasons {
+        "max_tokens"
+    } else {
+        "max_completion_tokens"
+    }
+}
+
+/// Every field may be absent or null.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Chunk {
+    choices: Option<Vec<Choice>>,
+    usage: Value,
+    error: Value,
+    x_groq: Value,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    delta: Option<Message>,
+    message: Option<Message>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Message {
+    content: Option<String>,
+    refusal: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Stream {
+    ended: bool,
+}
+
+impl Stream {
+    fn end(&mut self, end: End, piece: &mut dyn FnMut(Piece)) {
+        if !std::mem::replace(&mut self.ended, true) {
+            piece(Piece::End(0, end));
+        }
+    }
+}
+
+impl Decoder for Stream {
+    fn decode(&mut self, event: &[u8], piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure> {
+        if event == b"[DONE]" {
+            self.end(End::Stopped, piece);
+            return Ok(Flow::Done);
+        }
+        let chunk = super::parse::<Option<Chunk>>(event)?.unwrap_or_default();
+        if let Some(usage) = usage(&chunk.usage).or_else(|| usage(&chunk.x_groq["usage"])) {
+            piece(Piece::Usage(usage));
+        }
+        if let Some(error) =
+            [&chunk.error, &chunk.x_groq["error"]].into_iter().find(|error| !error.is_null())
+        {
+            return Err(Failure::reported(None, error));
+        }
+        let Some(choice) = chunk.choices.into_iter().flatten().next() else {
+            return Ok(Flow::More);
+        };
+        let blocked = || End::Failed(Failure::new(Class::Content, "the model declined to answer"));
+        if let Some(message) = choice.delta.or(choice.message) {
+            if let Some(text) = message.content.filter(|text| !text.is_empty()) {
+                piece(Piece::Text(0, text));
+            }
+            if message.refusal.is_some_and(|text| !text.is_empty()) {
+                self.end(blocked(), piece);
+            }
+        }
+        // Usage follows the finish reason, so the stream is read on.
+        match choice.finish_reason.as_deref() {
+            None | Some("") => {}
+            Some("length") => self.end(End::CutOff, piece),
+            Some("content_filter") => self.end(blocked(), piece),
+            Some(reason @ ("error" | "abort" | "insufficient_system_resource")) => {
+                self.end(
+                    End::Failed(Failure::new(Class::Server, format!("finish reason `{reason}`"))),
+                    piece,
+                );
+            }
+            Some(_) => self.end(End::Stopped, piece),
+        }
+        Ok(Flow::More)
+    }
+}
+
+fn usage(usage: &Value) -> Option<Usage> {
+    let details = &usage["prompt_tokens_details"];
+    let input = count(&usage["prompt_tokens"]).filter(|input| *input > 0.0)?;
+    let shown = count(&usage["completion_tokens"]).unwrap_or(0.0);
+    // Some providers count thinking in the total alone.
+    let hidden =
+        count(&usage["total_tokens"]).map_or(0.0, |total| (total - input - shown).max(0.0));
+    Some(Usage {
+        input,
+        cached: count(&details["cached_tokens"])
+            .or(count(&usage["prompt_cache_hit_tokens"]))
+            .unwrap_or(0.0),
+        written: count(&details["cache_write_tokens"]).unwrap_or(0.0),
+        output: shown + hidden,
+        reasoning: count(&usage["completion_tokens_details"]["reasoning_tokens"]).unwrap_or(hidden),
+    })
+}

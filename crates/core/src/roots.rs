@@ -1,0 +1,106 @@
+//! The folders that tools and templates may use. No path leaves them, not through a link either.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use llm_batcher_base::config::{Config, ConfigError};
+use llm_batcher_base::text;
+
+use crate::task::Error;
+
+#[derive(Debug, Clone)]
+pub struct Roots {
+    /// Canonical, so that a prefix means containment.
+    folders: Vec<PathBuf>,
+    /// Keys, the configuration and the stores, which stay out of prompts even inside a root.
+    secrets: Vec<PathBuf>,
+}
+
+impl Roots {
+    pub fn new(config: &Config, data_dir: &Path) -> Result<Self, Error> {
+        let folder = |root: &PathBuf| {
+            root.canonicalize().ok().filter(|root| root.is_dir()).ok_or_else(|| {
+                let problem = format!(
+                    "{} is not a folder; create it, or correct `roots` or --root",
+                    root.display()
+                );
+                Error::Setup(match &config.file {
+                    Some(file) => ConfigError::at(file, "roots", problem).to_string(),
+                    None => problem,
+                })
+            })
+        };
+        let keys = config.providers.values().filter_map(|provider| provider.api_key_file.clone());
+        let stores = ["batcher.db", "batcher.db-wal", "monitor.db", "monitor.db-wal"]
+            .map(|name| data_dir.join(name));
+        let secrets = keys.chain(config.file.clone()).chain(stores);
+        Ok(Self {
+            folders: config.roots.iter().map(folder).collect::<Result<_, _>>()?,
+            secrets: secrets.map(|path| path.canonicalize().unwrap_or(path)).collect(),
+        })
+    }
+
+    pub fn folders(&self) -> Result<&[PathBuf], String> {
+        if self.folders.is_empty() {
+            return Err("no folder may be used; add one to `roots` in the configuration, or start with --root DIR".into());
+        }
+        Ok(&self.folders)
+    }
+
+    /// Equal for equal roots.
+    pub(crate) fn identity(&self) -> String {
+        format!("{:?}", self.folders)
+    }
+
+    /// Whether a canonical path may be used.
+    pub fn allows(&self, path: &Path) -> bool {
+        self.folders.iter().any(|folder| path.starts_with(folder))
+            && !self.secrets.iter().any(|secret| secret == path)
+    }
+
+    /// The existing file that `path` names, starting at each root in turn.
+    pub fn file(&self, path: &str) -> Result<PathBuf, String> {
+        let mut found =
+            self.folders()?.iter().filter_map(|folder| folder.join(path).canonicalize().ok());
+        // One message for missing and forbidden, so that it tells nothing about what lies outside.
+        found
+            .find(|file| self.allows(file) && file.is_file())
+            .ok_or_else(|| self.outside(path, "a file"))
+    }
+
+    /// Where a new file named `path` would go.
+    pub fn new_file(&self, path: &str) -> Result<PathBuf, String> {
+        let place = |folder: &PathBuf| {
+            let file = folder.join(path);
+            Some(file.parent()?.canonicalize().ok()?.join(file.file_name()?))
+        };
+        let mut places = self.folders()?.iter().filter_map(place);
+        places
+            .find(|file| self.allows(file))
+            .ok_or_else(|| self.outside(path, "in an existing folder"))
+    }
+
+    /// The text of the file that `path` names.
+    pub fn read(&self, path: &str, max_bytes: usize) -> Result<String, String> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(self.file(path)?)
+            .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| format!("cannot read `{path}`: {error}"))?;
+        if bytes.len() > max_bytes {
+            return Err(format!(
+                "`{path}` is over {max_bytes} bytes; split it, or raise `limits.maxPromptBytes`"
+            ));
+        }
+        text::decode(&bytes).map(Into::into).map_err(|error| format!("`{path}`: {error}"))
+    }
+
+    fn outside(&self, path: &str, what: &str) -> String {
+        let folders: Vec<String> =
+            self.folders.iter().map(|folder| folder.display().to_string()).collect();
+        format!(
+            "`{}` is not {what} under `roots` ({}); give a path inside one, or add its folder to `roots`",
+            text::excerpt(path, 200),
+            folders.join(", ")
+        )
+    }
+}

@@ -1,0 +1,149 @@
+//! What the tasks of a job have in common.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use llm_batcher_base::config::{Mode, ProviderKind};
+use llm_batcher_base::time::Millis;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::tx::{Json, Result, Tx};
+use crate::consolidation::constraint::Constraint;
+use crate::digest::digest;
+use crate::policy::credits::{Credits, Meter};
+use crate::policy::packing::{Layout, Room, Size};
+use crate::provider::Endpoint;
+use crate::task::Error;
+
+const CACHED_SPECS: usize = 512;
+
+/// How a job's inputs become prompts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    /// Each input is a prompt.
+    Prompts,
+    /// Each input is an `item` as JSON, or empty for none.
+    Template { source: String, vars: Value },
+    /// Each input is the path of a file, which is read when the template is rendered.
+    Files { source: String, vars: Value },
+    /// The submitter holds a closure.
+    Closure,
+}
+
+/// Who may send a job's tasks, and what becomes of them when their submitter has gone.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keeping {
+    /// Any process on the route may. In time they are parked.
+    #[default]
+    Shared,
+    /// Only the submitter can, having the closure or the listener. They fail.
+    Attended,
+    /// Only the submitter may, and nobody else wants them. They are cancelled.
+    Private,
+}
+
+/// Instructions and settings. They travel with the job, so that any peer sends it the same way.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SpecBody {
+    pub provider: String,
+    pub pool: String,
+    pub route: String,
+    pub mode: Mode,
+    pub system: String,
+    pub choices: Option<Vec<String>>,
+    pub schema: Option<Value>,
+    pub max_tasks: u32,
+    pub max_attempts: u32,
+    pub weight: f64,
+    pub daily_tokens: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct Spec {
+    body: SpecBody,
+    pub hash: String,
+    pub constraint: Constraint,
+    /// What every prompt carries besides its tasks.
+    pub shared: Size,
+}
+
+impl Spec {
+    pub fn new(body: SpecBody) -> Result<Self, Error> {
+        let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
+        let shared = Size::of(&[body.system.as_str(), &constraint.guidance("Each")].concat());
+        let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
+        Ok(Self { body, hash, constraint, shared })
+    }
+
+    /// The output to expect of a task whose caller did not say.
+    pub fn allowance(&self) -> u32 {
+        match &self.constraint {
+            Constraint::Choices(choices) => {
+                8 + choices.iter().map(|choice| Size::of(choice).tokens).max().unwrap_or(0)
+            }
+            _ => 256,
+        }
+    }
+
+    /// The bounds on a request of these tasks.
+    pub fn room(&self, endpoint: &Endpoint, credits: &Credits, now: Millis) -> Room {
+        let ceiling = |meter| credits.ceiling(endpoint.quota, meter, now).map(|limit| limit as u32);
+        let multiplexes = endpoint.kind == ProviderKind::LlmBatch;
+        Room {
+            layout: match self.mode {
+                Mode::Separate if multiplexes => Layout::Multiplexed,
+                Mode::Separate => Layout::Alone,
+                _ => Layout::Envelope,
+            },
+            tasks: self.max_tasks,
+            shared: self.shared,
+            context: endpoint.context_tokens,
+            output: endpoint.max_output_tokens,
+            tokens_per_minute: ceiling(Meter::Tokens),
+            input_per_minute: ceiling(Meter::InputTokens),
+            output_per_minute: ceiling(Meter::OutputTokens),
+            credits: ceiling(Meter::Credits),
+            charges_credits: multiplexes,
+            budget: None,
+            terse: self.choices.is_some(),
+        }
+    }
+}
+
+impl Deref for Spec {
+    type Target = SpecBody;
+
+    fn deref(&self) -> &SpecBody {
+        &self.body
+    }
+}
+
+impl Tx<'_> {
+    pub(super) fn spec(&self, hash: &str) -> Result<Arc<Spec>> {
+        if let Some(spec) = self.me.specs.borrow().get(hash) {
+            return Ok(Arc::clone(spec));
+        }
+        let (Json(body),) = self.one("SELECT body FROM specs WHERE hash = ?", [hash])?;
+        Ok(self.remember(Arc::new(Spec { hash: hash.into(), ..Spec::new(body)? })))
+    }
+
+    pub(super) fn save_spec(&self, spec: &Arc<Spec>) -> Result<()> {
+        if self.value::<bool>("SELECT true FROM specs WHERE hash = ?", [&spec.hash])?.is_none() {
+            self.run("INSERT INTO specs VALUES (?, ?)", (&spec.hash, Json(&spec.body)))?;
+        }
+        self.remember(Arc::clone(spec));
+        Ok(())
+    }
+
+    fn remember(&self, spec: Arc<Spec>) -> Arc<Spec> {
+        let mut specs = self.me.specs.borrow_mut();
+        if specs.len() >= CACHED_SPECS {
+            specs.clear();
+        }
+        specs.insert(spec.hash.clone(), Arc::clone(&spec));
+        spec
+    }
+}

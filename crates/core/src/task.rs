@@ -1,0 +1,151 @@
+//! What callers say about a task, and what they get back.
+
+use std::fmt;
+use std::time::Duration;
+
+use llm_batcher_base::config::Mode;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// How a task is to be sent. Start from `Options::default()` and set what you need.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Options {
+    /// The tenant. Tasks of different companies never share a prompt.
+    pub company: Option<String>,
+    /// Wait for this group's window, to share a request with its other tasks.
+    pub group: Option<String>,
+    /// A name from the configuration's `providers`.
+    pub provider: Option<String>,
+    /// Whether tasks share a prompt.
+    pub mode: Option<Mode>,
+    /// Instructions shared by a batch; they replace the group's.
+    pub system: Option<String>,
+    /// The output allowance.
+    pub max_tokens: Option<u32>,
+    /// The answer must be one of these.
+    pub choices: Option<Vec<String>>,
+    /// The answer must be JSON that is valid against this schema.
+    pub schema: Option<Value>,
+    /// From 0 to 10, higher first; 5 if not given.
+    pub priority: Option<u8>,
+    /// A task still unsent after this long expires.
+    pub expires_in: Option<Duration>,
+    /// A name to find the task by.
+    pub label: Option<String>,
+    /// Who asks, for `supersede`.
+    pub agent: Option<String>,
+    /// Cancel this agent's task that still waits in the group, and take its place in line.
+    pub supersede: bool,
+    /// Report the answer as [`Event`]s while it is being written.
+    #[serde(skip)]
+    pub stream: bool,
+}
+
+/// How a task ended.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Its answer.
+    Done(String),
+    /// Why it has none.
+    Failed(TaskError),
+    /// It was cancelled or superseded.
+    Cancelled,
+    /// It was not sent in time.
+    Expired,
+}
+
+/// News of a task that was enqueued with [`Options::stream`].
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// More of the answer. Provisional until the task is done.
+    Delta {
+        /// The text to append.
+        text: String,
+    },
+    /// Forget the deltas so far: the answer starts again.
+    Reset,
+    /// A top-level JSON object of the answer. Final: the task will not be asked again.
+    Command {
+        /// The object.
+        value: Value,
+    },
+    /// The listener fell so far behind that events were dropped. The outcome is whole.
+    Lagged,
+}
+
+/// Why a task failed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{code}: {message}")]
+#[non_exhaustive]
+pub struct TaskError {
+    /// A word for programs, such as `too_large` or `provider_error`. More may be added.
+    pub code: String,
+    /// The cause and the remedy, for people.
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Code {
+    TooLarge,
+    RenderFailed,
+    InvalidAnswer,
+    Refused,
+    RateLimited,
+    QuotaExhausted,
+    BudgetExceeded,
+    ProviderError,
+    Interrupted,
+    OwnerLost,
+}
+
+impl Code {
+    pub fn because(self, message: impl fmt::Display) -> TaskError {
+        let code = match self {
+            Self::TooLarge => "too_large",
+            Self::RenderFailed => "render_failed",
+            Self::InvalidAnswer => "invalid_answer",
+            Self::Refused => "refused",
+            Self::RateLimited => "rate_limited",
+            Self::QuotaExhausted => "quota_exhausted",
+            Self::BudgetExceeded => "budget_exceeded",
+            Self::ProviderError => "provider_error",
+            Self::Interrupted => "interrupted",
+            Self::OwnerLost => "owner_lost",
+        };
+        TaskError { code: code.into(), message: message.to_string() }
+    }
+}
+
+/// Why a call was refused. Nothing was queued or changed.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option or argument cannot be used.
+    #[error("`{name}` {problem}")]
+    Argument {
+        /// Its name.
+        name: &'static str,
+        /// What is wrong with it, and the remedy.
+        problem: String,
+    },
+    /// The configuration is bad, or names no usable provider.
+    #[error("{0}")]
+    Setup(String),
+    /// The data directory cannot be used.
+    #[error("{0}")]
+    Store(String),
+    /// The batcher has been shut down.
+    #[error("the batcher is shutting down; call again when it has restarted")]
+    Stopped,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn argument(name: &'static str, problem: impl fmt::Display) -> Self {
+        Self::Argument { name, problem: problem.to_string() }
+    }
+}
