@@ -1,1 +1,64 @@
-fn main() {}
+//! `batcher-mcp`: queues small LLM prompts, sends many as one request, and hands back each answer.
+
+mod commands;
+mod files;
+mod job;
+mod monitor;
+mod options;
+mod output;
+mod rows;
+mod service;
+mod tools;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use llm_batcher_base::places;
+use llm_batcher_core::internal::Setup;
+use llm_batcher_mcp_kit::Locations;
+
+/// Sends many small LLM prompts as few requests. Without a command, serves MCP over stdio.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(flatten)]
+    locations: Locations,
+    /// A folder that tools and templates may use; may be repeated
+    #[arg(long = "root", value_name = "DIR", global = true)]
+    roots: Vec<String>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answers a file of prompts or rows
+    Run(Box<commands::run::Args>),
+    /// Validates the configuration and tries each provider
+    Check,
+}
+
+/// The configuration or the input is bad, and nothing was sent.
+const BAD_INPUT: u8 = 2;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    llm_batcher_mcp_kit::run(async {
+        start(cli).await.unwrap_or_else(|error| {
+            commands::tell(format_args!("batcher-mcp: {error}"));
+            ExitCode::from(BAD_INPUT)
+        })
+    })
+}
+
+async fn start(cli: Cli) -> Result<ExitCode, commands::Failure> {
+    let (mut config, data_dir) = cli.locations.load()?;
+    config.roots.extend(cli.roots.iter().filter(|root| places::is_set(root)).map(PathBuf::from));
+    let setup = Setup::new(config, &data_dir)?;
+    match cli.command {
+        None => commands::stdio::serve(setup).await,
+        Some(Command::Run(args)) => commands::run::run(setup, *args).await,
+        Some(Command::Check) => commands::check::check(setup).await,
+    }
+}

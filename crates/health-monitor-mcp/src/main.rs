@@ -14,6 +14,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
+use llm_batcher_base::config::Limits;
+use llm_batcher_base::places;
 use llm_batcher_mcp_kit::{Locations, run, serve_stdio};
 
 use crate::metrics::Scope;
@@ -52,7 +54,13 @@ fn main() -> ExitCode {
         match cli.command {
             Some(Command::Report { json, scope }) => print_report(&monitor, scope, json).await,
             None => {
-                serve_stdio(Arc::new(monitor), config.limits.max_message_bytes.get()).await;
+                // A limit meant for hosts must not block a batcher's outbox for good.
+                let least = match places::variable(places::STARTED_BY_BATCHER) {
+                    Some(_) => Limits::default().max_message_bytes,
+                    None => config.limits.max_message_bytes,
+                };
+                serve_stdio(Arc::new(monitor), config.limits.max_message_bytes.max(least).get())
+                    .await;
                 ExitCode::SUCCESS
             }
         }

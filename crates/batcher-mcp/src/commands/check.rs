@@ -1,0 +1,72 @@
+//! `check`: says whether this configuration would work, and if not, what to change.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use llm_batcher_base::time::spell;
+use llm_batcher_core::internal::{Engine, Setup};
+
+use super::{Failure, print};
+use crate::monitor;
+
+/// Told apart from a provider that fails, so that scripts can offer to set one up.
+const NO_PROVIDER: u8 = 3;
+/// Long enough for a local model to load.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
+    let engine = Engine::start(Setup { sends_for_peers: false, ..setup })?;
+    let setup = &engine.setup;
+    let mut sound = true;
+    let mut report = |subject: &str, finding: Result<String, String>| {
+        sound &= finding.is_ok();
+        match finding {
+            Ok(finding) => print(format_args!("ok      {subject}: {finding}")),
+            Err(finding) => print(format_args!("FAILED  {subject}: {finding}")),
+        }
+    };
+
+    let file = setup
+        .config
+        .file
+        .as_ref()
+        .map_or("none; using the environment".into(), |file| file.display().to_string());
+    report("configuration", Ok(file));
+    let store = engine.ready().await.map(|()| setup.data_dir.display().to_string());
+    report("data directory", store.map_err(|error| error.to_string()));
+    match monitor::locate() {
+        Some(program) => report("monitor", Ok(program.display().to_string())),
+        None => print(format_args!("note    monitor: {}", monitor::MISSING)),
+    }
+    for (name, endpoint) in setup.endpoints.all() {
+        let finding = match endpoint {
+            Err(error) => Err(error.to_string()),
+            Ok(endpoint) => {
+                match tokio::time::timeout(PATIENCE, engine.try_provider(endpoint)).await {
+                    Ok(tried) => tried.map(|took| {
+                        format!(
+                            "`{}` at {} answered in {}",
+                            endpoint.model,
+                            endpoint.address(),
+                            spell(took)
+                        )
+                    }),
+                    Err(_) => Err(format!(
+                        "no reply from {} in {PATIENCE:?}; check its `baseUrl`",
+                        endpoint.address()
+                    )),
+                }
+            }
+        };
+        report(&format!("provider {name}"), finding);
+    }
+    let none = setup.endpoints.all().next().is_none();
+    if none {
+        report(
+            "provider",
+            setup.endpoints.get(None).map(|_| String::new()).map_err(|error| error.to_string()),
+        );
+    }
+    engine.stop().await;
+    Ok(ExitCode::from(if none { NO_PROVIDER } else { u8::from(!sound) }))
+}

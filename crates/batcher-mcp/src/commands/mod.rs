@@ -1,0 +1,22 @@
+//! One module for each thing that the program can be asked to do.
+
+pub mod check;
+mod progress;
+pub mod run;
+pub mod stdio;
+
+use std::fmt::Display;
+use std::io::Write;
+
+/// Why a command could not start.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic when nobody is reading.
+pub fn tell(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// Writes a line to stdout, likewise.
+fn print(line: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}

@@ -1,0 +1,67 @@
+//! Shows on stderr how far a job has come: a bar on a terminal, otherwise a line now and then.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+
+use super::tell;
+
+const LINE_EVERY: Duration = Duration::from_secs(10);
+
+pub struct Progress {
+    bar: ProgressBar,
+    total: u64,
+    /// Tasks that were done before this run, which say nothing of its speed.
+    reused: u64,
+    started: Instant,
+    last_line: Instant,
+    last_reason: Option<String>,
+}
+
+impl Progress {
+    pub fn new(total: u64, reused: u64) -> Self {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}");
+        let bar = ProgressBar::new(total)
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        Self {
+            bar,
+            total,
+            reused,
+            started: Instant::now(),
+            last_line: Instant::now(),
+            last_reason: None,
+        }
+    }
+
+    /// `reason` says why the first unfinished task waits, if it does.
+    pub fn show(&mut self, pending: u64, reason: Option<&str>) {
+        let finished = self.total - pending;
+        let left = match finished.saturating_sub(self.reused) {
+            0 => "starting".into(),
+            fresh => format!(
+                "{} left",
+                HumanDuration(self.started.elapsed().mul_f64(pending as f64 / fresh as f64))
+            ),
+        };
+        let message = reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"));
+        let first_reason = self.last_reason.is_none() && reason.is_some();
+        if self.bar.is_hidden() && (first_reason || self.last_line.elapsed() >= LINE_EVERY) {
+            tell(format_args!("{finished}/{}, {message}", self.total));
+            self.last_line = Instant::now();
+        }
+        self.last_reason = reason.map(String::from).or(self.last_reason.take());
+        self.bar.set_position(finished);
+        self.bar.set_message(message);
+    }
+
+    /// Runs `write` with the bar out of its way.
+    pub fn beside<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.bar.suspend(write)
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

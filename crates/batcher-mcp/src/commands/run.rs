@@ -1,0 +1,214 @@
+//! `run`: answers a file of prompts or rows.
+//!
+//! Answers are remembered by their prompts, not by row numbers. So the same command pays only for
+//! what is not done, and after an edit, only for the rows that changed.
+
+use std::path::PathBuf;
+use std::pin::pin;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use llm_batcher_base::text;
+use llm_batcher_core::Options;
+use llm_batcher_core::internal::{Cursor, Engine, Form, Query, Setup, Submission, Tally};
+use serde_json::Value;
+
+use super::progress::Progress;
+use super::{Failure, print, tell};
+use crate::job::{self, Sheet};
+use crate::options::{SharedOptions, json_object};
+use crate::output::Output;
+use crate::service::Service;
+
+const PAUSED: u8 = 130;
+const TICK: Duration = Duration::from_millis(250);
+/// After Ctrl-C, replies that are this close to their end are still worth having.
+const GRACE: Duration = Duration::from_secs(1);
+const MONITOR_GRACE: Duration = Duration::from_secs(5);
+const PAGE: usize = 1_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A .txt (a prompt a line), .jsonl, .json, .csv or .tsv file
+    file: PathBuf,
+    /// Makes each row's prompt, such as "Classify: {{ item.text }}". Default: the `prompt` column
+    #[arg(long, allow_hyphen_values = true)]
+    template: Option<String>,
+    /// Reads the template from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "template")]
+    template_file: Option<PathBuf>,
+    /// A JSON object that the template sees as `vars`
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    vars: Option<Value>,
+    /// Reads the system text from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "system")]
+    system_file: Option<PathBuf>,
+    #[command(flatten)]
+    options: SharedOptions,
+    /// Writes a .csv of the input's columns plus answer, status and error; or JSON lines, to a .jsonl
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Sends nothing, and prints the requests, tokens and cost to expect
+    #[arg(long)]
+    dry_run: bool,
+    /// Asks everything again, even what an earlier run answered
+    #[arg(long)]
+    fresh: bool,
+}
+
+pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
+    let service = Service::start(Setup { sends_for_peers: false, ..setup })?;
+    let code = answer_file(&service.engine, args).await;
+    service.stop(GRACE, MONITOR_GRACE).await;
+    code
+}
+
+async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failure> {
+    let mut options = Options::from(&args.options);
+    options.system = options.system.or(read_text(args.system_file.as_ref())?);
+    let template = args.template.or(read_text(args.template_file.as_ref())?);
+    let form = template
+        .map_or(Form::Prompts, |source| Form::Template { source, vars: job::vars(args.vars) });
+
+    let (company, file) = (options.company.clone(), args.file.clone());
+    let (sheet, entries) = job::blocking(engine, move |engine| {
+        let template = job::compile(engine, company.as_deref(), &form)?;
+        let sheet = Sheet::read(engine, &file, template.as_ref())?;
+        let entries = sheet.prompts(template.as_ref())?;
+        Ok((sheet, entries))
+    })
+    .await?;
+
+    let group =
+        options.group.clone().map(|group| (job::company(options.company.as_deref()), group));
+    let mut submission = Submission::new(options, Form::Prompts, "FILE", entries);
+    submission.resumable = Some(!args.fresh);
+    if args.dry_run {
+        print(serde_json::to_string(&engine.forecast(submission).await?)?);
+        return Ok(ExitCode::SUCCESS);
+    }
+    let total = sheet.table.rows.len() as u64;
+    let mut output = match &args.output {
+        Some(file) => Output::replacing(file, &args.file, sheet.table)?,
+        None => Output::stdout(),
+    };
+    let job = engine.submit(submission, None).await?;
+    if let Some((company, group)) = group {
+        // Nothing more will come, so there is nothing to wait for.
+        engine.flush(company, group, None, 0).await?;
+    }
+    // Money has been spent from here on, so no failure may pass for bad input.
+    Ok(follow(engine, &job, total, &mut output).await.unwrap_or_else(|error| {
+        tell(format_args!(
+            "batcher-mcp: {error}. The answers so far are kept: run the same command again"
+        ));
+        ExitCode::FAILURE
+    }))
+}
+
+fn read_text(file: Option<&PathBuf>) -> Result<Option<String>, String> {
+    let read = |file: &PathBuf| {
+        let unreadable =
+            |error: &dyn std::error::Error| format!("cannot read {}: {error}", file.display());
+        let bytes = std::fs::read(file).map_err(|error| unreadable(&error))?;
+        Ok(text::decode(&bytes)
+            .map_err(|error| unreadable(&error))?
+            .replace("\r\n", "\n")
+            .trim_end()
+            .to_owned())
+    };
+    file.map(read).transpose()
+}
+
+/// Writes tasks as they finish, in order, until the job ends or the user pauses it.
+async fn follow(
+    engine: &Engine,
+    job: &str,
+    total: u64,
+    output: &mut Output,
+) -> Result<ExitCode, Failure> {
+    let query = Query::job(job);
+    let reused = engine.reused(job).await?.into();
+    let mut progress = Progress::new(total, reused);
+    let mut cursor = Cursor::from(query.clone());
+    let (mut ended, mut interrupted) =
+        (pin!(engine.wait(&query)), pin!(llm_batcher_mcp_kit::stop_requested()));
+    let mut first_error = None;
+    loop {
+        let last = tokio::select! {
+            ended = &mut ended => ended.map(|()| true)?,
+            () = &mut interrupted => {
+                engine.drain(GRACE).await;
+                true
+            }
+            () = tokio::time::sleep(TICK) => false,
+        };
+        let blocker = loop {
+            let mut tasks = engine.read(&mut cursor, PAGE, !last).await?;
+            let blocker = tasks.pop_if(|task| !last && task.is_pending());
+            first_error = first_error.or_else(|| tasks.iter().find_map(|task| task.error.clone()));
+            progress.beside(|| output.write(&tasks))?;
+            if blocker.is_some() || tasks.len() < PAGE {
+                break blocker;
+            }
+        };
+        if last {
+            break;
+        }
+        let reason = blocker.and_then(|task| task.waiting_reason);
+        progress.show(engine.pending(job).await?.into(), reason.as_deref());
+    }
+    drop(progress);
+    output.finish()?;
+
+    let tally = engine.list(query.into(), false).await?.tally;
+    summarise(&tally, total, reused);
+    first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
+    Ok(match tally.counts.get("done") {
+        _ if tally.pending > 0 => {
+            tell(format_args!(
+                "Paused with {} to go. Run the same command to continue.",
+                tally.pending
+            ));
+            ExitCode::from(PAUSED)
+        }
+        Some(done) if *done == total => ExitCode::SUCCESS,
+        _ => ExitCode::FAILURE,
+    })
+}
+
+fn summarise(tally: &Tally, total: u64, reused: u64) {
+    let count = |status: &str| tally.counts.get(status).copied().unwrap_or(0);
+    let others = [
+        ("from an earlier run", reused),
+        ("failed", count("failed")),
+        ("expired", count("expired")),
+        ("cancelled", count("cancelled")),
+    ];
+    let others = others
+        .iter()
+        .filter(|(_, count)| *count > 0)
+        .map(|(what, count)| format!(", {count} {what}"));
+    tell(format_args!("{} of {total} done{}.", count("done"), others.collect::<String>()));
+    if let Some(savings) = tally.savings {
+        let cost =
+            savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
+        tell(format_args!(
+            "Used {} requests and {} tokens{cost}.",
+            savings.requests_total, savings.total_tokens
+        ));
+        let money =
+            savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
+        let (requests, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
+        let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
+        tell(format_args!(
+            "Against asking one at a time, batching {} {} requests and {} about {} tokens{money}.",
+            verb(requests),
+            requests.abs(),
+            verb(tokens),
+            tokens.abs(),
+        ));
+    }
+    tally.warnings.iter().for_each(|warning| tell(format_args!("Warning: {warning}")));
+}

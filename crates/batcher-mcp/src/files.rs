@@ -1,0 +1,85 @@
+//! Finds the files that a glob names under the roots, less those that must never be sent.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Component, Path};
+
+use globset::GlobBuilder;
+use ignore::WalkBuilder;
+use llm_batcher_core::internal::Roots;
+
+/// As much of a file as Git reads to call it binary.
+const SNIFFED_BYTES: u64 = 8_000;
+
+/// The matching paths, in order, each as it is to be named to [`Roots::file`]. Hidden, git-ignored
+/// and binary files are left out, and links are not followed. Stops after `most`.
+pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Vec<String>, String> {
+    let mut found = BTreeSet::new();
+    for root in roots.folders().map_err(|problem| format!("cannot be used: {problem}"))? {
+        let relative = Path::new(pattern).strip_prefix(root).unwrap_or(Path::new(pattern));
+        let parts: Option<Vec<_>> =
+            (relative.components().filter(|part| *part != Component::CurDir))
+                .map(|part| {
+                    matches!(part, Component::Normal(_)).then(|| part.as_os_str().to_string_lossy())
+                })
+                .collect();
+        let Some(parts) = parts else { continue };
+        let glob = GlobBuilder::new(&parts.join("/")).literal_separator(true).build();
+        let glob = glob
+            .map_err(|error| format!("is not a glob ({error}); write one like src/**/*.rs"))?
+            .compile_matcher();
+
+        // Walking from the root applies every ignore file on the way; folders off the way are cut.
+        let fixed = parts.iter().take_while(|part| !part.contains(['*', '?', '[', '{', '\\']));
+        let start = fixed.fold(root.clone(), |path, part| path.join(&**part));
+        let on_the_way = move |entry: &ignore::DirEntry| {
+            entry.path().starts_with(&start) || start.starts_with(entry.path())
+        };
+        // An ignore file can un-ignore a hidden file such as `.env`, but not past this.
+        let visible = |entry: &ignore::DirEntry| {
+            entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
+        };
+        let walk = WalkBuilder::new(root)
+            .require_git(false)
+            .filter_entry(move |entry| visible(entry) && on_the_way(entry))
+            .build();
+        for entry in
+            walk.flatten().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()))
+        {
+            let (path, relative) =
+                (entry.path(), entry.path().strip_prefix(root).unwrap_or(entry.path()));
+            if !glob.is_match(relative) || !roots.allows(path) || !is_text(path) {
+                continue;
+            }
+            // An earlier root may hold another file of the same relative name.
+            let mut names = [relative, path].into_iter().filter_map(Path::to_str);
+            found.extend(
+                names
+                    .find(|name| roots.file(name).is_ok_and(|file| file == path))
+                    .map(String::from),
+            );
+            if found.len() >= most {
+                return Ok(found.into_iter().collect());
+            }
+        }
+    }
+    if found.is_empty() {
+        return Err(
+            "matches no file under `roots`; hidden, git-ignored and binary files are skipped, and \
+            only ** crosses folders, as in src/**/*.rs"
+                .into(),
+        );
+    }
+    Ok(found.into_iter().collect())
+}
+
+/// A file that cannot be read counts as text, so that its task fails in plain sight.
+fn is_text(path: &Path) -> bool {
+    let mut head = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(SNIFFED_BYTES).read_to_end(&mut head));
+    let is_utf16 = head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff");
+    let controls =
+        head.iter().filter(|byte| **byte < 0x20 && !b"\t\n\r\x0c\x1b".contains(byte)).count();
+    is_utf16 || !head.starts_with(b"%PDF-") && !head.contains(&0) && controls * 50 <= head.len()
+}

@@ -1,0 +1,116 @@
+//! Turns the sources that people have, such as rows and files, into a job's entries.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, Form, Template};
+use serde_json::{Value, json};
+
+use crate::commands::Failure;
+use crate::rows::{self, Row, Table};
+
+pub fn company(given: Option<&str>) -> String {
+    given.unwrap_or(DEFAULT_COMPANY).into()
+}
+
+pub fn vars(given: Option<Value>) -> Value {
+    given.unwrap_or_else(|| json!({}))
+}
+
+/// Entries labelled with their numbers, from 1.
+pub fn numbered(inputs: impl IntoIterator<Item = String>) -> Vec<Entry> {
+    inputs
+        .into_iter()
+        .zip(1u64..)
+        .map(|(input, number)| Entry { input, label: Some(number.to_string()) })
+        .collect()
+}
+
+/// Runs `work`, which reads files or renders templates, where it holds up no other call.
+pub async fn blocking<T: Send + 'static>(
+    engine: &Arc<Engine>,
+    work: impl FnOnce(&Engine) -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let engine = Arc::clone(engine);
+    tokio::task::spawn_blocking(move || work(&engine)).await?
+}
+
+/// The template of `form`, if it has one.
+pub fn compile(
+    engine: &Engine,
+    company: Option<&str>,
+    form: &Form,
+) -> Result<Option<Template>, Failure> {
+    let (Form::Template { source, vars } | Form::Files { source, vars }) = form else {
+        return Ok(None);
+    };
+    let template = engine.template(company.unwrap_or(DEFAULT_COMPANY), source, vars);
+    Ok(Some(template.map_err(|problem| format!("`template` is broken: {problem}"))?))
+}
+
+/// A file of rows, and the columns that are wanted of it.
+pub struct Sheet {
+    pub table: Table,
+    name: String,
+    wanted: Vec<String>,
+}
+
+impl Sheet {
+    pub fn read(
+        engine: &Engine,
+        file: &Path,
+        template: Option<&Template>,
+    ) -> Result<Self, Failure> {
+        let wanted = template.map_or_else(|| vec!["prompt".into()], Template::item_fields);
+        let table = rows::read(file, &wanted, engine.setup.config.limits.max_file_bytes.get())?;
+        Ok(Self { table, name: file.display().to_string(), wanted })
+    }
+
+    /// Each row as the `item` of a template.
+    pub fn items(&self) -> Vec<Entry> {
+        numbered(self.table.rows.iter().map(|row| self.item(row).to_string()))
+    }
+
+    /// Each row's prompt: what `template` makes of it, or else its `prompt` column.
+    pub fn prompts(&self, template: Option<&Template>) -> Result<Vec<Entry>, Failure> {
+        let prompts: Result<Vec<String>, Failure> =
+            self.table.rows.iter().map(|row| self.prompt(row, template)).collect();
+        Ok(numbered(prompts?))
+    }
+
+    /// Refuses a sheet with a row that `template` cannot render.
+    pub fn check(&self, template: &Template) -> Result<(), Failure> {
+        self.table.rows.iter().try_for_each(|row| self.prompt(row, Some(template)).map(drop))
+    }
+
+    fn item(&self, row: &Row) -> Value {
+        self.table.item(row, &self.wanted).into()
+    }
+
+    fn prompt(&self, row: &Row, template: Option<&Template>) -> Result<String, Failure> {
+        let prompt = match template {
+            Some(template) => template.render(Some(&self.item(row))).map_err(|problem| {
+                let missing = self.wanted.iter().find_map(|name| self.table.column(name).err());
+                missing.map_or(problem, |missing| {
+                    format!("the template names a missing column: {missing}")
+                })
+            }),
+            None => {
+                let column = self.table.column("prompt").map_err(|missing| {
+                    format!(
+                        "{missing}. Or give a template that makes the prompt from other columns"
+                    )
+                })?;
+                match row.cells.get(column) {
+                    Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
+                    Some(Value::Number(number)) => Ok(number.to_string()),
+                    _ => {
+                        Err("its `prompt` is blank or not text; fill it in, or remove the row"
+                            .into())
+                    }
+                }
+            }
+        };
+        Ok(prompt.map_err(|problem| format!("{}, line {}: {problem}", self.name, row.line))?)
+    }
+}

@@ -1,0 +1,94 @@
+//! The submission options that tools take as arguments and `run` takes as flags.
+
+use std::time::Duration;
+
+use llm_batcher_core::{Mode, Options};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum ModeName {
+    Consolidate,
+    Separate,
+    Auto,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema, clap::Args)]
+pub struct SharedOptions {
+    /// Instructions shared by all tasks, sent once per batch. Put repeated text here to save tokens
+    #[arg(long, allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Each answer must be one of these
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    choices: Option<Vec<String>>,
+    /// Each answer must be JSON valid against this JSON Schema
+    #[arg(long, value_name = "JSON|FILE", value_parser = json_object)]
+    schema: Option<Value>,
+    /// Output allowance per task
+    #[arg(long)]
+    #[schemars(range(min = 1))]
+    max_tokens: Option<u32>,
+    /// A named queue whose tasks wait for each other, to share a request
+    #[arg(long)]
+    pub group: Option<String>,
+    /// The tenant. Companies never share a prompt
+    #[arg(long)]
+    pub company: Option<String>,
+    /// A configured provider's name
+    #[arg(long)]
+    provider: Option<String>,
+    /// consolidate: one prompt per batch. separate: one per task. auto: whichever costs less
+    #[arg(long)]
+    mode: Option<ModeName>,
+    /// Higher goes first; default 5
+    #[arg(long, value_name = "0-10")]
+    #[schemars(range(min = 0, max = 10))]
+    priority: Option<u8>,
+    /// A task still unsent after this long expires
+    #[arg(long)]
+    expires_in_ms: Option<u64>,
+}
+
+impl From<&SharedOptions> for Options {
+    fn from(given: &SharedOptions) -> Self {
+        let mut options = Self::default();
+        options.system = given.system.clone();
+        options.choices = given
+            .choices
+            .as_ref()
+            .map(|choices| choices.iter().map(|choice| choice.trim().into()).collect());
+        options.schema = given.schema.clone();
+        options.max_tokens = given.max_tokens;
+        options.group = named(&given.group);
+        options.company = named(&given.company);
+        options.provider = named(&given.provider);
+        options.mode = given.mode.map(|mode| match mode {
+            ModeName::Consolidate => Mode::Consolidate,
+            ModeName::Separate => Mode::Separate,
+            ModeName::Auto => Mode::Auto,
+        });
+        options.priority = given.priority;
+        options.expires_in = given.expires_in_ms.map(Duration::from_millis);
+        options
+    }
+}
+
+/// Models fill in optional arguments with empty strings.
+pub fn named(name: &Option<String>) -> Option<String> {
+    name.clone().filter(|name| !name.is_empty())
+}
+
+/// A flag's JSON object, given in place or in a file.
+pub fn json_object(given: &str) -> Result<Value, String> {
+    let bytes = match given.trim_start().starts_with('{') {
+        true => given.into(),
+        false => std::fs::read(given)
+            .map_err(|error| format!("neither a JSON object nor a readable file ({error})"))?,
+    };
+    let text = llm_batcher_base::text::decode(&bytes).map_err(|error| error.to_string())?;
+    serde_json::from_str(&text)
+        .map(Value::Object)
+        .map_err(|error| format!("not a JSON object: {error}"))
+}

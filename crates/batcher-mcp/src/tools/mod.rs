@@ -1,0 +1,125 @@
+//! The batcher's MCP tools.
+
+mod results;
+mod submit;
+mod wait;
+
+use llm_batcher_mcp_kit::{Arguments, Call, Effect, Refusal, Tool, Tools, tool};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::job;
+use crate::options::named;
+use crate::service::Service;
+
+type Reply = Result<Value, Refusal>;
+
+impl Tools for Service {
+    const NAME: &str = "batcher-mcp";
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    const INSTRUCTIONS: &str = "Sends many small LLM prompts as few requests, within the provider's \
+        rate limits, and returns each one's answer.\n\
+        - Several prompts, rows or files at once: one submit_prompts call. Put the instructions \
+        they share in `system`, and use `choices` for labels or yes/no.\n\
+        - Prompts that come up one by one: submit_prompt with the same `group` each time (it \
+        returns at once), then flush_group for all the answers.\n\
+        - A result with `pending` above 0 or a `next_cursor`: continue with get_results. Never \
+        submit again; that pays twice.\n\
+        - A large job: try `dry_run` first, and read back only what you need with get_results' \
+        `answer` filter or `output_file`.";
+
+    fn list(&self) -> Vec<Tool> {
+        vec![
+            tool::<submit::Many>(
+                "submit_prompts",
+                "Ask an LLM many independent questions at once, about ten to a request, and wait for \
+                 the answers. Give `prompts`, or a `template` with one of `items`, `items_file` or \
+                 `files`. Over 100 tasks, returns counts and a `next_cursor` in place of the answers.",
+                Effect::Spends,
+            ),
+            tool::<submit::One>(
+                "submit_prompt",
+                "Ask an LLM one question. With `group` it returns at once and the task waits to share \
+                 a request; call flush_group after the last one. Without, it waits for the answer. \
+                 For several questions use submit_prompts.",
+                Effect::Spends,
+            ),
+            tool::<results::Flush>(
+                "flush_group",
+                "Send a group's waiting tasks now, wait, and return the group's recent tasks with their answers.",
+                Effect::Spends,
+            ),
+            tool::<results::Get>(
+                "get_results",
+                "Read tasks and answers by `ids`, `job_id`, `group`, `label` or `cursor`, waiting for \
+                 unfinished ones. Can be repeated, and spends nothing unless `resume` is set.",
+                Effect::Writes,
+            ),
+            tool::<results::Selection>(
+                "cancel_tasks",
+                "Cancel unfinished tasks by `ids`, `job_id` or `group`.",
+                Effect::Cancels,
+            ),
+            tool::<SetState>(
+                "set_state",
+                "Store a value that templates read as `state.KEY` when they are sent, so that queued prompts stay fresh.",
+                Effect::Writes,
+            ),
+            tool::<Nothing>(
+                "get_status",
+                "Show queues, why they wait, rate-limit credits, budgets and savings so far.",
+                Effect::Reads,
+            ),
+        ]
+    }
+
+    async fn call(&self, name: &str, arguments: Arguments, call: Call) -> Reply {
+        let engine = &self.engine;
+        match name {
+            "submit_prompt" => submit::one(engine, arguments.parse()?, &call).await,
+            "submit_prompts" => submit::many(engine, arguments.parse()?, &call).await,
+            "flush_group" => results::flush(engine, arguments.parse()?, &call).await,
+            "get_results" => results::get(engine, arguments.parse()?, &call).await,
+            "cancel_tasks" => results::cancel(engine, arguments.parse()?).await,
+            "set_state" => self.set_state(arguments.parse()?).await,
+            "get_status" => self.status(arguments.parse()?).await,
+            _ => Err(Refusal::unknown_tool(name)),
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Nothing {}
+
+#[derive(Deserialize, JsonSchema)]
+struct SetState {
+    key: String,
+    /// Leave it out to delete the key
+    value: Option<Value>,
+    company: Option<String>,
+}
+
+impl Service {
+    async fn set_state(&self, SetState { key, value, company }: SetState) -> Reply {
+        self.engine.set_state(job::company(named(&company).as_deref()), key.clone(), value).await?;
+        Ok(json!({"key": key}))
+    }
+
+    async fn status(&self, Nothing {}: Nothing) -> Reply {
+        let mut status = serde_json::to_value(self.engine.status(None).await?)?;
+        status["monitor"] = serde_json::to_value(self.monitor.state())?;
+        if self.engine.setup.endpoints.all().next().is_none() {
+            status["warnings"] = self
+                .engine
+                .setup
+                .endpoints
+                .get(None)
+                .err()
+                .iter()
+                .map(ToString::to_string)
+                .collect();
+        }
+        Ok(status)
+    }
+}

@@ -1,0 +1,196 @@
+//! `submit_prompt` and `submit_prompts`.
+
+use std::sync::Arc;
+
+use llm_batcher_core::internal::{Engine, Entry, Form, Listener, Query, Submission};
+use llm_batcher_core::{Error, Options};
+use llm_batcher_mcp_kit::{Call, Refusal};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Reply, results, wait};
+use crate::commands::Failure;
+use crate::files;
+use crate::job::{self, Sheet};
+use crate::options::{SharedOptions, named};
+
+/// A larger job's answers would crowd the caller's context.
+const MOST_INLINE: usize = 100;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct One {
+    prompt: Option<String>,
+    /// In place of `prompt`: Jinja, rendered when sent. Sees `vars`, `state` and file(path)
+    template: Option<String>,
+    vars: Option<Value>,
+    /// A name to find the task by
+    label: Option<String>,
+    /// Who is asking
+    agent: Option<String>,
+    /// Replace this agent's task that still waits in the group
+    supersede: Option<bool>,
+    #[serde(flatten)]
+    common: Common,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Many {
+    prompts: Option<Vec<String>>,
+    /// Jinja, rendered for each `item`, such as "Classify: {{ item.text }}"
+    template: Option<String>,
+    items: Option<Vec<Value>>,
+    /// A .csv, .tsv, .jsonl, .json or .txt file under the roots; each row is an `item`
+    items_file: Option<String>,
+    /// A glob under the roots, such as src/**/*.rs; gives item.path and item.text
+    files: Option<String>,
+    vars: Option<Value>,
+    /// Send nothing; return the requests, tokens and cost to expect
+    dry_run: Option<bool>,
+    #[serde(flatten)]
+    common: Common,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Common {
+    #[serde(flatten)]
+    options: SharedOptions,
+    /// How long to wait for answers. Default 45000, or 0 with `group`. Tasks go on afterwards
+    wait_ms: Option<u64>,
+    /// Makes the call safe to repeat: the same key returns the first call's tasks
+    idempotency_key: Option<String>,
+    /// Send deltas and JSON commands as progress notifications
+    stream: Option<bool>,
+}
+
+pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
+    let mut options = Options::from(&args.common.options);
+    (options.label, options.agent) = (named(&args.label), named(&args.agent));
+    options.supersede = args.supersede.unwrap_or(false);
+    let (form, input) = match (args.prompt, named(&args.template)) {
+        (Some(prompt), None) => (Form::Prompts, prompt),
+        (prompt, Some(source)) if named(&prompt).is_none() => {
+            (Form::Template { source, vars: job::vars(args.vars) }, String::new())
+        }
+        (None, None) => {
+            return Err(Error::argument("prompt", "is missing; give it, or a `template`").into());
+        }
+        _ => {
+            return Err(
+                Error::argument("prompt", "and `template` exclude each other; give one").into()
+            );
+        }
+    };
+    let submission = Submission::new(options, form, "prompt", vec![Entry { input, label: None }]);
+    let query = submit(engine, submission, &args.common, call).await?;
+    results::single(engine, query).await
+}
+
+pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
+    let dry_run = args.dry_run.unwrap_or(false);
+    let (args, submission) = job::blocking(engine, move |engine| {
+        let mut args = args;
+        let submission = args.submission(engine)?;
+        Ok((args, if dry_run { rendered(engine, submission)? } else { submission }))
+    })
+    .await
+    .map_err(Refusal::new)?;
+    if dry_run {
+        return Ok(serde_json::to_value(engine.forecast(submission).await?)?);
+    }
+    let inline = submission.entries.len() <= MOST_INLINE;
+    let query = submit(engine, submission, &args.common, call).await?;
+    Ok(serde_json::to_value(engine.list(query.into(), inline).await?)?)
+}
+
+/// Queues the job, and waits as long as the caller wants.
+async fn submit(
+    engine: &Arc<Engine>,
+    mut submission: Submission,
+    common: &Common,
+    call: &Call,
+) -> Result<Query, Error> {
+    let stream = common.stream.unwrap_or(false);
+    // A host that calls one tool at a time could never fill a group while it waited.
+    let usual_wait =
+        if submission.options.group.is_some() && !stream { 0 } else { wait::USUAL_WAIT_MS };
+    let wait_ms = common.wait_ms.unwrap_or(usual_wait);
+    submission.idempotency_key = named(&common.idempotency_key);
+    if !stream {
+        let query = Query::job(&engine.submit(submission, None).await?);
+        return wait::until_done(engine, &query, wait_ms, call).await.map(|()| query);
+    }
+    let label = |entry: &Entry| entry.label.clone().or_else(|| submission.options.label.clone());
+    let labels: Vec<_> = submission.entries.iter().map(label).collect();
+    let listener = Arc::new(Listener::default());
+    let job = engine.submit(submission, Some(&listener)).await?;
+    wait::streaming(engine, &job, &labels, &listener, wait_ms, call).await?;
+    Ok(Query::job(&job))
+}
+
+impl Many {
+    /// Takes the tasks out of the arguments. This may read files.
+    fn submission(&mut self, engine: &Engine) -> Result<Submission, Failure> {
+        let options = Options::from(&self.common.options);
+        let (vars, roots) = (job::vars(self.vars.take()), &engine.setup.roots);
+        let sources =
+            (self.prompts.take(), self.items.take(), named(&self.items_file), named(&self.files));
+        let (argument, form, entries) = match (named(&self.template), sources) {
+            (None, (Some(prompts), None, None, None)) => {
+                ("prompts", Form::Prompts, job::numbered(prompts))
+            }
+            (Some(source), (None, Some(items), None, None)) => (
+                "items",
+                Form::Template { source, vars },
+                job::numbered(items.iter().map(Value::to_string)),
+            ),
+            (template, (None, None, Some(path), None)) => {
+                let form = template.map_or(Form::Prompts, |source| Form::Template { source, vars });
+                let template = job::compile(engine, options.company.as_deref(), &form)?;
+                let entries = roots.file(&path).map_err(Failure::from).and_then(|file| {
+                    let sheet = Sheet::read(engine, &file, template.as_ref())?;
+                    template.as_ref().map_or_else(
+                        || sheet.prompts(None),
+                        |template| sheet.check(template).map(|()| sheet.items()),
+                    )
+                });
+                (
+                    "items_file",
+                    form,
+                    entries.map_err(|problem| {
+                        Error::argument("items_file", format!("cannot be used: {problem}"))
+                    })?,
+                )
+            }
+            (Some(source), (None, None, None, Some(glob))) => {
+                let most = engine.setup.config.limits.max_job_tasks.get().saturating_add(1);
+                let paths = files::matching(roots, &glob, most)
+                    .map_err(|problem| Error::argument("files", problem))?;
+                let entries =
+                    paths.into_iter().map(|path| Entry { label: Some(path.clone()), input: path });
+                ("files", Form::Files { source, vars }, entries.collect())
+            }
+            _ => {
+                let advice = "must be given by itself; or else give `template` with exactly one of `items`, `items_file` and `files`";
+                return Err(Error::argument("prompts", advice).into());
+            }
+        };
+        Ok(Submission::new(options, form, argument, entries))
+    }
+}
+
+/// `submission` with the prompts that its template would make now.
+fn rendered(engine: &Engine, mut submission: Submission) -> Result<Submission, Failure> {
+    let Some(template) =
+        job::compile(engine, submission.options.company.as_deref(), &submission.form)?
+    else {
+        return Ok(submission);
+    };
+    for entry in &mut submission.entries {
+        let prompt = template.render_input(&submission.form, &entry.input);
+        let label = entry.label.as_deref().unwrap_or_default();
+        entry.input =
+            prompt.map_err(|problem| format!("`template` fails for task {label}: {problem}"))?;
+    }
+    Ok(Submission { form: Form::Prompts, ..submission })
+}
