@@ -162,7 +162,7 @@ async fn follow(
     drop(progress);
     output.finish()?;
 
-    let tally = engine.list(query.into(), false).await?.tally;
+    let tally = engine.list(query.clone().into(), false).await?.tally;
     summarise(&tally, total, reused);
     first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
     Ok(match tally.counts.get("done") {

@@ -29,7 +29,7 @@ pub struct Table {
     pub columns: Vec<String>,
     /// At least one.
     pub rows: Vec<Row>,
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 #[derive(Debug)]

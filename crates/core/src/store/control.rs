@@ -38,7 +38,7 @@ impl Tx<'_> {
         let scope = self.scope(query)?;
         let sql = format!("SELECT id FROM tasks WHERE {} AND finished_at IS NULL", scope.condition);
         let tasks: Vec<TaskId> = self.column(&sql, params_from_iter(&scope.params))?;
-        tasks.iter().try_for_each(|&task| self.end(task, Ending::Cancelled).map(drop))?;
+        tasks.iter().try_for_each(|&task| self.end(task, Ending::Cancelled))?;
         Ok(tasks.len())
     }
 

@@ -217,7 +217,7 @@ impl Tx<'_> {
         for (task, rendered) in lease.tasks.iter().zip(rendered) {
             match rendered {
                 _ if !self.holds(lease.request, task.id)? => {}
-                Err(error) => drop(self.end(task.id, Ending::Failed(error.clone()))?),
+                Err(error) => self.end(task.id, Ending::Failed(error.clone()))?,
                 Ok((size, alone)) => {
                     self.run(
                         "UPDATE tasks SET tokens = ?, characters = ?, batch_limit = iif(?, 1, batch_limit) WHERE id = ?",

@@ -104,7 +104,7 @@ impl Tx<'_> {
             match self.value(sql, (task, request))? {
                 // It may have emitted commands, which must not be repeated.
                 Some(Json(Keeping::Attended)) => {
-                    drop(self.end(task, Ending::Failed(owner_lost()))?)
+                    self.end(task, Ending::Failed(owner_lost()))?
                 }
                 Some(_) => self.put_back(task)?,
                 None => {}
@@ -176,7 +176,7 @@ impl Tx<'_> {
         let setback = match verdict {
             _ if holder != Some(request) => return Ok(Fate::Over),
             Ok(answer) => {
-                return self.end(task, Ending::Done(answer)).map(|_| Fate::Done(answer.clone()));
+                return self.end(task, Ending::Done(answer)).map(|()| Fate::Done(answer.clone()));
             }
             Err(setback) => setback.clone(),
         };
@@ -190,7 +190,7 @@ impl Tx<'_> {
             params![history.attempts, history.batch_limit, history.allowance, history.bounded, history.throttled_since, task],
         )?;
         match next {
-            Next::Fail(error) => self.end(task, Ending::Failed(error)).map(|_| Fate::Over),
+            Next::Fail(error) => self.end(task, Ending::Failed(error)).map(|()| Fate::Over),
             Next::Retry { after, note } => {
                 let sql = "UPDATE tasks SET state = 'delayed', due_at = ?, note = coalesce(?, note) WHERE id = ?";
                 self.run(sql, (self.now + after, note, task)).map(|_| Fate::Retried)
@@ -226,13 +226,13 @@ impl Tx<'_> {
         self.emit(company, Fact::Request(request))
     }
 
-    /// The only way a task ends, which makes it end once. False if it already had.
-    pub(super) fn end(&self, task: TaskId, ending: Ending<'_>) -> Result<bool> {
+    /// The only way a task ends, which makes it end once.
+    pub(super) fn end(&self, task: TaskId, ending: Ending<'_>) -> Result<()> {
         let sql = "SELECT job, batch_size, sent_at, request IS NOT NULL FROM tasks WHERE id = ? AND finished_at IS NULL";
         let Some((job, batch_size, sent_at, running)) =
             self.first::<(_, Option<u32>, _, bool)>(sql, [task])?
         else {
-            return Ok(false);
+            return Ok(());
         };
         let (state, answer, error, done) = match &ending {
             Ending::Done(answer) => ("done", Some(*answer), None, Some(true)),
@@ -253,7 +253,7 @@ impl Tx<'_> {
         let mut effects = self.effects.borrow_mut();
         effects.ended.push(task);
         effects.cancellations |= running && done.is_none();
-        Ok(true)
+        Ok(())
     }
 
     /// Brings jobs and the monitor up to date with the tasks that have ended.

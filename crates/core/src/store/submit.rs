@@ -251,7 +251,7 @@ impl Tx<'_> {
              WHERE grp = ? AND agent = ? AND finished_at IS NULL AND request IS NULL",
             (group, &job.agent),
         )?;
-        older.iter().try_for_each(|(task, ..)| self.end(*task, Ending::Cancelled).map(drop))?;
+        older.iter().try_for_each(|(task, ..)| self.end(*task, Ending::Cancelled))?;
         Ok((older.iter().map(|(_, place, _)| *place).min(), older.iter().any(|(.., ready)| *ready)))
     }
 
