@@ -1,7 +1,7 @@
 //! Limits on requests, tokens and concurrency, from the configuration and from the provider.
 //!
-//! Enforcing providers hold two seconds' allowance: one that the batcher may spend at once, and
-//! one for requests that a busy machine delivers in a bunch.
+//! Enforcing providers hold a minute's tokens, as real ones do, but two seconds' requests: one that
+//! the batcher may spend at once, and one for those that a busy machine delivers in a bunch.
 
 use std::time::Instant;
 
@@ -14,8 +14,7 @@ fn throttle(wait: std::time::Duration) -> Reply {
 }
 
 /// A sound model behind a limit on what `cost` measures.
-fn enforcing(per_second: f64, cost: fn(&Request) -> f64) -> Rig {
-    let limit = Limit::new(per_second, 2.0 * per_second);
+fn enforcing(limit: Limit, cost: fn(&Request) -> f64) -> Rig {
     Rig::new(move |request| {
         limit.take(cost(request)).map_or_else(throttle, |_| Reply::sound(request))
     })
@@ -24,6 +23,10 @@ fn enforcing(per_second: f64, cost: fn(&Request) -> f64) -> Rig {
 fn tokens(request: &Request) -> f64 {
     let usage = Reply::sound(request).usage_for(request).unwrap();
     (usage.input + usage.output) as f64
+}
+
+fn thousand_token_prompts(count: usize) -> Vec<String> {
+    prompts(&"word ".repeat(798), count)
 }
 
 /// Three processes submit `prompts` at once, each prompt a request of its own.
@@ -38,16 +41,18 @@ fn three_processes_submit(rig: &Rig, prompts: &[String]) {
 
 #[test]
 fn three_processes_share_a_request_limit() {
-    let rig = enforcing(30.0, |_| 1.0).provider_config(json!({"requestsPerMinute": 1800}));
+    let rig = enforcing(Limit::new(30.0, 60.0), |_| 1.0)
+        .provider_config(json!({"requestsPerMinute": 1800}));
     three_processes_submit(&rig, &prompts("question", 45));
     assert_eq!((rig.provider.throttled(), rig.provider.count()), (0, 135));
 }
 
 #[test]
 fn three_processes_share_a_token_limit() {
-    let rig = enforcing(3000.0, tokens).provider_config(json!({"tokensPerMinute": 180_000}));
-    three_processes_submit(&rig, &prompts(&"word ".repeat(80), 40));
-    assert_eq!((rig.provider.throttled(), rig.provider.count()), (0, 120));
+    let rig = enforcing(Limit::new(1000.0, 60_000.0), tokens)
+        .provider_config(json!({"tokensPerMinute": 60_000}));
+    three_processes_submit(&rig, &thousand_token_prompts(21));
+    assert_eq!((rig.provider.throttled(), rig.provider.count()), (0, 63));
 }
 
 #[test]
@@ -68,15 +73,15 @@ fn openai_headers_alone_teach_a_request_limit() {
 
 #[test]
 fn anthropic_headers_teach_a_token_limit_lower_than_the_configured_one() {
-    let limit = Limit::new(3000.0, 6000.0);
+    let limit = Limit::new(1000.0, 60_000.0);
     let rig = Rig::new(move |request| {
         let left = limit.take(tokens(request));
         left.map_or_else(throttle, |_| Reply::sound(request))
-            .header("anthropic-ratelimit-tokens-limit", 180_000)
+            .header("anthropic-ratelimit-tokens-limit", 60_000)
             .header("anthropic-ratelimit-tokens-remaining", left.unwrap_or(0.0).floor())
     });
     let rig = rig.provider_config(json!({"kind": "anthropic", "tokensPerMinute": 9_000_000}));
-    three_processes_submit(&rig, &prompts(&"word ".repeat(80), 40));
+    three_processes_submit(&rig, &thousand_token_prompts(21));
     assert!(rig.provider.throttled() <= 2, "{}", rig.provider.throttled());
 }
 
@@ -126,11 +131,12 @@ fn processes_share_the_limit_on_concurrency() {
 
 #[test]
 fn credits_accumulate_for_a_large_task_at_the_head() {
-    let rig = Rig::sound().provider_config(json!({"tokensPerMinute": 60_000}));
-    let prompts = [vec!["word ".repeat(1600)], prompts("small", 5)].concat();
+    let rig = Rig::sound().provider_config(json!({"tokensPerMinute": 60_000, "maxConcurrent": 1}));
+    let large = vec!["word ".repeat(3200)];
+    let prompts = [thousand_token_prompts(57), large, prompts("small", 5)].concat();
     let job = json!({"prompts": prompts, "mode": "separate", "max_tokens": 16});
     assert_answered(tasks(&rig.batcher().call("submit_prompts", job)), &prompts);
-    assert!(rig.provider.request(0).prompt == prompts[0]);
+    assert!(rig.provider.texts() == prompts, "a small task passed the large one");
 }
 
 #[test]
@@ -155,9 +161,9 @@ fn a_generous_output_cap_is_sized_to_the_allowance() {
 
 #[test]
 fn unused_reservations_are_given_back() {
-    // Kept whole, these reservations would take the allowance of 100 s.
+    // Kept whole, these reservations would take the allowance of over three minutes.
     let rig = Rig::sound().provider_config(json!({"tokensPerMinute": 60_000}));
     let prompts = prompts("question", 100);
-    let job = json!({"prompts": prompts, "mode": "separate", "max_tokens": 990});
+    let job = json!({"prompts": prompts, "mode": "separate", "max_tokens": 2000});
     assert_answered(tasks(&rig.batcher().call("submit_prompts", job)), &prompts);
 }

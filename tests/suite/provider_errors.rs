@@ -219,11 +219,11 @@ fn a_batch_refused_for_its_content_is_split_until_one_task_fails() {
 
 #[test]
 fn an_error_that_quotes_a_batch_does_not_leak_one_task_to_another() {
-    let rig = Rig::new(|request| Reply::error(403, "denied", &request.prompt));
+    let rig = Rig::new(|request| Reply::error(402, "billing_error", &request.prompt));
     let prompts = ["the first secret", "the second secret"];
     let list = rig.batcher().call("submit_prompts", json!({"prompts": prompts}));
-    assert!(!assert_failed(&tasks(&list)[0], "provider_error").contains(prompts[1]), "{list}");
-    assert!(!assert_failed(&tasks(&list)[1], "provider_error").contains(prompts[0]), "{list}");
+    assert!(!assert_failed(&tasks(&list)[0], "quota_exhausted").contains(prompts[1]), "{list}");
+    assert!(!assert_failed(&tasks(&list)[1], "quota_exhausted").contains(prompts[0]), "{list}");
 }
 
 #[test]
