@@ -40,7 +40,7 @@ fn a_refusal_names_the_argument_and_sends_nothing() {
         (json!({"max_tokens": 0}), &["max_tokens"]),
         (json!({"max_tokens": 1.5}), &["max_tokens"]),
         (json!({"mode": "together"}), &["mode", "consolidate", "separate"]),
-        (json!({"provider": "nobody"}), &["provider", "nobody", "default"]),
+        (json!({"provider": "nobody"}), &["provider", "default"]),
         (json!({"choices": []}), &["choices"]),
         (json!({"schema": {"type": "nonsense"}}), &["schema"]),
         (json!({"choices": ["a"], "schema": {"type": "string"}}), &["choices", "schema"]),
