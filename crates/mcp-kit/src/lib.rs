@@ -7,6 +7,7 @@
 mod arguments;
 mod call;
 mod client;
+pub mod http;
 mod locations;
 mod process;
 mod refusal;

@@ -22,6 +22,8 @@ pub struct Config {
     pub groups: BTreeMap<String, Batching>,
     pub companies: BTreeMap<String, Company>,
     pub roots: Vec<PathBuf>,
+    /// The names under which HTTP clients may reach this machine, besides its addresses.
+    pub allowed_hosts: Vec<String>,
     pub limits: Limits,
     pub timeline: Timeline,
     /// The file this was read from.
@@ -72,6 +74,9 @@ impl Config {
         for (name, company) in &self.companies {
             company.validate().map_err(within(format!("companies.{name}")))?;
         }
+        let is_name = |name: &String| !name.is_empty() && !name.contains(['/', '*', ' ']);
+        let advice = "write each name in full and without a scheme, such as \"llm.example.com\"";
+        sections::require(self.allowed_hosts.iter().all(is_name), "allowedHosts", advice)?;
         let groups = self.groups.iter().map(|(name, group)| (format!("groups.{name}"), group));
         for (section, batching) in groups.chain([("batching".into(), &self.batching)]) {
             batching.validate(&self.providers).map_err(within(section))?;

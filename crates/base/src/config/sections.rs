@@ -202,6 +202,9 @@ pub struct Limits {
     pub max_file_bytes: NonZeroUsize,
     pub template_fuel: NonZeroUsize,
     pub retention_days: NonZeroU32,
+    pub max_connections: NonZeroUsize,
+    /// How long an HTTP client may take to send a request, or to read on in its reply.
+    pub request_timeout_ms: NonZeroU32,
 }
 
 impl Default for Limits {
@@ -215,6 +218,8 @@ impl Default for Limits {
             max_file_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             template_fuel: const { NonZeroUsize::new(1_000_000).unwrap() },
             retention_days: const { NonZeroU32::new(7).unwrap() },
+            max_connections: const { NonZeroUsize::new(512).unwrap() },
+            request_timeout_ms: const { NonZeroU32::new(30_000).unwrap() },
         }
     }
 }

@@ -1,0 +1,152 @@
+//! The guard that stands before every HTTP route of both servers.
+//!
+//! A request passes three checks, the cheapest first: it is addressed to this server (`names`),
+//! it has a company's token (`tokens`), and its body arrives whole and in time (`body`). Only
+//! then does it reach a route, which learns who is asking from [`Caller`].
+
+mod body;
+mod connections;
+mod names;
+mod socket;
+mod tokens;
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use llm_batcher_base::config::Config;
+use serde_json::json;
+use tokio::net::{TcpListener, lookup_host};
+
+use self::body::Intake;
+use self::connections::Connection;
+use self::names::Names;
+pub use self::tokens::Caller;
+use self::tokens::Tokens;
+
+/// A bound address, not yet served.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    guard: Arc<Guard>,
+    max_connections: usize,
+}
+
+struct Guard {
+    names: Names,
+    tokens: Tokens,
+    intake: Intake,
+}
+
+impl Listener {
+    /// Binds `HOST:PORT`, or a bare port on loopback, and says so on stderr. An error is a mistake
+    /// in the address or the configuration, worded for the user.
+    pub async fn bind(address: &str, config: &Config) -> Result<Self, String> {
+        let tokens = Tokens::from_environment(config).map_err(|error| error.to_string())?;
+        let wanted = resolve(address).await?;
+        if !tokens.required() && !wanted.ip().to_canonical().is_loopback() {
+            return Err(format!(
+                "--listen {address} would let other machines in without a token; listen on \
+                 127.0.0.1, or give each company a `tokenEnv` in the configuration"
+            ));
+        }
+        let failed = |error| format!("cannot listen on {wanted}: {error}; choose another --listen");
+        let socket = TcpListener::bind(wanted).await.map_err(failed)?;
+        let address = socket.local_addr().map_err(failed)?;
+        let _ = writeln!(io::stderr(), "listening on http://{address}");
+
+        let guard = Guard { names: Names::new(config), tokens, intake: Intake::new(config.limits) };
+        let max_connections = config.limits.max_connections.get();
+        Ok(Self { socket, address, guard: Arc::new(guard), max_connections })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn requires_tokens(&self) -> bool {
+        self.guard.tokens.required()
+    }
+
+    /// Serves until `stop` resolves, and then gives the replies under way `grace` to end.
+    ///
+    /// Routes in `guarded` can extract `Extension<Caller>`. Those in `open` need no token, and
+    /// get neither a caller nor a body.
+    pub async fn serve(
+        self,
+        guarded: Router,
+        open: Router,
+        stop: impl Future<Output = ()>,
+        grace: Duration,
+    ) {
+        let guarded = guarded
+            .layer(DefaultBodyLimit::disable())
+            .layer(from_fn_with_state(Arc::clone(&self.guard), admit));
+        let routes = open
+            .layer(from_fn_with_state(Arc::clone(&self.guard), admit_without_body))
+            .fallback_service(guarded)
+            .layer(from_fn_with_state(Arc::clone(&self.guard), refuse_foreign));
+        let bounds = connections::Bounds {
+            count: self.max_connections,
+            patience: self.guard.intake.patience,
+            grace,
+        };
+        connections::serve(self.socket, routes, bounds, stop).await;
+    }
+}
+
+async fn resolve(address: &str) -> Result<SocketAddr, String> {
+    if let Ok(port) = address.trim_start_matches(':').parse() {
+        return Ok(SocketAddr::from(([127, 0, 0, 1], port)));
+    }
+    // Clients that are told `localhost` all try IPv4, but not all try IPv6.
+    let found = lookup_host(address).await.ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| format!("--listen {address} is not an address; write it as 127.0.0.1:8080"))
+}
+
+/// An error reply, in the shape that LLM providers use: `{"error": {"code", "message"}}`.
+pub fn refusal(status: StatusCode, code: &str, message: impl Into<String>) -> Response {
+    (status, Json(json!({"error": {"code": code, "message": message.into()}}))).into_response()
+}
+
+async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let reached_at = request.extensions().get::<Connection>().and_then(Connection::local_ip);
+    match guard.names.check(request.headers(), reached_at) {
+        Ok(()) => next.run(request).await,
+        Err(message) => {
+            guard.intake.discard(request.into_body());
+            refusal(StatusCode::FORBIDDEN, "forbidden", message)
+        }
+    }
+}
+
+async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let (mut head, body) = request.into_parts();
+    let Some(caller) = guard.tokens.take_caller(&mut head.headers) else {
+        guard.intake.discard(body);
+        return tokens::unauthorized();
+    };
+    head.extensions.insert(caller);
+    let body = match guard.intake.read(body).await {
+        Ok(body) => body,
+        Err(mistake) => return mistake.into_response(),
+    };
+    let busy = head.extensions.get::<Connection>().map(Connection::busy);
+    let reply = next.run(Request::from_parts(head, body.into())).await;
+    reply.map(|body| body::holding(body, busy))
+}
+
+async fn admit_without_body(
+    State(guard): State<Arc<Guard>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    guard.intake.discard(std::mem::take(request.body_mut()));
+    next.run(request).await
+}
