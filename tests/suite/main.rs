@@ -7,6 +7,7 @@ mod conformance;
 mod credits;
 #[cfg(target_os = "linux")]
 mod lifetime;
+mod library;
 mod llm_batch;
 mod order;
 mod processes;

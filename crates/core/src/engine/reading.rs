@@ -17,7 +17,7 @@ use crate::policy::credits::Report;
 use crate::policy::packing::Layout;
 use crate::policy::retry::Setback;
 use crate::policy::savings::{Anatomy, Bill, Usage};
-use crate::policy::tokens::{self, Estimate};
+use crate::policy::tokens::Estimate;
 use crate::provider::{Call, Class, End, Failure, Piece};
 use crate::store::{Lease, Settlement, TaskId};
 use crate::task::Code;
@@ -241,14 +241,17 @@ impl<'a> Reading<'a> {
     /// Only their usage shows it. Counts too small for any model's window are not taken at their word.
     fn silent_overflow(&self, call: &Call) -> Option<Failure> {
         let read = self.usage?.input;
+        // A count of just a window, or half of one, needs less other evidence.
+        let round = (read - read.log2().round().exp2()).abs() <= 8.0;
+        let expected = read / if round { 0.8 } else { 0.6 };
         if !self.lease.batch.endpoint.may_drop_input()
             || read < 500.0
-            || read > 0.6 * self.lease.ticket.cost.input
+            || expected > self.lease.ticket.cost.input
         {
             return None;
         }
-        let sent = tokens::at_least(&call.prompts[0].whole());
-        (read < 0.6 * f64::from(sent)).then(|| {
+        let sent = call.prompts[0].size().at_least().round();
+        (sent > expected).then(|| {
             Failure::new(Class::Oversized, format!("it read only {read} of about {sent} tokens"))
         })
     }
@@ -273,28 +276,15 @@ impl<'a> Reading<'a> {
             Layout::Multiplexed => Bill::new(used, used, answered, price),
             Layout::Envelope => {
                 let spec = &self.lease.batch.spec;
-                let texts: Vec<Estimate> =
-                    self.lease.tasks.iter().map(|task| Estimate::of(&task.input)).collect();
-                let answered: Vec<(Estimate, Estimate)> = (texts.iter().zip(verdicts))
-                    .filter_map(|(text, verdict)| {
-                        Some((*text, Estimate::of(verdict.as_ref().ok()?)))
-                    })
-                    .collect();
-                let (reply, answers) =
-                    (reply(), answered.iter().map(|(_, answer)| *answer).sum::<Estimate>());
-                let tags = Estimate::of(&call.prompts[0].user).ascii
-                    - texts.into_iter().sum::<Estimate>().ascii;
                 let anatomy = Anatomy {
                     request: request(),
-                    tags: Estimate::ascii(tags),
                     shared: Prompt::lone(&spec.system, &spec.constraint, "").size(),
-                    markup: Estimate::ascii(if answered.len() == verdicts.len() {
-                        reply.ascii - answers.ascii
-                    } else {
-                        0.0
-                    }),
-                    reply,
-                    answered,
+                    reply: reply(),
+                    answered: (self.lease.tasks.iter().zip(verdicts))
+                        .filter_map(|(task, verdict)| {
+                            Some((Estimate::of(&task.input), Estimate::of(verdict.as_ref().ok()?)))
+                        })
+                        .collect(),
                 };
                 Bill::new(used, anatomy.alone(used), anatomy.answered.len() as f64, price)
             }

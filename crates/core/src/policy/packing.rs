@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::credits::Cost;
+use super::tokens::Estimate;
 use crate::task::{Code, TaskError};
 
 /// Upper estimates of what the chat format, the envelope's instructions and its tags take.
@@ -36,7 +37,7 @@ pub struct Size {
 
 impl Size {
     pub fn of(text: &str) -> Self {
-        Self { tokens: super::tokens::at_most(text), characters: text.chars().count() as u32 }
+        Self { tokens: Estimate::of(text).at_most(), characters: text.chars().count() as u32 }
     }
 }
 

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::tokens::Estimate;
 
 /// Tokens that the chat format adds to each message, and that end a reply.
-pub const MESSAGE_FRAME: Estimate = Estimate::ascii(5.0);
-const END_OF_REPLY: f64 = 1.0;
+pub const MESSAGE_FRAME: Estimate = Estimate::special(5.0);
+const END_OF_REPLY: Estimate = Estimate::special(1.0);
 /// How much more an estimate errs outside ASCII.
 const OTHER_DOUBT: f64 = 8.0;
 
@@ -42,13 +42,10 @@ impl Usage {
 pub struct Anatomy {
     /// All that was sent.
     pub request: Estimate,
-    /// Of that, the task tags.
-    pub tags: Estimate,
     /// What a lone request would carry besides its task.
     pub shared: Estimate,
-    /// All that came back, and of that, what lay outside the answers.
+    /// All that came back.
     pub reply: Estimate,
-    pub markup: Estimate,
     /// The text of each task that was answered, and its answer.
     pub answered: Vec<(Estimate, Estimate)>,
 }
@@ -56,20 +53,10 @@ pub struct Anatomy {
 impl Anatomy {
     /// What the answered tasks would have used alone, scaled to what the request `used`.
     pub fn alone(&self, used: Usage) -> Usage {
-        let visible = used.output - used.reasoning;
-        let output = Scale::fit(self.reply, visible);
-        // A reply of short answers is mostly tags, so it shows how this tokenizer treats ours.
-        let telling = self.markup.total() > self.reply.total() / 2.0;
-        let plain = Scale::fit(self.request, used.input);
-        let input = if telling && (0.5..2.0).contains(&(output.ascii / plain.ascii)) {
-            let text = Estimate { ascii: self.request.ascii - self.tags.ascii, ..self.request };
-            Scale::fit(text, used.input - output.apply(self.tags))
-        } else {
-            plain
-        };
+        let (input, output) = self.scales(used);
         // Output far above the reply's length is reasoning that the provider did not itemise.
         let output = if output.ascii > 2.0 * input.ascii { input } else { output };
-        let reasoning = (used.output - output.apply(self.reply)).max(0.0);
+        let reasoning = (used.output - output.apply(self.reply + END_OF_REPLY)).max(0.0);
 
         let count = self.answered.len() as f64;
         let prompts: Estimate = self.answered.iter().map(|(prompt, _)| *prompt).sum();
@@ -77,37 +64,59 @@ impl Anatomy {
         Usage {
             input: count * input.apply(self.shared) + input.apply(prompts),
             // Alone, the tasks would have reasoned at least as much between them.
-            output: output.apply(answers) + count * END_OF_REPLY + reasoning * count.min(1.0),
+            output: output.apply(answers)
+                + count * output.apply(END_OF_REPLY)
+                + reasoning * count.min(1.0),
             ..Usage::default()
         }
+    }
+
+    /// A request is mostly prose and its reply mostly tags, and the two ways of counting differ on
+    /// those. So the provider's way is the blend that explains both totals with one scale.
+    fn scales(&self, used: Usage) -> (Scale, Scale) {
+        let fit = |step: u8| {
+            let lean = f64::from(step) / 10.0;
+            (
+                Scale::fit(self.request, lean, used.input),
+                Scale::fit(self.reply + END_OF_REPLY, lean, used.output - used.reasoning),
+            )
+        };
+        let misfit = |(input, output): &(Scale, Scale)| {
+            let disagreement = (output.ascii / input.ascii).clamp(0.5, 2.0).ln();
+            disagreement.powi(2) + input.ascii.ln().powi(2) / 4.0
+        };
+        (0..=10).map(fit).min_by(|a, b| misfit(a).total_cmp(&misfit(b))).unwrap_or_else(|| fit(0))
     }
 }
 
 /// Turns estimates into a provider's tokens.
 #[derive(Debug, Clone, Copy)]
 struct Scale {
+    lean: f64,
     ascii: f64,
     other: f64,
 }
 
 impl Scale {
     /// The scale at which `estimate` comes to `reported`. The less certain part moves more.
-    fn fit(estimate: Estimate, reported: f64) -> Self {
-        if estimate.total() <= 0.0 {
-            return Self { ascii: 1.0, other: 1.0 };
+    fn fit(estimate: Estimate, lean: f64, reported: f64) -> Self {
+        let count = estimate.blend(lean);
+        if count.total() <= 0.0 {
+            return Self { lean, ascii: 1.0, other: 1.0 };
         }
-        let step = (reported - estimate.total()) / (estimate.ascii + OTHER_DOUBT * estimate.other);
-        let even = reported.max(0.0) / estimate.total();
+        let step = (reported - count.total()) / (count.ascii + OTHER_DOUBT * count.other);
+        let even = reported.max(0.0) / count.total();
         match (1.0 + step, 1.0 + OTHER_DOUBT * step) {
-            (ascii, other) if estimate.other > 0.0 && (0.2..5.0).contains(&other) => {
-                Self { ascii, other }
+            (ascii, other) if count.other > 0.0 && (0.2..5.0).contains(&other) => {
+                Self { lean, ascii, other }
             }
-            _ => Self { ascii: even, other: even },
+            _ => Self { lean, ascii: even, other: even },
         }
     }
 
     fn apply(self, estimate: Estimate) -> f64 {
-        self.ascii * estimate.ascii + self.other * estimate.other
+        let count = estimate.blend(self.lean);
+        self.ascii * count.ascii + self.other * count.other
     }
 }
 
@@ -168,14 +177,22 @@ impl AddAssign for Bill {
 mod tests {
     use super::*;
 
+    use crate::policy::tokens::Count;
+
+    /// ASCII text of so many tokens by pieces, and so many by length.
+    fn text(pieces: f64, length: f64) -> Estimate {
+        Estimate {
+            pieces: Count { ascii: pieces, other: 0.0 },
+            length: Count { ascii: length, other: 0.0 },
+        }
+    }
+
     fn ten_tasks(shared: Estimate) -> Anatomy {
         Anatomy {
-            request: shared + Estimate::ascii(100.0 + 100.0 + 200.0),
-            tags: Estimate::ascii(100.0),
+            request: shared + text(200.0, 150.0) + text(200.0, 200.0),
             shared,
-            reply: Estimate::ascii(120.0),
-            markup: Estimate::ascii(100.0),
-            answered: vec![(Estimate::ascii(20.0), Estimate::ascii(2.0)); 10],
+            reply: text(119.0, 80.0),
+            answered: vec![(text(20.0, 20.0), text(2.0, 2.0)); 10],
         }
     }
 
@@ -184,9 +201,16 @@ mod tests {
     }
 
     #[test]
-    fn the_baseline_is_scaled_to_reported_usage() {
-        let alone = ten_tasks(Estimate::ascii(500.0)).alone(used(1_800.0, 240.0));
-        assert_eq!((alone.input, alone.output), (10_400.0, 50.0));
+    fn the_baseline_follows_however_the_provider_counts() {
+        let anatomy = ten_tasks(text(400.0, 500.0));
+        for (usage, truth) in [
+            (used(800.0, 120.0), 4_230.0),
+            (used(850.0, 80.0), 5_220.0),
+            (used(1_700.0, 160.0), 10_440.0),
+        ] {
+            let alone = anatomy.alone(usage).tokens();
+            assert!((alone / truth - 1.0).abs() < 0.01, "{alone} against {truth}");
+        }
     }
 
     #[test]
@@ -196,14 +220,14 @@ mod tests {
 
     #[test]
     fn a_costly_script_is_not_blamed_on_the_wrapper() {
-        let alone = ten_tasks(Estimate { ascii: 0.0, other: 500.0 }).alone(used(1_400.0, 120.0));
+        let alone = ten_tasks(Estimate::of(&"я".repeat(1_000))).alone(used(1_400.0, 120.0));
         assert!((alone.input / 10_200.0 - 1.0).abs() < 0.05, "{alone:?}");
     }
 
     #[test]
     fn hidden_reasoning_is_neither_a_saving_nor_a_loss() {
-        let anatomy = ten_tasks(Estimate::ascii(500.0));
-        let saved = |output| anatomy.alone(used(900.0, output)).tokens() - 900.0 - output;
+        let anatomy = ten_tasks(text(400.0, 500.0));
+        let saved = |output| anatomy.alone(used(800.0, output)).tokens() - 800.0 - output;
         assert_eq!(saved(3_120.0), saved(120.0));
     }
 

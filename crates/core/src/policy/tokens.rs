@@ -7,11 +7,33 @@
 use std::iter::Sum;
 use std::ops::Add;
 
-/// Estimated tokens, in two parts because tokenizers agree on ASCII far better than on the rest.
+/// Tokens in two parts, because tokenizers agree on ASCII far better than on the rest.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Estimate {
+pub struct Count {
     pub ascii: f64,
     pub other: f64,
+}
+
+impl Count {
+    pub fn total(self) -> f64 {
+        self.ascii + self.other
+    }
+
+    fn mix(self, own: f64, more: Self, theirs: f64) -> Self {
+        Self {
+            ascii: own * self.ascii + theirs * more.ascii,
+            other: own * self.other + theirs * more.other,
+        }
+    }
+}
+
+/// Two ways to count a text, between which providers lie.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Estimate {
+    /// By words, digits and signs, as a tokenizer with a large vocabulary does.
+    pub pieces: Count,
+    /// Four characters to a token, as rate limiters and some gateways do.
+    pub length: Count,
 }
 
 impl Estimate {
@@ -40,15 +62,41 @@ impl Estimate {
             }
             previous = byte;
         }
-        Self { ascii: ascii as f64 / 16.0, other: other as f64 / 16.0 }
+        let plain = text.bytes().filter(u8::is_ascii).count();
+        Self {
+            pieces: Count { ascii: ascii as f64 / 16.0, other: other as f64 / 16.0 },
+            length: Count {
+                ascii: plain as f64 / 4.0,
+                other: (text.chars().count() - plain) as f64 / 4.0,
+            },
+        }
     }
 
-    pub const fn ascii(tokens: f64) -> Self {
-        Self { ascii: tokens, other: 0.0 }
+    /// Special tokens, which have no text.
+    pub const fn special(tokens: f64) -> Self {
+        Self {
+            pieces: Count { ascii: tokens, other: 0.0 },
+            length: Count { ascii: 0.0, other: 0.0 },
+        }
     }
 
+    /// The count by pieces at 0, by length at 1.
+    pub fn blend(self, lean: f64) -> Count {
+        self.pieces.mix(1.0 - lean, self.length, lean)
+    }
+
+    /// The best guess where no usage has been reported.
     pub fn total(self) -> f64 {
-        self.ascii + self.other
+        self.blend(0.25).total()
+    }
+
+    /// A count to plan with.
+    pub fn at_most(self) -> u32 {
+        self.pieces.total().max(self.length.total()).ceil() as u32
+    }
+
+    pub fn at_least(self) -> f64 {
+        self.pieces.total().min(self.length.total())
     }
 }
 
@@ -56,7 +104,10 @@ impl Add for Estimate {
     type Output = Self;
 
     fn add(self, more: Self) -> Self {
-        Self { ascii: self.ascii + more.ascii, other: self.other + more.other }
+        Self {
+            pieces: self.pieces.mix(1.0, more.pieces, 1.0),
+            length: self.length.mix(1.0, more.length, 1.0),
+        }
     }
 }
 
@@ -66,33 +117,18 @@ impl Sum for Estimate {
     }
 }
 
-/// A count to plan with: the higher of the estimate and the four characters to a token that rate
-/// limiters assume.
-pub fn at_most(text: &str) -> u32 {
-    Estimate::of(text).total().max(by_characters(text)).ceil() as u32
-}
-
-/// The lower of the same two counts.
-pub fn at_least(text: &str) -> u32 {
-    Estimate::of(text).total().min(by_characters(text)) as u32
-}
-
-fn by_characters(text: &str) -> f64 {
-    text.chars().count() as f64 / 4.0
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn common_words_count_one_each() {
-        assert_eq!(Estimate::of("The cat sat on the mat.").total(), 7.0);
+        assert_eq!(Estimate::of("The cat sat on the mat.").pieces.total(), 7.0);
     }
 
     #[test]
     fn bounds_bracket_scripts_that_tokenizers_disagree_on() {
-        let text = "東京は日本の首都です";
-        assert_eq!((at_least(text), at_most(text)), (2, 10));
+        let estimate = Estimate::of("東京は日本の首都です");
+        assert_eq!((estimate.at_least(), estimate.at_most()), (2.5, 10));
     }
 }

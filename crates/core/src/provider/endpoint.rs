@@ -214,7 +214,11 @@ impl Endpoints {
                 let names: Vec<&str> = self.0.keys().map(String::as_str).collect();
                 Err(Error::argument(
                     "provider",
-                    format!("must name a configured provider: {}", names.join(", ")),
+                    format!(
+                        "`{}` is not configured; use one of: {}",
+                        text::excerpt(name, 60),
+                        names.join(", ")
+                    ),
                 ))
             }
         }
