@@ -1,0 +1,30 @@
+"""Checks the quick start's delivery and accounting. A model this small is often wrong, and may
+fail every batch, so neither its answers nor the size of the saving are judged.
+
+Usage: real_model.py ANSWERS_JSONL METRICS_JSON
+"""
+
+import json
+import sys
+from pathlib import Path
+
+answers, metrics = (Path(name).read_text() for name in sys.argv[1:])
+tickets = (Path(__file__).parent.parent / "examples/tickets.txt").read_text().splitlines()
+tasks = [json.loads(line) for line in answers.splitlines()]
+total = json.loads(metrics)["total"]
+
+assert len({task["id"] for task in tasks}) == len(tasks) == len(tickets), tasks
+for task in tasks:
+    assert task["status"] == "done", task
+    assert task["answer"] in ("billing", "delivery", "login"), task
+
+batched = sum(task["batch_size"] > 1 for task in tasks)
+assert total["task_count"] == len(tickets), total
+assert total["success_rate"] == 100, total
+assert total["batched_prompts_total"] == batched, total
+assert total["requests_saved"] == len(tickets) - total["requests_total"], total
+assert total["total_tokens"] > 0, total
+if batched == 0:
+    assert total["tokens_saved_via_batching"] < 0, total
+if all(task["attempts"] == 1 for task in tasks):
+    assert total["tokens_saved_via_batching"] > 0, total
