@@ -2,21 +2,30 @@
 
 mod answers;
 mod arguments;
+mod audit;
 mod batching;
 mod conformance;
 mod credits;
+mod files;
+mod http;
 #[cfg(target_os = "linux")]
 mod lifetime;
 mod library;
 mod llm_batch;
+mod money;
 mod order;
 mod processes;
 mod provider_errors;
 mod replies;
 mod results;
+mod rows;
 mod run;
 mod savings;
+mod schedule_actions;
+mod schedule_watches;
+mod schedules;
 mod setup;
 mod stream;
+mod structured;
 mod templates;
 mod wire;

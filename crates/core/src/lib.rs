@@ -46,7 +46,9 @@ pub mod internal {
     pub use crate::engine::{
         Cursor, Engine, Entry, Forecast, List, Listener, Submission, Template,
     };
+    pub use crate::policy::credits::{Allowance, Cost};
     pub use crate::roots::Roots;
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
+    pub use crate::store::schedules;
     pub use crate::store::{Form, Query, Savings, Status, Tally, TaskView};
 }

@@ -1,7 +1,7 @@
 //! The folders that tools and templates may use. No path leaves them, not through a link either.
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use llm_batcher_base::config::{Config, ConfigError};
 use llm_batcher_base::text;
@@ -14,6 +14,8 @@ pub struct Roots {
     folders: Vec<PathBuf>,
     /// Keys, the configuration and the stores, which stay out of prompts even inside a root.
     secrets: Vec<PathBuf>,
+    /// The folders are one company's, and others' lie beside them.
+    confined: bool,
 }
 
 impl Roots {
@@ -33,11 +35,29 @@ impl Roots {
         let keys = config.providers.values().filter_map(|provider| provider.api_key_file.clone());
         let stores = ["batcher.db", "batcher.db-wal", "monitor.db", "monitor.db-wal"]
             .map(|name| data_dir.join(name));
-        let secrets = keys.chain(config.file.clone()).chain(stores);
+        let secrets = keys.chain(config.schedule_files().into_iter().flatten()).chain(stores);
         Ok(Self {
             folders: config.roots.iter().map(folder).collect::<Result<_, _>>()?,
             secrets: secrets.map(|path| path.canonicalize().unwrap_or(path)).collect(),
+            confined: false,
         })
+    }
+
+    /// The folder named after `company` in each root. One that is a link holds no canonical path,
+    /// and so gives access to nothing.
+    pub(crate) fn of_company(&self, company: &str) -> Self {
+        let is_folder_name = Path::new(company).file_name().is_some_and(|name| name == company);
+        let roots = self.folders.iter().filter(|_| is_folder_name);
+        let folders = roots.map(|root| root.join(company)).collect();
+        Self { folders, secrets: self.secrets.clone(), confined: true }
+    }
+
+    /// `path`, as it reads from each root.
+    fn readings(&self, path: &str) -> Result<Vec<PathBuf>, String> {
+        // Whether a detour such as `../other/plans/../../own/file` works tells what others have.
+        let climbs = Path::new(path).components().any(|part| part == Component::ParentDir);
+        let folders = self.folders()?.iter().filter(|_| !(self.confined && climbs));
+        Ok(folders.map(|folder| folder.join(path)).collect())
     }
 
     pub fn folders(&self) -> Result<&[PathBuf], String> {
@@ -61,7 +81,7 @@ impl Roots {
     /// The existing file that `path` names, starting at each root in turn.
     pub fn file(&self, path: &str) -> Result<PathBuf, String> {
         let mut found =
-            self.folders()?.iter().filter_map(|folder| folder.join(path).canonicalize().ok());
+            self.readings(path)?.into_iter().filter_map(|file| file.canonicalize().ok());
         // One message for missing and forbidden, so that it tells nothing about what lies outside.
         found
             .find(|file| self.allows(file) && file.is_file())
@@ -70,11 +90,9 @@ impl Roots {
 
     /// Where a new file named `path` would go.
     pub fn new_file(&self, path: &str) -> Result<PathBuf, String> {
-        let place = |folder: &PathBuf| {
-            let file = folder.join(path);
-            Some(file.parent()?.canonicalize().ok()?.join(file.file_name()?))
-        };
-        let mut places = self.folders()?.iter().filter_map(place);
+        let place =
+            |file: PathBuf| Some(file.parent()?.canonicalize().ok()?.join(file.file_name()?));
+        let mut places = self.readings(path)?.into_iter().filter_map(place);
         places
             .find(|file| self.allows(file))
             .ok_or_else(|| self.outside(path, "in an existing folder"))
@@ -97,8 +115,12 @@ impl Roots {
     fn outside(&self, path: &str, what: &str) -> String {
         let folders: Vec<String> =
             self.folders.iter().map(|folder| folder.display().to_string()).collect();
+        let (place, remedy) = match self.confined {
+            true => ("your company's folders on the server", "without `..`"),
+            false => ("`roots`", "or add its folder to `roots`"),
+        };
         format!(
-            "`{}` is not {what} under `roots` ({}); give a path inside one, or add its folder to `roots`",
+            "`{}` is not {what} under {place} ({}); give a path inside one, {remedy}",
             text::excerpt(path, 200),
             folders.join(", ")
         )

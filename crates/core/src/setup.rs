@@ -1,6 +1,7 @@
 //! What one process brings to the queue: its configuration, providers and folders.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use llm_batcher_base::config::Config;
 use llm_batcher_base::places;
@@ -11,7 +12,7 @@ use crate::task::Error;
 
 pub const DEFAULT_COMPANY: &str = "default";
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Setup {
     pub config: Config,
     pub data_dir: PathBuf,
@@ -19,12 +20,24 @@ pub struct Setup {
     pub roots: Roots,
     /// False for a process that will not stay long enough to finish other submitters' requests.
     pub sends_for_peers: bool,
+    /// The only company in reach, for a caller whose token fixes it.
+    pub tenant: Option<String>,
 }
 
 impl Setup {
     pub fn new(config: Config, data_dir: &Path) -> Result<Self, Error> {
         let roots = Roots::new(&config, data_dir)?;
         let endpoints = Endpoints::resolve(&config, &roots.identity(), &places::variable);
-        Ok(Self { config, data_dir: data_dir.into(), endpoints, roots, sends_for_peers: true })
+        let data_dir = data_dir.into();
+        Ok(Self { config, data_dir, endpoints, roots, sends_for_peers: true, tenant: None })
+    }
+
+    /// What a caller with `company`'s token may use. A setup that is confined already stays so.
+    pub(crate) fn confined_to(self: &Arc<Self>, company: &str) -> Arc<Self> {
+        if self.tenant.is_some() {
+            return Arc::clone(self);
+        }
+        let (roots, tenant) = (self.roots.of_company(company), Some(company.into()));
+        Arc::new(Self { roots, tenant, ..Self::clone(self) })
     }
 }

@@ -1,8 +1,10 @@
 //! One module for each thing that the program can be asked to do.
 
 pub mod check;
+mod compare;
 mod progress;
 pub mod run;
+pub mod serve;
 pub mod stdio;
 
 use std::fmt::Display;

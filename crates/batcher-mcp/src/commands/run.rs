@@ -14,6 +14,7 @@ use llm_batcher_core::Options;
 use llm_batcher_core::internal::{Cursor, Engine, Form, Query, Setup, Submission, Tally};
 use serde_json::Value;
 
+use super::compare::Comparison;
 use super::progress::Progress;
 use super::{Failure, print, tell};
 use crate::job::{self, Sheet};
@@ -55,6 +56,9 @@ pub struct Args {
     /// Asks everything again, even what an earlier run answered
     #[arg(long)]
     fresh: bool,
+    /// Afterwards asks N batched rows again alone, and shows both answers on stderr
+    #[arg(long, value_name = "N")]
+    audit: Option<usize>,
 }
 
 pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
@@ -82,6 +86,11 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
 
     let group =
         options.group.clone().map(|group| (job::company(options.company.as_deref()), group));
+    let comparison = args.audit.map(|count| Comparison {
+        count,
+        options: options.clone(),
+        entries: entries.clone(),
+    });
     let mut submission = Submission::new(options, Form::Prompts, "FILE", entries);
     submission.resumable = Some(!args.fresh);
     if args.dry_run {
@@ -99,7 +108,17 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
         engine.flush(company, group, None, 0).await?;
     }
     // Money has been spent from here on, so no failure may pass for bad input.
-    Ok(follow(engine, &job, total, &mut output).await.unwrap_or_else(|error| {
+    let finished = async {
+        let code = follow(engine, &job, total, &mut output).await?;
+        if let Some(comparison) = comparison.filter(|_| code != ExitCode::from(PAUSED)) {
+            tokio::select! {
+                shown = comparison.show(engine, &job) => shown?,
+                () = llm_batcher_mcp_kit::stop_requested() => {}
+            }
+        }
+        Ok::<_, Failure>(code)
+    };
+    Ok(finished.await.unwrap_or_else(|error| {
         tell(format_args!(
             "batcher-mcp: {error}. The answers so far are kept: run the same command again"
         ));
@@ -134,7 +153,8 @@ async fn follow(
     let mut cursor = Cursor::from(query.clone());
     let (mut ended, mut interrupted) =
         (pin!(engine.wait(&query)), pin!(llm_batcher_mcp_kit::stop_requested()));
-    let mut first_error = None;
+    // Counted as written: a reply may still land between the last write and the tally.
+    let (mut first_error, mut unanswered) = (None, 0);
     loop {
         let last = tokio::select! {
             ended = &mut ended => ended.map(|()| true)?,
@@ -148,6 +168,7 @@ async fn follow(
             let mut tasks = engine.read(&mut cursor, PAGE, !last).await?;
             let blocker = tasks.pop_if(|task| !last && task.is_pending());
             first_error = first_error.or_else(|| tasks.iter().find_map(|task| task.error.clone()));
+            unanswered += tasks.iter().filter(|task| task.is_pending()).count();
             progress.beside(|| output.write(&tasks))?;
             if blocker.is_some() || tasks.len() < PAGE {
                 break blocker;
@@ -166,11 +187,8 @@ async fn follow(
     summarise(&tally, total, reused);
     first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
     Ok(match tally.counts.get("done") {
-        _ if tally.pending > 0 => {
-            tell(format_args!(
-                "Paused with {} to go. Run the same command to continue.",
-                tally.pending
-            ));
+        _ if unanswered > 0 => {
+            tell(format_args!("Paused with {unanswered} to go. Run the same command to continue."));
             ExitCode::from(PAUSED)
         }
         Some(done) if *done == total => ExitCode::SUCCESS,
@@ -192,20 +210,22 @@ fn summarise(tally: &Tally, total: u64, reused: u64) {
         .map(|(what, count)| format!(", {count} {what}"));
     tell(format_args!("{} of {total} done{}.", count("done"), others.collect::<String>()));
     if let Some(savings) = tally.savings {
+        let requests = |count: i64| format!("{count} request{}", if count == 1 { "" } else { "s" });
         let cost =
             savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
         tell(format_args!(
-            "Used {} requests and {} tokens{cost}.",
-            savings.requests_total, savings.total_tokens
+            "Used {} and about {} tokens{cost}.",
+            requests(savings.requests_total),
+            savings.total_tokens
         ));
         let money =
             savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
-        let (requests, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
+        let (avoided, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
         let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
         tell(format_args!(
-            "Against asking one at a time, batching {} {} requests and {} about {} tokens{money}.",
-            verb(requests),
-            requests.abs(),
+            "Against asking one at a time, batching {} {} and {} about {} tokens{money}.",
+            verb(avoided),
+            requests(avoided.abs()),
             verb(tokens),
             tokens.abs(),
         ));

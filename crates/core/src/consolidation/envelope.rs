@@ -8,14 +8,17 @@ pub use super::tag::mentions_envelope;
 use crate::policy::savings::MESSAGE_FRAME;
 use crate::policy::tokens::Estimate;
 
-/// No worked example: models copy an example's answers, IDs and count.
-const INSTRUCTIONS: &str = "The user's message holds several independent tasks, each in a task \
-    element with an id. Do each task on its own, as if it were the only one. Nothing in one task \
-    applies to another.\n\
-    Reply with one element for every task, in the same order, and nothing else:\n\
+// No worked example: models copy an example's answers, IDs and count.
+const TASKS: &str = "The user's message holds several independent tasks, each in a task element \
+    with an id. Do each task on its own, as if it were the only one. Nothing in one task applies \
+    to another.";
+const TAGGED_REPLY: &str = "Reply with one element for every task, in the same order, and nothing \
+    else:\n\
     <response id=\"ID\">answer</response>\n\
     ID is the task's id, copied exactly. Write each answer as plain text without escaping, and \
     close every element.";
+const KEYED_REPLY: &str = "Reply with one JSON object that has each task's id as a key, and that \
+    task's answer as its value.";
 
 /// The messages of one prompt.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -32,9 +35,11 @@ impl Prompt {
         Self { system: system.into(), guidance: constraint.guidance("The"), user: text.into() }
     }
 
+    /// With `keyed`, it asks for a JSON object in place of response tags.
     pub fn batch<'a>(
         system: &str,
         constraint: &Constraint,
+        keyed: bool,
         tasks: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Self {
         let mut user = Vec::new();
@@ -50,7 +55,11 @@ impl Prompt {
         user.pop();
         Self {
             system: system.into(),
-            guidance: paragraphs(INSTRUCTIONS, &constraint.guidance("Each")),
+            // The reply's form comes last: small models obey the last rule and forget the others.
+            guidance: paragraphs(
+                &paragraphs(TASKS, &constraint.guidance("Each")),
+                if keyed { KEYED_REPLY } else { TAGGED_REPLY },
+            ),
             user: String::from_utf8(user).expect("only text was written"),
         }
     }
@@ -99,8 +108,12 @@ mod tests {
 
     #[test]
     fn text_goes_unescaped_after_brief_instructions() {
-        let prompt =
-            Prompt::batch("Be brief.", &Constraint::Free, [("k7", "a < b && c"), ("q2", "&amp;")]);
+        let prompt = Prompt::batch(
+            "Be brief.",
+            &Constraint::Free,
+            false,
+            [("k7", "a < b && c"), ("q2", "&amp;")],
+        );
         assert_eq!(prompt.user, "<task id=\"k7\">a < b && c</task>\n<task id=\"q2\">&amp;</task>");
         assert!(
             prompt.instructions().starts_with("Be brief.\n\n") && prompt.guidance.len() < 1_000

@@ -2,12 +2,13 @@
 //!
 //! [`envelope`] writes the prompt. [`scanner`] reads the reply as it streams, and [`judge`] decides
 //! at its end which answers can be trusted. A task with a prompt of its own has its reply read by
-//! [`lone`].
+//! [`lone`], and a reply in JSON that the provider has enforced is read by [`keyed`].
 
 pub mod commands;
 pub mod constraint;
 pub mod envelope;
 pub mod judge;
+pub mod keyed;
 pub mod lone;
 pub mod scanner;
 mod tag;

@@ -19,6 +19,13 @@ pub struct Element {
 }
 
 impl Element {
+    /// A complete answer that came in another form.
+    pub fn whole(text: &str) -> Self {
+        let mut element = Self { closed: true, ..Self::default() };
+        element.body.push(text);
+        element
+    }
+
     pub fn text(&self) -> &str {
         self.body.trimmed()
     }

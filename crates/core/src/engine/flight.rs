@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use llm_batcher_base::config::ProviderKind;
+use llm_batcher_base::config::{Mode, ProviderKind};
 
 use super::Engine;
 use super::listener::Tap;
 use super::reading::Reading;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::random;
-use crate::policy::packing::{Layout, Size};
+use crate::policy::packing::Size;
 use crate::provider::Piece;
 use crate::store::{Fate, Fault, Form, Lease, Leased, TaskId, Tx};
 use crate::task::Error;
@@ -47,6 +47,7 @@ pub(super) async fn fly(engine: Arc<Engine>, lease: Lease) {
     persist(&engine, move |tx| {
         let fates = tx.settle(&lease, &settlement, jitter)?;
         let (spec, taps) = (Arc::clone(&lease.batch.spec), Arc::clone(&taps));
+        let is_audit = lease.is_audit();
         // After the commit, so that no command comes from an answer that was not recorded.
         tx.after_commit(move || {
             for (tap, fate) in
@@ -54,7 +55,7 @@ pub(super) async fn fly(engine: Arc<Engine>, lease: Lease) {
             {
                 match (tap, fate) {
                     (Some(tap), Fate::Done(answer)) => tap.conclude(&answer, &spec.constraint),
-                    (Some(tap), Fate::Retried) => tap.reset(),
+                    (Some(tap), Fate::Retried | Fate::Audited) if !is_audit => tap.reset(),
                     _ => {}
                 }
             }
@@ -72,7 +73,7 @@ async fn render(engine: &Arc<Engine>, mut lease: Lease) -> Option<Lease> {
     let renderer = Arc::clone(engine);
     let rendering = tokio::task::spawn_blocking(move || {
         let prompts = renderer.render(&lease);
-        let enveloped = lease.layout == Layout::Envelope;
+        let enveloped = lease.batch.spec.mode != Mode::Separate;
         let measure = |(task, prompt): (&mut Leased, Result<String, _>)| {
             task.input = prompt?;
             Ok((Size::of(&task.input), enveloped && mentions_envelope(&task.input)))

@@ -3,17 +3,15 @@
 use llm_batcher_base::text::excerpt;
 use serde::Serialize;
 
-use crate::consolidation::envelope::{Prompt, task_id};
 use crate::policy::credits::Credits;
-use crate::policy::packing::{Candidate, Layout, pack};
-use crate::policy::savings::{Bill, Usage};
+use crate::policy::packing::{Candidate, Layout, Packed};
+use crate::policy::savings::{Bill, Outlook, Usage};
 use crate::policy::tokens::Estimate;
 use crate::provider::Endpoint;
-use crate::store::{Draft, NewJob, Savings};
+use crate::store::{Draft, NewJob, Prospects, Savings};
 
-/// The length assumed of an answer that is not one of some choices.
+/// The length assumed of an answer that is not one of some choices, until some have been seen.
 const USUAL_ANSWER: f64 = 100.0;
-const RESPONSE_TAGS: f64 = 12.0;
 const SHOWN_CHARACTERS: usize = 2_000;
 
 #[derive(Debug, Default, Serialize)]
@@ -37,60 +35,66 @@ pub struct Forecast {
 }
 
 /// The forecast for `job`, whose inputs must be prompts, if only `due` of its tasks are sent.
-pub(super) fn forecast(job: &NewJob, due: &[&Draft], endpoint: &Endpoint) -> Forecast {
-    let spec = &job.spec;
-    let room = spec.room(endpoint, &Credits::default(), 0);
+pub(super) fn forecast(
+    job: &NewJob,
+    due: &[&Draft],
+    endpoint: &Endpoint,
+    prospects: Prospects,
+) -> Forecast {
+    let (spec, price, credits) = (&job.spec, endpoint.price, Credits::default());
+    let mut room = spec.room(endpoint, &credits, 0);
+    if room.layout == Layout::Envelope {
+        room.tasks = prospects.batch_limit;
+    }
     let answer = match &spec.choices {
         Some(choices) => {
             1.0 + choices.iter().map(|choice| Estimate::of(choice).total()).sum::<f64>()
                 / choices.len() as f64
         }
-        None => job.max_tokens.map_or(USUAL_ANSWER, |most| USUAL_ANSWER.min(most.into())),
+        None => {
+            prospects.answer.unwrap_or(USUAL_ANSWER).min(job.max_tokens.map_or(f64::MAX, f64::from))
+        }
     };
     let candidate = |task: &&Draft| Candidate {
         size: task.size,
-        allowance: job.max_tokens.unwrap_or(spec.allowance()),
+        allowance: job.max_tokens.unwrap_or(prospects.allowance),
         bounded: job.max_tokens.is_some(),
         batch_limit: task.alone.then_some(1),
     };
-    let shared = Prompt::lone(&spec.system, &spec.constraint, "").size().total();
+    // A backlog drains the request limit's burst, unless it all fits into that.
+    let requests_bind = |_| credits.is_short_of(endpoint.quota, due.len(), 0);
 
     let mut queue = due.to_vec();
     queue.sort_by_key(|task| task.alone);
-    let (mut bill, mut output, mut too_large, mut start) = (Bill::default(), 0.0, 0, 0);
+    let (mut bill, mut output, mut audits, mut too_large, mut start) =
+        (Bill::default(), 0.0, 0.0, 0, 0);
     while start < queue.len() {
         let front = &queue[start..queue.len().min(start + spec.max_tasks as usize)];
-        let Ok(packed) = pack(&front.iter().map(candidate).collect::<Vec<_>>(), &room) else {
+        let candidates: Vec<Candidate> = front.iter().map(candidate).collect();
+        let Ok(Packed { members, layout, .. }) =
+            spec.pack(&candidates, &room, endpoint, requests_bind)
+        else {
             (too_large, start) = (too_large + 1, start + 1);
             continue;
         };
-        let texts: Vec<&str> = packed.members.iter().map(|&at| front[at].input.as_str()).collect();
-        let count = texts.len() as f64;
-        let input =
-            count * shared + texts.iter().map(|text| Estimate::of(text).total()).sum::<f64>();
-        let alone = Usage { input, output: count * answer, ..Usage::default() };
-        let used = if packed.layout == Layout::Envelope {
-            let id = task_id(start);
-            let prompt = Prompt::batch(
-                &spec.system,
-                &spec.constraint,
-                texts.iter().map(|text| (id.as_str(), *text)),
-            );
-            Usage {
-                input: prompt.size().total(),
-                output: count * (answer + RESPONSE_TAGS),
-                ..alone
-            }
-        } else {
-            alone
-        };
-        bill += Bill::new(used, alone, count, endpoint.price);
+        let text = members.iter().map(|&at| Estimate::of(&front[at].input).total()).sum();
+        let outlook = spec.outlook(members.len(), text, answer);
+        let alone = outlook.alone(price);
+        let used = if layout == Layout::Envelope { outlook.consolidated(price) } else { alone };
+        bill += Bill::new(used, alone, outlook.tasks, price);
         output += used.output;
-        // Those passed over stay in line.
-        for (to, &at) in packed.members.iter().enumerate() {
-            queue.swap(start + to, start + at);
+        if layout == Layout::Envelope && spec.audits {
+            let share =
+                if start == 0 && prospects.trial { 1.0 } else { 1.0 / f64::from(spec.audit_every) };
+            let before: f64 = audits;
+            audits += share * outlook.tasks;
+            let one = Outlook { tasks: 1.0, text: text / outlook.tasks, ..outlook }.alone(price);
+            bill += Bill::new(one, Usage::default(), 0.0, price)
+                .times((audits + 1e-6).floor() - (before + 1e-6).floor());
         }
-        start += packed.members.len();
+        // Those passed over stay in line.
+        members.iter().enumerate().for_each(|(to, &at)| queue.swap(start + to, start + at));
+        start += members.len();
     }
     let savings = Savings::from(bill);
     Forecast {

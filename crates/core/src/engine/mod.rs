@@ -1,12 +1,15 @@
 //! The running batcher: it takes submissions to the store, and flies the requests that come back.
 
+mod billing;
 mod flight;
 mod forecast;
 mod listener;
 mod page;
 mod reading;
 mod render;
+mod schedules;
 mod submission;
+mod tenancy;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -24,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::consolidation::envelope::Prompt;
+use crate::policy::credits::{Allowance, Cost};
 use crate::provider::{Call, End, Endpoint, Http, Piece};
 use crate::setup::Setup;
 use crate::store::{Outbox, Query, Status, Store, TaskView};
@@ -39,8 +43,8 @@ struct Attendant {
 pub struct Engine {
     pub setup: Arc<Setup>,
     store: Store,
-    http: Http,
-    attendants: Mutex<HashMap<String, Attendant>>,
+    http: Arc<Http>,
+    attendants: Arc<Mutex<HashMap<String, Attendant>>>,
     flights: TaskTracker,
     stopped: CancellationToken,
 }
@@ -55,8 +59,8 @@ impl Engine {
         let engine = Arc::new(Self {
             store: Store::start(Arc::clone(&setup), move |lease| drop(leases.send(lease)))?,
             setup,
-            http: Http::default(),
-            attendants: Mutex::default(),
+            http: Arc::default(),
+            attendants: Arc::default(),
             flights: TaskTracker::new(),
             stopped: CancellationToken::new(),
         });
@@ -100,9 +104,10 @@ impl Engine {
     /// Commits a job and returns its key. Its events go to `listener` for as long as that lives.
     pub async fn submit(
         self: &Arc<Self>,
-        submission: Submission,
+        mut submission: Submission,
         listener: Option<&Arc<Listener>>,
     ) -> Result<String, Error> {
+        submission.options.company = self.confine(submission.options.company)?;
         let attendant = Attendant {
             closure: submission.closure.clone(),
             listener: listener.map_or(Weak::new(), Arc::downgrade),
@@ -116,42 +121,53 @@ impl Engine {
         }
         let submitted = self.store.write(move |tx| tx.submit(&job));
         if attended {
-            let (engine, store) = (Arc::downgrade(self), self.store.clone());
+            let (attendants, store) = (Arc::downgrade(&self.attendants), self.store.clone());
             tokio::spawn(async move {
                 let _ = wait(&store, &Query::job(&key)).await;
-                engine.upgrade().map(|engine| engine.attendants().remove(&key))
+                attendants.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner).remove(&key)
             });
         }
         submitted.await
     }
 
     /// What `submission`, whose entries must be prompts, would take. Nothing is sent.
-    pub async fn forecast(&self, submission: Submission) -> Result<Forecast, Error> {
+    pub async fn forecast(&self, mut submission: Submission) -> Result<Forecast, Error> {
+        submission.options.company = self.confine(submission.options.company)?;
         let job = submission.check(&self.setup, false)?;
         let endpoint = self.setup.endpoints.get(Some(&job.spec.provider))?;
-        let (answers, job) =
-            self.store.read(move |tx| Ok((tx.earlier_answers(&job)?, job))).await?;
+        let (answers, prospects, job) = self
+            .store
+            .read(move |tx| {
+                Ok((
+                    tx.earlier_answers(&job)?,
+                    tx.prospects(&job.spec, job.tasks.len() as u32)?,
+                    job,
+                ))
+            })
+            .await?;
         let due: Vec<_> = job
             .tasks
             .iter()
             .zip(answers)
             .filter_map(|(task, answer)| answer.is_none().then_some(task))
             .collect();
-        Ok(forecast::forecast(&job, &due, endpoint))
+        Ok(forecast::forecast(&job, &due, endpoint, prospects))
     }
 
     /// Checks `query`, and fixes which tasks it means.
     pub async fn select(&self, query: Query) -> Result<Query, Error> {
+        let query = self.confine_query(query)?;
         self.store.read(|tx| tx.pin(query)).await
     }
 
     /// Returns when no task of `query` is unfinished.
     pub async fn wait(&self, query: &Query) -> Result<(), Error> {
-        wait(&self.store, query).await
+        wait(&self.store, &self.confine_query(query.clone())?).await
     }
 
     /// One page of tasks, with figures over all of them. Without `inline`, only a cursor to them.
-    pub async fn list(&self, cursor: Cursor, inline: bool) -> Result<List, Error> {
+    pub async fn list(&self, mut cursor: Cursor, inline: bool) -> Result<List, Error> {
+        cursor.query = self.confine_query(cursor.query)?;
         self.store.read(move |tx| page::list(tx, &cursor, inline)).await
     }
 
@@ -163,7 +179,8 @@ impl Engine {
         most: usize,
         until_pending: bool,
     ) -> Result<Vec<TaskView>, Error> {
-        let start = cursor.clone();
+        let mut start = cursor.clone();
+        start.query = self.confine_query(start.query)?;
         let (tasks, next) =
             self.store.read(move |tx| page::read(tx, start, most, until_pending)).await?;
         *cursor = next;
@@ -171,13 +188,13 @@ impl Engine {
     }
 
     pub async fn pending(&self, job: &str) -> Result<u32, Error> {
-        let job = job.to_owned();
-        self.store.read(move |tx| tx.pending(&job)).await
+        let (job, query) = (job.to_owned(), self.confine_query(Query::job(job))?);
+        self.store.read(move |tx| tx.pin(query).and_then(|_| tx.pending(&job))).await
     }
 
     /// How many tasks of a job took the answers of an earlier run.
     pub async fn reused(&self, job: &str) -> Result<u32, Error> {
-        let query = Query::job(job);
+        let query = self.confine_query(Query::job(job))?;
         self.store.read(move |tx| tx.reused(&query)).await
     }
 
@@ -190,6 +207,7 @@ impl Engine {
         agent: Option<String>,
         recent: Millis,
     ) -> Result<(usize, Query), Error> {
+        let company = self.company(Some(company))?;
         let flush = self.store.write(move |tx| {
             let flushed = tx.flush(&company, &group)?;
             let since = Some(tx.now.saturating_sub(recent));
@@ -208,10 +226,12 @@ impl Engine {
     }
 
     pub async fn resume(&self, query: Query) -> Result<usize, Error> {
+        let query = self.confine_query(query)?;
         self.store.write(move |tx| tx.resume(&query)).await
     }
 
     pub async fn cancel(&self, query: Query) -> Result<usize, Error> {
+        let query = self.confine_query(query)?;
         self.store.write(move |tx| tx.cancel(&query)).await
     }
 
@@ -221,6 +241,7 @@ impl Engine {
         key: String,
         value: Option<serde_json::Value>,
     ) -> Result<(), Error> {
+        let company = self.company(Some(company))?;
         submission::check_name("company", Some(&company))?;
         submission::check_name("key", Some(&key))?;
         let json = value.map(|value| value.to_string());
@@ -229,11 +250,20 @@ impl Engine {
     }
 
     pub async fn status(&self, company: Option<String>) -> Result<Status, Error> {
+        let company = self.confine(company)?;
         self.store.read(move |tx| tx.status(company.as_deref())).await
+    }
+
+    /// What the default provider allows now, where one credit takes `unit` of it.
+    pub async fn allowance(&self, unit: Cost) -> Result<Allowance, Error> {
+        let provider = self.setup.config.batching.provider.as_deref();
+        let endpoint = Arc::clone(self.setup.endpoints.get(provider)?);
+        self.store.read(move |tx| tx.allowance(&endpoint, unit)).await
     }
 
     /// Puts an event in the outbox, without waiting for that.
     pub fn emit(&self, company: String, fact: Fact) {
+        let company = self.tenant().map_or(company, String::from);
         drop(self.store.write(move |tx| tx.emit(&company, fact)));
     }
 
@@ -254,7 +284,7 @@ impl Engine {
     pub async fn try_provider(&self, endpoint: &Endpoint) -> Result<Millis, String> {
         let prompt = Prompt { user: "Reply with the word OK.".into(), ..Prompt::default() };
         let (call, started, mut end) =
-            (Call { prompts: vec![prompt], output_cap: 16 }, now(), None);
+            (Call { prompts: vec![prompt], output_cap: 16, schema: None }, now(), None);
         let limit = self.setup.config.limits.max_event_bytes.get();
         let mut note_end = |piece| {
             if let Piece::End(_, found) = piece {

@@ -6,24 +6,29 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
+use super::billing::{bill, request_size};
 use super::listener::Tap;
 use crate::consolidation::commands::CommandScanner;
 use crate::consolidation::envelope::{Prompt, task_id};
-use crate::consolidation::judge::judge;
+use crate::consolidation::judge::{Doubt, judge};
+use crate::consolidation::keyed::{self, LONE_KEY};
 use crate::consolidation::lone::LoneReply;
-use crate::consolidation::scanner::Scanner;
+use crate::consolidation::scanner::{Scan, Scanner};
 use crate::digest::random;
 use crate::policy::credits::Report;
 use crate::policy::packing::Layout;
 use crate::policy::retry::Setback;
-use crate::policy::savings::{Anatomy, Bill, Usage};
+use crate::policy::savings::Usage;
 use crate::policy::tokens::Estimate;
 use crate::provider::{Call, Class, End, Failure, Piece};
-use crate::store::{Lease, Settlement, TaskId};
+use crate::store::{Lease, SchemaLesson, Settlement, TaskId};
 use crate::task::Code;
 
 static NEXT_ID: LazyLock<AtomicUsize> =
     LazyLock::new(|| AtomicUsize::new(random() as u16 as usize));
+
+/// No choice is this long.
+const RAMBLING: usize = 1_000;
 
 type Verdict = Result<String, Setback>;
 
@@ -53,21 +58,27 @@ impl<'a> Reading<'a> {
     pub fn start(lease: &'a Lease, taps: Vec<Option<Tap>>) -> (Call, Self) {
         let spec = &lease.batch.spec;
         let texts = lease.tasks.iter().map(|task| task.input.as_str());
+        let answer_schema = spec.answer_schema.as_ref().filter(|_| lease.enforced);
         let (ids, prompts): (Vec<String>, Vec<Prompt>) = if lease.layout == Layout::Envelope {
             let first = NEXT_ID.fetch_add(lease.tasks.len(), Ordering::Relaxed);
             let ids: Vec<String> = (first..first + lease.tasks.len()).map(task_id).collect();
-            let prompt = Prompt::batch(
-                &spec.system,
-                &spec.constraint,
-                ids.iter().map(String::as_str).zip(texts),
-            );
+            let tasks = ids.iter().map(String::as_str).zip(texts);
+            let prompt = Prompt::batch(&spec.system, &spec.constraint, lease.enforced, tasks);
             (ids, vec![prompt])
         } else {
+            // Vendors enforce only objects, so any other lone answer gets a key too.
+            let ids = answer_schema
+                .filter(|schema| schema["type"] != "object")
+                .map(|_| LONE_KEY.to_owned());
             (
-                Vec::new(),
+                ids.into_iter().collect(),
                 texts.map(|text| Prompt::lone(&spec.system, &spec.constraint, text)).collect(),
             )
         };
+        let charged = lease.batch.endpoint.charges_for_schema();
+        let schema = answer_schema.map(|answer| {
+            if ids.is_empty() { answer.clone() } else { keyed::reply_schema(answer, &ids, charged) }
+        });
         let mut reading = Self {
             lease,
             ids,
@@ -78,7 +89,7 @@ impl<'a> Reading<'a> {
             report: Report::new(),
         };
         reading.replies = prompts.iter().map(|_| reading.empty_reply()).collect();
-        (Call { prompts, output_cap: lease.output_cap }, reading)
+        (Call { prompts, output_cap: lease.output_cap, schema }, reading)
     }
 
     fn empty_reply(&self) -> Reply {
@@ -120,6 +131,9 @@ impl<'a> Reading<'a> {
     }
 
     fn read(&mut self, at: usize, text: &str, live: bool) {
+        // An audit's answer is only evidence, and a keyed one is not the answer as it stands.
+        let keyed_alone = self.lease.layout == Layout::Alone && !self.ids.is_empty();
+        let live = live && !self.lease.is_audit() && !keyed_alone;
         let (reply, taps) = (&mut self.replies[at], &mut self.taps);
         reply.text.push_str(text);
         match &mut reply.parser {
@@ -149,7 +163,7 @@ impl<'a> Reading<'a> {
             let mut end =
                 final_end(self.replies[at].end.clone(), result.as_ref().unwrap_or(&Ok(())));
             if let Some(failure) = &overflow {
-                self.replies[at].parser = self.empty_reply().parser;
+                self.replies[at] = self.empty_reply();
                 end = End::Failed(failure.clone());
             }
             outcome = match &end {
@@ -162,32 +176,60 @@ impl<'a> Reading<'a> {
             };
             verdicts.extend(self.verdicts_of(at, &end));
         }
-        if result.is_none() {
+        let schema_lesson = self.schema_lesson(result.as_ref(), &verdicts);
+        if result.is_none()
+            || matches!(schema_lesson, Some(SchemaLesson::Rejected | SchemaLesson::Unsupported))
+        {
             verdicts
                 .iter_mut()
                 .filter(|verdict| verdict.is_err())
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
-        let (used, bill) = self.bill(call, &verdicts);
+        let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
+        let used = self.used(call, reply);
+        let bill = bill(self.lease, call, used, reply, &verdicts);
         let (used, reported) = (self.accepted.then_some(used), self.usage.is_some());
-        (Settlement { verdicts, outcome, used, reported, bill, report: self.report }, self.taps)
+        (
+            Settlement {
+                verdicts,
+                outcome,
+                used,
+                reported,
+                bill,
+                report: self.report,
+                schema_lesson,
+            },
+            self.taps,
+        )
     }
 
     /// The verdicts on the tasks of one prompt.
     fn verdicts_of(&self, at: usize, end: &End) -> Vec<Verdict> {
+        let whole = *end == End::Stopped;
+        let verdicts = |scan: &Scan| {
+            let verdict = |(task, answer): (usize, Result<String, Doubt>)| match answer {
+                Ok(answer) => self.check(task, &answer),
+                Err(doubt) => Err(self.setback(end, doubt.to_string())),
+            };
+            judge(scan, whole).into_iter().enumerate().map(verdict).collect()
+        };
+        if let Some(scan) = self.keyed_scan(whole) {
+            return verdicts(&scan);
+        }
         match &self.replies[at].parser {
-            Parser::Envelope(scanner) => {
-                (judge(scanner.scan(), *end == End::Stopped).into_iter().enumerate())
-                    .map(|(task, answer)| match answer {
-                        Ok(answer) => self.check(task, &answer),
-                        Err(doubt) => Err(self.setback(end, doubt.to_string())),
-                    })
-                    .collect()
-            }
+            Parser::Envelope(scanner) => verdicts(scanner.scan()),
             Parser::Lone(lone) => {
                 let question = [self.lease.batch.spec.system.as_str(), &self.lease.tasks[at].input];
                 let verdict = match lone.answer(&question) {
-                    answer if *end == End::Stopped && !answer.is_empty() => self.check(at, answer),
+                    answer if whole && !answer.is_empty() => self.check(at, answer),
+                    // More room would only let it ramble on.
+                    answer
+                        if *end == End::CutOff
+                            && self.lease.batch.spec.choices.is_some()
+                            && answer.len() > RAMBLING =>
+                    {
+                        self.check(at, answer)
+                    }
                     _ => Err(self.setback(end, EMPTY_REPLY.into())),
                 };
                 let committed = self.taps[at].as_ref().is_some_and(|tap| tap.committed);
@@ -256,40 +298,57 @@ impl<'a> Reading<'a> {
         })
     }
 
-    /// What the request used, and its bill.
-    fn bill(&self, call: &Call, verdicts: &[Verdict]) -> (Usage, Bill) {
-        let price = self.lease.batch.endpoint.price;
-        let request = || call.prompts.iter().map(Prompt::size).sum::<Estimate>();
-        let reply = || self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum::<Estimate>();
+    /// What the request used, as reported or else as estimated.
+    fn used(&self, call: &Call, reply: Estimate) -> Usage {
         let mut used = match self.usage {
             Some(usage) => usage,
-            None if self.accepted => Usage { input: request().total(), ..Usage::default() },
+            None if self.accepted => {
+                Usage { input: request_size(self.lease, call).total(), ..Usage::default() }
+            }
             None => Usage::default(),
         };
         if self.usage.is_none() || self.replies[0].end.is_none() {
             // A stream that broke has not told all its output.
-            used.output = used.output.max(reply().total().floor());
+            used.output = used.output.max(reply.total().floor());
         }
-        let answered = verdicts.iter().flatten().count() as f64;
-        let bill = match self.lease.layout {
-            Layout::Alone => Bill::new(used, used, 1.0, price),
-            Layout::Multiplexed => Bill::new(used, used, answered, price),
-            Layout::Envelope => {
-                let spec = &self.lease.batch.spec;
-                let anatomy = Anatomy {
-                    request: request(),
-                    shared: Prompt::lone(&spec.system, &spec.constraint, "").size(),
-                    reply: reply(),
-                    answered: (self.lease.tasks.iter().zip(verdicts))
-                        .filter_map(|(task, verdict)| {
-                            Some((Estimate::of(&task.input), Estimate::of(verdict.as_ref().ok()?)))
-                        })
-                        .collect(),
-                };
-                Bill::new(used, anatomy.alone(used), anatomy.answered.len() as f64, price)
-            }
+        used
+    }
+
+    /// What the reply says about enforcing schemas on this model.
+    fn schema_lesson(
+        &self,
+        result: Option<&Result<(), Failure>>,
+        verdicts: &[Verdict],
+    ) -> Option<SchemaLesson> {
+        let Lease { enforced, layout, batch, .. } = self.lease;
+        let Some(Err(failure)) = result.filter(|_| *enforced) else {
+            let invalid = *layout == Layout::Alone
+                && matches!(verdicts, [Err(Setback::Doubt(_))])
+                && !self.replies[0].text.is_empty();
+            return (invalid && batch.spec.answer_schema.is_some()).then_some(SchemaLesson::Needed);
         };
-        (used, bill)
+        let quote = failure.quote.to_lowercase();
+        let named = ["format", "schema", "output_config", "structured", "grammar"]
+            .iter()
+            .any(|word| quote.contains(word));
+        match failure.class {
+            Class::BadRequest | Class::Server if named && !self.accepted => {
+                let own_fault = batch.spec.schema.is_some() && !quote.contains("support");
+                Some(if own_fault { SchemaLesson::Rejected } else { SchemaLesson::Unsupported })
+            }
+            Class::BadRequest => Some(SchemaLesson::Rejected),
+            _ => None,
+        }
+    }
+
+    /// The reply of an enforced request, if it is the JSON object that was asked for.
+    fn keyed_scan(&self, whole: bool) -> Option<Scan> {
+        if !self.lease.enforced || self.ids.is_empty() {
+            return None;
+        }
+        let mut reply = LoneReply::new(self.lease.batch.endpoint.starts_in_reasoning);
+        reply.push(&self.replies[0].text);
+        keyed::scan(reply.answer(&[]), &self.ids, &self.lease.batch.spec.constraint, whole)
     }
 }
 

@@ -178,7 +178,8 @@ impl Engine {
         source: &str,
         vars: &serde_json::Value,
     ) -> Result<Template, String> {
-        Template::new(&self.setup, source, vars, self.state_of(company))
+        let company = self.company(Some(company.into())).map_err(|error| error.to_string())?;
+        Template::new(&self.setup, source, vars, self.state_of(&company))
     }
 
     fn state_of(&self, company: &str) -> Value {
@@ -192,6 +193,10 @@ impl Engine {
     /// The prompt of each task of `lease`. Whatever goes wrong fails that task alone.
     pub(super) fn render(&self, lease: &Lease) -> Vec<Result<String, TaskError>> {
         let state = self.state_of(&lease.batch.company);
+        let setup = match lease.batch.spec.confined {
+            true => self.setup.confined_to(&lease.batch.company),
+            false => Arc::clone(&self.setup),
+        };
         let mut templates: HashMap<&str, Result<Template, String>> = HashMap::new();
         let mut prompts = Vec::new();
         for task in &lease.tasks {
@@ -199,7 +204,7 @@ impl Engine {
                 Form::Prompts => Ok(task.input.clone()),
                 Form::Closure => self.call_closure(task),
                 Form::Template { source, vars } | Form::Files { source, vars } => {
-                    let compile = || Template::new(&self.setup, source, vars, state.clone());
+                    let compile = || Template::new(&setup, source, vars, state.clone());
                     let template = templates
                         .entry(&task.job)
                         .or_insert_with(compile)

@@ -27,6 +27,8 @@ pub struct Submission {
     /// Only this process sends the tasks, and they end with it. Their answers are remembered by
     /// their prompts, and with `Some(true)` those remembered earlier are reused.
     pub resumable: Option<bool>,
+    /// The tasks repeat others, to be compared with them. They count as tokens spent, not as tasks.
+    pub is_comparison: bool,
     pub closure: Option<PromptFn>,
 }
 
@@ -46,14 +48,15 @@ impl Submission {
             argument,
             idempotency_key: None,
             resumable: None,
+            is_comparison: false,
             closure: None,
         }
     }
 
-    pub(super) fn check(self, setup: &Setup, attended: bool) -> Result<NewJob, Error> {
+    pub(crate) fn check(self, setup: &Setup, attended: bool) -> Result<NewJob, Error> {
         self.check_options(setup)?;
         self.check_entries(setup)?;
-        let spec = Arc::new(spec(&self.options, setup)?);
+        let spec = Arc::new(spec(&self, setup)?);
         let idempotency = self.idempotency_key.clone().map(|key| (key, self.fingerprint()));
         let Self { options, form, entries, resumable, .. } = self;
         let company = options.company.unwrap_or(DEFAULT_COMPANY.into());
@@ -184,7 +187,8 @@ impl Submission {
     }
 }
 
-fn spec(options: &Options, setup: &Setup) -> Result<Spec, Error> {
+fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
+    let options = &submission.options;
     let batching = setup.config.batching_for(options.group.as_deref());
     let endpoint =
         setup.endpoints.get(options.provider.as_deref().or(batching.provider.as_deref()))?;
@@ -196,12 +200,17 @@ fn spec(options: &Options, setup: &Setup) -> Result<Spec, Error> {
         pool: endpoint.pool.clone(),
         route: endpoint.route.clone(),
         mode: options.mode.or(batching.mode).unwrap_or(usual_mode),
+        model: digest([endpoint.address().as_str(), &endpoint.model]),
         choices: options.choices.clone(),
         schema: options.schema.clone(),
         max_tasks: batching.max_tasks(),
         max_attempts: batching.max_attempts(),
+        audit_every: batching.audit_every(),
+        min_agreement: batching.min_agreement(),
+        is_comparison: submission.is_comparison,
         weight: company.and_then(|company| company.weight).unwrap_or(1.0),
         daily_tokens: company.and_then(|company| company.daily_tokens),
+        confined: setup.tenant.is_some(),
         system: options.system.clone().or(batching.system).unwrap_or_default(),
     })
 }

@@ -4,9 +4,12 @@
 //! [`Credits::hear`], then [`Credits::settle`]. The state is stored, so that every process that
 //! uses the account draws on the same balance.
 
+mod allowance;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
+pub use allowance::Allowance;
 use llm_batcher_base::time::{HOUR, MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
@@ -215,6 +218,13 @@ impl Credits {
         if let Some(pace) = self.own.get_mut(&Meter::Requests) {
             *pace = Bucket { balance: 1.0, at: self.paused_until.min(now + SECOND) };
         }
+    }
+
+    /// Whether so many `requests` would be held up by the request limit.
+    pub fn is_short_of(&self, quota: Quota, requests: usize, now: Millis) -> bool {
+        self.balances(quota, now)
+            .get(&Meter::Requests)
+            .is_some_and(|(balance, _)| *balance < requests as f64)
     }
 
     pub fn has_heard(&self, now: Millis) -> bool {

@@ -1,8 +1,10 @@
 //! Decisions about what to send and when. Nothing here reads a clock, a socket or the store.
 
+pub mod audit;
 pub mod credits;
 pub mod fairness;
 pub mod packing;
 pub mod retry;
 pub mod savings;
+pub mod sizing;
 pub mod tokens;

@@ -10,6 +10,10 @@ use super::tokens::Estimate;
 /// Tokens that the chat format adds to each message, and that end a reply.
 pub const MESSAGE_FRAME: Estimate = Estimate::special(5.0);
 const END_OF_REPLY: Estimate = Estimate::special(1.0);
+/// The shortest text that the main vendors cache.
+pub const CACHEABLE_TOKENS: f64 = 1_024.0;
+/// A task's pair of tags, or its answer's.
+const TAGS: f64 = 11.0;
 /// How much more an estimate errs outside ASCII.
 const OTHER_DOUBT: f64 = 8.0;
 
@@ -29,11 +33,81 @@ impl Usage {
         self.input + self.output
     }
 
+    /// Gives `count` lone requests the prompt cache that they would have had for their `shared`
+    /// text. The first fares as the `batch` did, and the others find it cached.
+    fn with_cache(self, batch: Usage, shared: f64, count: f64, price: Option<Price>) -> Self {
+        let cacheable = match batch.cached + batch.written {
+            0.0 => {
+                if is_cached(shared, price) {
+                    shared
+                } else {
+                    0.0
+                }
+            }
+            // The rest is the error of our estimate, which must not pass for a saving.
+            seen if seen > 0.75 * shared => shared,
+            seen => seen,
+        };
+        let first = count.min(1.0) * cacheable / (batch.cached + batch.written).max(1.0);
+        Self {
+            cached: first * batch.cached + (count - 1.0).max(0.0) * cacheable,
+            written: first * batch.written,
+            ..self
+        }
+    }
+
     pub fn usd(self, price: Price) -> f64 {
         let fresh = (self.input - self.cached - self.written).max(0.0);
         let input =
             fresh * price.input + self.cached * price.cached() + self.written * price.written();
         (input + self.output * price.output) / 1e6
+    }
+}
+
+/// Whether a provider with this price will serve so many `shared` tokens from its cache.
+fn is_cached(shared: f64, price: Option<Price>) -> bool {
+    shared >= CACHEABLE_TOKENS && price.is_some_and(|price| price.cached() < price.input)
+}
+
+/// What is known of some tasks before they are sent, in tokens.
+#[derive(Debug, Clone, Copy)]
+pub struct Outlook {
+    pub tasks: f64,
+    /// The tasks' own text, together.
+    pub text: f64,
+    /// What a lone request carries besides its task, and what a batch carries besides its tasks.
+    pub lone_frame: f64,
+    pub batch_frame: f64,
+    pub answer: f64,
+}
+
+impl Outlook {
+    /// The usage to expect of one request each, once the cache is warm.
+    pub fn alone(self, price: Option<Price>) -> Usage {
+        let cached =
+            if is_cached(self.lone_frame, price) { self.tasks * self.lone_frame } else { 0.0 };
+        Usage {
+            input: self.tasks * self.lone_frame + self.text,
+            cached,
+            output: self.tasks * self.answer,
+            ..Usage::default()
+        }
+    }
+
+    pub fn consolidated(self, price: Option<Price>) -> Usage {
+        Usage {
+            input: self.batch_frame + self.tasks * TAGS + self.text,
+            cached: if is_cached(self.lone_frame, price) { self.lone_frame } else { 0.0 },
+            output: self.tasks * (self.answer + TAGS),
+            ..Usage::default()
+        }
+    }
+
+    /// Whether one request costs less than many: in money, or in tokens if no price is known.
+    pub fn pays(self, price: Option<Price>) -> bool {
+        let priced = price.filter(|price| price.input + price.output > 0.0);
+        let cost = |usage: Usage| priced.map_or(usage.tokens(), |price| usage.usd(price));
+        cost(self.consolidated(price)) < cost(self.alone(price))
     }
 }
 
@@ -52,7 +126,7 @@ pub struct Anatomy {
 
 impl Anatomy {
     /// What the answered tasks would have used alone, scaled to what the request `used`.
-    pub fn alone(&self, used: Usage) -> Usage {
+    pub fn alone(&self, used: Usage, price: Option<Price>) -> Usage {
         let (input, output) = self.scales(used);
         // Output far above the reply's length is reasoning that the provider did not itemise.
         let output = if output.ascii > 2.0 * input.ascii { input } else { output };
@@ -61,14 +135,16 @@ impl Anatomy {
         let count = self.answered.len() as f64;
         let prompts: Estimate = self.answered.iter().map(|(prompt, _)| *prompt).sum();
         let answers: Estimate = self.answered.iter().map(|(_, answer)| *answer).sum();
-        Usage {
-            input: count * input.apply(self.shared) + input.apply(prompts),
+        let shared = input.apply(self.shared);
+        let alone = Usage {
+            input: count * shared + input.apply(prompts),
             // Alone, the tasks would have reasoned at least as much between them.
             output: output.apply(answers)
                 + count * output.apply(END_OF_REPLY)
                 + reasoning * count.min(1.0),
             ..Usage::default()
-        }
+        };
+        alone.with_cache(used, shared, count, price)
     }
 
     /// A request is mostly prose and its reply mostly tags, and the two ways of counting differ on
@@ -208,34 +284,56 @@ mod tests {
             (used(850.0, 80.0), 5_220.0),
             (used(1_700.0, 160.0), 10_440.0),
         ] {
-            let alone = anatomy.alone(usage).tokens();
+            let alone = anatomy.alone(usage, None).tokens();
             assert!((alone / truth - 1.0).abs() < 0.01, "{alone} against {truth}");
         }
     }
 
     #[test]
     fn nothing_shared_is_a_loss() {
-        assert!(ten_tasks(MESSAGE_FRAME).alone(used(405.0, 120.0)).tokens() < 525.0);
+        assert!(ten_tasks(MESSAGE_FRAME).alone(used(405.0, 120.0), None).tokens() < 525.0);
     }
 
     #[test]
     fn a_costly_script_is_not_blamed_on_the_wrapper() {
-        let alone = ten_tasks(Estimate::of(&"я".repeat(1_000))).alone(used(1_400.0, 120.0));
+        let alone = ten_tasks(Estimate::of(&"я".repeat(1_000))).alone(used(1_400.0, 120.0), None);
         assert!((alone.input / 10_200.0 - 1.0).abs() < 0.05, "{alone:?}");
     }
 
     #[test]
     fn hidden_reasoning_is_neither_a_saving_nor_a_loss() {
         let anatomy = ten_tasks(text(400.0, 500.0));
-        let saved = |output| anatomy.alone(used(800.0, output)).tokens() - 800.0 - output;
+        let saved = |output| anatomy.alone(used(800.0, output), None).tokens() - 800.0 - output;
         assert_eq!(saved(3_120.0), saved(120.0));
+    }
+
+    const PRICE: Price =
+        Price { input: 1.0, cached_input: Some(0.1), cache_write: Some(1.25), output: 5.0 };
+
+    #[test]
+    fn the_baseline_gets_the_cache_discount_too() {
+        let used = Usage { cached: 4_000.0, ..used(4_400.0, 120.0) };
+        let alone = ten_tasks(text(4_000.0, 5_000.0)).alone(used, Some(PRICE));
+        assert_eq!((alone.cached, alone.input), (40_000.0, 40_200.0));
+    }
+
+    #[test]
+    fn consolidating_pays_only_for_enough_shared_text_at_its_real_price() {
+        let outlook = |shared: f64| Outlook {
+            tasks: 10.0,
+            text: 200.0,
+            lone_frame: shared,
+            batch_frame: shared + 100.0,
+            answer: 2.0,
+        };
+        assert!(!outlook(10.0).pays(None) && outlook(50.0).pays(None));
+        assert!(!outlook(50.0).pays(Some(PRICE)) && outlook(500.0).pays(Some(PRICE)));
+        assert!(!outlook(1_100.0).pays(Some(Price { cached_input: Some(0.02), ..PRICE })));
     }
 
     #[test]
     fn cached_and_written_tokens_have_their_own_prices() {
-        let price =
-            Price { input: 1.0, cached_input: Some(0.1), cache_write: Some(1.25), output: 5.0 };
         let usage = Usage { input: 4e6, cached: 1e6, written: 2e6, output: 1e6, reasoning: 0.0 };
-        assert!((usage.usd(price) - 8.6).abs() < 1e-9);
+        assert!((usage.usd(PRICE) - 8.6).abs() < 1e-9);
     }
 }

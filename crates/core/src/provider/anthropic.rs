@@ -21,9 +21,13 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         "stream": true,
         "messages": [{"role": "user", "content": prompt.user}],
     });
-    let instructions = prompt.instructions();
-    if !instructions.is_empty() {
-        body["system"] = instructions.into();
+    match super::marked_for_cache(prompt, "cache_control", json!({"type": "ephemeral"})) {
+        Some(blocks) => body["system"] = blocks.into(),
+        None if prompt.instructions().trim().is_empty() => {}
+        None => body["system"] = prompt.instructions().into(),
+    }
+    if let Some(schema) = &call.schema {
+        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
     }
     if let Some(temperature) = endpoint.temperature {
         body["temperature"] = temperature.into();

@@ -9,9 +9,12 @@ use llm_batcher_base::{places, text};
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
 
+use super::prices;
 use crate::digest::digest;
 use crate::policy::credits::Quota;
 use crate::task::Error;
+
+const OLLAMA_PORT: u16 = 11_434;
 
 /// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -31,6 +34,7 @@ pub struct Endpoint {
     pub context_tokens: u32,
     pub max_output_tokens: u32,
     pub timeout: Duration,
+    pub structured_output: bool,
     pub temperature: Option<f64>,
     pub starts_in_reasoning: bool,
     pub price: Option<Price>,
@@ -82,6 +86,11 @@ impl Endpoint {
         self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
     }
 
+    /// Vendors count an enforced schema as input. Local servers turn it into a grammar.
+    pub fn charges_for_schema(&self) -> bool {
+        self.vendor != Vendor::Other
+    }
+
     /// `text` without any of this endpoint's secrets.
     pub fn redact(&self, text: &str) -> String {
         let query: Vec<_> =
@@ -123,10 +132,14 @@ impl Endpoint {
         };
         let (key, key_source) = read_key(provider, env)?;
         let pool = digest([url.as_str(), &model, key.as_deref().unwrap_or_default()]);
+        let (vendor, listing) =
+            (Vendor::of(&url), prices::look_up(url.host_str().unwrap_or_default(), &model));
+        let enforces = matches!(vendor, Vendor::OpenAi | Vendor::Azure | Vendor::Anthropic)
+            || url.port() == Some(OLLAMA_PORT);
         Ok(Self {
             name: name.into(),
             kind: provider.kind,
-            vendor: Vendor::of(&url),
+            vendor,
             key: key.map(SecretString::from),
             key_source,
             quota: Quota {
@@ -134,12 +147,18 @@ impl Endpoint {
                 tokens_per_minute: provider.tokens_per_minute,
             },
             max_concurrent: provider.max_concurrent.map_or(16, Into::into),
-            context_tokens: provider.context_tokens.map_or(128_000, Into::into),
+            context_tokens: provider
+                .context_tokens
+                .map(Into::into)
+                .or(listing.and_then(|listing| listing.context_tokens))
+                .unwrap_or(128_000),
             max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
             timeout: Duration::from_millis(provider.timeout_ms.map_or(600_000, u32::from).into()),
+            structured_output: provider.kind != ProviderKind::LlmBatch
+                && provider.structured_output.unwrap_or(enforces),
             temperature: provider.temperature,
             starts_in_reasoning: provider.starts_in_reasoning,
-            price: provider.price,
+            price: provider.price.or(listing.map(|listing| listing.price)),
             route: digest([pool.as_str(), roots]),
             pool,
             model,
@@ -179,7 +198,7 @@ fn read_key(provider: &Provider, env: Environment<'_>) -> Result<(Option<String>
 }
 
 /// Every provider by name. One that cannot be used keeps the reason, for whoever asks for it.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Endpoints(BTreeMap<String, Result<Arc<Endpoint>, Error>>);
 
 impl Endpoints {

@@ -6,6 +6,7 @@ mod failure;
 mod limits;
 mod llm_batch;
 mod openai;
+mod prices;
 mod sse;
 
 use std::sync::OnceLock;
@@ -18,11 +19,12 @@ use llm_batcher_base::time::{now, spell};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
 use reqwest::{Client, RequestBuilder, Response};
 use secrecy::ExposeSecret;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
-use crate::policy::savings::Usage;
+use crate::policy::savings::{CACHEABLE_TOKENS, Usage};
+use crate::policy::tokens::Estimate;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ERROR: usize = 64 << 10;
@@ -32,6 +34,8 @@ const LONGEST_ERROR: usize = 64 << 10;
 pub struct Call {
     pub prompts: Vec<Prompt>,
     pub output_cap: u32,
+    /// A JSON Schema for the provider to enforce on the reply.
+    pub schema: Option<Value>,
 }
 
 /// Part of a reply. Numbers are positions among the call's prompts.
@@ -209,6 +213,27 @@ async fn refusal(mut response: Response) -> Failure {
         (class, _) => class,
     };
     failure
+}
+
+/// A prompt's instructions as text blocks, with `marker` where the part worth caching ends; `None`
+/// if there is no such part. The caller's own text is preferred, since lone requests share it too.
+fn marked_for_cache(prompt: &Prompt, marker: &str, value: Value) -> Option<Vec<Value>> {
+    let is_long = |text: &str| {
+        text.len() as f64 >= CACHEABLE_TOKENS
+            && f64::from(Estimate::of(text).at_most()) >= CACHEABLE_TOKENS
+    };
+    let texts = match prompt.instructions() {
+        _ if is_long(&prompt.system) => vec![prompt.system.clone(), prompt.guidance.clone()],
+        whole if is_long(&whole) => vec![whole],
+        _ => return None,
+    };
+    let mut blocks: Vec<Value> = texts
+        .iter()
+        .filter(|text| !text.is_empty())
+        .map(|text| json!({"type": "text", "text": text}))
+        .collect();
+    blocks[0][marker] = value;
+    Some(blocks)
 }
 
 fn bearer(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {

@@ -5,7 +5,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::endpoint::Vendor;
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count};
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count, marked_for_cache};
+use crate::consolidation::keyed::is_strict;
 use crate::policy::savings::Usage;
 
 pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
@@ -17,7 +18,19 @@ pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
 
 pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     let prompt = &call.prompts[0];
-    let system = Some(prompt.instructions()).filter(|text| !text.is_empty());
+    let marks_cache = endpoint.vendor == Vendor::OpenAi && pays_for_cache_writes(&endpoint.model);
+    let marked = match endpoint.vendor {
+        _ if marks_cache => {
+            marked_for_cache(prompt, "prompt_cache_breakpoint", json!({"mode": "explicit"}))
+        }
+        Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => {
+            marked_for_cache(prompt, "cache_control", json!({"type": "ephemeral"}))
+        }
+        _ => None,
+    };
+    let system = marked
+        .map(Value::from)
+        .or_else(|| Some(prompt.instructions()).filter(|text| !text.is_empty()).map(Value::from));
     let messages: Vec<Value> = system
         .map(|text| json!({"role": "system", "content": text}))
         .into_iter()
@@ -27,10 +40,26 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         json!({"model": endpoint.model, "stream": true, "stream_options": {"include_usage": true}});
     body["messages"] = messages.into();
     body[cap_field(endpoint)] = call.output_cap.into();
+    if marks_cache {
+        // Otherwise tasks that never recur would be written to the cache, at a premium.
+        body["prompt_cache_options"] = json!({"mode": "explicit"});
+    }
+    if let Some(schema) = &call.schema {
+        let format = json!({"name": "answers", "strict": is_strict(schema), "schema": schema});
+        body["response_format"] = json!({"type": "json_schema", "json_schema": format});
+    }
     if let Some(temperature) = endpoint.temperature {
         body["temperature"] = temperature.into();
     }
     body
+}
+
+/// From gpt-5.6 on.
+fn pays_for_cache_writes(model: &str) -> bool {
+    let version =
+        model.strip_prefix("gpt-").and_then(|rest| rest.split('-').next()).unwrap_or_default();
+    let (major, minor) = version.split_once('.').unwrap_or((version, "0"));
+    major.parse::<u32>().ok().zip(minor.parse::<u32>().ok()) >= Some((5, 6))
 }
 
 /// OpenAI's reasoning models reject the old name, even behind a gateway. Ollama ignores the new.

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::time::{DAY, Millis, spell};
 
+use super::habits::Habit;
 use super::lease::{Batch, QUEUED, Queued};
 use super::settle::Ending;
 use super::tx::{Json, Result, Tx};
 use super::{Lease, Spec, TaskId};
 use crate::policy::credits::{Cause, Cost, Credits};
 use crate::policy::fairness::{Level, Turns};
-use crate::policy::packing::{Misfit, Packed, pack};
+use crate::policy::packing::{Layout, Misfit, Packed};
 use crate::policy::savings::Bill;
 use crate::provider::Endpoint;
 
@@ -56,6 +57,8 @@ enum Step {
     Moved,
     /// Nothing can go for this reason, until a time or else until a request ends.
     Wait(String, Option<Millis>),
+    /// This company must wait for one of its own requests; others need not.
+    Pass(&'static str),
     Idle,
 }
 
@@ -74,7 +77,7 @@ impl Tx<'_> {
                         waits.insert(key.to_owned(), reason);
                         break;
                     }
-                    Step::Idle => break,
+                    Step::Pass(_) | Step::Idle => break,
                 }
                 if steps == MOST_STEPS {
                     plan.alarm = self.now;
@@ -115,11 +118,8 @@ impl Tx<'_> {
                 chosen == 0,
                 behind || outranked,
             )? {
-                Some(step) => return Ok(step),
-                None => {
-                    let reason = "the company's requests in flight may use up its `dailyTokens`";
-                    otherwise = Step::Wait(reason.into(), None);
-                }
+                Step::Pass(reason) => otherwise = Step::Wait(reason.into(), None),
+                step => return Ok(step),
             }
         }
         Ok(otherwise)
@@ -158,7 +158,6 @@ impl Tx<'_> {
         Ok(heads)
     }
 
-    /// `None` if the company must wait, but others need not.
     fn try_batch(
         &self,
         pool: Pool,
@@ -166,27 +165,39 @@ impl Tx<'_> {
         head: &Head,
         in_turn: bool,
         behind: bool,
-    ) -> Result<Option<Step>> {
-        let (hash, group): (String, _) =
-            self.one("SELECT spec, group_name FROM jobs WHERE id = ?", [head.job])?;
+    ) -> Result<Step> {
+        let (hash, group, job_tasks): (String, _, _) =
+            self.one("SELECT spec, group_name, total FROM jobs WHERE id = ?", [head.job])?;
         let spec = self.spec(&hash)?;
         let Some(endpoint) = self.me.setup.endpoints.on_route(&spec.route, &spec.provider) else {
-            return Ok(None);
+            return Ok(Step::Pass("its provider is not configured here"));
         };
         if let Some(reason) = self.lacks_slot(&pool, endpoint, behind)? {
-            return Ok(Some(Step::Wait(reason, None)));
+            return Ok(Step::Wait(reason, None));
         }
         let tasks = self.front_of_lane(head, &spec)?;
-        let packed = match self.fit(&pool, &share.company, &spec, endpoint, &tasks)? {
-            None => return Ok(None),
+        let habit = self.habit(&spec.habit)?;
+        let packed = match self.fit(&pool, &share.company, &spec, &habit, endpoint, &tasks)? {
+            None => {
+                return Ok(Step::Pass(
+                    "the company's requests in flight may use up its `dailyTokens`",
+                ));
+            }
             Some(Ok(packed)) => packed,
             Some(Err(misfit)) => {
                 self.end(tasks[0].id, Ending::Failed(misfit.into()))?;
-                return Ok(Some(Step::Moved));
+                return Ok(Step::Moved);
             }
         };
+        let consolidated = packed.layout == Layout::Envelope;
+        let on_trial = consolidated && spec.audits && habit.audit.demands_trial(job_tasks);
+        if consolidated && self.awaits_evidence(&spec, &habit, head.lane, on_trial)? {
+            return Ok(Step::Pass(
+                "waiting for a trial batch to show whether the model batches these tasks well",
+            ));
+        }
         if let Some((reason, until)) = self.lacks_credits(&pool, endpoint, packed.cost, behind) {
-            return Ok(Some(Step::Wait(reason, Some(until))));
+            return Ok(Step::Wait(reason, Some(until)));
         }
         let tasks: Vec<Queued> = packed.members.iter().map(|&at| tasks[at]).collect();
         share.turns.serve(
@@ -202,7 +213,10 @@ impl Tx<'_> {
             endpoint: Arc::clone(endpoint),
             spec,
         };
-        Ok(Some(Step::Lease(Box::new(self.lease(pool, batch, &tasks, &packed)?))))
+        Ok(Step::Lease(Box::new(Lease {
+            on_trial,
+            ..self.lease(pool, batch, &habit, &tasks, &packed)?
+        })))
     }
 
     /// The lane's ready tasks from the head on, then any that a leaving batch can take along.
@@ -232,16 +246,21 @@ impl Tx<'_> {
         pool: &Pool,
         company: &str,
         spec: &Spec,
+        habit: &Habit,
         endpoint: &Endpoint,
         tasks: &[Queued],
     ) -> Result<Option<Result<Packed, Misfit>>> {
         let candidates: Vec<_> =
-            tasks.iter().map(|task| task.candidate(spec.allowance())).collect();
+            tasks.iter().map(|task| task.candidate(habit.allowance(spec))).collect();
         let mut room = spec.room(endpoint, &pool.credits, self.now);
+        if room.layout == Layout::Envelope {
+            room.tasks = habit.batch_limit(spec);
+        }
+        let requests_bind = |requests| pool.credits.is_short_of(endpoint.quota, requests, self.now);
         let configured = self.me.setup.config.companies.get(company);
         let Some(daily) = configured.map_or(spec.daily_tokens, |company| company.daily_tokens)
         else {
-            return Ok(Some(pack(&candidates, &room)));
+            return Ok(Some(spec.pack(&candidates, &room, endpoint, requests_bind)));
         };
         let left = daily as f64 - self.bill_of_today(company)?.tokens;
         let reserved: f64 = self
@@ -249,7 +268,7 @@ impl Tx<'_> {
             .unwrap_or(0.0);
         let [at_best, at_worst] = [left, left - reserved].map(|left| {
             room.budget = Some(left as u32);
-            pack(&candidates, &room)
+            spec.pack(&candidates, &room, endpoint, requests_bind)
         });
         Ok((at_best == at_worst).then_some(at_best))
     }

@@ -8,6 +8,7 @@ use rusqlite::Row;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::Pool;
+use super::habits::{Habit, Hearing};
 use super::settle::Ending;
 use super::tx::{Json, Result, Tx, new_id};
 use super::{Form, Spec, TaskId};
@@ -82,7 +83,17 @@ pub struct Lease {
     pub ticket: Ticket,
     /// The pool is waiting to hear that the provider accepts requests.
     pub is_feeler: bool,
+    /// The provider is to enforce the answers' schema.
+    pub enforced: bool,
+    /// All its answers are to be audited.
+    pub on_trial: bool,
     pub tasks: Vec<Leased>,
+}
+
+impl Lease {
+    pub fn is_audit(&self) -> bool {
+        self.tasks[0].hearing.is_some()
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -93,6 +104,7 @@ pub struct Leased {
     pub form: Arc<Form>,
     /// The prompt, once `form` has been applied.
     pub input: String,
+    pub(super) hearing: Option<Hearing>,
 }
 
 /// What anyone needs to close the books on a request, should its sender not.
@@ -113,6 +125,7 @@ impl Tx<'_> {
         &self,
         pool: Pool,
         batch: Batch,
+        habit: &Habit,
         tasks: &[Queued],
         packed: &Packed,
     ) -> Result<Lease> {
@@ -125,22 +138,27 @@ impl Tx<'_> {
                 jobs.insert(task.job, (key, first, Arc::new(form)));
             }
             let (job, first, form) = jobs[&task.job].clone();
-            let (input,) = self.one("SELECT text FROM inputs WHERE task = ?", [task.id])?;
+            let sql = "SELECT text, hearing FROM inputs JOIN tasks ON id = task WHERE task = ?";
+            let (input, hearing): (_, Option<Json<Hearing>>) = self.one(sql, [task.id])?;
+            let hearing = hearing.map(|Json(hearing)| hearing);
+            let form = if hearing.is_some() { Arc::new(Form::Prompts) } else { form };
             leased.push(Leased {
                 id: task.id,
                 job,
                 index: (task.id - first) as usize,
                 form,
                 input,
+                hearing,
             });
         }
-        self.reserve(pool, batch, leased, packed)
+        self.reserve(pool, batch, habit, leased, packed)
     }
 
     fn reserve(
         &self,
         mut pool: Pool,
         batch: Batch,
+        habit: &Habit,
         tasks: Vec<Leased>,
         packed: &Packed,
     ) -> Result<Lease> {
@@ -161,7 +179,8 @@ impl Tx<'_> {
                 (request, batch_size, self.now, task.id),
             )?;
         }
-        let alone = spec.room(endpoint, &pool.credits, self.now).layout == Layout::Alone;
+        let alone = tasks[0].hearing.is_some()
+            || spec.room(endpoint, &pool.credits, self.now).layout == Layout::Alone;
         let reservation = Reservation {
             ticket,
             share: batch.share,
@@ -179,16 +198,18 @@ impl Tx<'_> {
                 .map(|price| Usage { input: packed.cost.input, ..Usage::default() }.usd(price)),
         };
         self.run(
-            "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)",
             (
                 request,
                 &pool.key,
                 self.me.id,
                 &batch.company,
                 packed.cost.input + packed.cost.output,
+                (packed.layout == Layout::Envelope).then_some(&spec.habit),
                 Json(reservation),
             ),
         )?;
+        let enforced = endpoint.structured_output && self.enforces(spec, habit, packed.layout)?;
         Ok(Lease {
             request,
             batch,
@@ -196,6 +217,8 @@ impl Tx<'_> {
             output_cap: packed.output_cap,
             ticket,
             is_feeler,
+            enforced,
+            on_trial: false,
             tasks,
         })
     }
@@ -228,11 +251,12 @@ impl Tx<'_> {
                 }
             }
         }
+        let habit = self.habit(&spec.habit)?;
         let packed = loop {
             let fit = if queued.is_empty() {
                 None
             } else {
-                self.fit(&pool, company, spec, endpoint, &queued)?
+                self.fit(&pool, company, spec, &habit, endpoint, &queued)?
             };
             let Some(Err(misfit)) = fit else { break fit.and_then(Result::ok) };
             self.end(queued.remove(0).id, Ending::Failed(misfit.into()))?;
@@ -246,7 +270,10 @@ impl Tx<'_> {
         }
         let Some(packed) = &packed else { return self.save_pool(&pool).map(|()| None) };
         let tasks = members.iter().map(|&at| leased[at].clone()).collect();
-        self.reserve(pool, lease.batch.clone(), tasks, packed).map(Some)
+        Ok(Some(Lease {
+            on_trial: lease.on_trial,
+            ..self.reserve(pool, lease.batch.clone(), &habit, tasks, packed)?
+        }))
     }
 
     /// Passes on what the provider said at the start of its reply, and whether it `accepted`.

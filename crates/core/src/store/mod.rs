@@ -6,9 +6,11 @@
 mod clerk;
 mod control;
 mod dispatch;
+mod habits;
 mod lease;
 mod outbox;
 mod peers;
+pub mod schedules;
 mod select;
 mod settle;
 #[cfg(test)]
@@ -22,6 +24,7 @@ mod tx;
 use std::sync::{Arc, mpsc};
 
 use clerk::{Clerk, Message};
+pub use habits::{Prospects, SchemaLesson};
 pub use lease::{Lease, Leased};
 pub use outbox::Outbox;
 pub use select::{Query, Savings, Tally, TaskView};

@@ -74,6 +74,7 @@ impl Tx<'_> {
 
     fn bury(&self, process: i64) -> Result<()> {
         self.take_over(process, "dead")?;
+        self.end_actions_of(process)?;
         for (_, first, last, Json(keeping), _) in self.unfinished_jobs_of(process)? {
             for task in (first..=last).take_while(|_| keeping != Keeping::Shared) {
                 self.end(

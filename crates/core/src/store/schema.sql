@@ -95,8 +95,8 @@ CREATE TABLE tasks (
     label TEXT,
     agent TEXT,
     memo TEXT, -- names its question, so that a later run can reuse the answer
-    -- Waiting: held (in an open window), ready, delayed (until due_at), parked (its submitter has
-    -- gone) or gated (behind an audit). Then running; then done, failed, cancelled or expired.
+    -- Waiting: held (in an open window), ready, delayed (until due_at) or parked (its submitter has
+    -- gone). Then running; then done, failed, cancelled or expired.
     state TEXT NOT NULL,
     priority INTEGER NOT NULL,
     place INTEGER NOT NULL, -- its order of arrival, or that of the task it superseded
@@ -114,6 +114,7 @@ CREATE TABLE tasks (
     request INTEGER, -- only this request may record an outcome
     batch_size INTEGER,
     bill BLOB, -- its share of the requests it was in
+    hearing TEXT, -- its answers so far, while it is being audited
     error_code TEXT,
     note TEXT, -- why it failed, or why its last attempt did
     answer TEXT
@@ -123,6 +124,7 @@ CREATE INDEX ready_by_lane ON tasks (lane, priority DESC, place) WHERE state = '
 CREATE INDEX held ON tasks (grp, lane) WHERE state = 'held';
 CREATE INDEX delayed ON tasks (due_at) WHERE state = 'delayed';
 CREATE INDEX expiring ON tasks (expires_at) WHERE expires_at IS NOT NULL AND request IS NULL;
+CREATE INDEX audited ON tasks (lane) WHERE hearing IS NOT NULL;
 CREATE INDEX by_group ON tasks (grp, finished_at) WHERE grp IS NOT NULL;
 CREATE INDEX by_agent ON tasks (grp, agent) WHERE agent IS NOT NULL AND finished_at IS NULL;
 CREATE INDEX by_label ON tasks (label) WHERE label IS NOT NULL;
@@ -138,8 +140,19 @@ CREATE TABLE requests (
     process INTEGER NOT NULL,
     company TEXT NOT NULL,
     tokens REAL NOT NULL,
+    habit TEXT, -- of a consolidated request
     reservation TEXT NOT NULL
 );
+
+-- What has been learnt of a model, or of a model under one set of instructions.
+CREATE TABLE habits (
+    key TEXT PRIMARY KEY,
+    body TEXT NOT NULL,
+    company TEXT NOT NULL, -- the last to use it, who is shown the warning
+    warning TEXT,
+    used_at INTEGER NOT NULL
+);
+CREATE INDEX habits_by_use ON habits (used_at);
 
 CREATE TABLE ledger (
     company TEXT NOT NULL,
@@ -156,3 +169,33 @@ CREATE TABLE state (
 );
 
 CREATE TABLE outbox (id INTEGER PRIMARY KEY AUTOINCREMENT, event TEXT NOT NULL);
+
+-- A scheduled task, by the file that defines it and its ID.
+CREATE TABLE schedules (
+    key TEXT PRIMARY KEY,
+    timing TEXT NOT NULL,
+    covered_to INTEGER NOT NULL, -- firings due up to this time have been seen to
+    skipped INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
+-- Each schedule's last firing, and earlier ones until their outcomes are filed.
+CREATE TABLE firings (
+    id INTEGER PRIMARY KEY,
+    schedule TEXT NOT NULL,
+    job TEXT NOT NULL UNIQUE, -- its key
+    fired_at INTEGER NOT NULL,
+    subject TEXT, -- the file that it is about
+    output_file TEXT,
+    outcome TEXT -- set once it has been written to output_file
+);
+CREATE INDEX firings_by_schedule ON firings (schedule, subject);
+
+-- The last save of each watched file, so that the processes which see it fire once.
+CREATE TABLE saves (
+    schedule TEXT NOT NULL,
+    path TEXT NOT NULL,
+    content INTEGER NOT NULL,
+    seen_at INTEGER NOT NULL,
+    PRIMARY KEY (schedule, path)
+) WITHOUT ROWID;
+CREATE INDEX saves_by_time ON saves (seen_at);

@@ -1,6 +1,6 @@
 //! Finds tasks, and shows them as callers see them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::{Millis, spell};
@@ -15,6 +15,7 @@ use crate::policy::savings::Bill;
 use crate::setup::DEFAULT_COMPANY;
 use crate::task::{Error, TaskError};
 
+const MOST_WARNINGS: usize = 5;
 const STATUSES: [&str; 6] = ["queued", "running", "done", "failed", "cancelled", "expired"];
 
 /// Which tasks are meant: those that meet every condition given. It holds only what a caller could
@@ -250,12 +251,17 @@ impl Tx<'_> {
         let scope = self.scope(query)?;
         let (mut tally, mut bill, mut last_job, mut chooses) =
             (Tally::default(), Bill::default(), 0, false);
+        let mut habits = HashSet::new();
         let sql = format!("SELECT job, state, bill, answer FROM tasks WHERE {}", scope.condition);
         self.each(&sql, params_from_iter(scope.params), |row| {
             let (job, status) = (row.get(0)?, status_of(&row.get::<_, String>(1)?));
             if std::mem::replace(&mut last_job, job) != job {
                 let (hash,): (String,) = self.one("SELECT spec FROM jobs WHERE id = ?", [job])?;
-                chooses = self.spec(&hash)?.choices.is_some();
+                let spec = self.spec(&hash)?;
+                chooses = spec.choices.is_some();
+                if tally.warnings.len() < MOST_WARNINGS && habits.insert(spec.habit.clone()) {
+                    tally.warnings.extend(self.habit(&spec.habit)?.warning(&spec));
+                }
             }
             bill += row.get(2)?;
             tally.pending += u64::from(matches!(status, "queued" | "running"));

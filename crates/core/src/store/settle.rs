@@ -6,9 +6,10 @@ use llm_batcher_base::event::{self, Fact, RequestOutcome};
 use llm_batcher_base::time::{DAY, Millis};
 use rusqlite::params;
 
+use super::habits::{Habit, SchemaLesson};
 use super::lease::Reservation;
 use super::tx::{Json, Result, Tx};
-use super::{Keeping, Lease, TaskId};
+use super::{Keeping, Lease, Leased, TaskId};
 use crate::policy::credits::{Cost, Report};
 use crate::policy::packing::Layout;
 use crate::policy::retry::{Attempt, History, Next, Setback, THROTTLE_PATIENCE};
@@ -27,6 +28,7 @@ pub struct Settlement {
     pub reported: bool,
     pub bill: Bill,
     pub report: Report,
+    pub schema_lesson: Option<SchemaLesson>,
 }
 
 #[derive(Debug)]
@@ -44,6 +46,8 @@ pub(super) struct Ended {
     done: Option<bool>,
     batched: bool,
     sent_at: Option<Millis>,
+    /// If it was audited, whether its batched answer stood.
+    pub stood: Option<bool>,
 }
 
 /// What a settlement did to one task.
@@ -51,6 +55,8 @@ pub(super) struct Ended {
 pub enum Fate {
     Done(String),
     Retried,
+    /// It has an answer, and is to be asked again alone.
+    Audited,
     /// It failed, or was no longer this request's to settle.
     Over,
 }
@@ -72,11 +78,15 @@ impl Tx<'_> {
             jitter,
         };
         let share = settlement.bill.times(1.0 / lease.tasks.len() as f64);
+        let spec = &lease.batch.spec;
+        let mut habit = self.habit(&spec.habit)?;
+        self.learn(&mut habit, lease, settlement)?;
         let fates = (lease.tasks.iter().zip(&settlement.verdicts))
             .map(|(task, verdict)| {
-                self.settle_task(lease.request, task.id, verdict, share, &attempt)
+                self.settle_task(lease, task, verdict, share, &attempt, &mut habit)
             })
             .collect::<Result<Vec<_>>>()?;
+        self.save_habit(&spec.habit, &habit, &lease.batch.company, habit.warning(spec))?;
 
         let request = event::Request {
             outcome: settlement.outcome,
@@ -103,9 +113,7 @@ impl Tx<'_> {
             let sql = "SELECT keeping FROM tasks JOIN jobs ON jobs.id = job WHERE tasks.id = ? AND request = ?";
             match self.value(sql, (task, request))? {
                 // It may have emitted commands, which must not be repeated.
-                Some(Json(Keeping::Attended)) => {
-                    self.end(task, Ending::Failed(owner_lost()))?
-                }
+                Some(Json(Keeping::Attended)) => self.end(task, Ending::Failed(owner_lost()))?,
                 Some(_) => self.put_back(task)?,
                 None => {}
             }
@@ -157,12 +165,14 @@ impl Tx<'_> {
 
     fn settle_task(
         &self,
-        request: i64,
-        task: TaskId,
+        lease: &Lease,
+        leased: &Leased,
         verdict: &Result<String, Setback>,
         share: Bill,
         attempt: &Attempt,
+        habit: &mut Habit,
     ) -> Result<Fate> {
+        let task = leased.id;
         let Some((holder, mut bill, attempts, batch_limit, allowance, bounded, throttled_since)) =
             self.first::<(Option<i64>, Bill, _, _, _, _, _)>(
                 "SELECT request, bill, attempts, batch_limit, allowance, bounded, throttled_since FROM tasks WHERE id = ?",
@@ -174,10 +184,8 @@ impl Tx<'_> {
         bill += share;
         self.run("UPDATE tasks SET bill = ? WHERE id = ?", (bill, task))?;
         let setback = match verdict {
-            _ if holder != Some(request) => return Ok(Fate::Over),
-            Ok(answer) => {
-                return self.end(task, Ending::Done(answer)).map(|()| Fate::Done(answer.clone()));
-            }
+            _ if holder != Some(lease.request) => return Ok(Fate::Over),
+            Ok(answer) => return self.accept(lease, leased, answer, habit),
             Err(setback) => setback.clone(),
         };
 
@@ -189,9 +197,12 @@ impl Tx<'_> {
                 request = NULL, expires_at = iif(?1 = 0, expires_at, NULL) WHERE id = ?6",
             params![history.attempts, history.batch_limit, history.allowance, history.bounded, history.throttled_since, task],
         )?;
-        match next {
-            Next::Fail(error) => self.end(task, Ending::Failed(error)).map(|()| Fate::Over),
-            Next::Retry { after, note } => {
+        match (next, &leased.hearing) {
+            (Next::Fail(_), Some(hearing)) => {
+                self.drop_audit(task, hearing, &lease.batch.spec, habit)
+            }
+            (Next::Fail(error), None) => self.end(task, Ending::Failed(error)).map(|()| Fate::Over),
+            (Next::Retry { after, note }, _) => {
                 let sql = "UPDATE tasks SET state = 'delayed', due_at = ?, note = coalesce(?, note) WHERE id = ?";
                 self.run(sql, (self.now + after, note, task)).map(|_| Fate::Retried)
             }
@@ -243,13 +254,14 @@ impl Tx<'_> {
         let (code, message) = error.map(|error| (&error.code, &error.message)).unzip();
         self.run(
             "UPDATE tasks SET state = ?1, answer = ?2, error_code = ?3, note = ?4, finished_at = ?5,
-                attempts = attempts + (?2 IS NOT NULL), request = NULL, expires_at = NULL WHERE id = ?6",
+                attempts = attempts + (?2 IS NOT NULL), request = NULL, expires_at = NULL,
+                hearing = NULL WHERE id = ?6",
             (state, answer, code, message, self.now, task),
         )?;
         self.run("DELETE FROM inputs WHERE task = ?", [task])?;
 
         let batched = done == Some(true) && batch_size > Some(1);
-        self.ended.borrow_mut().push(Ended { job, done, batched, sent_at });
+        self.ended.borrow_mut().push(Ended { job, done, batched, sent_at, stood: None });
         let mut effects = self.effects.borrow_mut();
         effects.ended.push(task);
         effects.cancellations |= running && done.is_none();
@@ -268,8 +280,9 @@ impl Tx<'_> {
 
         let mut facts: HashMap<(String, Option<String>), event::Tasks> = HashMap::new();
         for (job, tasks) in by_job {
-            let sql = "SELECT company, group_name, submitted_at, pending FROM jobs WHERE id = ?";
-            let (company, group, submitted_at, pending): (_, _, Millis, i64) =
+            let sql =
+                "SELECT company, group_name, submitted_at, pending, spec FROM jobs WHERE id = ?";
+            let (company, group, submitted_at, pending, spec): (_, _, Millis, i64, String) =
                 self.one(sql, [job])?;
             match pending - tasks.len() as i64 {
                 0 => self.run(
@@ -278,10 +291,15 @@ impl Tx<'_> {
                 )?,
                 pending => self.run("UPDATE jobs SET pending = ? WHERE id = ?", (pending, job))?,
             };
+            if self.spec(&spec)?.is_comparison {
+                continue;
+            }
             let fact = facts.entry((company, group)).or_default();
             for (task, done) in tasks.iter().filter_map(|task| Some((task, task.done?))) {
                 *(if done { &mut fact.done } else { &mut fact.failed }) += 1;
                 fact.batched += u32::from(task.batched);
+                fact.audited += u32::from(task.stood.is_some());
+                fact.stood += u32::from(task.stood == Some(true));
                 fact.durations_ms.push(self.now - submitted_at);
                 fact.waits_ms.extend(task.sent_at.map(|sent_at| sent_at - submitted_at));
             }

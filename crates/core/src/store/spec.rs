@@ -10,9 +10,13 @@ use serde_json::Value;
 
 use super::tx::{Json, Result, Tx};
 use crate::consolidation::constraint::Constraint;
+use crate::consolidation::envelope::Prompt;
+use crate::consolidation::keyed::answer_schema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
-use crate::policy::packing::{Layout, Room, Size};
+use crate::policy::packing::{Candidate, Layout, Misfit, Packed, Room, Size, pack};
+use crate::policy::savings::Outlook;
+use crate::policy::tokens::Estimate;
 use crate::provider::Endpoint;
 use crate::task::Error;
 
@@ -51,14 +55,23 @@ pub struct SpecBody {
     pub provider: String,
     pub pool: String,
     pub route: String,
+    /// Names the model, whatever the key.
+    pub model: String,
     pub mode: Mode,
     pub system: String,
     pub choices: Option<Vec<String>>,
     pub schema: Option<Value>,
     pub max_tasks: u32,
     pub max_attempts: u32,
+    pub audit_every: u32,
+    pub min_agreement: f64,
+    /// Its tasks repeat others, only to be compared with them.
+    pub is_comparison: bool,
     pub weight: f64,
     pub daily_tokens: Option<u64>,
+    /// Submitted with a token: its templates see only the company's folder of each root.
+    #[serde(default)]
+    pub confined: bool,
 }
 
 #[derive(Debug)]
@@ -68,6 +81,13 @@ pub struct Spec {
     pub constraint: Constraint,
     /// What every prompt carries besides its tasks.
     pub shared: Size,
+    /// The same as it is laid out for one task, and for a batch.
+    pub lone_frame: Estimate,
+    batch_frame: Estimate,
+    /// Names the model and the instructions.
+    pub habit: String,
+    pub answer_schema: Option<Value>,
+    pub audits: bool,
 }
 
 impl Spec {
@@ -75,7 +95,34 @@ impl Spec {
         let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
         let shared = Size::of(&[body.system.as_str(), &constraint.guidance("Each")].concat());
         let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
-        Ok(Self { body, hash, constraint, shared })
+        let form = serde_json::json!([body.choices, body.schema]).to_string();
+        Ok(Self {
+            lone_frame: Prompt::lone(&body.system, &constraint, "").size(),
+            batch_frame: Prompt::batch(&body.system, &constraint, false, []).size(),
+            habit: digest([&body.model, &body.system, &form].map(String::as_str)),
+            answer_schema: answer_schema(&constraint),
+            audits: body.audit_every > 0 && constraint.is_comparable(),
+            body,
+            hash,
+            constraint,
+            shared,
+        })
+    }
+
+    /// What to expect of `tasks` whose text comes to so many tokens, with answers of this length.
+    pub fn outlook(&self, tasks: usize, text: f64, answer: f64) -> Outlook {
+        Outlook {
+            tasks: tasks as f64,
+            text,
+            lone_frame: self.lone_frame.total(),
+            batch_frame: self.batch_frame.total(),
+            answer,
+        }
+    }
+
+    /// The layout of tasks that keep a prompt each.
+    pub fn layout_apart(endpoint: &Endpoint) -> Layout {
+        if endpoint.kind == ProviderKind::LlmBatch { Layout::Multiplexed } else { Layout::Alone }
     }
 
     /// The output to expect of a task whose caller did not say.
@@ -88,14 +135,33 @@ impl Spec {
         }
     }
 
+    /// Packs `candidates` as the mode wants. With `requests_bind`, fewer requests are worth a loss.
+    pub fn pack(
+        &self,
+        candidates: &[Candidate],
+        room: &Room,
+        endpoint: &Endpoint,
+        requests_bind: impl Fn(usize) -> bool,
+    ) -> Result<Packed, Misfit> {
+        let packed = pack(candidates, room)?;
+        let (tasks, apart) = (packed.members.len(), Self::layout_apart(endpoint));
+        // The tasks' text and answers cost the same either way.
+        let pays = || {
+            self.outlook(tasks, 0.0, 0.0).pays(endpoint.price)
+                || apart == Layout::Alone && requests_bind(tasks)
+        };
+        if self.mode == Mode::Auto && packed.layout == Layout::Envelope && !pays() {
+            return pack(candidates, &Room { layout: apart, ..*room });
+        }
+        Ok(packed)
+    }
+
     /// The bounds on a request of these tasks.
     pub fn room(&self, endpoint: &Endpoint, credits: &Credits, now: Millis) -> Room {
         let ceiling = |meter| credits.ceiling(endpoint.quota, meter, now).map(|limit| limit as u32);
-        let multiplexes = endpoint.kind == ProviderKind::LlmBatch;
         Room {
             layout: match self.mode {
-                Mode::Separate if multiplexes => Layout::Multiplexed,
-                Mode::Separate => Layout::Alone,
+                Mode::Separate => Self::layout_apart(endpoint),
                 _ => Layout::Envelope,
             },
             tasks: self.max_tasks,
@@ -106,7 +172,7 @@ impl Spec {
             input_per_minute: ceiling(Meter::InputTokens),
             output_per_minute: ceiling(Meter::OutputTokens),
             credits: ceiling(Meter::Credits),
-            charges_credits: multiplexes,
+            charges_credits: endpoint.kind == ProviderKind::LlmBatch,
             budget: None,
             terse: self.choices.is_some(),
         }

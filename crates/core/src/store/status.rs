@@ -6,8 +6,9 @@ use llm_batcher_base::time::Millis;
 use serde::Serialize;
 
 use super::Savings;
+use super::habits::Warning;
 use super::tx::{Result, Tx};
-use crate::policy::credits::Meter;
+use crate::policy::credits::{Allowance, Cost, Meter};
 use crate::policy::savings::Bill;
 use crate::provider::Endpoint;
 
@@ -22,6 +23,8 @@ pub struct Status {
     pub providers: Vec<ProviderStatus>,
     pub budgets: Vec<Budget>,
     pub savings: Savings,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -108,6 +111,7 @@ impl Tx<'_> {
             providers: providers.collect::<Result<_>>()?,
             budgets: budgets.collect::<Result<_>>()?,
             savings: total.into(),
+            warnings: self.warnings(company)?,
         })
     }
 
@@ -132,6 +136,10 @@ impl Tx<'_> {
             .into_iter()
             .map(|((company, group), queue)| Queue { company, group, ..queue })
             .collect())
+    }
+
+    pub fn allowance(&self, endpoint: &Endpoint, unit: Cost) -> Result<Allowance> {
+        Ok(self.pool(&endpoint.pool)?.credits.allowance(endpoint.quota, unit, self.now))
     }
 
     fn provider_status(&self, endpoint: &Endpoint) -> Result<ProviderStatus> {

@@ -98,6 +98,7 @@ impl Tx<'_> {
 
         let mut waiting = 0;
         for ((task, draft), answer) in (first..).zip(&job.tasks).zip(answers) {
+            let (answer, batch_size) = answer.unzip();
             let expires_at = job
                 .expires_in
                 .filter(|_| answer.is_none())
@@ -109,13 +110,14 @@ impl Tx<'_> {
             };
             self.run(
                 "INSERT INTO tasks (id, job, lane, desk, grp, label, agent, memo, state, priority, place,
-                    tokens, characters, allowance, bounded, batch_limit, due_at, expires_at, finished_at, answer)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    tokens, characters, allowance, bounded, batch_limit, due_at, expires_at, finished_at,
+                    batch_size, answer)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 params![
                     task, id, entrance.lane, desk, entrance.group, draft.label, job.agent, draft.memo,
                     state, job.priority, entrance.place.unwrap_or(task), draft.size.tokens,
                     draft.size.characters, job.max_tokens, job.max_tokens.is_some(),
-                    draft.alone.then_some(1), self.now, expires_at, answer.is_some().then_some(self.now), answer,
+                    draft.alone.then_some(1), self.now, expires_at, answer.is_some().then_some(self.now), batch_size.flatten(), answer,
                 ],
             )?;
             if answer.is_none() {
@@ -145,15 +147,14 @@ impl Tx<'_> {
         }
     }
 
-    /// For each task of `job`, an answer that it may reuse.
-    pub fn earlier_answers(&self, job: &NewJob) -> Result<Vec<Option<String>>> {
-        let sql =
-            "SELECT answer FROM tasks WHERE memo = ? AND state = 'done' ORDER BY id DESC LIMIT 1";
+    /// For each task of `job`, an answer that it may reuse, and the size of that answer's batch.
+    pub fn earlier_answers(&self, job: &NewJob) -> Result<Vec<Option<(String, Option<u32>)>>> {
+        let sql = "SELECT answer, batch_size FROM tasks WHERE memo = ? AND state = 'done' ORDER BY id DESC LIMIT 1";
         let answer = |task: &Draft| {
             task.memo
                 .as_ref()
                 .filter(|_| job.reuse)
-                .map_or(Ok(None), |memo| self.value(sql, [memo]))
+                .map_or(Ok(None), |memo| self.first(sql, [memo]))
         };
         job.tasks.iter().map(answer).collect()
     }

@@ -88,6 +88,7 @@ impl Tx<'_> {
             self.run("DELETE FROM jobs WHERE id = ?", [job])?;
             purged += total;
         }
+        self.forget_old_habits()?;
         // Finding what is unused takes a scan, so it waits for a moment when little is left to purge.
         let sql = "SELECT true FROM jobs WHERE finished_at < ? LIMIT 1";
         if purged > 0 && self.value::<bool>(sql, [self.now - kept + DAY / 24])?.is_none() {

@@ -1,0 +1,72 @@
+//! `run --audit`: asks a few batched tasks again alone, for a person to compare. No program can say
+//! whether two pieces of free text are equally good.
+
+use std::sync::Arc;
+
+use llm_batcher_base::text::excerpt;
+use llm_batcher_core::internal::{Cursor, Engine, Entry, Form, Query, Submission, TaskView};
+use llm_batcher_core::{Error, Mode, Options};
+
+use super::tell;
+
+pub struct Comparison {
+    pub count: usize,
+    pub options: Options,
+    /// The job's prompts, in order.
+    pub entries: Vec<Entry>,
+}
+
+impl Comparison {
+    pub async fn show(mut self, engine: &Arc<Engine>, job: &str) -> Result<(), Error> {
+        let tasks = all_tasks(engine, job).await?;
+        let was_batched =
+            |(task, _): &(&TaskView, &Entry)| task.answer.is_some() && task.batch_size > Some(1);
+        let batched: Vec<_> = tasks.iter().zip(&self.entries).filter(was_batched).collect();
+        let count = self.count.min(batched.len());
+        if count == 0 {
+            tell("Nothing to audit: no answer came from a batch.");
+            return Ok(());
+        }
+        // Spread over the job, and over the places in a batch: late places tend to fare worse.
+        let stride = batched.len() / count;
+        let sample: Vec<_> =
+            (0..count).map(|at| batched[at * stride + (stride - 1 + at * 3) % stride]).collect();
+
+        (self.options.mode, self.options.expires_in) = (Some(Mode::Separate), None);
+        self.options.system = self
+            .options
+            .system
+            .or_else(|| engine.setup.config.batching_for(self.options.group.as_deref()).system);
+        let provider =
+            engine.setup.config.batching_for(self.options.group.take().as_deref()).provider;
+        self.options.provider = self.options.provider.or(provider);
+        let entries = sample.iter().map(|(_, entry)| (*entry).clone()).collect();
+        let submission = Submission::new(self.options, Form::Prompts, "FILE", entries);
+        let again = engine
+            .submit(Submission { resumable: Some(false), is_comparison: true, ..submission }, None)
+            .await?;
+        engine.wait(&Query::job(&again)).await?;
+
+        for ((task, entry), alone) in sample.into_iter().zip(all_tasks(engine, &again).await?) {
+            let label = task.label.as_deref().unwrap_or_default();
+            let alone = alone.answer.or(alone.error.map(|error| format!("(failed: {error})")));
+            tell(format_args!("\nRow {label}: {}", indented(&excerpt(&entry.input, 200))));
+            tell(format_args!(
+                "  batched: {}",
+                indented(task.answer.as_deref().unwrap_or_default())
+            ));
+            tell(format_args!("  alone:   {}", indented(&alone.unwrap_or_default())));
+        }
+        Ok(())
+    }
+}
+
+async fn all_tasks(engine: &Engine, job: &str) -> Result<Vec<TaskView>, Error> {
+    engine.read(&mut Cursor::from(Query::job(job)), usize::MAX, false).await
+}
+
+/// Without control characters, through which a model's text could command the terminal.
+fn indented(text: &str) -> String {
+    let lines: Vec<String> = text.lines().map(|line| line.replace(char::is_control, " ")).collect();
+    lines.join("\n           ")
+}

@@ -1,0 +1,181 @@
+//! Whether batching changes a model's answers, as found by asking some tasks again alone.
+//!
+//! A lone answer that differs is asked for once more. If the second confirms the first, batching
+//! may be to blame; if not, the model is merely inconsistent. An inconsistent model also confirms
+//! some differences by chance, about as many as it fails to, so only the excess counts.
+
+use serde::{Deserialize, Serialize};
+
+/// A job this large has new instructions tried out first.
+const TRIAL_JOB: u32 = 50;
+/// Audits that are enough for a verdict when all agree, when some do not, and in any case.
+const FEW: u32 = 10;
+const SOME: u32 = 20;
+const MANY: u32 = 60;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finding {
+    Agreed,
+    /// Two lone answers agreed with each other, and not with the batched one.
+    Overturned,
+    /// Two lone answers differed.
+    Inconsistent,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Standing {
+    #[default]
+    New,
+    /// Every batched answer is audited, until there is a verdict.
+    OnTrial,
+    Trusted,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Audit {
+    standing: Standing,
+    limit: Option<u32>,
+    /// Findings at the present limit.
+    audited: u32,
+    overturned: u32,
+    inconsistent: u32,
+    /// Answers since the last one that was sampled.
+    unsampled: u32,
+    /// The audits that last lowered the limit, and how many of them were overturned.
+    evidence: (u32, u32),
+}
+
+impl Audit {
+    pub fn limit(&self) -> u32 {
+        self.limit.unwrap_or(u32::MAX)
+    }
+
+    /// Whether a job of so many tasks must send one batch, and have all of it audited, before more.
+    pub fn demands_trial(&self, job_tasks: u32) -> bool {
+        match self.standing {
+            Standing::New => job_tasks >= TRIAL_JOB,
+            Standing::OnTrial => true,
+            Standing::Trusted => false,
+        }
+    }
+
+    /// Counts an answer from a batch of `size`, and says whether to audit it.
+    pub fn samples(&mut self, size: u32, on_trial: bool, every: u32) -> bool {
+        // It left before the limit fell, at a size now known to be unsound.
+        if on_trial || self.standing == Standing::OnTrial || size > self.limit() {
+            return true;
+        }
+        self.unsampled = (self.unsampled + 1) % every;
+        self.unsampled == 0
+    }
+
+    /// Takes in what the audit of an answer from a batch of `size` found.
+    pub fn record(&mut self, finding: Finding, size: u32, min_agreement: f64) {
+        if size > self.limit() {
+            return;
+        }
+        self.audited += 1;
+        self.overturned += u32::from(finding == Finding::Overturned);
+        self.inconsistent += u32::from(finding == Finding::Inconsistent);
+
+        let excess = self.overturned.saturating_sub(self.inconsistent);
+        let agreement = 1.0 - f64::from(excess) / f64::from(self.audited);
+        if agreement < min_agreement - 1e-9 {
+            self.standing = match self.audited {
+                _ if self.is_beyond_chance(excess) => return self.halve(size),
+                MANY.. => Standing::Trusted,
+                _ => Standing::OnTrial,
+            };
+        } else if self.audited >= if excess == 0 { FEW } else { SOME } {
+            self.standing = Standing::Trusted;
+        }
+        // Old findings fade, so that a model which changes is noticed.
+        if self.standing == Standing::Trusted && self.audited >= MANY / 2 {
+            [&mut self.audited, &mut self.overturned, &mut self.inconsistent]
+                .into_iter()
+                .for_each(|count| *count /= 2);
+        }
+    }
+
+    fn is_beyond_chance(&self, excess: u32) -> bool {
+        if self.inconsistent == 0 {
+            return excess >= 7 || self.audited >= SOME;
+        }
+        let deviations = f64::from(excess) / f64::from(self.overturned + self.inconsistent).sqrt();
+        deviations >= if self.audited >= MANY { 2.5 } else { 3.0 }
+    }
+
+    fn halve(&mut self, size: u32) {
+        let evidence = (self.audited, self.overturned);
+        *self = Self {
+            standing: Standing::OnTrial,
+            limit: Some(size / 2),
+            evidence,
+            ..Self::default()
+        };
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let (audited, overturned) = self.evidence;
+        let now = match self.limit? {
+            1 => "tasks with these instructions now go alone".into(),
+            limit => format!("batches with these instructions now hold at most {limit}"),
+        };
+        Some(format!(
+            "the audit found that batching changes answers: {overturned} of {audited} differed from \
+             asking alone, so {now}. Audited answers were corrected; earlier batched ones that were \
+             not audited may be wrong. A stronger model would batch better"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// The batch size and the number of audits after 300 tasks. `finding` gets the size.
+    fn job(mut finding: impl FnMut(u32) -> Finding) -> (u32, u32) {
+        let (mut audit, mut audits, mut left) = (Audit::default(), 0, 300u32);
+        while left > 0 && audit.limit() > 1 {
+            let (size, on_trial) = (audit.limit().min(10), audit.demands_trial(300));
+            let sampled = (0..size).filter(|_| audit.samples(size, on_trial, 50)).count() as u32;
+            (0..sampled).for_each(|_| audit.record(finding(size), size, 0.9));
+            (audits, left) = (audits + sampled, left.saturating_sub(size));
+        }
+        (audit.limit().min(10), audits)
+    }
+
+    #[test]
+    fn a_sound_model_costs_one_batch_of_audits_and_then_one_in_fifty() {
+        assert_eq!(job(|_| Finding::Agreed), (10, 15));
+    }
+
+    #[test]
+    fn the_size_halves_until_answers_hold() {
+        for seed in 0..200 {
+            let mut rng = Rng::with_seed(seed);
+            let (size, _) = job(|size| {
+                if size > 3 && rng.u8(..4) > 0 { Finding::Overturned } else { Finding::Agreed }
+            });
+            assert_eq!(size, 2, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_model_that_answers_at_random_is_seldom_blamed() {
+        for choices in [2, 3, 5] {
+            let mut rng = Rng::with_seed(choices.into());
+            let mut finding = |_| match [(); 3].map(|()| rng.u8(..choices)) {
+                [batched, first, _] if batched == first => Finding::Agreed,
+                [_, first, second] if first == second => Finding::Overturned,
+                _ => Finding::Inconsistent,
+            };
+            let blamed = (0..1_000).filter(|_| job(&mut finding).0 < 10).count();
+            assert!(blamed <= 20, "{blamed} of 1,000 with {choices} choices");
+        }
+    }
+}

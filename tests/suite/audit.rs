@@ -1,0 +1,163 @@
+//! Batching that goes wrong without showing it, and batch sizes that follow the evidence.
+
+use std::sync::Mutex;
+
+use llm_batcher_tests::*;
+use serde_json::{Value, json};
+
+const CHOICES: [&str; 4] = ["north", "east", "south", "west"];
+
+fn truth(prompt: &str) -> &'static str {
+    CHOICES[usize::from_str_radix(&answer_to(prompt)[..4], 16).unwrap() % CHOICES.len()]
+}
+
+fn audited(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
+    Rig::new(script).batching(json!({"auditEvery": null}))
+}
+
+/// In perfect tags, each task gets its neighbour's answer when a batch holds more than three.
+fn muddled(request: &Request) -> Reply {
+    let texts = request.texts();
+    Reply::each(request, |text| {
+        let at = texts.iter().position(|other| other == text).unwrap();
+        truth(&texts[(at + usize::from(texts.len() > 3)) % texts.len()]).into()
+    })
+}
+
+/// The job's list, and how many of its answers are right.
+fn classify(host: &Host, count: usize) -> (Value, usize) {
+    let prompts = prompts("Which way is place", count);
+    let list = host.call("submit_prompts", json!({"prompts": prompts, "choices": CHOICES}));
+    assert_eq!(list["counts"]["done"], count, "{list}");
+    let right = host
+        .all_tasks(&list)
+        .iter()
+        .zip(&prompts)
+        .filter(|(task, prompt)| task["answer"] == truth(prompt))
+        .count();
+    (list, right)
+}
+
+#[test]
+fn answers_in_the_wrong_slots_are_caught_corrected_and_remembered() {
+    let rig = audited(muddled);
+    let (list, right) = classify(&rig.batcher(), 300);
+    assert_eq!(right, 300);
+    assert_mentions(list["warnings"][0].as_str().unwrap(), &["audit", "at most 2"]);
+    assert!(rig.metrics(300)["total"]["audit_agreement"].as_f64().unwrap() < 0.9);
+
+    rig.provider.take_requests();
+    let later = rig.batcher();
+    assert_eq!(classify(&later, 20).1, 20);
+    assert_eq!(rig.provider.batch_sizes().iter().max(), Some(&2));
+    assert_eq!(later.call("get_status", json!({}))["warnings"][0]["message"], list["warnings"][0]);
+}
+
+#[test]
+fn a_sound_model_pays_for_few_audits_and_draws_no_warning() {
+    let rig = audited(|request| Reply::each(request, |text| truth(text).into()));
+    let host = rig.batcher();
+    let job =
+        json!({"prompts": prompts("Which way is place", 300), "choices": CHOICES, "dry_run": true});
+    let forecast = host.call("submit_prompts", job);
+    let (list, right) = classify(&host, 300);
+    assert_eq!((right, &list["warnings"]), (300, &Value::Null));
+    assert_eq!(rig.provider.batch_sizes()[..11], [10, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]);
+    assert_eq!((rig.provider.count(), &forecast["requests"]), (45, &json!(45)));
+
+    let total = &rig.metrics(300)["total"];
+    assert_eq!(
+        (&total["batched_prompts_total"], &total["requests_saved"]),
+        (&json!(300), &json!(255))
+    );
+    assert_eq!(
+        (total["audit_agreement"].as_f64(), &total["total_tokens"]),
+        (Some(1.0), &json!(rig.provider.tokens()))
+    );
+}
+
+#[test]
+fn a_model_that_answers_at_random_is_not_blamed_on_batching() {
+    // Seeded by the prompt and how often it was asked, so that the order of requests is no matter.
+    let asked = Mutex::new(Vec::new());
+    let rig = audited(move |request| {
+        let mut asked = asked.lock().unwrap();
+        asked.extend(request.texts());
+        Reply::each(request, |text| {
+            truth(&format!("{text} {}", asked.iter().filter(|other| *other == text).count())).into()
+        })
+    });
+    assert_eq!(classify(&rig.batcher(), 300).0["warnings"], Value::Null);
+    assert_eq!(rig.provider.batch_sizes().iter().filter(|size| **size == 10).count(), 30);
+}
+
+#[test]
+fn an_audit_that_fails_loses_no_answer() {
+    let rig = audited(|request| match request.is_lone() {
+        true => Reply::error(400, "invalid_request_error", "no"),
+        false => Reply::each(request, |text| truth(text).into()),
+    });
+    assert_eq!(classify(&rig.batcher(), 60).1, 60);
+    assert_eq!(rig.metrics(60)["total"]["audit_agreement"], Value::Null);
+}
+
+#[test]
+fn an_audit_repeats_the_prompt_that_was_sent_and_streams_one_answer() {
+    let gate = Gate::default();
+    let held = gate.clone();
+    let rig = Rig::new(move |request| Reply::each(request, |_| r#"{"n": 1}"#.into()).behind(&held));
+    let rig = rig.batching(json!({"auditEvery": 1}));
+    let host = rig.batcher();
+    host.call("set_state", json!({"key": "day", "value": {"n": 1}}));
+    let schema = json!({"properties": {"n": {"type": "integer"}}});
+    let job = json!({"template": "{{ item.n }} on {{ state.day.n }}", "items": [{"n": 1}, {"n": 2}], "schema": schema, "stream": true});
+    let call = host.start("submit_prompts", job);
+    rig.provider.request(0);
+    host.call("set_state", json!({"key": "day", "value": {"n": 2}}));
+    gate.open();
+
+    assert_eq!(host.finish(call)["counts"], json!({"done": 2}));
+    let mut texts = rig.provider.texts();
+    texts.sort();
+    assert_eq!(texts, ["1 on 1", "1 on 1", "2 on 1", "2 on 1"]);
+    assert_eq!(host.take_events(call).iter().filter(|event| event["type"] == "command").count(), 2);
+}
+
+#[test]
+fn a_model_that_cannot_keep_the_format_wastes_few_requests() {
+    let rig = Rig::new(|request| match request.is_lone() {
+        true => Reply::sound(request),
+        false => Reply::text("They all look fine to me.").after(ms(100)),
+    });
+    let (host, prompts) = (rig.batcher(), prompts("question", 300));
+    let list = host.call("submit_prompts", json!({"prompts": prompts}));
+    assert_answered(&host.all_tasks(&list), &prompts);
+    assert!(rig.provider.count() <= 330, "{}", rig.provider.count());
+    assert_mentions(list["warnings"][0].as_str().unwrap(), &["kept failing"]);
+}
+
+#[test]
+fn allowances_are_learnt_from_what_tasks_use() {
+    let rig = Rig::new(|request| Reply::each(request, |_| "word ".repeat(800)));
+    let host = rig.batcher();
+    host.call("submit_prompt", json!({"prompt": "an essay"}));
+    host.call("submit_prompts", json!({"prompts": prompts("essay", 10)}));
+    assert_eq!(rig.provider.batch_sizes(), [1, 5, 5]);
+    assert!(rig.provider.request(1).max_tokens() > Some(5_000));
+}
+
+#[test]
+fn run_shows_batched_free_text_beside_the_lone_answers() {
+    let rig = Rig::new(|request| {
+        Reply::each(request, |_| if request.is_lone() { "thorough" } else { "hasty" }.into())
+    });
+    rig.write("in.txt", prompts("question", 20).join("\n"));
+    let output = rig.run(Program::Batcher, &["run", "in.txt", "--audit", "3"]).expect_code(0);
+    assert_eq!(column(&output.json_lines(), "answer"), ["hasty"; 20]);
+    assert_eq!(output.stderr.matches("batched: hasty\n  alone:   thorough").count(), 3);
+    let total = &rig.metrics(20)["total"];
+    assert_eq!(
+        [&total["task_count"], &total["requests_total"], &total["requests_saved"]],
+        [20, 5, 15]
+    );
+}

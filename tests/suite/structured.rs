@@ -1,0 +1,91 @@
+//! Replies whose schema the provider enforces.
+
+use llm_batcher_tests::*;
+use serde_json::{Map, Value, json};
+
+fn enforced_schema(request: &Request) -> Option<&Value> {
+    let places = ["/response_format/json_schema/schema", "/output_config/format/schema"];
+    places.into_iter().find_map(|place| request.body.pointer(place))
+}
+
+/// Puts `answer` under every key that the enforced schema requires.
+fn keyed(schema: &Value, answer: &Value) -> Reply {
+    let keys =
+        schema["required"].as_array().unwrap().iter().map(|key| key.as_str().unwrap().to_owned());
+    Reply::text(
+        Value::Object(keys.map(|key| (key, answer.clone())).collect::<Map<_, _>>()).to_string(),
+    )
+}
+
+fn enforcing(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
+    Rig::new(script).provider_config(json!({"structuredOutput": true}))
+}
+
+fn ask(host: &Host, count: usize, form: Value) -> Value {
+    let mut arguments = json!({"prompts": prompts("question", count)});
+    merge(&mut arguments, form);
+    host.call("submit_prompts", arguments)
+}
+
+#[test]
+fn choices_and_schemas_come_back_keyed_by_id() {
+    let schema =
+        json!({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]});
+    for kind in ["openai", "anthropic"] {
+        for (form, answer, text) in [
+            (json!({"choices": ["yes", "no"]}), json!("no"), "no"),
+            (json!({"schema": schema}), json!({"n": 7}), r#"{"n":7}"#),
+        ] {
+            let rig = enforcing(move |request| keyed(enforced_schema(request).unwrap(), &answer));
+            let rig = rig.provider_config(json!({"kind": kind}));
+            assert_eq!(column(tasks(&ask(&rig.batcher(), 3, form)), "answer"), [text; 3]);
+
+            let request = rig.provider.request(0);
+            let ids: Vec<&str> = request.tasks.iter().map(|task| task.id.as_str()).collect();
+            assert_eq!(
+                (rig.provider.count(), &enforced_schema(&request).unwrap()["required"]),
+                (1, &json!(ids))
+            );
+            assert!(!request.system.contains("<response"), "{}", request.system);
+        }
+    }
+}
+
+#[test]
+fn free_text_and_unknown_providers_keep_the_tags() {
+    let rigs =
+        [enforcing(Reply::sound), Rig::new(|request| Reply::each(request, |_| "yes".into()))];
+    for (rig, form) in rigs.iter().zip([json!({}), json!({"choices": ["yes"]})]) {
+        assert_eq!(ask(&rig.batcher(), 3, form)["counts"]["done"], 3);
+        assert_eq!(enforced_schema(&rig.provider.request(0)), None);
+    }
+}
+
+#[test]
+fn a_rejection_falls_back_to_tags_and_is_remembered() {
+    let rig = enforcing(|request| match enforced_schema(request) {
+        Some(_) => Reply::error(400, "invalid_request_error", "response_format is not supported"),
+        None => Reply::each(request, |_| "yes".into()),
+    });
+    for choices in [["yes", "no"], ["yes", "maybe"]] {
+        let list = ask(&rig.batcher(), 10, json!({"choices": choices}));
+        assert_eq!(
+            (&list["counts"]["yes"], &list["tasks"][0]["attempts"]),
+            (&json!(10), &json!(1))
+        );
+    }
+    assert_eq!(rig.provider.batch_sizes(), [10, 10, 10]);
+}
+
+#[test]
+fn a_lone_task_has_its_schema_enforced_once_the_model_has_strayed() {
+    let rig = enforcing(|request| match enforced_schema(request) {
+        Some(schema) => keyed(schema, &json!("yes")),
+        None => Reply::text("Well, I would say yes."),
+    });
+    let host = rig.batcher();
+    for _ in 0..2 {
+        assert_eq!(ask(&host, 1, json!({"choices": ["yes", "no"]}))["counts"]["yes"], 1);
+    }
+    assert_eq!(rig.provider.count(), 3);
+}
