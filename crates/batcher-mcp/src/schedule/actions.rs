@@ -1,0 +1,89 @@
+//! Calls tools on other MCP servers, each started when it is first needed and then kept.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use llm_batcher_base::config::{Config, McpServer, ToolCall};
+use llm_batcher_base::places::STARTED_BY_BATCHER;
+use llm_batcher_base::text::excerpt;
+use llm_batcher_core::TaskError;
+use llm_batcher_core::internal::schedules::task_error;
+use llm_batcher_mcp_kit::{CallError, Client};
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+use crate::service;
+
+const LONGEST_ERROR: usize = 2_000;
+
+pub struct Action {
+    pub server: McpServer,
+    pub call: ToolCall,
+    /// For the server to start, and again for it to reply.
+    pub timeout: Duration,
+}
+
+/// Locked while its server starts, so that actions which are due together start one.
+type Slot = Arc<tokio::sync::Mutex<Option<Arc<Client>>>>;
+
+#[derive(Default)]
+pub struct Servers(Mutex<HashMap<McpServer, Slot>>);
+
+impl Servers {
+    pub async fn call(&self, action: &Action, config: &Config) -> Result<String, TaskError> {
+        let ToolCall { server, tool, arguments } = &action.call;
+        let slot = Arc::clone(self.slots().entry(action.server.clone()).or_default());
+        let client = connect(&slot, action, config).await.map_err(|cause| {
+            task_error("action_failed", format!("server `{server}` was not called: {cause}"))
+        })?;
+        match client.call(tool, arguments.clone().into(), action.timeout).await {
+            Ok(Value::String(text)) => Ok(text),
+            Ok(result) => Ok(result.to_string()),
+            Err(CallError::Refused(cause)) => {
+                let cause = excerpt(&cause, LONGEST_ERROR);
+                Err(task_error("action_failed", format!("`{tool}` of `{server}` failed: {cause}")))
+            }
+            Err(CallError::Lost(cause)) => {
+                // It may be stuck. It ends once its other calls have, and the next starts another.
+                slot.lock().await.take_if(|current| Arc::ptr_eq(current, &client));
+                let message = format!(
+                    "`{tool}` of `{server}` gave no result ({cause}), and may or may not have taken \
+                     effect. An action is never retried; if it needs longer, raise `timeoutMs`"
+                );
+                Err(task_error("interrupted", message))
+            }
+        }
+    }
+
+    /// Lets the other servers go.
+    pub fn retain(&self, wanted: impl Fn(&McpServer) -> bool) {
+        self.slots().retain(|server, _| wanted(server));
+    }
+
+    pub async fn close(&self) {
+        let slots = std::mem::take(&mut *self.slots());
+        let clients = slots.values().filter_map(|slot| slot.try_lock().ok()?.take());
+        let closing: JoinSet<()> = clients.filter_map(Arc::into_inner).map(Client::close).collect();
+        closing.join_all().await;
+    }
+
+    fn slots(&self) -> MutexGuard<'_, HashMap<McpServer, Slot>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn connect(slot: &Slot, action: &Action, config: &Config) -> Result<Arc<Client>, String> {
+    let mut slot = slot.lock().await;
+    if let Some(client) = &*slot
+        && tokio::time::timeout(Duration::ZERO, client.exited()).await.is_err()
+    {
+        return Ok(Arc::clone(client));
+    }
+    let McpServer { command, args, env, cwd } = &action.server;
+    let mut command = service::child(command, config);
+    let env = env.iter().filter(|(name, _)| *name != STARTED_BY_BATCHER);
+    command.args(args).envs(env).current_dir(cwd);
+    let client = Client::spawn(command, action.timeout).await?;
+    Ok(Arc::clone(slot.insert(Arc::new(client))))
+}

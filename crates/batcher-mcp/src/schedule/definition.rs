@@ -1,0 +1,175 @@
+//! A scheduled task that is ready to fire: its trigger parsed, and its work checked.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use llm_batcher_base::config::{Config, ConfigError, Definition, Scheduled};
+use llm_batcher_base::time::now;
+use llm_batcher_core::internal::schedules::{Firing, Occasion, Work};
+use llm_batcher_core::internal::{Engine, Entry, Form, Submission};
+use llm_batcher_core::{Error, Options};
+
+use super::actions::Action;
+use super::cron::{self, Cron};
+use super::target::{Target, real_path};
+use crate::job;
+
+const USUAL_TIMEOUT_MS: u32 = 60_000;
+
+pub enum Trigger {
+    Cron(Box<Cron>),
+    Watch(Target),
+}
+
+pub struct Schedule {
+    /// Names it in the store. Configurations that share a data directory may use the same IDs.
+    pub key: String,
+    pub definition: Definition,
+    pub trigger: Trigger,
+    pub action: Option<Action>,
+    pub output_file: Option<PathBuf>,
+}
+
+/// Every schedule of `config`, or the first mistake.
+pub fn load(engine: &Engine, config: &Config) -> Result<Vec<Arc<Schedule>>, ConfigError> {
+    let written = config.schedules()?;
+    let schedules = written.iter().map(|task| Schedule::new(engine, task).map(Arc::new));
+    let schedules = schedules.collect::<Result<Vec<_>, _>>()?;
+    let own = own_paths(engine, &schedules);
+    for (schedule, task) in schedules.iter().zip(&written) {
+        if schedule.target().is_some_and(|it| own.iter().any(|own| it.base.starts_with(own))) {
+            let problem = "is an `outputFile` or in the data directory, where changes are ignored \
+                so that nothing loops; watch something else";
+            return Err(task.mistake("path", problem));
+        }
+    }
+    Ok(schedules)
+}
+
+/// What the batcher itself writes.
+pub fn own_paths(engine: &Engine, schedules: &[Arc<Schedule>]) -> Vec<PathBuf> {
+    let outputs = schedules.iter().filter_map(|schedule| schedule.output_file.clone());
+    outputs.chain(schedules.first().map(|_| real_path(&engine.setup.data_dir))).collect()
+}
+
+impl Schedule {
+    fn new(engine: &Engine, task: &Scheduled) -> Result<Self, ConfigError> {
+        let definition = task.definition.clone();
+        let timeout = definition.timeout_ms.map_or(USUAL_TIMEOUT_MS, u32::from);
+        let action = task.server.clone().zip(definition.args.clone()).map(|(server, call)| {
+            Action { server, call, timeout: Duration::from_millis(timeout.into()) }
+        });
+        let schedule = Self {
+            key: format!("{}#{}", real_path(&task.file).display(), definition.id),
+            trigger: trigger(task)?,
+            output_file: definition.output_file.as_deref().map(real_path),
+            action,
+            definition,
+        };
+        if schedule.output_file.as_ref().is_some_and(|file| file.is_dir()) {
+            return Err(task.mistake("outputFile", "is a folder; name a file, such as log.jsonl"));
+        }
+        schedule.check_prompt(engine).map_err(|(key, problem)| task.mistake(key, problem))?;
+        Ok(schedule)
+    }
+
+    /// That no provider can be used yet is no mistake of the definition's.
+    fn check_prompt(&self, engine: &Engine) -> Result<(), (&'static str, String)> {
+        let Definition { template, provider, .. } = &self.definition;
+        if let Some(source) = template {
+            let compiled = engine.template(&self.company(), source, &job::vars(None));
+            compiled.map_err(|problem| ("template", problem))?;
+        }
+        match self.work(engine, None) {
+            Err(Error::Argument { name: "provider", .. }) if provider.is_none() => Ok(()),
+            Err(Error::Argument { name: "group", problem }) => Err(("batchingGroup", problem)),
+            Err(Error::Argument { name, problem }) => Err((name, problem)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.definition.enabled != Some(false)
+    }
+
+    pub fn catches_up(&self) -> bool {
+        self.definition.catch_up.unwrap_or(self.action.is_none())
+    }
+
+    pub fn company(&self) -> String {
+        job::company(self.definition.company.as_deref())
+    }
+
+    pub fn cron(&self) -> Option<&Cron> {
+        if let Trigger::Cron(cron) = &self.trigger { Some(cron) } else { None }
+    }
+
+    pub fn target(&self) -> Option<&Target> {
+        if let Trigger::Watch(target) = &self.trigger { Some(target) } else { None }
+    }
+
+    /// When this changes, the schedule starts anew. It is empty while no clock applies.
+    pub fn timing(&self) -> String {
+        let Definition { schedule, timezone, .. } = &self.definition;
+        let parts = schedule.iter().chain(timezone).filter(|_| self.is_enabled());
+        parts.map(String::as_str).collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn firing(&self, engine: &Engine, occasion: Occasion) -> Firing {
+        let path = match &occasion {
+            Occasion::Saved(save) => Some(save.path.clone()),
+            _ => self.target().map(|target| target.base.display().to_string()),
+        };
+        let work = self.work(engine, path.as_deref());
+        // Work that cannot tell one file from another is the same work for all of them.
+        let sees_path = self.definition.template.as_ref().is_some_and(|it| it.contains("path"));
+        Firing {
+            schedule: self.key.clone(),
+            label: self.definition.id.clone(),
+            company: self.company(),
+            output_file: self.output_file.as_ref().map(|file| file.display().to_string()),
+            occasion,
+            subject: path.filter(|_| sees_path),
+            work: work.unwrap_or_else(|error| Work::Impossible(error.to_string())),
+        }
+    }
+
+    pub fn work(&self, engine: &Engine, path: Option<&str>) -> Result<Work, Error> {
+        let definition = self.definition.clone();
+        let (form, input) = match (definition.prompt, definition.template) {
+            (Some(prompt), _) => (Form::Prompts, prompt),
+            (_, Some(source)) => {
+                let mut vars = definition.vars.unwrap_or_default();
+                vars.extend(path.map(|path| ("path".into(), path.into())));
+                (Form::Template { source, vars: vars.into() }, String::new())
+            }
+            _ => return Ok(Work::Action),
+        };
+        let mut options = Options::default();
+        options.label = Some(definition.id);
+        options.company = definition.company;
+        options.group = definition.batching_group;
+        options.system = definition.system;
+        options.priority = definition.priority;
+        options.provider = definition.provider;
+        options.choices = definition.choices;
+        options.max_tokens = definition.max_tokens.map(u32::from);
+        engine.prepare(Submission::new(options, form, "prompt", vec![Entry { input, label: None }]))
+    }
+}
+
+fn trigger(task: &Scheduled) -> Result<Trigger, ConfigError> {
+    let Definition { path, poll, schedule, timezone, .. } = &task.definition;
+    if let Some(path) = path {
+        let target = Target::new(path, *poll == Some(true));
+        return target.map(Trigger::Watch).map_err(|problem| task.mistake("path", problem));
+    }
+    let zone = cron::zone(timezone.as_deref()).map_err(|it| task.mistake("timezone", it))?;
+    let cron = Cron::parse(schedule.as_deref().unwrap_or_default(), zone)
+        .map_err(|problem| task.mistake("schedule", problem))?;
+    match cron.next(now()) {
+        Some(_) => Ok(Trigger::Cron(Box::new(cron))),
+        None => Err(task.mistake("schedule", "names a day that never comes; correct the date")),
+    }
+}

@@ -1,0 +1,33 @@
+//! `run_scheduled_task`.
+
+use llm_batcher_core::internal::Query;
+use llm_batcher_mcp_kit::Call;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::wait::{USUAL_WAIT_MS, until_done};
+use super::{Reply, results};
+use crate::service::Service;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Run {
+    /// As get_status lists it
+    id: String,
+    /// How long to wait for the outcome. Default 45000, or 0 for a prompt in a group
+    wait_ms: Option<u64>,
+}
+
+pub async fn run(service: &Service, args: Run, call: &Call) -> Reply {
+    let (engine, run) = (&service.engine, service.run_schedule(&args.id).await?);
+    let query = Query::job(&run.job);
+    let usual_wait = if run.grouped { 0 } else { USUAL_WAIT_MS };
+    until_done(engine, &query, args.wait_ms.unwrap_or(usual_wait), call).await?;
+    let mut task = results::single(engine, query).await?;
+    service.file_outcomes().await;
+    if run.skipped {
+        task["warnings"] =
+            json!(["nothing new was started: this earlier run was still unfinished"]);
+    }
+    Ok(task)
+}
