@@ -51,13 +51,6 @@ impl Credits {
     }
 }
 
-impl super::Said {
-    /// Whether the provider has put any number to this meter.
-    fn is_bounded(self, now: Millis) -> bool {
-        self.current(now).bucket.balance < super::BOUNDLESS / 2.0
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
