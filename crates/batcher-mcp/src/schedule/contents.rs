@@ -1,6 +1,6 @@
 //! Remembers what watched files hold, to tell a save from a touch, a read or half a save.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
@@ -41,7 +41,7 @@ struct Known {
 }
 
 pub struct Contents {
-    known: HashMap<PathBuf, Known>,
+    known: BTreeMap<PathBuf, Known>,
     /// When a file was last found to be gone, or else when watching began.
     absent_at: Millis,
     budget: u64,
@@ -49,7 +49,7 @@ pub struct Contents {
 
 impl Contents {
     pub fn new(now: Millis) -> Self {
-        Self { known: HashMap::new(), absent_at: now, budget: LEARNING_BUDGET }
+        Self { known: BTreeMap::new(), absent_at: now, budget: LEARNING_BUDGET }
     }
 
     /// Takes a file as it is, without calling that a save.
@@ -60,8 +60,9 @@ impl Contents {
         self.known.insert(file, Known { stamp, content, seen_at: now });
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.known.keys()
+    pub fn files_under(&self, path: &Path) -> impl Iterator<Item = &PathBuf> {
+        let onward = self.known.range(path.to_owned()..).map(|(file, _)| file);
+        onward.take_while(move |file| file.starts_with(path))
     }
 
     pub fn retain(&mut self, wanted: impl Fn(&Path) -> bool) {

@@ -155,7 +155,8 @@ impl Schedule {
         options.provider = definition.provider;
         options.choices = definition.choices;
         options.max_tokens = definition.max_tokens.map(u32::from);
-        engine.prepare(Submission::new(options, form, "prompt", vec![Entry { input, label: None }]))
+        let entries = vec![Entry { input, label: None }];
+        Submission::new(options, form, "prompt", entries).into_work(&engine.setup)
     }
 }
 

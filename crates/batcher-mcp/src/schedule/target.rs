@@ -60,11 +60,13 @@ impl Target {
         }
     }
 
-    /// The files that it means now. Links are not followed.
-    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let mut walk = WalkBuilder::new(&self.base);
-        walk.standard_filters(false).hidden(true).max_depth(self.depth());
-        let entries = walk.build().flatten();
+    /// The files that it means now, at or below `path`. Links are not followed.
+    pub fn files_under(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
+        let walk = path.strip_prefix(&self.base).ok().map(|inside| {
+            let depth = self.depth().map(|depth| depth.saturating_sub(inside.iter().count()));
+            WalkBuilder::new(path).standard_filters(false).hidden(true).max_depth(depth).build()
+        });
+        let entries = walk.into_iter().flatten().flatten();
         let files = entries.filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
         files.map(ignore::DirEntry::into_path).filter(|file| self.matches(file))
     }

@@ -1,13 +1,14 @@
 //! The thread that turns file events into saves. An event only says where to look: whether there
 //! was a save is decided by what the file then holds.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use llm_batcher_base::time::{Millis, now};
 use llm_batcher_core::internal::schedules::Save;
+use notify::event::{EventKind, ModifyKind};
 use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -118,7 +119,7 @@ impl Watch {
         let before = std::mem::replace(&mut self.orders, orders);
         self.contents.retain(|file| self.orders.wants(file));
         self.subscribe();
-        let files = self.orders.targets.iter().flat_map(Target::files);
+        let files = self.orders.targets.iter().flat_map(|target| target.files_under(&target.base));
         for file in files.filter(|file| self.orders.wants(file) && !before.wants(file)) {
             let Some(stamp) = Stamp::of(&file) else { continue };
             if (self.orders.since + 1..=now()).contains(&stamp.modified_at()) {
@@ -150,19 +151,16 @@ impl Watch {
             // Events were lost. The patrol subscribes afresh, and compares every file.
             return self.subscriptions.clear();
         };
-        let moves = event.kind.is_create()
-            || event.kind.is_remove()
-            || matches!(event.kind, notify::EventKind::Modify(notify::event::ModifyKind::Name(_)));
+        let moves = matches!(
+            event.kind,
+            EventKind::Create(_) | EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_))
+        );
         for path in event.paths {
-            // A folder that comes or goes takes files along, and they have no events of their own.
-            if moves && !self.orders.excludes(&path) {
-                let is_new_folder = path.is_dir() && self.orders.may_hold(&path);
-                self.subscriptions.retain(|(folder, _), subscription| {
-                    let is_stale = *folder == path || is_new_folder && path.starts_with(folder);
-                    !is_stale || subscription.is_none()
-                });
+            if moves {
+                // A subscription is to the folder that was there, not to its name.
+                self.subscriptions.retain(|(folder, _), _| *folder != path);
             }
-            if self.orders.wants(&path) {
+            if self.orders.wants(&path) || moves && self.orders.may_hold(&path) {
                 self.debounce.touch(path, Instant::now());
             }
         }
@@ -170,31 +168,43 @@ impl Watch {
 
     fn patrol(&mut self) {
         let fresh = self.subscribe();
-        for target in &self.orders.targets {
+        let is_heard = |target: &Target| {
             let folder = folder_of(target);
-            let is_heard = matches!(self.subscriptions.get(&folder), Some(Some(_)));
-            // One file is cheap enough to look at anyway.
-            if is_heard && !target.polled && !fresh.contains(&folder) && target.base.is_dir() {
-                continue;
-            }
-            let known = self.contents.files().filter(|file| target.matches(file)).cloned();
-            for file in target.files().chain(known) {
-                if self.orders.wants(&file) && !self.contents.seems_unchanged(&file) {
-                    self.debounce.touch(file, Instant::now());
-                }
+            matches!(self.subscriptions.get(&folder), Some(Some(_))) && !fresh.contains(&folder)
+        };
+        // One file is cheap enough to look at anyway.
+        let unheard = (self.orders.targets.iter())
+            .filter(|target| target.polled || !target.base.is_dir() || !is_heard(target));
+        for base in unheard.map(|target| target.base.clone()).collect::<BTreeSet<_>>() {
+            self.compare(&base);
+        }
+    }
+
+    /// Finds what has changed at or below `path`, without the help of events.
+    fn compare(&mut self, path: &Path) {
+        let present = self.orders.targets.iter().flat_map(|target| target.files_under(path));
+        for file in present.chain(self.contents.files_under(path).cloned()) {
+            if self.orders.wants(&file) && !self.contents.seems_unchanged(&file) {
+                self.debounce.touch(file, Instant::now());
             }
         }
     }
 
     fn examine_rested(&mut self) -> Vec<Save> {
         let mut saves = Vec::new();
-        for file in self.debounce.take_rested(Instant::now()) {
-            let age = Stamp::of(&file).map(|stamp| now() - stamp.modified_at());
+        for path in self.debounce.take_rested(Instant::now()) {
+            let age = Stamp::of(&path).map(|stamp| now() - stamp.modified_at());
             // It is being written again, and the event is yet to come, if there is one at all.
             if age.is_some_and(|age| (0..QUIET.as_millis() as Millis).contains(&age)) {
-                self.debounce.touch(file, Instant::now());
-            } else if self.orders.wants(&file) {
-                saves.extend(self.contents.examine(&file, now()));
+                self.debounce.touch(path, Instant::now());
+                continue;
+            }
+            if self.orders.wants(&path) {
+                saves.extend(self.contents.examine(&path, now()));
+            }
+            // A folder that comes or goes takes files along, and they have no events of their own.
+            if age.is_none() && !path.is_symlink() {
+                self.compare(&path);
             }
         }
         saves
@@ -207,7 +217,7 @@ impl Orders {
     }
 
     fn may_hold(&self, folder: &Path) -> bool {
-        self.targets.iter().any(|target| target.may_hold(folder))
+        !self.excludes(folder) && self.targets.iter().any(|target| target.may_hold(folder))
     }
 
     fn excludes(&self, path: &Path) -> bool {

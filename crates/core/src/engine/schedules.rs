@@ -3,8 +3,16 @@
 use llm_batcher_base::time::Millis;
 
 use super::{Engine, Submission};
+use crate::setup::Setup;
 use crate::store::schedules::{Claim, Finished, Firing, Record, Work};
 use crate::task::{Error, TaskError};
+
+impl Submission {
+    /// Checks it, and makes it a firing's work.
+    pub fn into_work(self, setup: &Setup) -> Result<Work, Error> {
+        Ok(Work::Prompt(Box::new(self.check(setup, false)?)))
+    }
+}
 
 impl Engine {
     /// Makes schedules known, each by its key and timing. Returns for each the time up to which
@@ -13,11 +21,6 @@ impl Engine {
         self.store
             .write(move |tx| schedules.iter().map(|(key, timing)| tx.enrol(key, timing)).collect())
             .await
-    }
-
-    /// Checks `submission`, and makes it a firing's work.
-    pub fn prepare(&self, submission: Submission) -> Result<Work, Error> {
-        Ok(Work::Prompt(Box::new(submission.check(&self.setup, false)?)))
     }
 
     /// One transaction for all, so that prompts which are due together enter their group together.

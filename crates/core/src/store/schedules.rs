@@ -1,6 +1,9 @@
 //! Firings of scheduled tasks. Every process sees the same occasion, and the first to claim it
 //! queues the task in the same transaction, so that it is neither doubled nor lost.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use llm_batcher_base::config::Mode;
