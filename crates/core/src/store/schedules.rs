@@ -99,6 +99,9 @@ pub struct Record {
     pub skipped: u32,
 }
 
+/// A firing's job, task and spec; whether it is parked, and its submitter alive; its start and end.
+type Earlier = (String, TaskId, String, bool, bool, Millis, Option<Millis>);
+
 impl Tx<'_> {
     /// Returns the time up to which the schedule's firings have been seen to. One that is new, or
     /// whose `timing` is, has missed nothing.
@@ -172,7 +175,7 @@ impl Tx<'_> {
 
     /// The earlier firing that this one is skipped for.
     fn obstacle(&self, firing: &Firing) -> Result<Option<String>> {
-        let earlier: Option<(String, TaskId, String, bool, bool, Millis, Option<Millis>)> = self.first(
+        let earlier: Option<Earlier> = self.first(
             "SELECT job, first_task, spec, parked, processes.state IS 'live', fired_at, finished_at
              FROM firings JOIN jobs ON jobs.key = job LEFT JOIN processes ON processes.id = submitter
              WHERE schedule = ? AND subject IS ? ORDER BY firings.id DESC LIMIT 1",
