@@ -47,6 +47,12 @@ impl Call {
         self.interrupted.cancelled().await;
     }
 
+    /// This call, and a further way to interrupt it.
+    pub(crate) fn interruptible(self) -> (Self, CancellationToken) {
+        let interrupted = self.interrupted.child_token();
+        (Self { interrupted: interrupted.clone(), ..self }, interrupted)
+    }
+
     pub fn wants_progress(&self) -> bool {
         self.progress.is_some()
     }

@@ -6,6 +6,7 @@
 
 mod body;
 mod connections;
+mod mcp;
 mod names;
 mod socket;
 mod tokens;
@@ -26,6 +27,7 @@ use tokio::net::{TcpListener, lookup_host};
 
 use self::body::Intake;
 use self::connections::Connection;
+pub use self::mcp::mcp;
 use self::names::Names;
 pub use self::tokens::Caller;
 use self::tokens::Tokens;
@@ -128,9 +130,12 @@ async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next:
 
 async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
-    let Some(caller) = guard.tokens.take_caller(&mut head.headers) else {
-        guard.intake.discard(body);
-        return tokens::unauthorized();
+    let (caller, seat) = match guard.tokens.admit(&mut head.headers) {
+        Ok(admitted) => admitted,
+        Err(denial) => {
+            guard.intake.discard(body);
+            return denial.into_response();
+        }
     };
     head.extensions.insert(caller);
     let body = match guard.intake.read(body).await {
@@ -139,7 +144,7 @@ async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     };
     let busy = head.extensions.get::<Connection>().map(Connection::busy);
     let reply = next.run(Request::from_parts(head, body.into())).await;
-    reply.map(|body| body::holding(body, busy))
+    reply.map(|body| body::holding(body, (busy, seat)))
 }
 
 async fn admit_without_body(

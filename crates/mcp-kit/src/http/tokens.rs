@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use llm_batcher_base::config::{Config, ConfigError};
 use llm_batcher_base::places;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Who is asking.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -23,60 +24,105 @@ impl Caller {
     }
 }
 
-/// Digests rather than tokens: they are all of one length, and nothing here can leak a token.
-pub struct Tokens(Vec<([u8; 32], Arc<str>)>);
+pub struct Tokens(Vec<Holder>);
+
+struct Holder {
+    /// Digests are all of one length, and cannot leak a token.
+    digest: [u8; 32],
+    company: Arc<str>,
+    /// One for each request that the company may have open.
+    seats: Arc<Semaphore>,
+}
+
+pub enum Denial {
+    Unknown,
+    Crowded,
+}
 
 impl Tokens {
     pub fn from_environment(config: &Config) -> Result<Self, ConfigError> {
         let file = config.file.as_deref().unwrap_or(Path::new("the configuration"));
-        let mut known: Vec<([u8; 32], Arc<str>)> = Vec::new();
-        for (company, settings) in &config.companies {
-            let Some(variable) = &settings.token_env else { continue };
+        let variables: Vec<_> = (config.companies.iter())
+            .filter_map(|(company, settings)| Some((company, settings.token_env.as_ref()?)))
+            .collect();
+        // No company can take every connection from the others.
+        let seats = config.limits.max_connections.get().div_ceil(variables.len().clamp(1, 2));
+        let mut holders: Vec<Holder> = Vec::new();
+        for (company, variable) in variables {
             let mistake =
                 |problem| ConfigError::at(file, &format!("companies.{company}.tokenEnv"), problem);
             let token = places::variable(variable).ok_or_else(|| {
                 mistake(format!("{variable} is not set; set it to a long random token"))
             })?;
-            let token = token.trim();
-            if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            if !token.trim().bytes().all(|byte| byte.is_ascii_graphic()) {
                 let remedy = "use only ASCII letters, digits and punctuation";
                 return Err(mistake(format!("no header can carry {variable}'s token; {remedy}")));
             }
-            let digest = digest(token.as_bytes());
-            if let Some((_, other)) = known.iter().find(|(taken, _)| *taken == digest) {
+            let digest = digest(&token);
+            if let Some(Holder { company, .. }) =
+                holders.iter().find(|other| other.digest == digest)
+            {
                 let remedy = "give each company its own";
-                return Err(mistake(format!("company `{other}` has the same token; {remedy}")));
+                return Err(mistake(format!("company `{company}` has the same token; {remedy}")));
             }
-            known.push((digest, company.as_str().into()));
+            let seats = Arc::new(Semaphore::new(seats.min(Semaphore::MAX_PERMITS)));
+            holders.push(Holder { digest, company: company.as_str().into(), seats });
         }
-        Ok(Self(known))
+        Ok(Self(holders))
     }
 
     pub fn required(&self) -> bool {
         !self.0.is_empty()
     }
 
-    /// Removes the token from `headers`, so that no route can log or keep it.
-    pub fn take_caller(&self, headers: &mut HeaderMap) -> Option<Caller> {
+    /// The caller, and the seat that its request holds. The token is removed from `headers`, so
+    /// that no route can log or keep it.
+    pub fn admit(
+        &self,
+        headers: &mut HeaderMap,
+    ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Denial> {
         let header = headers.remove(AUTHORIZATION);
         if !self.required() {
-            return Some(Caller(None));
+            return Ok((Caller(None), None));
         }
-        let (scheme, token) = header.as_ref()?.to_str().ok()?.split_once(' ')?;
-        let offered = digest(token.trim().as_bytes());
-        let (_, company) = self.0.iter().find(|(known, _)| known.ct_eq(&offered).into())?;
-        scheme.eq_ignore_ascii_case("bearer").then(|| Caller(Some(Arc::clone(company))))
+        let holder = header.and_then(|header| self.holder(&header)).ok_or(Denial::Unknown)?;
+        let seat = Arc::clone(&holder.seats).try_acquire_owned().map_err(|_| Denial::Crowded)?;
+        Ok((Caller(Some(Arc::clone(&holder.company))), Some(seat)))
+    }
+
+    fn holder(&self, header: &HeaderValue) -> Option<&Holder> {
+        let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
+        let offered = scheme.eq_ignore_ascii_case("bearer").then(|| digest(token))?;
+        self.0.iter().find(|holder| holder.digest.ct_eq(&offered).into())
     }
 }
 
-fn digest(token: &[u8]) -> [u8; 32] {
-    Sha256::digest(token).into()
+fn digest(token: &str) -> [u8; 32] {
+    Sha256::digest(token.trim()).into()
 }
 
-pub fn unauthorized() -> Response {
-    let message = "the token is missing or unknown; send your company's token in the header \
-                   `Authorization: Bearer TOKEN`";
-    let mut reply = super::refusal(StatusCode::UNAUTHORIZED, "unauthorized", message);
-    reply.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    reply
+impl IntoResponse for Denial {
+    fn into_response(self) -> Response {
+        let (header, reply) = match self {
+            Self::Unknown => (
+                (WWW_AUTHENTICATE, "Bearer"),
+                super::refusal(
+                    StatusCode::UNAUTHORIZED,
+                    "unauthorized",
+                    "the token is missing or unknown; send your company's token in the header \
+                     `Authorization: Bearer TOKEN`",
+                ),
+            ),
+            Self::Crowded => (
+                (RETRY_AFTER, "1"),
+                super::refusal(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    "rate_limited",
+                    "your company has too many requests open; wait for one to end, or raise \
+                     limits.maxConnections in the configuration",
+                ),
+            ),
+        };
+        ([header], reply).into_response()
+    }
 }

@@ -63,7 +63,7 @@ fn explain(line: &[u8], error: &serde_json::Error) -> String {
     } else if cause.contains("surrogate") || cause.contains("hex escape") {
         "a string holds half of a character, so cut text between characters"
     } else {
-        "send one JSON object on each line"
+        "send one JSON object at a time (over stdio, one on each line)"
     };
     format!("the message is not valid JSON ({cause}); {remedy}")
 }
@@ -74,7 +74,7 @@ fn judge_batch(batch: &[Value]) -> Verdict {
     if ids.is_empty() {
         ids.push(Value::Null);
     }
-    let message = "JSON-RPC batches are not served; send each request on a line of its own".into();
+    let message = "JSON-RPC batches are not served; send each request by itself".into();
     Verdict::Reject(Rejection { ids, code: ErrorCode::INVALID_REQUEST, message })
 }
 

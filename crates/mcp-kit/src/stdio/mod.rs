@@ -22,8 +22,9 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::lines::Line;
 use self::lines::Lines;
-use self::message::Verdict;
+pub(crate) use self::message::{Verdict, judge};
 use self::output::Output;
 use crate::{Server, Tools, process};
 
@@ -100,7 +101,7 @@ fn read(
     errors: &Output,
 ) {
     for line in lines {
-        let open = match message::judge(line) {
+        let open = match judge(line) {
             Verdict::Pass(message) => messages.blocking_send(*message).is_ok(),
             Verdict::Ignore => true,
             // Waiting keeps a flood of bad lines from piling up its replies in memory.

@@ -82,7 +82,7 @@ async fn a_bad_line_gets_an_error_with_its_id_and_a_remedy() {
         (call("work", "5"), "`arguments` must be an object"),
         (call("missing", "{}"), "`missing`"),
         (call("panic", "{}"), "bug"),
-        ([b"[", &call("work", "{}")[..], b"]"].concat(), "line of its own"),
+        ([b"[", &call("work", "{}")[..], b"]"].concat(), "by itself"),
         (br#"{"jsonrpc":"2.0","id":7,"method":"tools/call"}"#.into(), "`name`"),
         (br#"{"id":7,"method":"ping"}"#.into(), "jsonrpc"),
     ] {

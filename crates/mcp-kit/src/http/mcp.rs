@@ -1,0 +1,150 @@
+//! MCP over Streamable HTTP.
+//!
+//! Each caller has an rmcp service of its own, so a session's ID means nothing to another.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, Bytes};
+use axum::http::header::ALLOW;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, Request, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, any};
+use axum::{Extension, Json};
+use rmcp::transport::streamable_http_server::session::SessionManager;
+use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::Caller;
+use crate::stdio::{Line, Verdict, judge};
+use crate::{Arguments, Call, Refusal, Server, Tool, Tools};
+
+/// Hosts sit idle overnight, and not all of them start a new session when told that theirs is gone.
+const SESSION_IDLE: Duration = Duration::from_secs(7 * 24 * 3600);
+/// For each caller. Few hosts end their sessions, so the one that was used longest ago makes room.
+const MOST_SESSIONS: usize = 500;
+
+/// The guarded route that serves each caller `tools_for` it. Once `interrupt` is cancelled, calls
+/// reply with what they have.
+pub fn mcp<T: Tools>(
+    tools_for: impl Fn(&Caller) -> Arc<T> + Clone + Send + Sync + 'static,
+    interrupt: CancellationToken,
+) -> MethodRouter {
+    let endpoints: Arc<Mutex<HashMap<Caller, Arc<Endpoint<T>>>>> = Arc::default();
+    any(move |Extension(caller): Extension<Caller>, head: Parts, body: Bytes| {
+        let mut endpoints = endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        let endpoint = endpoints.entry(caller).or_insert_with_key(|caller| {
+            Arc::new(Endpoint::new(Interruptible { tools: tools_for(caller), interrupt }))
+        });
+        Arc::clone(endpoint).handle(head, body)
+    })
+}
+
+struct Endpoint<T> {
+    service: StreamableHttpService<Server<Interruptible<T>>, LocalSessionManager>,
+    sessions: Arc<LocalSessionManager>,
+    last_used: Mutex<HashMap<Arc<str>, Instant>>,
+}
+
+impl<T: Tools> Endpoint<T> {
+    fn new(tools: Interruptible<T>) -> Self {
+        let mut sessions = LocalSessionManager::default();
+        sessions.session_config.keep_alive = Some(SESSION_IDLE);
+        // The event that carries this hint has no data, which older clients fail to parse.
+        sessions.session_config.sse_retry = None;
+        let config = StreamableHttpServerConfig::default()
+            .with_sse_retry(None)
+            // The guard has seen to these.
+            .disable_allowed_hosts()
+            .with_max_request_body_bytes(usize::MAX);
+        let (server, sessions) = (Server(Arc::new(tools)), Arc::new(sessions));
+        let service =
+            StreamableHttpService::new(move || Ok(server.clone()), Arc::clone(&sessions), config);
+        Self { service, sessions, last_used: Mutex::default() }
+    }
+
+    async fn handle(self: Arc<Self>, head: Parts, body: Bytes) -> Response {
+        let body = match head.method {
+            // We only ever answer, so a stream for other messages would just use up a connection.
+            Method::GET if !head.headers.contains_key("last-event-id") => {
+                let remedy = "this is an MCP endpoint; give its URL to an MCP client";
+                let reply = super::refusal(StatusCode::METHOD_NOT_ALLOWED, "use_post", remedy);
+                return ([(ALLOW, "POST, DELETE")], reply).into_response();
+            }
+            Method::POST if body.trim_ascii().is_empty() => {
+                let remedy = "the body is empty; send one JSON-RPC message";
+                return super::refusal(StatusCode::BAD_REQUEST, "invalid_request", remedy);
+            }
+            // The same leniency and the same errors as over stdio.
+            Method::POST => match judge(Line::Whole(body.into())) {
+                Verdict::Pass(message) => serde_json::to_vec(&message).unwrap_or_default(),
+                Verdict::Ignore => return StatusCode::ACCEPTED.into_response(),
+                Verdict::Reject(rejection) => return rejected(rejection.replies().collect()),
+            },
+            _ => Vec::new(),
+        };
+        if let Some(session) = session_in(&head.headers) {
+            self.last_used().entry(session).and_modify(|used| *used = Instant::now());
+        }
+        let reply = self.service.handle(Request::from_parts(head, Body::from(body))).await;
+        if let Some(stale) = session_in(reply.headers()).and_then(|new| self.make_room_for(new)) {
+            let _ = self.sessions.close_session(&stale).await;
+        }
+        reply.into_response()
+    }
+
+    /// Returns the session that must end.
+    fn make_room_for(&self, session: Arc<str>) -> Option<Arc<str>> {
+        let mut last_used = self.last_used();
+        last_used.insert(session, Instant::now());
+        if last_used.len() <= MOST_SESSIONS {
+            return None;
+        }
+        let stalest = Arc::clone(last_used.iter().min_by_key(|(_, used)| **used)?.0);
+        last_used.remove(&stalest);
+        Some(stalest)
+    }
+
+    fn last_used(&self) -> std::sync::MutexGuard<'_, HashMap<Arc<str>, Instant>> {
+        self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn session_in(headers: &HeaderMap) -> Option<Arc<str>> {
+    Some(headers.get("mcp-session-id")?.to_str().ok()?.into())
+}
+
+fn rejected(mut replies: Vec<Value>) -> Response {
+    let body = if replies.len() == 1 { replies.remove(0) } else { replies.into() };
+    (StatusCode::BAD_REQUEST, Json(body)).into_response()
+}
+
+/// rmcp's own way to stop would also cut off the replies.
+struct Interruptible<T> {
+    tools: Arc<T>,
+    interrupt: CancellationToken,
+}
+
+impl<T: Tools> Tools for Interruptible<T> {
+    const NAME: &str = T::NAME;
+    const VERSION: &str = T::VERSION;
+    const INSTRUCTIONS: &str = T::INSTRUCTIONS;
+
+    fn list(&self) -> Vec<Tool> {
+        self.tools.list()
+    }
+
+    async fn call(&self, name: &str, arguments: Arguments, call: Call) -> Result<Value, Refusal> {
+        let (call, interrupt) = call.interruptible();
+        let mut work = std::pin::pin!(self.tools.call(name, arguments, call));
+        if let Some(result) = self.interrupt.run_until_cancelled(work.as_mut()).await {
+            return result;
+        }
+        interrupt.cancel();
+        work.await
+    }
+}
