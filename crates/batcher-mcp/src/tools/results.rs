@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
-use crate::job;
 use crate::options::named;
 use crate::output::Output;
 
@@ -160,7 +159,7 @@ pub async fn single(engine: &Engine, query: Query) -> Reply {
 }
 
 pub async fn flush(engine: &Engine, args: Flush, call: &Call) -> Reply {
-    let company = job::company(named(&args.company).as_deref());
+    let company = engine.company(named(&args.company))?;
     let recent =
         args.since_ms.map_or(RECENT_MS.into(), |since| since.try_into().unwrap_or(i64::MAX));
     let (flushed, query) = engine.flush(company, args.group, named(&args.agent), recent).await?;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Endpoint;
 use crate::policy::retry::Setback;
-use crate::task::Code;
+use crate::task::{Code, TaskError};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
@@ -36,6 +36,8 @@ pub struct Failure {
     /// The provider's words, which may quote any task of the request.
     pub quote: String,
     pub delay: Option<Millis>,
+    /// Another batcher has made its own attempts at this one prompt, and `quote` is its verdict.
+    pub settled: bool,
 }
 
 const BILLING: [&str; 7] = [
@@ -65,7 +67,7 @@ const CONTENT: [&str; 4] = ["content_filter", "content_policy", "invalid_prompt"
 
 impl Failure {
     pub fn new(class: Class, summary: impl Into<String>) -> Self {
-        Self { class, summary: summary.into(), quote: String::new(), delay: None }
+        Self { class, summary: summary.into(), quote: String::new(), delay: None, settled: false }
     }
 
     /// From an `error` value, which came with an HTTP `status` or else inside a stream.
@@ -79,7 +81,7 @@ impl Failure {
         let class = classify(status.map(u64::from).or(code), error, &quote.to_lowercase());
         let summary =
             status.map_or("an error in its reply".into(), |status| format!("HTTP {status}"));
-        Self { class, summary, quote, delay: None }
+        Self { class, summary, quote, delay: None, settled: false }
     }
 
     pub fn transport(error: reqwest::Error) -> Self {
@@ -91,6 +93,9 @@ impl Failure {
 
     /// What this means for a task of the request.
     pub fn setback(&self, endpoint: &Endpoint, alone: bool) -> Setback {
+        if self.settled {
+            return Setback::Final(self.verdict(endpoint));
+        }
         let cause = self.describe(endpoint, alone);
         match self.class {
             Class::Unreachable => Setback::Unreachable(cause),
@@ -108,6 +113,18 @@ impl Failure {
             Class::Content => Setback::Rejected(Code::Refused.because(cause)),
             Class::BadRequest => Setback::Rejected(Code::ProviderError.because(cause)),
         }
+    }
+
+    fn verdict(&self, endpoint: &Endpoint) -> TaskError {
+        let code = match self.class {
+            Class::DailyQuota | Class::Billing => Code::QuotaExhausted,
+            Class::Throttled => Code::RateLimited,
+            Class::Oversized => Code::TooLarge,
+            Class::Content => Code::Refused,
+            _ => Code::ProviderError,
+        };
+        let quote = endpoint.redact(&self.quote);
+        code.because(format!("provider `{}` reports: {}", endpoint.name, excerpt(&quote, 800)))
     }
 
     /// The cause and the remedy. The provider is quoted only to a task that was `alone`.

@@ -52,7 +52,10 @@ impl Decoder for Stream {
                 }
                 (at, End::Stopped)
             }
-            ("error", Some(at)) => (at, End::Failed(Failure::reported(None, &event["error"]))),
+            ("error", Some(at)) => {
+                let settled = event["error"]["retryable"] == false;
+                (at, End::Failed(Failure { settled, ..Failure::reported(None, &event["error"]) }))
+            }
             ("error", None) if event["request_id"].is_null() => {
                 return Err(Failure::reported(None, &event["error"]));
             }
