@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::snapshot::Snapshot;
 use crate::time::Millis;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -22,6 +23,9 @@ pub struct Event {
 pub enum Fact {
     Request(Request),
     Tasks(Tasks),
+    ToolCalls(ToolCalls),
+    /// Of all companies. It replaces the one before, so its event needs no ID and no company.
+    Snapshot(Snapshot),
 }
 
 /// One request to a provider has ended.
@@ -75,4 +79,23 @@ pub struct Tasks {
     /// Tasks that were asked again alone, and those of them whose batched answer stood.
     pub audited: u32,
     pub stood: u32,
+}
+
+/// Calls of the batcher's own tools have ended.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ToolCalls {
+    pub session: String,
+    pub calls: Vec<ToolCall>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ToolCall {
+    pub tool: String,
+    pub summary: String,
+    /// It was refused, or its result tells of a failed task.
+    pub failed: bool,
+    pub at: Millis,
+    pub duration_ms: Millis,
 }

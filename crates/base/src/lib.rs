@@ -7,5 +7,6 @@ pub mod config;
 pub mod database;
 pub mod event;
 pub mod places;
+pub mod snapshot;
 pub mod text;
 pub mod time;

@@ -1,11 +1,18 @@
 //! The monitor: keeps what batchers report, and tells hosts and people what batching saved.
 
+mod alerts;
+mod dashboard;
+mod health;
 mod histogram;
+mod history;
 mod metrics;
 mod monitor;
+mod present;
+mod record;
 mod report;
 mod store;
 mod tally;
+mod timeline;
 mod tools;
 
 use std::fmt::Display;
@@ -14,8 +21,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
-use llm_batcher_base::config::Limits;
+use llm_batcher_base::config::{Config, Limits, Timeline};
 use llm_batcher_base::places;
+use llm_batcher_mcp_kit::http::Listener;
 use llm_batcher_mcp_kit::{Locations, run, serve_stdio};
 
 use crate::metrics::Scope;
@@ -41,30 +49,66 @@ enum Command {
         #[command(flatten)]
         scope: Scope,
     },
+    /// Adds Claude Code's hook payloads or an ACP stream from stdin to the timeline. Always exits 0
+    Record(record::Options),
+    /// Serves the dashboard, its JSON API and Prometheus metrics
+    Serve {
+        /// HOST:PORT, or a port on loopback; port 0 picks a free one
+        #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9930")]
+        listen: String,
+    },
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let (config, data_dir) = match cli.locations.load() {
+    let Cli { locations, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // To Claude Code, a hook that exits 2 forbids the tool call.
+        Err(mistake) if std::env::args_os().any(|argument| argument == "record") => {
+            let _ = mistake.print();
+            return ExitCode::SUCCESS;
+        }
+        Err(mistake) => mistake.exit(),
+    };
+    // `record` leaves the configuration unread, so that no mistake there can cost it a call.
+    if let Some(Command::Record(options)) = command {
+        return match locations.data_dir() {
+            Ok(data_dir) => run(async {
+                record::record(&Monitor::new(&data_dir, &Timeline::default()), options).await;
+                ExitCode::SUCCESS
+            }),
+            Err(mistake) => fail(mistake, 0),
+        };
+    }
+    let (config, data_dir) = match locations.load() {
         Ok(found) => found,
         Err(mistake) => return fail(mistake, 2),
     };
-    let monitor = Monitor::new(&data_dir);
+    let monitor = Monitor::new(&data_dir, &config.timeline);
     run(async {
-        match cli.command {
+        match command {
             Some(Command::Report { json, scope }) => print_report(&monitor, scope, json).await,
-            None => {
-                // A limit meant for hosts must not block a batcher's outbox for good.
-                let least = match places::variable(places::STARTED_BY_BATCHER) {
-                    Some(_) => Limits::default().max_message_bytes,
-                    None => config.limits.max_message_bytes,
-                };
-                serve_stdio(Arc::new(monitor), config.limits.max_message_bytes.max(least).get())
-                    .await;
-                ExitCode::SUCCESS
-            }
+            Some(Command::Serve { listen }) => serve_dashboard(monitor, &listen, &config).await,
+            Some(Command::Record(_)) | None => serve_tools(monitor, config.limits).await,
         }
     })
+}
+
+async fn serve_tools(monitor: Monitor, limits: Limits) -> ExitCode {
+    // A limit meant for hosts must not block a batcher's outbox for good.
+    let least = match places::variable(places::STARTED_BY_BATCHER) {
+        Some(_) => Limits::default().max_message_bytes,
+        None => limits.max_message_bytes,
+    };
+    serve_stdio(Arc::new(monitor), limits.max_message_bytes.max(least).get()).await;
+    ExitCode::SUCCESS
+}
+
+async fn serve_dashboard(monitor: Monitor, address: &str, config: &Config) -> ExitCode {
+    match Listener::bind(address, config).await {
+        Ok(listener) => dashboard::serve(listener, monitor).await,
+        Err(mistake) => return fail(mistake, 2),
+    }
+    ExitCode::SUCCESS
 }
 
 async fn print_report(monitor: &Monitor, scope: Scope, json: bool) -> ExitCode {

@@ -1,28 +1,26 @@
 //! The figures that users see, worked out from tallies.
 
-use std::collections::BTreeMap;
-
 use llm_batcher_base::time::{DAY, HOUR, Millis};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::tally::Tally;
+use crate::tally::{Breakdown, Tally};
 
 /// What to report on: both the tool's arguments and the command's flags.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema, clap::Args)]
 pub struct Scope {
     /// Only this company. Leave it out for all of them
     #[arg(long)]
-    company: Option<String>,
+    pub company: Option<String>,
     /// How far back to look; by default, all time
     #[arg(long)]
-    timeframe: Option<Timeframe>,
+    pub timeframe: Option<Timeframe>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 #[value(rename_all = "snake_case")]
-enum Timeframe {
+pub enum Timeframe {
     LastHour,
     LastDay,
     LastWeek,
@@ -96,29 +94,29 @@ impl Serialize for Figure {
 }
 
 impl Summary {
-    pub fn new(tallies: BTreeMap<String, Tally>) -> Self {
+    pub fn new(period: &Breakdown) -> Self {
         let (mut companies, mut total) = (Vec::new(), Tally::default());
-        for (company, mut tally) in tallies {
+        for (company, mut tally) in period.by_company() {
             // Rounded first, so that the companies add up to the total.
             tally.requests.tokens_saved = tally.requests.tokens_saved.round();
             total += &tally;
-            companies.push(Company { company, metrics: Metrics::new(&tally) });
+            companies.push(Company { company: company.into(), metrics: Metrics::new(&tally) });
         }
         Self { companies, total: Metrics::new(&total) }
     }
 }
 
 impl Metrics {
-    fn new(Tally { requests, tasks }: &Tally) -> Self {
-        let task_count = (tasks.done + tasks.failed).0;
+    pub fn new(Tally { requests, tasks }: &Tally) -> Self {
+        let task_count = tasks.total();
         let agreement = basis_points(tasks.stood.0, tasks.audited.0);
         // Billionths keep the cost of a single token, and drop the noise of adding floats.
         let dollars = |usd: f64| Figure((usd * 1e9).round() / 1e9);
         Self {
             batched_prompts_total: tasks.batched.0,
-            tokens_saved_via_batching: requests.tokens_saved as i64,
+            tokens_saved_via_batching: requests.tokens_saved.round() as i64,
             task_count,
-            success_rate: Figure(basis_points(tasks.done.0, task_count).unwrap_or(0.0) / 100.0),
+            success_rate: percent(tasks.done.0, task_count),
             avg_duration_ms: tasks.durations.mean().round() as Millis,
             requests_total: requests.total(),
             requests_saved: requests.saved.0,
@@ -131,10 +129,16 @@ impl Metrics {
     }
 }
 
-/// A share in ten-thousandths. It is never rounded up to all of them, which would hide a failure.
+/// A share from 0 to 100, which is 0 of nothing.
+pub fn percent(part: u64, whole: u64) -> Figure {
+    Figure(basis_points(part, whole).unwrap_or(0.0) / 100.0)
+}
+
+/// A share in ten-thousandths. It is never rounded to all or none, which would hide a failure.
 fn basis_points(part: u64, whole: u64) -> Option<f64> {
     let most = if part < whole { 9_999.0 } else { 10_000.0 };
-    (whole > 0).then(|| (10_000.0 * part as f64 / whole as f64).round().min(most))
+    let least = if part > 0 { 1.0 } else { 0.0 };
+    (whole > 0).then(|| (10_000.0 * part as f64 / whole as f64).round().clamp(least, most))
 }
 
 #[cfg(test)]
@@ -144,6 +148,7 @@ mod tests {
     #[test]
     fn one_failure_in_a_million_still_shows() {
         assert_eq!(basis_points(999_999, 1_000_000), Some(9_999.0));
+        assert_eq!(basis_points(1, 1_000_000), Some(1.0));
         assert_eq!(basis_points(2, 3), Some(6_667.0));
         assert_eq!(basis_points(3, 3), Some(10_000.0));
         assert_eq!(basis_points(0, 0), None);

@@ -1,25 +1,36 @@
-//! The store, as async code sees it.
+//! All that the monitor can be asked, whether through a tool, a command or a route.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use llm_batcher_base::config::Timeline;
 use llm_batcher_base::database::StoreError;
 use llm_batcher_base::event::Event;
-use llm_batcher_base::time::now;
+use llm_batcher_base::time::{Millis, now};
 use tokio::sync::Mutex;
 
+use crate::alerts::{self, Evidence, FAILURE_SPAN, LOSS_SPAN, STALL_SPAN};
+use crate::dashboard::{MOST_COMPANIES, Scrape};
+use crate::health::Health;
+use crate::history::History;
 use crate::metrics::{Scope, Summary};
-use crate::store::Store;
+use crate::store::{Store, View};
+use crate::timeline::{self, Expand, Page, Rules, Step};
 
 pub struct Monitor {
     file: PathBuf,
+    rules: Rules,
     /// Opened on first use. A host shows a refused call's message, but seldom a dead server's.
     store: Arc<Mutex<Option<Store>>>,
 }
 
 impl Monitor {
-    pub fn new(data_dir: &Path) -> Self {
-        Self { file: data_dir.join("monitor.db"), store: Arc::default() }
+    pub fn new(data_dir: &Path, timeline: &Timeline) -> Self {
+        Self {
+            file: data_dir.join("monitor.db"),
+            rules: Rules::new(timeline),
+            store: Arc::default(),
+        }
     }
 
     /// Returns how many of `events` were new.
@@ -27,9 +38,80 @@ impl Monitor {
         self.with_store(move |store| store.record(&events, now())).await
     }
 
+    /// Adds each step to the timeline of the session that it comes with.
+    pub async fn append(
+        &self,
+        company: String,
+        steps: Vec<(String, Step)>,
+    ) -> Result<(), StoreError> {
+        self.with_store(move |store| store.append(&company, &steps, now())).await
+    }
+
     pub async fn summarise(&self, scope: Scope) -> Result<Summary, StoreError> {
-        let read = move |store: &mut Store| store.tallies(scope.company(), scope.span(), now());
-        self.with_store(read).await.map(Summary::new)
+        self.read(scope, |view, span| Ok(Summary::new(&view.breakdown(span)?))).await
+    }
+
+    pub async fn health(&self, scope: Scope) -> Result<Health, StoreError> {
+        self.read(scope, |view, span| Ok(Health::new(&view.breakdown(span)?, evidence(view)?)))
+            .await
+    }
+
+    /// With a `group`, the points are that group's alone.
+    pub async fn history(
+        &self,
+        scope: Scope,
+        group: Option<String>,
+    ) -> Result<History, StoreError> {
+        self.read(scope, move |view, span| {
+            Ok(History::new(view.series(group.as_deref(), span)?, &view.breakdown(span)?))
+        })
+        .await
+    }
+
+    /// A page of `session`, or else of the most recent one.
+    pub async fn timeline(
+        &self,
+        scope: Scope,
+        session: Option<String>,
+        before: Option<i64>,
+        expand: Expand,
+    ) -> Result<Page, StoreError> {
+        let rules = self.rules.clone();
+        let name =
+            session.filter(|name| !name.trim().is_empty()).map(|name| timeline::identifier(&name));
+        self.read(scope, move |view, _| {
+            let mut page = Page { sessions: view.sessions(None)?, ..Page::default() };
+            if let Some(session) = view.sessions(name.as_deref())?.into_iter().next() {
+                let calls = view.calls(&session.session)?;
+                page.calls_dropped = Some(session.calls - calls.len() as i64).filter(|n| *n > 0);
+                page.session = Some(session.session);
+                page.fill(&calls, &rules, before, &expand);
+            }
+            Ok(page)
+        })
+        .await
+    }
+
+    pub async fn scrape(&self, scope: Scope) -> Result<Scrape, StoreError> {
+        self.read(scope, |view, _| {
+            let evidence = evidence(view)?;
+            Ok(Scrape {
+                named: view.first_companies(MOST_COMPANIES)?,
+                all_time: view.breakdown(None)?,
+                alerts: alerts::raise(&evidence),
+                present: evidence.present,
+            })
+        })
+        .await
+    }
+
+    /// Hands `work` what `scope`'s company may see, and its span.
+    async fn read<T: Send + 'static>(
+        &self,
+        scope: Scope,
+        work: impl FnOnce(&View, Option<Millis>) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.with_store(move |store| work(&store.view(scope.company(), now())?, scope.span())).await
     }
 
     /// Runs `work` on a thread that may block. Calls take their turns in order of arrival.
@@ -47,4 +129,13 @@ impl Monitor {
         });
         turn.await.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
     }
+}
+
+fn evidence(view: &View) -> rusqlite::Result<Evidence> {
+    Ok(Evidence {
+        losses: view.breakdown(Some(LOSS_SPAN))?,
+        failures: view.breakdown(Some(FAILURE_SPAN))?,
+        progress: view.breakdown(Some(STALL_SPAN))?,
+        present: view.present()?,
+    })
 }

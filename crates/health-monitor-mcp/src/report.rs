@@ -4,7 +4,7 @@ use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::spell;
 use unicode_width::UnicodeWidthStr;
 
-use crate::metrics::{Figure, Metrics, Scope, Summary};
+use crate::metrics::{Metrics, Scope, Summary};
 
 /// A heading, and how to fill a cell. A column is left out if none of its cells has a value.
 type Column = (&'static str, fn(&Metrics) -> Option<String>);
@@ -20,8 +20,8 @@ const COLUMNS: [Column; 12] = [
     ("Unreported", |m| m.unreported_tokens.map(thousands)),
     ("Tokens saved", |m| Some(thousands(m.tokens_saved_via_batching))),
     ("Agreement", |m| m.audit_agreement.map(|share| format!("{}%", (share.0 * 1e4).round() / 1e2))),
-    ("Cost", |m| m.estimated_cost_usd.map(dollars)),
-    ("Cost saved", |m| m.estimated_savings_usd.map(dollars)),
+    ("Cost", |m| m.estimated_cost_usd.map(|usd| dollars(usd.0))),
+    ("Cost saved", |m| m.estimated_savings_usd.map(|usd| dollars(usd.0))),
 ];
 
 pub fn render(summary: &Summary, scope: &Scope) -> String {
@@ -71,7 +71,7 @@ fn printable(name: &str) -> String {
     excerpt(name, 60).chars().map(spell).collect()
 }
 
-fn thousands(number: impl Into<i128>) -> String {
+pub fn thousands(number: impl Into<i128>) -> String {
     let number = number.into();
     match (number / 1000, number.abs() % 1000) {
         (0, _) => number.to_string(),
@@ -79,7 +79,7 @@ fn thousands(number: impl Into<i128>) -> String {
     }
 }
 
-fn dollars(Figure(usd): Figure) -> String {
+pub fn dollars(usd: f64) -> String {
     let (sign, amount) = (if usd < 0.0 { "-" } else { "" }, usd.abs());
     let places = match amount {
         0.0 | 1.0.. => 2,
@@ -99,10 +99,7 @@ mod tests {
             [0, -999, -1_001, 1_234_567].map(thousands),
             ["0", "-999", "-1,001", "1,234,567"]
         );
-        assert_eq!(
-            [12.5, -0.0123, 0.000_02].map(Figure).map(dollars),
-            ["$12.50", "-$0.0123", "$0.000020"]
-        );
+        assert_eq!([12.5, -0.0123, 0.000_02].map(dollars), ["$12.50", "-$0.0123", "$0.000020"]);
     }
 
     #[test]

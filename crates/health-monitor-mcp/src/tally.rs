@@ -1,5 +1,6 @@
 //! The sum of any number of events. Tallies add up in any order, which is what makes roll-ups work.
 
+use std::collections::BTreeMap;
 use std::num::Saturating;
 use std::ops::AddAssign;
 
@@ -9,6 +10,21 @@ use serde::{Deserialize, Serialize};
 use crate::histogram::Histogram;
 
 type Count = Saturating<u64>;
+
+/// Stands for the groups or companies that are too many to be told apart.
+pub const OTHER: &str = "(other)";
+
+/// What a tally is of. An empty group or provider means none; tasks have no provider.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub company: String,
+    pub group: String,
+    pub provider: String,
+}
+
+/// The tallies of one span of time.
+#[derive(Debug, Clone, Default)]
+pub struct Breakdown(pub BTreeMap<Key, Tally>);
 
 /// Stored as JSON, so a field added later needs no migration, and none may be renamed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -59,11 +75,40 @@ pub struct Money {
     incomplete: bool,
 }
 
+impl Breakdown {
+    /// Adds up the tallies that `name` gives the same name, and leaves out those it gives none.
+    pub fn sum_by<'a, N: Ord>(&'a self, name: impl Fn(&'a Key) -> Option<N>) -> BTreeMap<N, Tally> {
+        let mut sums = BTreeMap::<N, Tally>::new();
+        for (name, tally) in self.0.iter().filter_map(|(key, tally)| Some((name(key)?, tally))) {
+            *sums.entry(name).or_default() += tally;
+        }
+        sums
+    }
+
+    pub fn by_company(&self) -> BTreeMap<&str, Tally> {
+        self.sum_by(|key| Some(key.company.as_str()))
+    }
+
+    /// By company and group.
+    pub fn by_group(&self) -> BTreeMap<(&str, &str), Tally> {
+        self.sum_by(|key| Some((key.company.as_str(), key.group.as_str())))
+    }
+
+    pub fn by_provider(&self) -> BTreeMap<&str, Tally> {
+        self.sum_by(|key| Some(key.provider.as_str()).filter(|name| !name.is_empty()))
+    }
+
+    pub fn total(&self) -> Tally {
+        self.sum_by(|_| Some(())).remove(&()).unwrap_or_default()
+    }
+}
+
 impl Tally {
     pub fn add(&mut self, fact: &Fact) {
         match fact {
             Fact::Request(request) => self.requests.add(request),
             Fact::Tasks(tasks) => self.tasks.add(tasks),
+            Fact::ToolCalls(_) | Fact::Snapshot(_) => {}
         }
     }
 }
@@ -98,6 +143,10 @@ impl RequestTally {
 }
 
 impl TaskTally {
+    pub fn total(&self) -> u64 {
+        (self.done + self.failed).0
+    }
+
     fn add(&mut self, tasks: &Tasks) {
         self.done += u64::from(tasks.done);
         self.failed += u64::from(tasks.failed);

@@ -1,6 +1,7 @@
 //! The monitor's MCP tools.
 
 use llm_batcher_base::event::{Event, Fact};
+use llm_batcher_base::time::now;
 use llm_batcher_mcp_kit::{Arguments, Call, Effect, Refusal, Tool, Tools, tool};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
@@ -8,30 +9,98 @@ use serde_json::{Value, json};
 
 use crate::metrics::Scope;
 use crate::monitor::Monitor;
+use crate::timeline::{DEFAULT, Expand, Status, Step, Update};
 
 const AGGREGATE: &str = "What batching has saved, for each company and in total: tasks, success \
     rate, requests and tokens used and saved, and cost where prices are known. Savings are \
     estimates against sending each task alone, and are negative where batching does not pay.";
+const HEALTH: &str = "Whether anything is wrong: `alerts` with remedies, queues, credits, budgets \
+    and schedules as they stand now; and over the timeframe, queue wait and latency percentiles, \
+    batch fill, retries, and error and throttle rates (0 to 100).";
+const RECORD: &str = "Add a tool call to a session's timeline. The same `call_id` again updates \
+    that call. The batcher's own calls are recorded without this.";
+const TIMELINE: &str = "A session's latest tool calls, oldest first, with each run of reads or \
+    searches collapsed into one item that counts its failures. Also lists the recent sessions.";
 
 impl Tools for Monitor {
     const NAME: &str = env!("CARGO_PKG_NAME");
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     const INSTRUCTIONS: &str = "Reports on the prompts that batcher-mcp has answered. Call \
         aggregate_company_metrics to learn how many tokens, requests and dollars batching saved, \
-        or how many tasks succeeded. It holds no prompts or answers: ask batcher-mcp for those.";
+        or how many tasks succeeded; get_health_report when work is slow, stuck or failing; and \
+        get_timeline to see what an agent has been doing. It holds no prompts or answers: ask \
+        batcher-mcp for those.";
 
     /// `record_events` is left out: it is for the batcher, and a model could only falsify figures.
     fn list(&self) -> Vec<Tool> {
-        vec![tool::<Scope>("aggregate_company_metrics", AGGREGATE, Effect::Reads)]
+        vec![
+            tool::<Scope>("aggregate_company_metrics", AGGREGATE, Effect::Reads),
+            tool::<Scope>("get_health_report", HEALTH, Effect::Reads),
+            tool::<RecordToolCall>("record_tool_call", RECORD, Effect::Writes),
+            tool::<GetTimeline>("get_timeline", TIMELINE, Effect::Reads),
+        ]
     }
 
     async fn call(&self, name: &str, arguments: Arguments, _: Call) -> Result<Value, Refusal> {
         match name {
             "aggregate_company_metrics" => Ok(json!(self.summarise(arguments.parse()?).await?)),
+            "get_health_report" => Ok(json!(self.health(arguments.parse()?).await?)),
+            "record_tool_call" => record_tool_call(self, arguments.parse()?).await,
+            "get_timeline" => get_timeline(self, arguments.parse()?).await,
             "record_events" => record_events(self, arguments.parse()?).await,
             _ => Err(Refusal::unknown_tool(name)),
         }
     }
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct RecordToolCall {
+    /// Names the timeline, such as one conversation's
+    session: Option<String>,
+    /// The tool's name, such as ReadFile
+    tool: String,
+    /// What the call was about, in a line
+    summary: Option<String>,
+    /// By default, ok
+    status: Option<Status>,
+    call_id: Option<String>,
+    /// Whose token may see it on the dashboard
+    company: Option<String>,
+}
+
+async fn record_tool_call(monitor: &Monitor, call: RecordToolCall) -> Result<Value, Refusal> {
+    let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
+    let blank = || Refusal::new("`tool` is blank; give the name of the tool that was called");
+    let update = Update {
+        call_id: given(call.call_id),
+        tool: Some(given(Some(call.tool)).ok_or_else(blank)?),
+        summary: given(call.summary),
+        status: Some(call.status.unwrap_or(Status::Ok)),
+        at: now(),
+        duration_ms: None,
+    };
+    let [company, session] =
+        [call.company, call.session].map(|name| given(name).unwrap_or(DEFAULT.into()));
+    monitor.append(company, vec![(session, Step::Call(update))]).await?;
+    Ok(json!({"recorded": true}))
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct GetTimeline {
+    /// By default, the most recent one
+    session: Option<String>,
+    /// Also list the calls of each collapsed item
+    expand: Option<bool>,
+    /// A result's `next_before`, for the earlier items
+    before: Option<i64>,
+    /// Only this company's calls
+    company: Option<String>,
+}
+
+async fn get_timeline(monitor: &Monitor, asked: GetTimeline) -> Result<Value, Refusal> {
+    let expand = if asked.expand == Some(true) { Expand::All } else { Expand::Only(Vec::new()) };
+    let scope = Scope { company: asked.company, timeframe: None };
+    Ok(json!(monitor.timeline(scope, asked.session, asked.before, expand).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]

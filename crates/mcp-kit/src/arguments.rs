@@ -24,6 +24,11 @@ impl From<JsonObject> for Arguments {
 }
 
 impl Arguments {
+    /// One argument, unchecked, if it is a string that is not blank.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.0.get(name)?.as_str().filter(|text| !text.trim().is_empty())
+    }
+
     /// Numbers, booleans, arrays and objects may come as strings, and `null` means absent.
     pub fn parse<A: DeserializeOwned + JsonSchema>(self) -> Result<A, Refusal> {
         let mut arguments = Value::Object(self.0);

@@ -22,13 +22,16 @@ impl Locations {
     pub fn load(&self) -> Result<(Config, PathBuf), String> {
         let file = self.config.as_deref().and_then(given);
         let config = Config::load(file.as_deref()).map_err(|error| error.to_string())?;
+        Ok((config, self.data_dir()?))
+    }
 
+    /// The absolute data directory, for a command that needs no configuration.
+    pub fn data_dir(&self) -> Result<PathBuf, String> {
         let dir = self.data_dir.as_deref().and_then(given).or_else(places::default_data_dir);
         let dir = dir.ok_or("there is no home folder to keep data in; name one with --data-dir")?;
-        let dir = std::path::absolute(&dir).map_err(|error| {
+        std::path::absolute(&dir).map_err(|error| {
             format!("cannot find {}: {error}; give --data-dir an absolute path", dir.display())
-        })?;
-        Ok((config, dir))
+        })
     }
 }
 

@@ -1,42 +1,33 @@
 //! The monitor's own SQLite file, which any number of monitors may share. It keeps no events: only
-//! which ones it has seen, and what they add up to.
+//! which ones it has seen, what they add up to, the latest snapshot and the recent tool calls.
 
+mod calls;
 mod rollups;
 mod seen;
+mod snapshot;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use llm_batcher_base::database::{self, StoreError};
-use llm_batcher_base::event::Event;
+use llm_batcher_base::event::{Event, Fact};
 use llm_batcher_base::time::Millis;
-use rusqlite::{Connection, Result, TransactionBehavior};
+use rusqlite::{Connection, Result, Transaction, TransactionBehavior};
 
-use crate::tally::Tally;
+use crate::history::Series;
+use crate::present::Present;
+use crate::tally::Breakdown;
+use crate::timeline::{Call, Session, Step};
 
-const MIGRATIONS: &[&str] = &["
-    -- Every number from `low` to `high` of this source has been recorded.
-    CREATE TABLE seen (
-        source TEXT NOT NULL,
-        low INTEGER NOT NULL,
-        high INTEGER NOT NULL,
-        PRIMARY KEY (source, low)
-    ) STRICT, WITHOUT ROWID;
-
-    -- The events of the `width` milliseconds from `start`; width 0 holds those of all time.
-    -- An empty group or provider means none.
-    CREATE TABLE rollups (
-        width INTEGER NOT NULL,
-        start INTEGER NOT NULL,
-        company TEXT NOT NULL,
-        group_name TEXT NOT NULL,
-        provider TEXT NOT NULL,
-        tally TEXT NOT NULL,
-        PRIMARY KEY (width, start, company, group_name, provider)
-    ) STRICT;
-"];
+const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
 
 pub struct Store(Connection);
+
+/// The store at one moment, as one company or everyone sees it.
+pub struct View<'a> {
+    db: Transaction<'a>,
+    company: Option<&'a str>,
+    now: Millis,
+}
 
 impl Store {
     pub fn open(file: &Path) -> Result<Self, StoreError> {
@@ -49,9 +40,16 @@ impl Store {
         let tx = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut new = Vec::new();
         for event in events {
-            if seen::insert(&tx, &event.id)? {
-                new.push(event);
+            match &event.fact {
+                Fact::Snapshot(taken) => snapshot::save(&tx, taken, event.at, now)?,
+                _ if !seen::insert(&tx, &event.id)? => continue,
+                Fact::ToolCalls(made) => {
+                    let steps = made.calls.iter().map(Step::from);
+                    calls::append(&tx, &event.company, &made.session, steps, now)?;
+                }
+                Fact::Request(_) | Fact::Tasks(_) => {}
             }
+            new.push(event);
         }
         rollups::add(&tx, &new, now)?;
         rollups::prune(&tx, now)?;
@@ -59,15 +57,46 @@ impl Store {
         Ok(new.len())
     }
 
-    /// Each company's tally over the last `span`, or over all time.
-    pub fn tallies(
-        &mut self,
-        company: Option<&str>,
-        span: Option<Millis>,
-        now: Millis,
-    ) -> Result<BTreeMap<String, Tally>> {
-        let snapshot = self.0.transaction()?;
-        rollups::by_company(&snapshot, company, span, now)
+    /// Adds each step to the timeline of the session that it comes with.
+    pub fn append(&mut self, company: &str, steps: &[(String, Step)], now: Millis) -> Result<()> {
+        let tx = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for run in steps.chunk_by(|a, b| a.0 == b.0) {
+            calls::append(&tx, company, &run[0].0, run.iter().map(|(_, step)| step.clone()), now)?;
+        }
+        tx.commit()
+    }
+
+    pub fn view<'a>(&'a mut self, company: Option<&'a str>, now: Millis) -> Result<View<'a>> {
+        Ok(View { db: self.0.transaction()?, company, now })
+    }
+}
+
+impl View<'_> {
+    /// The tallies of the last `span`, or of all time.
+    pub fn breakdown(&self, span: Option<Millis>) -> Result<Breakdown> {
+        rollups::breakdown(&self.db, self.company, span, self.now)
+    }
+
+    pub fn series(&self, group: Option<&str>, span: Option<Millis>) -> Result<Series> {
+        rollups::series(&self.db, self.company, group, span, self.now)
+    }
+
+    pub fn first_companies(&self, most: u32) -> Result<Vec<String>> {
+        rollups::first_companies(&self.db, self.company, most)
+    }
+
+    pub fn present(&self) -> Result<Option<Present>> {
+        let latest = snapshot::load(&self.db)?;
+        Ok(latest.map(|(at, snapshot)| Present::new(snapshot, at, self.company, self.now)))
+    }
+
+    /// The most recent sessions first; with a `name`, only that one.
+    pub fn sessions(&self, name: Option<&str>) -> Result<Vec<Session>> {
+        calls::sessions(&self.db, self.company, name)
+    }
+
+    pub fn calls(&self, session: &str) -> Result<Vec<Call>> {
+        calls::read(&self.db, self.company, session)
     }
 }
 
@@ -75,14 +104,14 @@ impl Store {
 mod tests {
     use std::collections::BTreeSet;
 
-    use llm_batcher_base::event::{Fact, Tasks};
+    use llm_batcher_base::event::Tasks;
     use llm_batcher_base::time::{DAY, HOUR, MINUTE};
 
     use super::*;
 
-    const NOW: Millis = 20_000 * DAY + 13 * HOUR + 27 * MINUTE + 5_000;
+    pub const NOW: Millis = 20_000 * DAY + 13 * HOUR + 27 * MINUTE + 5_000;
 
-    fn store() -> Store {
+    pub fn store() -> Store {
         let db = Connection::open_in_memory().unwrap();
         db.execute_batch(&MIGRATIONS.concat()).unwrap();
         Store(db)
@@ -94,11 +123,10 @@ mod tests {
     }
 
     fn done(store: &mut Store, span: Option<Millis>, now: Millis) -> usize {
-        let tallies = store.tallies(None, span, now).unwrap();
-        tallies.values().map(|tally| tally.tasks.done.0 as usize).sum()
+        store.view(None, now).unwrap().breakdown(span).unwrap().total().tasks.done.0 as usize
     }
 
-    fn rows(store: &Store, table: &str) -> i64 {
+    pub fn rows(store: &Store, table: &str) -> i64 {
         store.0.query_one(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
     }
 
@@ -137,8 +165,34 @@ mod tests {
                 let from = (now - span) / precision * precision;
                 let expected = events.iter().filter(|event| event.at >= from).count();
                 assert_eq!(done(&mut store, Some(span), now), expected, "{span}");
+                let series = store.view(None, now).unwrap().series(None, Some(span)).unwrap();
+                let charted = series.tallies.range(series.from..).map(|(_, sum)| sum.tasks.total());
+                assert_eq!(charted.sum::<u64>(), expected as u64, "{span}");
             }
         }
+    }
+
+    #[test]
+    fn a_chart_of_all_time_reaches_back_to_the_first_event() {
+        for (age, step_ms) in
+            [(MINUTE, MINUTE), (20 * HOUR, HOUR), (3 * DAY, HOUR), (50 * DAY, DAY)]
+        {
+            let mut store = store();
+            store.record(&[task("s:1", NOW - age), task("s:2", NOW)], NOW).unwrap();
+            let series = store.view(None, NOW).unwrap().series(None, None).unwrap();
+            assert_eq!((series.step_ms, series.tallies.len()), (step_ms, 2));
+        }
+    }
+
+    #[test]
+    fn endless_group_names_share_a_row_and_still_count() {
+        let in_own_group = |number: usize| {
+            let tasks = Tasks { group: Some(number.to_string()), done: 1, ..Tasks::default() };
+            Event { fact: Fact::Tasks(tasks), ..task(format!("s:{number}"), NOW) }
+        };
+        let mut store = store();
+        store.record(&(0..500).map(in_own_group).collect::<Vec<_>>(), NOW).unwrap();
+        assert_eq!((done(&mut store, None, NOW), rows(&store, "rollups")), (500, 4 * 201));
     }
 
     #[test]

@@ -1,0 +1,110 @@
+//! A batcher's state at one moment. It is the part of `get_status` that the monitor needs, under
+//! the same names; its spans count from the moment that it was taken.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::{Millis, SECOND};
+
+/// While work is pending, a batcher sends a snapshot at least this often.
+pub const HEARTBEAT: Millis = 5 * SECOND;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    /// Queued or running, also in the queues that are too short to be listed.
+    pub pending: u64,
+    pub queues: Vec<Queue>,
+    pub providers: Vec<Provider>,
+    pub budgets: Vec<Budget>,
+    /// `None` from a batcher that runs no triggers, and so knows nothing of them.
+    pub schedules: Option<Vec<Schedule>>,
+    /// What keeps schedules from running as written. They name files, so no company sees them.
+    pub schedule_warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
+}
+
+impl Snapshot {
+    /// Whether a batcher should be at work, so that silence from it means trouble.
+    pub fn is_busy(&self) -> bool {
+        self.queues.iter().any(|queue| queue.active() > 0)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    pub company: String,
+    pub group: Option<String>,
+    pub pending: u64,
+    /// Of those pending, the ones that wait for someone to resume them.
+    pub paused: u64,
+    pub oldest_ms: Millis,
+    /// How long its tasks are meant to wait for each other.
+    pub window_ms: Millis,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window_closes_in_ms: Option<Millis>,
+}
+
+impl Queue {
+    pub fn active(&self) -> u64 {
+        self.pending.saturating_sub(self.paused)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Provider {
+    pub name: String,
+    pub model: String,
+    pub in_flight: u32,
+    pub max_concurrent: u32,
+    /// By what is rationed: `requests`, `tokens` and so on.
+    pub credits: BTreeMap<String, Balance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused_for_ms: Option<Millis>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_reason: Option<String>,
+    /// Why it cannot be used as it is configured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Balance {
+    pub available: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<i64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Budget {
+    pub company: String,
+    pub daily_tokens: u64,
+    pub used_today: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Schedule {
+    pub id: String,
+    pub company: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_run: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_run: Option<String>,
+    /// Why its last run failed, or why it cannot run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// A verdict of the audit.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Warning {
+    pub company: String,
+    pub message: String,
+}

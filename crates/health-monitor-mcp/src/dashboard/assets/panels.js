@@ -1,0 +1,171 @@
+// The alerts, the figures, the table of companies, and how things stand now.
+
+import { h } from "./dom.js";
+import { count, dollars, groupName, moment, number, percent, span } from "./format.js";
+
+// How each metric is written. One that the monitor leaves out is unknown, which is not zero.
+const METRICS = {
+  task_count: ["Tasks", number],
+  tokens_saved_via_batching: ["Tokens saved", number],
+  total_tokens: ["Tokens used", number],
+  requests_saved: ["Requests avoided", number],
+  requests_total: ["Requests made", number],
+  estimated_savings_usd: ["Cost saved", dollars],
+  estimated_cost_usd: ["Cost", dollars],
+  batched_prompts_total: ["Batched", number],
+  success_rate: ["Success", percent],
+  audit_agreement: ["Audit agreement", (share) => percent(100 * share)],
+};
+
+function metric(metrics, name, unknown = "–") {
+  const value = name === "success_rate" && metrics.task_count === 0 ? undefined : metrics[name];
+  const tone = value === undefined ? "unknown" : value < 0 && "bad";
+  return h("span", { class: tone, "data-metric": name }, value === undefined ? unknown : METRICS[name][1](value));
+}
+
+// Shows what the monitor puts in backticks as code.
+const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+
+const more = (omitted, noun) => omitted > 0 && h("p", { class: "note" }, `And ${count(omitted, `more ${noun}`)}.`);
+
+export function alerts(health) {
+  const alert = ({ severity, company, message, remedy }) =>
+    h("div", { class: `alert ${severity}` },
+      h("p", {},
+        h("strong", {}, severity === "error" ? "Error" : "Warning"),
+        company && h("bdi", { class: "tag" }, company),
+        prose(message),
+      ),
+      h("p", { class: "note" }, prose(remedy)),
+    );
+  return [health.alerts.map(alert), more(health.omitted?.alerts, "alert")];
+}
+
+export function figures(total) {
+  const figure = (name, note, unknown) =>
+    h("div", { class: "card" },
+      h("dt", {}, METRICS[name][0]),
+      h("dd", { class: "value" }, metric(total, name, unknown)),
+      h("dd", { class: "note" }, note),
+    );
+  const of = (name) => metric(total, name);
+  const known = (name) => total[name] !== undefined;
+  const estimated = known("unreported_tokens") && `, and about ${number(total.unreported_tokens)} unreported`;
+  const unpriced = total.requests_total > 0 ? prose("Give each provider a `price`") : "No requests";
+  return [
+    figure("tokens_saved_via_batching", [of("total_tokens"), " used", estimated]),
+    figure("requests_saved", [of("requests_total"), " made"]),
+    figure("estimated_savings_usd", known("estimated_cost_usd") ? [of("estimated_cost_usd"), " spent"] : unpriced, "Unknown"),
+    figure("task_count", total.task_count > 0 ? [of("success_rate"), " succeeded"] : "None has finished"),
+    figure("audit_agreement", known("audit_agreement") ? "of audited answers stood" : "None was audited"),
+  ];
+}
+
+export function companies(companies, groups) {
+  if (companies.length === 0) return h("p", { class: "note" }, "No task has finished in this timeframe.");
+  const names = Object.keys(METRICS);
+  const row = (kind, name, metrics) =>
+    h("tr", { class: kind },
+      h("th", { scope: "row" }, h("bdi", {}, name)),
+      names.map((name) => h("td", {}, metric(metrics, name, name.endsWith("_usd") ? "unknown" : "–"))),
+    );
+  const body = (company) => {
+    const own = groups.filter((group) => group.company === company.company);
+    const named = own.some(({ group }) => group) ? own : [];
+    return h("tbody", {},
+      row("company", company.company, company),
+      named.map((group) => row("group", groupName(group.group), group)),
+    );
+  };
+  const headings = ["Company", ...names.map((name) => METRICS[name][0])];
+  return h("table", {},
+    h("thead", {}, h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)))),
+    companies.map(body),
+  );
+}
+
+export function now(health) {
+  const { snapshot, omitted = {} } = health;
+  const part = (title, list, entry, noun) =>
+    list.length > 0 && [h("h3", {}, title), h("ul", { class: "entries" }, list.map(entry)), more(omitted[`${noun}s`], noun)];
+  return [
+    h("header", {},
+      h("h2", { id: "now-title" }, "Queues and credits"),
+      h("p", { class: snapshot?.stale && "bad" }, freshness(snapshot)),
+    ),
+    !snapshot && h("p", { class: "note" }, "What is waiting, and what each provider still allows, appears here."),
+    flow(health),
+    h("div", { class: snapshot?.stale && "stale" },
+      part(`Queues: ${count(health.queue_depth, "task")}`, health.queues, queue, "queue") ||
+        (snapshot && [h("h3", {}, "Queues"), h("p", { class: "note" }, "Nothing is waiting.")]),
+      part("Providers", health.providers, provider, "provider"),
+      part("Daily budgets", health.budgets, budget, "budget"),
+      part("Schedules", health.schedules, schedule, "schedule"),
+    ),
+  ];
+}
+
+function freshness(snapshot) {
+  if (!snapshot) return "No batcher has reported yet";
+  if (snapshot.stale) return `Stale: last reported ${span(snapshot.age_ms)} ago`;
+  return snapshot.age_ms < 10_000 ? "Reported just now" : `Last reported ${span(snapshot.age_ms)} ago`;
+}
+
+function flow(health) {
+  if (health.requests_total === 0) return null;
+  const fact = (name, value, note) =>
+    h("div", {}, h("dt", {}, name), h("dd", {}, value), h("dd", { class: "note" }, note));
+  const spread = (name, of) => (of ? fact(name, span(of.p50), `p95 ${span(of.p95)}`) : fact(name, "–"));
+  return h("dl", { class: "flow" },
+    spread("Median wait", health.queue_wait_ms),
+    spread("Median reply", health.latency_ms),
+    fact("Batch fill", `${Math.floor(health.batch_fill)}%`, `${health.avg_batch_size} a request`),
+    fact("Retries", number(health.retries), `${number(health.throttled)} throttled`),
+  );
+}
+
+const entry = (name, aside, ...details) =>
+  h("li", {}, h("div", { class: "line" }, h("span", {}, name), h("span", { class: "note" }, aside)), details);
+
+const gauge = (label, value, max, text, tone) =>
+  h("div", { class: "gauge" },
+    h("span", { class: "note" }, label),
+    max === undefined ? h("span", {}) : h("progress", { class: tone, value, max, "aria-label": label }),
+    h("span", { class: "note" }, text),
+  );
+
+function queue({ company, group, pending, paused, oldest_ms, window_closes_in_ms }) {
+  const facts = [
+    count(pending, "task"),
+    paused > 0 && `${number(paused)} paused`,
+    paused < pending && `oldest ${span(oldest_ms)}`,
+    window_closes_in_ms !== undefined && `leaves in ${span(window_closes_in_ms)}`,
+  ];
+  return entry([h("bdi", { class: "tag" }, company), h("bdi", {}, groupName(group))], facts.filter(Boolean).join(" · "));
+}
+
+function provider({ name, model, in_flight, max_concurrent, credits, paused_for_ms, waiting_reason, error }) {
+  const state = paused_for_ms ? `Paused for ${span(paused_for_ms)}` : waiting_reason;
+  const credit = ([meter, { available, limit }]) => {
+    const text = limit === undefined ? number(available) : `${number(available)} of ${number(limit)}`;
+    return gauge(meter.replace("_", " "), available, limit, `${text} left`);
+  };
+  return entry(
+    [h("bdi", {}, name), " ", h("bdi", { class: "note" }, model)],
+    max_concurrent > 0 && `${in_flight} of ${max_concurrent} in flight`,
+    Object.entries(credits).map(credit),
+    state && h("p", { class: "note" }, prose(state)),
+    error && h("p", { class: "bad" }, prose(error)),
+  );
+}
+
+function budget({ company, daily_tokens, used_today }) {
+  const left = Math.max(daily_tokens - used_today, 0);
+  const tone = left <= 0.2 * daily_tokens && "low";
+  return entry(h("bdi", {}, company), null, gauge("tokens", left, daily_tokens, `${number(left)} of ${number(daily_tokens)} left`, tone));
+}
+
+function schedule({ id, last_run, next_run, error }) {
+  const runs = [last_run && `last ${moment(last_run)}`, next_run && `next ${moment(next_run)}`];
+  return entry(h("bdi", {}, id), runs.filter(Boolean).join(" · ") || "has not run", error && h("p", { class: "bad" }, prose(error)));
+}

@@ -1,0 +1,75 @@
+//! What can be said about now from the batcher's latest snapshot.
+
+use llm_batcher_base::snapshot::{HEARTBEAT, Snapshot};
+use llm_batcher_base::time::{DAY, Millis};
+
+/// Several heartbeats, since a busy batcher may be late with one.
+const STALE_AFTER: Millis = 6 * HEARTBEAT;
+
+#[derive(Debug, Clone, Default)]
+pub struct Present {
+    pub age_ms: Millis,
+    /// Work was pending, and no batcher has been heard of since. An idle one is silent by design.
+    pub stale: bool,
+    pub snapshot: Snapshot,
+}
+
+impl Present {
+    /// `snapshot` as `company` may see it, less what is known to have passed since `at`.
+    pub fn new(mut snapshot: Snapshot, at: Millis, company: Option<&str>, now: Millis) -> Self {
+        let age_ms = (now - at).max(0);
+        let stale = age_ms > STALE_AFTER && snapshot.is_busy();
+        if let Some(company) = company {
+            snapshot.queues.retain(|queue| queue.company == company);
+            snapshot.budgets.retain(|budget| budget.company == company);
+            snapshot.warnings.retain(|warning| warning.company == company);
+            snapshot.schedule_warnings.clear();
+            if let Some(schedules) = &mut snapshot.schedules {
+                schedules.retain(|schedule| schedule.company == company);
+            }
+            let pending = snapshot.queues.iter().map(|queue| queue.pending);
+            snapshot.pending = pending.fold(0, u64::saturating_add);
+        }
+
+        let left = |span: Option<Millis>| span.filter(|span| *span > age_ms).map(|s| s - age_ms);
+        for provider in &mut snapshot.providers {
+            provider.paused_for_ms = left(provider.paused_for_ms);
+        }
+        for queue in &mut snapshot.queues {
+            queue.window_closes_in_ms = left(queue.window_closes_in_ms);
+        }
+        if at / DAY < now / DAY {
+            snapshot.budgets.iter_mut().for_each(|budget| budget.used_today = 0);
+        }
+        Self { age_ms, stale, snapshot }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use llm_batcher_base::time::MINUTE;
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn silence_means_stale_only_while_work_is_pending() {
+        let stale = |paused: u64, age| {
+            let snapshot = json!({"queues": [{"pending": 2, "paused": paused}]});
+            Present::new(from_value(snapshot).unwrap(), 0, None, age).stale
+        };
+        assert_eq!([stale(0, HEARTBEAT), stale(0, MINUTE), stale(2, DAY)], [false, true, false]);
+    }
+
+    #[test]
+    fn pauses_run_out_and_budgets_start_again_at_midnight() {
+        let snapshot =
+            json!({"providers": [{"paused_for_ms": 900}], "budgets": [{"used_today": 7}]});
+        let seen = |now| {
+            let at = DAY - 1_000;
+            let seen = Present::new(from_value(snapshot.clone()).unwrap(), at, None, now).snapshot;
+            (seen.providers[0].paused_for_ms, seen.budgets[0].used_today)
+        };
+        assert_eq!([seen(DAY - 500), seen(DAY)], [(Some(400), 7), (None, 0)]);
+    }
+}
