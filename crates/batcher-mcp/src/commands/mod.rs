@@ -2,6 +2,7 @@
 
 pub mod check;
 mod compare;
+pub mod host_config;
 mod progress;
 pub mod run;
 pub mod serve;
