@@ -9,7 +9,7 @@ use llm_batcher_base::{places, text};
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::prices;
+use super::{key_owner, prices};
 use crate::digest::digest;
 use crate::policy::credits::Quota;
 use crate::task::Error;
@@ -205,21 +205,15 @@ impl Endpoints {
     /// `roots` identifies the folders that this process lets templates read.
     pub fn resolve(config: &Config, roots: &str, env: Environment<'_>) -> Self {
         let implied = from_environment(env).filter(|_| config.providers.is_empty());
-        let named = config.providers.iter().map(|(name, provider)| (name.as_str(), provider));
-        let resolve = |(name, provider): (&str, &Provider)| {
+        let named =
+            config.providers.iter().map(|(name, provider)| (name.as_str(), Ok(provider.clone())));
+        let resolve = |(name, provider): (&str, Result<Provider, String>)| {
             let unusable =
                 |cause| Error::Setup(format!("provider `{name}` cannot be used: {cause}"));
-            (
-                name.to_owned(),
-                Endpoint::new(name, provider, roots, env).map(Arc::new).map_err(unusable),
-            )
+            let endpoint = provider.and_then(|provider| Endpoint::new(name, &provider, roots, env));
+            (name.to_owned(), endpoint.map(Arc::new).map_err(unusable))
         };
-        Self(
-            named
-                .chain(implied.iter().map(|provider| ("default", provider)))
-                .map(resolve)
-                .collect(),
-        )
+        Self(named.chain(implied.map(|provider| ("default", provider))).map(resolve).collect())
     }
 
     /// The provider of that name; without one, `default` or the only one there is.
@@ -260,23 +254,32 @@ impl Endpoints {
 }
 
 /// A key alone is never used: it may be there for another program.
-fn from_environment(env: Environment<'_>) -> Option<Provider> {
+fn from_environment(env: Environment<'_>) -> Option<Result<Provider, String>> {
     const OPENAI: &str = "OPENAI_API_KEY";
     const ANTHROPIC: &str = "ANTHROPIC_API_KEY";
     let model = env("BATCHER_MODEL")?;
-    let (kind, base_url, key) = match (env("OPENAI_BASE_URL"), env(OPENAI), env(ANTHROPIC)) {
-        (Some(url), ..) => (ProviderKind::Openai, Some(url), OPENAI),
+    let server = env("OPENAI_BASE_URL");
+    let (kind, key) = match (env(key_owner::VARIABLE), env(OPENAI), env(ANTHROPIC)) {
+        (Some(key), ..) => match key_owner::owner(&key, &model, server.is_some()) {
+            Ok(kind) => (kind, key_owner::VARIABLE),
+            Err(doubt) => return Some(Err(doubt)),
+        },
+        _ if server.is_some() => (ProviderKind::Openai, OPENAI),
         (None, openai, Some(_)) if openai.is_none() || model.to_lowercase().contains("claude") => {
-            // A key meant for a gateway must go there. Anthropic's own clients add the `/v1`.
-            let versioned =
-                |url: String| format!("{}/v1", url.trim_end_matches('/').trim_end_matches("/v1"));
-            (ProviderKind::Anthropic, env("ANTHROPIC_BASE_URL").map(versioned), ANTHROPIC)
+            (ProviderKind::Anthropic, ANTHROPIC)
         }
-        (None, Some(_), _) => (ProviderKind::Openai, None, OPENAI),
+        (None, Some(_), _) => (ProviderKind::Openai, OPENAI),
         (None, None, _) => return None,
     };
+    // A key meant for a gateway must go there. Anthropic's own clients add the `/v1`.
+    let versioned =
+        |url: String| format!("{}/v1", url.trim_end_matches('/').trim_end_matches("/v1"));
+    let base_url = match kind {
+        ProviderKind::Anthropic => env("ANTHROPIC_BASE_URL").map(versioned),
+        _ => server,
+    };
     let api_key_env = env(key).map(|_| key.to_owned());
-    Some(Provider { kind, base_url, model: Some(model), api_key_env, ..Provider::default() })
+    Some(Ok(Provider { kind, base_url, model: Some(model), api_key_env, ..Provider::default() }))
 }
 
 fn no_provider() -> String {
@@ -284,8 +287,9 @@ fn no_provider() -> String {
         places::default_config_file().map_or("a file".into(), |file| file.display().to_string());
     format!(
         "no provider is configured. Set BATCHER_MODEL together with OPENAI_API_KEY, \
-         ANTHROPIC_API_KEY or OPENAI_BASE_URL; or add these lines to {file} (or the file given \
-         with --config) and restart:\n\
+         ANTHROPIC_API_KEY or OPENAI_BASE_URL (for the bundle: the key and the model in the \
+         extension's settings); or add these lines to {file} (or the file given with --config) \
+         and restart:\n\
          {{\"providers\": {{\"default\": {{\"kind\": \"openai\", \"baseUrl\": \
          \"https://api.openai.com/v1\", \"model\": \"NAME\", \"apiKeyEnv\": \"OPENAI_API_KEY\"}}}}}}"
     )
