@@ -62,7 +62,7 @@ impl Sheet {
         template: Option<&Template>,
     ) -> Result<Self, Failure> {
         let wanted = template.map_or_else(|| vec!["prompt".into()], Template::item_fields);
-        let table = rows::read(file, &wanted, engine.setup.config.limits.max_file_bytes.get())?;
+        let table = rows::read(file, &wanted, &engine.setup.config.limits)?;
         Ok(Self { table, name: file.display().to_string(), wanted })
     }
 

@@ -5,28 +5,31 @@ use std::collections::HashSet;
 use llm_batcher_base::text::excerpt;
 
 use super::records::{Record, Records};
-use super::{Contents, Fault, Row, header, snake_case};
+use super::{Contents, Fault, Room, Row, header, snake_case};
 
-pub(super) fn parse(text: &str, wanted: &[String]) -> Result<Contents, Fault> {
+pub(super) fn parse(text: &str, wanted: &[String], mut room: Room) -> Result<Contents, Fault> {
     let layout = header::locate(text, wanted)?;
     let mut records = Records::new(text, layout.delimiter)
         .skip_while(|record| record.as_ref().is_ok_and(|record| record.line < layout.header_line));
     let header = records.next().ok_or(Fault::NoRows)??;
-    let mut records = records.collect::<Result<Vec<_>, _>>()?;
-    if let Some(delimiter) = layout.delimiter {
-        // Exports that were joined end to end repeat their header.
-        records.retain(|record| header.extent() == 1 || record.cells != header.cells);
-        if let Some(record) = first_overfull(&header, &records) {
-            return Err(Fault::ExtraCells { line: record.line, header: header.line, delimiter });
-        }
+    // Exports that were joined end to end repeat their header.
+    let may_repeat = layout.delimiter.is_some() && header.extent() > 1;
+    let records = records
+        .filter(|record| !(may_repeat && record.as_ref().is_ok_and(|r| r.cells == header.cells)))
+        .take(room.most_rows.saturating_add(1))
+        .collect::<Result<Vec<_>, _>>()?;
+    if let Some(delimiter) = layout.delimiter
+        && let Some(record) = first_overfull(&header, &records)
+    {
+        return Err(Fault::ExtraCells { line: record.line, header: header.line, delimiter });
     }
     let columns = name_columns(&header, &records)?;
     let rows = records.into_iter().map(|record| {
         let cell = |position: usize| record.cells.get(position).map_or("", |cell| cell).into();
         let cells = columns.iter().map(|(position, name)| (name.clone(), cell(*position)));
-        Row { line: record.line, cells: cells.collect() }
+        room.admit(Row { line: record.line, cells: cells.collect() })
     });
-    let rows = rows.collect();
+    let rows = rows.collect::<Result<_, _>>()?;
     Ok((columns.into_iter().map(|(_, name)| name).collect(), rows))
 }
 

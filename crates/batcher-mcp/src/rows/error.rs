@@ -19,6 +19,15 @@ pub(super) enum Fault {
     Unreadable(#[from] std::io::Error),
     #[error("it is over {max_bytes} bytes; split it, or raise `limits.maxFileBytes`")]
     TooLarge { max_bytes: usize },
+    #[error(
+        "it holds over {most} rows, the most for a job; split it, or raise `limits.maxJobTasks`"
+    )]
+    TooManyRows { most: usize },
+    #[error(
+        "by line {line} its rows and columns make too large a table; split it, remove columns, or \
+         raise `limits.maxFileBytes`"
+    )]
+    TooManyCells { line: usize },
     #[error("workbooks are not read; save the sheet as CSV and use that file")]
     Workbook,
     #[error("its format is unknown; use a .txt, .csv, .tsv, .json or .jsonl file")]

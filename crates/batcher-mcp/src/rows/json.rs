@@ -3,30 +3,35 @@
 use std::collections::HashMap;
 
 use llm_batcher_base::text::excerpt;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Map, Value};
 
-use super::{Contents, Fault, PROMPT, Row, snake_case};
+use super::{Contents, Fault, PROMPT, Room, Row, snake_case};
 
-pub(super) fn parse_array(text: &str) -> Result<Contents, Fault> {
+pub(super) fn parse_array(text: &str, room: Room) -> Result<Contents, Fault> {
     match text.trim_start().chars().next() {
         None => return Err(Fault::NoRows),
         Some('[') => {}
         Some(_) => return Err(Fault::NotAnArray),
     }
-    let values: Vec<&RawValue> =
-        serde_json::from_str(text).map_err(|error| bad_json(error.line(), &error))?;
-    let mut rows = Rows::new(text);
+    let bad = |error: serde_json::Error| bad_json(error.line(), &error);
+    // Counting takes no memory.
+    if serde_json::from_str::<Vec<IgnoredAny>>(text).map_err(bad)?.len() > room.most_rows {
+        return Err(Fault::TooManyRows { most: room.most_rows });
+    }
+    let values: Vec<&RawValue> = serde_json::from_str(text).map_err(bad)?;
+    let mut rows = Rows::new(text, room);
     values.into_iter().try_for_each(|value| rows.add(value))?;
     Ok((rows.columns, rows.rows))
 }
 
 /// A value may run over several lines, as `jq` prints it.
-pub(super) fn parse_lines(text: &str) -> Result<Contents, Fault> {
+pub(super) fn parse_lines(text: &str, room: Room) -> Result<Contents, Fault> {
     if text.trim_start().starts_with('[') {
-        return parse_array(text);
+        return parse_array(text, room);
     }
-    let mut rows = Rows::new(text);
+    let mut rows = Rows::new(text, room);
     let mut values = Deserializer::from_str(text).into_iter();
     while let Some(value) = values.next() {
         match value {
@@ -45,9 +50,9 @@ fn bad_json(line: usize, error: &serde_json::Error) -> Fault {
 }
 
 /// Gathers rows in the order of the text, and their columns as each is first spelled.
-#[derive(Default)]
 struct Rows<'a> {
     text: &'a str,
+    room: Room,
     /// How far line breaks have been counted, and how many there were.
     counted: usize,
     breaks: usize,
@@ -57,8 +62,9 @@ struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    fn new(text: &'a str) -> Self {
-        Self { text, ..Self::default() }
+    fn new(text: &'a str, room: Room) -> Self {
+        let (spellings, columns, rows) = Default::default();
+        Self { text, room, counted: 0, breaks: 0, spellings, columns, rows }
     }
 
     /// `raw` is borrowed from the text, so its address gives its place.
@@ -76,7 +82,7 @@ impl<'a> Rows<'a> {
                 return Err(Fault::DuplicateColumn { line, name: excerpt(&key, 40).into() });
             }
         }
-        self.rows.push(Row { line, cells });
+        self.rows.push(self.room.admit(Row { line, cells })?);
         Ok(())
     }
 

@@ -5,6 +5,7 @@ mod error;
 mod header;
 mod json;
 mod records;
+mod room;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -13,11 +14,13 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use llm_batcher_base::config::Limits;
 use llm_batcher_base::text::decode;
 use serde_json::{Map, Value};
 
 use error::Fault;
 pub use error::RowsError;
+use room::Room;
 pub use write::write_csv;
 
 /// The column that a line of text or a bare JSON string goes into.
@@ -47,8 +50,8 @@ type Contents = (Vec<String>, Vec<Row>);
 ///
 /// `wanted` holds the columns that the caller needs. They tell a header from a title and one
 /// delimiter from another; to insist on one, ask [`Table::column`].
-pub fn read(path: &Path, wanted: &[String], max_bytes: usize) -> Result<Table, RowsError> {
-    match read_contents(path, wanted, max_bytes) {
+pub fn read(path: &Path, wanted: &[String], limits: &Limits) -> Result<Table, RowsError> {
+    match read_contents(path, wanted, limits) {
         Ok((columns, rows)) => Ok(Table { columns, rows, path: path.into() }),
         Err(fault) => Err(fault.in_file(path)),
     }
@@ -84,14 +87,14 @@ fn snake_case(name: &str) -> String {
     name.split_whitespace().collect::<Vec<_>>().join("_").replace('-', "_").to_lowercase()
 }
 
-fn read_contents(path: &Path, wanted: &[String], max_bytes: usize) -> Result<Contents, Fault> {
+fn read_contents(path: &Path, wanted: &[String], limits: &Limits) -> Result<Contents, Fault> {
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let text = || read_text(path, max_bytes);
+    let (text, room) = (|| read_text(path, limits.max_file_bytes.get()), Room::new(limits));
     let (columns, rows) = match extension.as_str() {
-        "txt" => parse_lines(&text()?),
-        "csv" | "tsv" => delimited::parse(&text()?, wanted)?,
-        "json" => json::parse_array(&text()?)?,
-        "jsonl" | "ndjson" => json::parse_lines(&text()?)?,
+        "txt" => parse_lines(&text()?, room)?,
+        "csv" | "tsv" => delimited::parse(&text()?, wanted, room)?,
+        "json" => json::parse_array(&text()?, room)?,
+        "jsonl" | "ndjson" => json::parse_lines(&text()?, room)?,
         "xlsx" | "xlsm" | "xls" | "ods" | "numbers" => return Err(Fault::Workbook),
         _ => return Err(Fault::UnknownFormat),
     };
@@ -100,9 +103,12 @@ fn read_contents(path: &Path, wanted: &[String], max_bytes: usize) -> Result<Con
 
 /// The file's text, with `\n` for every line break.
 fn read_text(path: &Path, max_bytes: usize) -> Result<String, Fault> {
-    let mut bytes = Vec::new();
-    // The size on record would not do: a pipe has none, and a file can grow.
-    File::open(path)?.take((max_bytes as u64).saturating_add(1)).read_to_end(&mut bytes)?;
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    if file.metadata()?.len() > max_bytes as u64 {
+        return Err(Fault::TooLarge { max_bytes });
+    }
+    // The size on record is not enough: a pipe has none, and a file can grow.
+    file.take((max_bytes as u64).saturating_add(1)).read_to_end(&mut bytes)?;
     if bytes.len() > max_bytes {
         return Err(Fault::TooLarge { max_bytes });
     }
@@ -119,11 +125,11 @@ fn inside_fence(text: &str) -> Option<&str> {
     Some(&fenced[fenced.find('\n')?..])
 }
 
-fn parse_lines(text: &str) -> Contents {
+fn parse_lines(text: &str, mut room: Room) -> Result<Contents, Fault> {
     let prompts = (1..).zip(text.lines().map(str::trim)).filter(|(_, prompt)| !prompt.is_empty());
     let rows = prompts.map(|(line, prompt)| Row {
         line,
         cells: Map::from_iter([(PROMPT.into(), prompt.into())]),
     });
-    (vec![PROMPT.into()], rows.collect())
+    Ok((vec![PROMPT.into()], rows.map(|row| room.admit(row)).collect::<Result<_, _>>()?))
 }

@@ -12,7 +12,8 @@ fn open(name: &str, content: impl AsRef<[u8]>, wanted: &[&str]) -> Result<Table,
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(name);
     std::fs::write(&path, content).unwrap();
-    read(&path, &names(wanted), 4 << 20)
+    let max_file_bytes = (4 << 20).try_into().unwrap();
+    read(&path, &names(wanted), &Limits { max_file_bytes, ..Limits::default() })
 }
 
 /// The header, then each row.
