@@ -161,3 +161,27 @@ fn run_shows_batched_free_text_beside_the_lone_answers() {
         [20, 5, 15]
     );
 }
+
+#[test]
+fn an_audit_that_the_budget_cannot_pay_for_loses_no_answer() {
+    let rig = Rig::new(|request| {
+        Reply::each(request, |text| truth(text).into()).usage(Usage { input: 400, output: 4_600 })
+    });
+    let rig = (rig.batching(json!({"auditEvery": 1})))
+        .config(json!({"companies": {"default": {"dailyTokens": 5_000}}}));
+    assert_eq!((classify(&rig.batcher(), 5).1, rig.provider.count()), (5, 1));
+}
+
+#[test]
+fn an_answer_that_an_audit_spoke_against_does_not_stand_when_the_audit_fails() {
+    let rig = Rig::new(|request| match request.number {
+        0 => Reply::each(request, |_| "north".into()),
+        1 => Reply::text("south"),
+        _ => Reply::error(400, "invalid_request_error", "no"),
+    });
+    let job = json!({"prompts": ["a", "b"], "choices": CHOICES});
+    let rig = rig.batching(json!({"auditEvery": 2}));
+    let list = rig.batcher().call("submit_prompts", job);
+    assert_eq!(column(tasks(&list), "answer"), ["north", ""]);
+    assert_failed(&tasks(&list)[1], "provider_error");
+}

@@ -167,3 +167,20 @@ fn unused_reservations_are_given_back() {
     let job = json!({"prompts": prompts, "mode": "separate", "max_tokens": 2000});
     assert_answered(tasks(&rig.batcher().call("submit_prompts", job)), &prompts);
 }
+
+#[test]
+fn absurd_figures_from_a_provider_do_not_stop_the_queue() {
+    let usage = Rig::first(|request| {
+        Reply::sound(request).usage(Usage { input: 10, output: 100_000_000_000 })
+    });
+    let limit =
+        Rig::first(|request| Reply::sound(request).header("x-ratelimit-limit-requests", "1e-305"));
+    for (rig, prompts) in [(usage, &["a", "b"][..]), (limit, &["a"])] {
+        let host = rig.batcher();
+        for prompt in prompts {
+            assert_answered(&[host.call("submit_prompt", json!({"prompt": prompt}))], &[prompt]);
+        }
+        host.call("submit_prompt", json!({"prompt": "c", "wait_ms": 0}));
+        assert!(!host.stderr().contains("damaged"), "{}", host.stderr());
+    }
+}

@@ -11,6 +11,8 @@ mod http;
 #[cfg(target_os = "linux")]
 mod lifetime;
 mod library;
+#[cfg(target_os = "linux")]
+mod limits;
 mod llm_batch;
 mod money;
 mod order;

@@ -89,3 +89,21 @@ fn a_lone_task_has_its_schema_enforced_once_the_model_has_strayed() {
     }
     assert_eq!(rig.provider.count(), 3);
 }
+
+#[test]
+fn a_lone_answer_needs_no_key_from_a_provider_that_ignores_the_schema() {
+    let rig = enforcing(|request| Reply::text(if request.number == 0 { "Hm." } else { "{}" }));
+    let list = ask(&rig.batcher(), 1, json!({"schema": {"maxProperties": 1}}));
+    assert_eq!(column(tasks(&list), "answer"), ["{}"]);
+}
+
+#[test]
+fn a_rejection_after_a_command_is_not_retried() {
+    let rig = enforcing(|request| match request.number {
+        0 => Reply::text("Hm."),
+        _ => Reply::text("{}").then_event(json!({"error": {"type": "invalid_request_error"}})),
+    });
+    let list = ask(&rig.batcher(), 1, json!({"schema": {"type": "object"}, "stream": true}));
+    assert_failed(&tasks(&list)[0], "interrupted");
+    assert_eq!(rig.provider.count(), 2);
+}

@@ -178,3 +178,46 @@ fn what_outgrows_a_batch_when_rendered_goes_in_the_next() {
     assert_answered(tasks(&host.call("submit_prompts", job)), &prompts(&story, 8));
     assert!(rig.provider.requests().iter().all(|request| request.input_tokens() <= 4000));
 }
+
+/// Spelling this out would take an exabyte, but it shares its halves.
+const VAST: &str =
+    "{% set n = namespace(x=1) %}{% for _ in range(60) %}{% set n.x = [n.x, n.x] %}{% endfor %}";
+
+#[test]
+fn a_list_is_no_key_of_the_state() {
+    let rig = Rig::sound();
+    let task = render(&rig.batcher(), &[VAST, "{{ state[n.x] }}"].concat());
+    assert_mentions(assert_failed(&task, "render_failed"), &["undefined"]);
+}
+
+#[test]
+fn a_template_that_never_ends_gives_up_its_slot() {
+    let rig = Rig::sound().provider_config(json!({"timeoutMs": 300, "maxConcurrent": 1}));
+    let mut host = rig.batcher();
+    // Hashing a key burns no fuel.
+    let task = render(&host, &[VAST, "{{ {n.x: 1, 2: 2} | length }}"].concat());
+    assert_mentions(assert_failed(&task, "render_failed"), &["timeoutMs"]);
+    assert_eq!(host.call("get_status", json!({}))["providers"][0]["in_flight"], 0);
+    host.kill();
+}
+
+#[test]
+fn a_template_that_crashes_its_process_does_not_crash_every_peer() {
+    let rig = Rig::sound().provider_config(json!({"maxConcurrent": 1}));
+    let cycle = "{% set n = namespace(x=1) %}{% set n.x = n %}{{ n }}";
+    let mut host = rig.batcher();
+    for template in ["first", cycle, "last"] {
+        host.call("submit_prompt", json!({"template": template, "group": "g"}));
+    }
+    // Once in its batch, and twice alone.
+    host.start("flush_group", json!({"group": "g"}));
+    host.exit_code();
+    for _ in 0..2 {
+        Host::spawn(&mut rig.command(Program::Batcher)).exit_code();
+    }
+
+    let list = rig.batcher().call("flush_group", json!({"group": "g"}));
+    assert_eq!(column(tasks(&list), "status"), ["done", "failed", "done"]);
+    assert_failed(&tasks(&list)[1], "render_failed");
+    assert_eq!(rig.metrics(3)["total"]["requests_total"], 2);
+}

@@ -155,6 +155,15 @@ fn file(path: &str) -> Value {
 }
 
 #[test]
+fn a_company_cannot_crash_the_server_with_a_value_that_holds_itself() {
+    let rig = team(Rig::sound());
+    let server = Served::start(&rig);
+    let template = "{% set n = namespace(x=1) %}{% set n.x = n %}{{ n }}";
+    let task = server.session(ACME).call("submit_prompt", json!({"template": template}));
+    assert_mentions(assert_failed(&task, "render_failed"), &["namespace"]);
+}
+
+#[test]
 fn a_company_has_only_its_own_folder_of_each_root() {
     let rig = with_files(Rig::sound());
     let server = Served::start(&rig);

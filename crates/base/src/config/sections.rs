@@ -185,7 +185,9 @@ pub struct Company {
 
 impl Company {
     pub(super) fn validate(&self) -> Result<(), Mistake> {
-        require(self.weight.is_none_or(|weight| weight > 0.0), "weight", "write a number above 0")?;
+        // Service is divided by it, and must stay a finite number.
+        let weighs = self.weight.is_none_or(|weight| weight >= 0.001);
+        require(weighs, "weight", "write a number of 0.001 or more")?;
         require_variable_name(self.token_env.as_deref(), "tokenEnv")
     }
 }

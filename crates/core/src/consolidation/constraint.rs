@@ -8,6 +8,8 @@ use crate::task::Error;
 
 const MOST_CHOICES: usize = 200;
 const LONGEST_CHOICE: usize = 200;
+/// A schema goes into every prompt, and compiling one takes more than linear time.
+const LONGEST_SCHEMA: usize = 50_000;
 
 #[derive(Debug)]
 pub enum Constraint {
@@ -31,6 +33,9 @@ impl Constraint {
                     return refuse("choices", &format!("must hold {bounds}; or leave it out"));
                 }
                 Ok(Self::Choices(choices.to_vec()))
+            }
+            (None, Some(schema)) if schema.to_string().len() > LONGEST_SCHEMA => {
+                refuse("schema", &format!("is over {LONGEST_SCHEMA} bytes; shorten it"))
             }
             (None, Some(schema)) => match jsonschema::validator_for(schema) {
                 Ok(validator) => Ok(Self::Schema(schema.clone(), Box::new(validator))),

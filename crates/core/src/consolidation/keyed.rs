@@ -79,8 +79,8 @@ pub fn scan(reply: &str, ids: &[String], constraint: &Constraint, whole: bool) -
     let json = Some(unfenced(reply)).filter(|json| json.starts_with('{'))?;
     let mut pairs = Vec::new();
     let mut reader = serde_json::Deserializer::from_str(json);
-    if reader.deserialize_map(Pairs(&mut pairs)).and_then(|()| reader.end()).is_err() {
-        if whole {
+    if let Err(error) = reader.deserialize_map(Pairs(&mut pairs)).and_then(|()| reader.end()) {
+        if whole || !error.is_eof() {
             // Malformed JSON can end a value early, and nothing shows which.
             pairs.clear();
         }
@@ -138,6 +138,7 @@ mod tests {
         check(r#"{"a": "x"}"#, true, [Err(Shifted), Err(Missing)]);
         check(r#"{"a": "x", "b": 12"#, false, [Ok("x"), Err(Missing)]);
         check(r#"{"a": "x", "b": "say "no""}"#, true, [Err(Missing), Err(Missing)]);
+        check(r#"{"a": "say "no"", "b"#, false, [Err(Missing), Err(Missing)]);
         check(
             r#"{"a": "x", "b": "y"} No: {"a": "y", "b": "x"}"#,
             true,

@@ -70,7 +70,8 @@ async fn render(engine: &Arc<Engine>, mut lease: Lease) -> Option<Lease> {
     if lease.tasks.iter().all(|task| *task.form == Form::Prompts) {
         return Some(lease);
     }
-    let renderer = Arc::clone(engine);
+    let (request, company) = (lease.request, lease.batch.company.clone());
+    let (renderer, patience) = (Arc::clone(engine), lease.batch.endpoint.timeout);
     let rendering = tokio::task::spawn_blocking(move || {
         let prompts = renderer.render(&lease);
         let enveloped = lease.batch.spec.mode != Mode::Separate;
@@ -81,7 +82,11 @@ async fn render(engine: &Arc<Engine>, mut lease: Lease) -> Option<Lease> {
         let sizes: Vec<_> = lease.tasks.iter_mut().zip(prompts).map(measure).collect();
         (lease, sizes)
     });
-    let (lease, sizes) = rendering.await.ok()?;
+    let Ok(Ok((lease, sizes))) = tokio::time::timeout(patience, rendering).await else {
+        // The thread cannot be stopped, but the slot and the other tasks need not wait for it.
+        persist(engine, move |tx| tx.abandon(request, &company)).await;
+        return None;
+    };
     persist(engine, move |tx| tx.refit(&lease, &sizes)).await?
 }
 

@@ -4,6 +4,7 @@ mod billing;
 mod flight;
 mod forecast;
 mod listener;
+mod nesting;
 mod page;
 mod reading;
 mod render;

@@ -182,7 +182,8 @@ impl<'a> Reading<'a> {
         {
             verdicts
                 .iter_mut()
-                .filter(|verdict| verdict.is_err())
+                // What is final may have emitted a command.
+                .filter(|verdict| !matches!(verdict, Ok(_) | Err(Setback::Final(_))))
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
         let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
@@ -348,7 +349,10 @@ impl<'a> Reading<'a> {
         }
         let mut reply = LoneReply::new(self.lease.batch.endpoint.starts_in_reasoning);
         reply.push(&self.replies[0].text);
-        keyed::scan(reply.answer(&[]), &self.ids, &self.lease.batch.spec.constraint, whole)
+        let scan =
+            keyed::scan(reply.answer(&[]), &self.ids, &self.lease.batch.spec.constraint, whole)?;
+        // A lone prompt does not ask for the key, so a provider that ignores the schema omits it.
+        (self.lease.layout == Layout::Envelope || !scan.elements[0].is_empty()).then_some(scan)
     }
 }
 

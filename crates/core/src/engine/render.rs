@@ -42,6 +42,11 @@ impl Template {
         environment.set_recursion_limit(100);
         // Release builds would otherwise not say which name is undefined.
         environment.set_debug(true);
+        if setup.tenant.is_some() {
+            // With it a value can hold itself, and overflow the stack of a server that others share.
+            environment.remove_global("namespace");
+        }
+        super::nesting::check(source, &environment)?;
         let files = Arc::clone(setup);
         environment.add_function("file", move |path: &str| {
             let text = files.roots.read(path, limits.max_prompt_bytes.get());
@@ -154,7 +159,8 @@ impl State {
 
 impl Object for State {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        let key = key.to_string();
+        // Spelling out a list could take any amount of memory, and no fuel.
+        let key = (key.as_str().is_some() || key.is_number()).then(|| key.to_string())?;
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         let load = || {
             let key = key.clone();

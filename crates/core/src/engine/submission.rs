@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use llm_batcher_base::config::{Mode, ProviderKind};
 use llm_batcher_base::time::Millis;
+use serde_json::Value;
 
 use super::PromptFn;
 use crate::consolidation::envelope::mentions_envelope;
@@ -15,6 +16,8 @@ use crate::store::{Draft, Form, Keeping, NewJob, Spec, SpecBody};
 use crate::task::{Error, Options};
 
 const LONGEST_NAME: usize = 1_000;
+/// Well within what the store's JSON reader takes: a job that it cannot read back blocks the queue.
+const DEEPEST_JSON: usize = 64;
 
 /// The tasks of one call.
 pub struct Submission {
@@ -123,6 +126,7 @@ impl Submission {
             check_name(argument, name.as_deref())?;
         }
         check_size("system", options.system.as_deref().unwrap_or_default(), setup)?;
+        options.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
         let unplaced = options.agent.is_none() || options.group.is_none();
         match () {
             () if options.priority > Some(10) => {
@@ -153,6 +157,7 @@ impl Submission {
         }
         if let Form::Template { source, vars } | Form::Files { source, vars } = &self.form {
             check_size("template", source, setup)?;
+            check_depth("vars", vars)?;
             check_size("vars", &vars.to_string(), setup)?;
             if source.trim().is_empty() {
                 return Err(Error::argument("template", "is blank; write the prompt's text"));
@@ -222,6 +227,18 @@ fn size_before_rendering(form: &Form, input: &str) -> Size {
         Form::Prompts => Size::of(input),
         _ => Size { tokens: 16, characters: 64 },
     }
+}
+
+fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {
+    fn fits(value: &Value, levels: usize) -> bool {
+        match value {
+            Value::Array(items) => levels > 0 && items.iter().all(|item| fits(item, levels - 1)),
+            Value::Object(map) => levels > 0 && map.values().all(|item| fits(item, levels - 1)),
+            _ => true,
+        }
+    }
+    let too_deep = || format!("is nested over {DEEPEST_JSON} levels deep; flatten it");
+    fits(value, DEEPEST_JSON).then_some(()).ok_or_else(|| Error::argument(argument, too_deep()))
 }
 
 pub(super) fn check_name(argument: &'static str, name: Option<&str>) -> Result<(), Error> {

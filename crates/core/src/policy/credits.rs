@@ -12,7 +12,7 @@ use std::fmt;
 
 pub use allowance::Allowance;
 use bucket::{Bucket, Said, Shape};
-use llm_batcher_base::time::{HOUR, MINUTE, Millis, SECOND};
+use llm_batcher_base::time::{DAY, HOUR, MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
 /// We refill a little slower than the provider, so that drift works in our favour.
@@ -246,7 +246,9 @@ impl Credits {
         let spans = self.shapes(quota).chain(said).filter(|(_, shape)| shape.rate > 0.0);
         // With no known rate only slots are scarce, and a request takes one.
         let slot = if cost.credits > 0.0 { cost.credits } else { cost.requests };
-        spans.map(|(meter, shape)| cost.on(meter) / shape.rate).reduce(f64::max).unwrap_or(slot)
+        // An absurd limit must not give infinity, which cannot be stored, nor swamp all later sums.
+        let span = |(meter, shape): (Meter, Shape)| (cost.on(meter) / shape.rate).min(DAY as f64);
+        spans.map(span).reduce(f64::max).unwrap_or(slot)
     }
 
     /// The balance and limit of every meter that has one.

@@ -160,14 +160,18 @@ async fn read(
     let too_long = || {
         Failure::new(Class::Broken, format!("it passed `limits.maxEventBytes`, {byte_limit} bytes"))
     };
-    let (mut events, mut flow, mut text_bytes) = (sse::Events::new(byte_limit), Ok(Flow::More), 0);
+    let (mut events, mut flow) = (sse::Events::new(byte_limit), Ok(Flow::More));
+    // Counted apart, since a whole text repeats its deltas.
+    let (mut text_bytes, mut whole_bytes) = (0, 0);
     loop {
         let chunk = response.chunk().await.map_err(Failure::transport)?;
         let mut event = |data: &[u8]| {
             if flow == Ok(Flow::More) {
                 flow = decoder.decode(data, &mut |found| {
-                    if let Piece::Text(_, text) = &found {
-                        text_bytes += text.len();
+                    match &found {
+                        Piece::Text(_, text) => text_bytes += text.len(),
+                        Piece::Whole(_, text) => whole_bytes += text.len(),
+                        _ => {}
                     }
                     piece(found);
                 });
@@ -179,7 +183,7 @@ async fn read(
         }
         match flow {
             Err(failure) => return Err(failure),
-            _ if text_bytes > byte_limit => return Err(too_long()),
+            _ if text_bytes.max(whole_bytes) > byte_limit => return Err(too_long()),
             _ if chunk.is_none() => return Ok(()),
             Ok(Flow::More) => {}
             Ok(Flow::Done) => {

@@ -9,7 +9,6 @@ use llm_batcher_base::time::{DAY, Millis, spell};
 
 use super::habits::Habit;
 use super::lease::{Batch, QUEUED, Queued};
-use super::settle::Ending;
 use super::tx::{Json, Result, Tx};
 use super::{Lease, Spec, TaskId};
 use crate::policy::credits::{Cause, Cost, Credits};
@@ -185,7 +184,7 @@ impl Tx<'_> {
             }
             Some(Ok(packed)) => packed,
             Some(Err(misfit)) => {
-                self.end(tasks[0].id, Ending::Failed(misfit.into()))?;
+                self.give_up(tasks[0].id, misfit.into(), &spec, &mut habit.clone())?;
                 return Ok(Step::Moved);
             }
         };

@@ -10,6 +10,7 @@ use crate::policy::audit::{Audit, Finding};
 use crate::policy::packing::Layout;
 use crate::policy::retry::Setback;
 use crate::policy::sizing::Sizing;
+use crate::task::TaskError;
 
 /// What is not used for this long is forgotten, since a model's name can outlive the model.
 const MEMORY: Millis = 30 * DAY;
@@ -35,7 +36,7 @@ impl Habit {
 
     /// The output to allow a task whose caller did not say.
     pub fn allowance(&self, spec: &Spec) -> u32 {
-        self.sizing.output().map_or(spec.allowance(), |tokens| (1.5 * tokens) as u32 + 16)
+        self.sizing.output().map_or(spec.allowance(), |tokens| (1.5 * tokens + 16.0) as u32)
     }
 
     pub fn warning(&self, spec: &Spec) -> Option<String> {
@@ -235,14 +236,22 @@ impl Tx<'_> {
         self.close_hearing(task.id, stands, batch_size, Some(finding != Finding::Overturned))
     }
 
-    /// Ends an audit that got no lone answer. The batched one was valid, and is not lost.
-    pub(super) fn drop_audit(
+    /// Ends a task that will not be asked again. If only its audit failed, its batched answer is
+    /// not lost, unless a lone answer or the audits of others have spoken against it.
+    pub(super) fn give_up(
         &self,
         task: TaskId,
-        hearing: &Hearing,
+        error: TaskError,
         spec: &Spec,
         habit: &mut Habit,
     ) -> Result<Fate> {
+        let hearing: Option<Json<Hearing>> =
+            self.value("SELECT hearing FROM tasks WHERE id = ?", [task])?;
+        let Some(Json(hearing)) = hearing.filter(|Json(hearing)| {
+            hearing.first_lone.is_none() && hearing.batch_size <= habit.audit.limit()
+        }) else {
+            return self.end(task, Ending::Failed(error)).map(|()| Fate::Over);
+        };
         // It counts towards the trial, which could otherwise never end.
         habit.audit.record(Finding::Agreed, hearing.batch_size, spec.min_agreement);
         self.close_hearing(task, &hearing.batched, hearing.batch_size, None)

@@ -118,6 +118,9 @@ pub(super) struct Reservation {
     pub event: event::Request,
     /// The price of its input.
     pub usd: Option<f64>,
+    /// Its prompts are yet to be rendered, so nothing has been sent.
+    #[serde(default)]
+    pub rendering: bool,
 }
 
 impl Tx<'_> {
@@ -151,7 +154,8 @@ impl Tx<'_> {
                 hearing,
             });
         }
-        self.reserve(pool, batch, habit, leased, packed)
+        let rendering = leased.iter().any(|task| *task.form != Form::Prompts);
+        self.reserve(pool, batch, habit, leased, packed, rendering)
     }
 
     fn reserve(
@@ -161,6 +165,7 @@ impl Tx<'_> {
         habit: &Habit,
         tasks: Vec<Leased>,
         packed: &Packed,
+        rendering: bool,
     ) -> Result<Lease> {
         let (request, Batch { endpoint, spec, .. }) = (new_id(), &batch);
         let is_feeler = !pool.credits.has_heard(self.now);
@@ -196,6 +201,7 @@ impl Tx<'_> {
             usd: endpoint
                 .price
                 .map(|price| Usage { input: packed.cost.input, ..Usage::default() }.usd(price)),
+            rendering,
         };
         self.run(
             "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -272,7 +278,7 @@ impl Tx<'_> {
         let tasks = members.iter().map(|&at| leased[at].clone()).collect();
         Ok(Some(Lease {
             on_trial: lease.on_trial,
-            ..self.reserve(pool, lease.batch.clone(), &habit, tasks, packed)?
+            ..self.reserve(pool, lease.batch.clone(), &habit, tasks, packed, false)?
         }))
     }
 

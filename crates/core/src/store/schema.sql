@@ -106,6 +106,7 @@ CREATE TABLE tasks (
     bounded INTEGER NOT NULL,
     batch_limit INTEGER,
     attempts INTEGER NOT NULL DEFAULT 0,
+    stalls INTEGER NOT NULL DEFAULT 0, -- how often building its prompt never came to an end
     throttled_since INTEGER,
     due_at INTEGER NOT NULL, -- when it became ready, or will
     expires_at INTEGER,

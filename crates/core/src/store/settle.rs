@@ -107,8 +107,11 @@ impl Tx<'_> {
     }
 
     /// Takes back a request whose sender has gone. Its input was probably paid for, so it counts.
-    pub(super) fn abandon(&self, request: i64, company: &str) -> Result<()> {
+    pub fn abandon(&self, request: i64, company: &str) -> Result<()> {
         let Some(reservation) = self.take_reservation(request)? else { return Ok(()) };
+        if reservation.rendering {
+            return self.abandon_rendering(request, &reservation.tasks);
+        }
         for &task in &reservation.tasks {
             let sql = "SELECT keeping FROM tasks JOIN jobs ON jobs.id = job WHERE tasks.id = ? AND request = ?";
             match self.value(sql, (task, request))? {
@@ -128,6 +131,20 @@ impl Tx<'_> {
         };
         let event = event::Request { outcome: RequestOutcome::Abandoned, ..reservation.event };
         self.book(company, bill, false, event)
+    }
+
+    /// A template can hang or crash its process, and would then do so to every peer in turn. So its
+    /// task goes on alone, and fails at the third stall: two could be a host's doing.
+    fn abandon_rendering(&self, request: i64, tasks: &[TaskId]) -> Result<()> {
+        const STALLED: &str = "building the prompt outlasted the provider's `timeoutMs`, or its \
+            process, three times; simplify the template or closure, and submit again";
+        let sql = "UPDATE tasks SET stalls = stalls + 1, batch_limit = 1
+                   WHERE id = ? AND request = ? RETURNING stalls";
+        tasks.iter().try_for_each(|&task| match self.value::<u32>(sql, (task, request))? {
+            Some(3..) => self.end(task, Ending::Failed(Code::RenderFailed.because(STALLED))),
+            Some(_) => self.put_back(task),
+            None => Ok(()),
+        })
     }
 
     fn settle_credits(
@@ -197,12 +214,9 @@ impl Tx<'_> {
                 request = NULL, expires_at = iif(?1 = 0, expires_at, NULL) WHERE id = ?6",
             params![history.attempts, history.batch_limit, history.allowance, history.bounded, history.throttled_since, task],
         )?;
-        match (next, &leased.hearing) {
-            (Next::Fail(_), Some(hearing)) => {
-                self.drop_audit(task, hearing, &lease.batch.spec, habit)
-            }
-            (Next::Fail(error), None) => self.end(task, Ending::Failed(error)).map(|()| Fate::Over),
-            (Next::Retry { after, note }, _) => {
+        match next {
+            Next::Fail(error) => self.give_up(task, error, &lease.batch.spec, habit),
+            Next::Retry { after, note } => {
                 let sql = "UPDATE tasks SET state = 'delayed', due_at = ?, note = coalesce(?, note) WHERE id = ?";
                 self.run(sql, (self.now + after, note, task)).map(|_| Fate::Retried)
             }

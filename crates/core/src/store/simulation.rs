@@ -272,3 +272,22 @@ fn finished_jobs_go_after_seven_days_with_all_that_only_they_used() {
     };
     assert_eq!((rows_after(7), rows_after(8)), (Some(7), Some(0)));
 }
+
+#[test]
+fn a_task_that_was_in_flight_when_its_job_paused_is_not_sent_again_unasked() {
+    let mut world = World::new(json!({}), json!({}), 3);
+    world.act(0, |tx| tx.upkeep());
+    let job = world.submit(0, of("a"), 3, 5);
+    world.act(0, |tx| tx.leave());
+    // A peer takes the batch over, and is still waiting for it when the ten minutes end.
+    let request = world.sent.last().unwrap().request;
+    world.act(1, |tx| tx.run("UPDATE requests SET process = ? WHERE id = ?", (tx.me.id, request)));
+    world.now += 10 * MINUTE;
+    world.act(1, |tx| tx.upkeep());
+
+    let before = world.sent.len();
+    world.act(1, |tx| tx.leave());
+    assert_eq!(world.sent.len(), before);
+    world.act(2, |tx| tx.resume(&Query::job(&job)));
+    assert_eq!(world.sent.len(), before + 1);
+}

@@ -21,6 +21,8 @@ use crate::provider::Endpoint;
 use crate::task::Error;
 
 const CACHED_SPECS: usize = 512;
+/// Instructions run to megabytes, so those longer than their share of this are weighed too.
+const CACHED_CHARACTERS: usize = 32 << 20;
 
 /// How a job's inputs become prompts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -206,7 +208,10 @@ impl Tx<'_> {
 
     fn remember(&self, spec: Arc<Spec>) -> Arc<Spec> {
         let mut specs = self.me.specs.borrow_mut();
-        if specs.len() >= CACHED_SPECS {
+        let length = |spec: &Arc<Spec>| spec.shared.characters as usize;
+        let heavy = length(&spec) > CACHED_CHARACTERS / CACHED_SPECS
+            && specs.values().map(length).sum::<usize>() > CACHED_CHARACTERS;
+        if heavy || specs.len() >= CACHED_SPECS {
             specs.clear();
         }
         specs.insert(spec.hash.clone(), Arc::clone(&spec));

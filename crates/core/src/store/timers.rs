@@ -53,13 +53,15 @@ impl Tx<'_> {
         self.make_ready("grp = ? AND state = 'held'", [group])
     }
 
-    /// Puts the tasks that meet `condition` in line, and counts them.
+    /// Puts the tasks that meet `condition` in line, and counts them. One that was in flight when
+    /// its job was parked is parked now.
     pub(super) fn make_ready(&self, condition: &str, params: impl Params) -> Result<usize> {
         let tasks: Vec<(TaskId, i64)> =
             self.all(&format!("SELECT id, desk FROM tasks WHERE {condition}"), params)?;
         for (task, _) in &tasks {
             self.run(
-                "UPDATE tasks SET state = 'ready', due_at = ? WHERE id = ?",
+                "UPDATE tasks SET due_at = ?,
+                    state = iif((SELECT parked FROM jobs WHERE jobs.id = job), 'parked', 'ready') WHERE id = ?",
                 (self.now, task),
             )?;
         }
