@@ -23,6 +23,7 @@ pub struct Event {
 pub enum Fact {
     Request(Request),
     Tasks(Tasks),
+    /// Each call names its own company, so that those of several keep their order.
     ToolCalls(ToolCalls),
     /// Of all companies. It replaces the one before, so its event needs no ID and no company.
     Snapshot(Snapshot),
@@ -92,6 +93,7 @@ pub struct ToolCalls {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ToolCall {
+    pub company: String,
     pub tool: String,
     pub summary: String,
     /// It was refused, or its result tells of a failed task.

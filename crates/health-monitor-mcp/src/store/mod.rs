@@ -44,8 +44,10 @@ impl Store {
                 Fact::Snapshot(taken) => snapshot::save(&tx, taken, event.at, now)?,
                 _ if !seen::insert(&tx, &event.id)? => continue,
                 Fact::ToolCalls(made) => {
-                    let steps = made.calls.iter().map(Step::from);
-                    calls::append(&tx, &event.company, &made.session, steps, now)?;
+                    for run in made.calls.chunk_by(|a, b| a.company == b.company) {
+                        let steps = run.iter().map(Step::from);
+                        calls::append(&tx, &run[0].company, &made.session, steps, now)?;
+                    }
                 }
                 Fact::Request(_) | Fact::Tasks(_) => {}
             }

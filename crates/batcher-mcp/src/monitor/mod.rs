@@ -1,18 +1,27 @@
 //! Starts the monitor and sends it the outbox, as an MCP client. Batching never waits for this.
 
+mod journal;
+mod snapshots;
+
 use std::env::consts::EXE_SUFFIX;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use journal::Entry;
+use journal::Journal;
+use llm_batcher_base::event::Event;
 use llm_batcher_base::places;
+use llm_batcher_base::snapshot::HEARTBEAT;
 use llm_batcher_core::internal::Engine;
 use llm_batcher_mcp_kit::Client;
 use serde::Serialize;
 use serde_json::json;
+use snapshots::Snapshots;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use crate::schedule::Scheduler;
 use crate::service;
 
 pub const MISSING: &str = "health-monitor-mcp was not found beside batcher-mcp or on PATH; install it \
@@ -21,8 +30,8 @@ pub const MISSING: &str = "health-monitor-mcp was not found beside batcher-mcp o
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Events that come within this long of each other go in one call.
 const GATHER: Duration = Duration::from_millis(100);
-/// How often to look for events that another process left behind.
-const SWEEP: Duration = Duration::from_secs(5);
+/// How often to look for events that another process left behind, and for a change of state.
+const SWEEP: Duration = Duration::from_millis(HEARTBEAT as u64);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 
@@ -33,18 +42,23 @@ pub struct LinkState {
     error: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct MonitorLink {
+    pub journal: Arc<Journal>,
     /// Closed when the link's task has ended.
     state: watch::Receiver<LinkState>,
     stopping: CancellationToken,
 }
 
 impl MonitorLink {
-    pub fn start(engine: Arc<Engine>) -> Self {
+    pub fn start(engine: Arc<Engine>, scheduler: Arc<Scheduler>) -> Self {
         let (report, state) = watch::channel(LinkState::default());
         let stopping = CancellationToken::new();
-        tokio::spawn(Courier { engine, report, stopping: stopping.clone() }.run());
-        Self { state, stopping }
+        let link = Self { journal: Arc::new(Journal::new()), state, stopping: stopping.clone() };
+        let (journal, snapshots) =
+            (Arc::clone(&link.journal), Snapshots::new(Arc::clone(&engine), scheduler));
+        tokio::spawn(Courier { engine, journal, snapshots, report, stopping }.run());
+        link
     }
 
     pub fn state(&self) -> LinkState {
@@ -75,12 +89,14 @@ pub fn locate() -> Option<PathBuf> {
 
 struct Courier {
     engine: Arc<Engine>,
+    journal: Arc<Journal>,
+    snapshots: Snapshots,
     report: watch::Sender<LinkState>,
     stopping: CancellationToken,
 }
 
 impl Courier {
-    async fn run(self) {
+    async fn run(mut self) {
         let mut pause = FIRST_RETRY;
         loop {
             let last_try = self.stopping.is_cancelled();
@@ -100,7 +116,7 @@ impl Courier {
     }
 
     /// Returns when told to stop, or with the reason that this monitor is of no more use.
-    async fn serve_one_monitor(&self) -> Result<(), String> {
+    async fn serve_one_monitor(&mut self) -> Result<(), String> {
         let setup = &self.engine.setup;
         let mut command = service::child(locate().ok_or(MISSING)?, &setup.config);
         command.arg("--data-dir").arg(&setup.data_dir);
@@ -108,16 +124,26 @@ impl Courier {
             command.arg("--config").arg(file);
         }
         let monitor = Client::spawn(command, TIMEOUT).await?;
+        self.snapshots.forget_sent();
         loop {
             let last = self.stopping.is_cancelled();
+            self.journal.post(&self.engine);
             self.deliver(&monitor).await?;
+            if let Some(snapshot) = self.snapshots.take(last).await? {
+                record(&monitor, &[snapshot]).await?;
+            }
             self.report.send_replace(LinkState { connected: true, error: None });
             if last {
                 monitor.close().await;
                 return Ok(());
             }
             let news = async {
-                let _ = tokio::time::timeout(SWEEP, self.engine.has_events()).await;
+                tokio::select! {
+                    () = self.engine.has_events() => {}
+                    () = self.journal.has_news() => {}
+                    () = self.snapshots.due() => {}
+                    () = tokio::time::sleep(SWEEP) => {}
+                }
                 tokio::time::sleep(GATHER).await;
             };
             tokio::select! {
@@ -129,19 +155,23 @@ impl Courier {
     }
 
     /// Events are cleared only once recorded; the monitor ignores any that come twice.
-    async fn deliver(&self, monitor: &Client) -> Result<(), String> {
+    async fn deliver(&mut self, monitor: &Client) -> Result<(), String> {
         loop {
             let outbox = self.engine.outbox().await.map_err(|error| error.to_string())?;
             if outbox.events.is_empty() {
                 return Ok(());
             }
-            let recorded =
-                monitor.call("record_events", json!({"events": outbox.events}), TIMEOUT).await;
-            recorded.map_err(|error| error.to_string())?;
+            record(monitor, &outbox.events).await?;
+            self.snapshots.forget_sent();
             self.engine.clear_outbox(outbox.mark).await.map_err(|error| error.to_string())?;
             if !outbox.has_more {
                 return Ok(());
             }
         }
     }
+}
+
+async fn record(monitor: &Client, events: &[Event]) -> Result<(), String> {
+    let recorded = monitor.call("record_events", json!({"events": events}), TIMEOUT).await;
+    recorded.map(drop).map_err(|error| error.to_string())
 }

@@ -1,0 +1,87 @@
+//! Tells the monitor how queues, credits and schedules stand. Only the latest matters, so snapshots
+//! do not pass through the outbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use llm_batcher_base::event::{Event, Fact};
+use llm_batcher_base::places::{self, STARTED_BY_BATCHER};
+use llm_batcher_base::snapshot::{Schedule, Snapshot};
+use llm_batcher_base::time::now;
+use llm_batcher_core::internal::Engine;
+use tokio::time::Instant;
+
+use crate::schedule::{ScheduleStatus, Scheduler};
+
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
+const MOST_PAUSE: Duration = Duration::from_secs(5);
+/// A very long queue is slow to count, and is then counted less often.
+const PAUSE_PER_EFFORT: u32 = 20;
+
+pub struct Snapshots {
+    engine: Arc<Engine>,
+    scheduler: Arc<Scheduler>,
+    sent: Option<Snapshot>,
+    next_at: Instant,
+    /// Something may have changed since the last one was taken.
+    owed: bool,
+}
+
+impl Snapshots {
+    pub fn new(engine: Arc<Engine>, scheduler: Arc<Scheduler>) -> Self {
+        Self { engine, scheduler, sent: None, next_at: Instant::now(), owed: false }
+    }
+
+    /// Resolves when a snapshot that was put off may be taken.
+    pub async fn due(&self) {
+        if !self.owed {
+            std::future::pending::<()>().await;
+        }
+        tokio::time::sleep_until(self.next_at).await;
+    }
+
+    /// Makes the next one count as news, since a peer's may have replaced ours meanwhile.
+    pub fn forget_sent(&mut self) {
+        self.sent = None;
+    }
+
+    /// The event to send, unless it is too soon for one or an idle batcher has nothing new to say.
+    pub async fn take(&mut self, is_last: bool) -> Result<Option<Event>, String> {
+        let (began, at) = (Instant::now(), now());
+        self.owed = began < self.next_at && !is_last;
+        if self.owed {
+            return Ok(None);
+        }
+        let snapshot = self.look().await.map_err(|error| error.to_string())?;
+        self.next_at = began + (began.elapsed() * PAUSE_PER_EFFORT).clamp(LEAST_PAUSE, MOST_PAUSE);
+        if !snapshot.is_busy() && self.sent.as_ref() == Some(&snapshot) {
+            return Ok(None);
+        }
+        self.sent = Some(snapshot.clone());
+        let fact = Fact::Snapshot(snapshot);
+        Ok(Some(Event { id: String::new(), at, company: String::new(), fact }))
+    }
+
+    async fn look(&self) -> Result<Snapshot, Box<dyn std::error::Error + Send + Sync>> {
+        let setup = &self.engine.setup;
+        let status = serde_json::to_value(self.engine.status(None).await?)?;
+        let mut snapshot: Snapshot = serde_json::from_value(status)?;
+        for queue in snapshot.queues.iter_mut().filter(|queue| queue.group.is_some()) {
+            queue.window_ms = setup.config.batching_for(queue.group.as_deref()).window_ms();
+        }
+        if setup.sends_for_peers && places::variable(STARTED_BY_BATCHER).is_none() {
+            let overview = self.scheduler.status(None).await?;
+            let enabled = overview.schedules.into_iter().filter(|schedule| schedule.enabled);
+            snapshot.schedules = Some(enabled.map(schedule).collect());
+            snapshot.schedule_warnings = overview.warnings;
+        }
+        Ok(snapshot)
+    }
+}
+
+fn schedule(status: ScheduleStatus) -> Schedule {
+    let ScheduleStatus { id, company, last_run, next_run, last_error, problem, .. } = status;
+    // The code alone: the message may quote a prompt or a tool's output.
+    let failure = last_error.map(|error| format!("its last run ended in `{}`.", error.code));
+    Schedule { id, company, last_run, next_run, error: problem.or(failure) }
+}
