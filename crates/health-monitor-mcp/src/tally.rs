@@ -30,8 +30,15 @@ pub struct Breakdown(pub BTreeMap<Key, Tally>);
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tally {
+    // A stored row has only one of the two.
+    #[serde(skip_serializing_if = "is_empty")]
     pub requests: RequestTally,
+    #[serde(skip_serializing_if = "is_empty")]
     pub tasks: TaskTally,
+}
+
+fn is_empty<T: Default + PartialEq>(tally: &T) -> bool {
+    *tally == T::default()
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -194,7 +194,7 @@ mod tests {
         };
         let mut store = store();
         store.record(&(0..500).map(in_own_group).collect::<Vec<_>>(), NOW).unwrap();
-        assert_eq!((done(&mut store, None, NOW), rows(&store, "rollups")), (500, 4 * 201));
+        assert_eq!((done(&mut store, None, NOW), rows(&store, "rollups")), (500, 5 * 201));
     }
 
     #[test]

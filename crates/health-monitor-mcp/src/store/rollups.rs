@@ -1,5 +1,5 @@
-//! Tallies by minute, hour, day and for all time. A query reads under a hundred rows for each
-//! group and provider, however many tasks there were.
+//! Tallies by minute, ten minutes, hour, day and for all time. A sum reads a few dozen rows for
+//! each group and provider, however many tasks there were.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,8 +18,9 @@ struct Tier {
 }
 
 /// From fine to coarse. Every event is counted in each tier, and once more under [`ALL_TIME`].
-const TIERS: [Tier; 3] = [
+const TIERS: [Tier; 4] = [
     Tier { width: MINUTE, kept: DAY + HOUR },
+    Tier { width: 10 * MINUTE, kept: DAY + HOUR },
     Tier { width: HOUR, kept: 8 * DAY },
     Tier { width: DAY, kept: 400 * DAY },
 ];
