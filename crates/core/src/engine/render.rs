@@ -199,9 +199,9 @@ impl Engine {
     /// The prompt of each task of `lease`. Whatever goes wrong fails that task alone.
     pub(super) fn render(&self, lease: &Lease) -> Vec<Result<String, TaskError>> {
         let state = self.state_of(&lease.batch.company);
-        let setup = match lease.batch.spec.confined {
-            true => self.setup.confined_to(&lease.batch.company),
-            false => Arc::clone(&self.setup),
+        let setup = match &lease.batch.spec.tenant {
+            Some(company) => self.setup.confined_to(company),
+            None => Arc::clone(&self.setup),
         };
         let mut templates: HashMap<&str, Result<Template, String>> = HashMap::new();
         let mut prompts = Vec::new();

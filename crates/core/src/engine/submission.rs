@@ -215,7 +215,7 @@ fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
         is_comparison: submission.is_comparison,
         weight: company.and_then(|company| company.weight).unwrap_or(1.0),
         daily_tokens: company.and_then(|company| company.daily_tokens),
-        confined: setup.tenant.is_some(),
+        tenant: setup.tenant.clone(),
         system: options.system.clone().or(batching.system).unwrap_or_default(),
     })
 }

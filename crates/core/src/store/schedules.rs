@@ -316,6 +316,6 @@ fn no_provider() -> SpecBody {
         is_comparison: false,
         weight: 1.0,
         daily_tokens: None,
-        confined: false,
+        tenant: None,
     }
 }

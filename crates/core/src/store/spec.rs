@@ -71,9 +71,9 @@ pub struct SpecBody {
     pub is_comparison: bool,
     pub weight: f64,
     pub daily_tokens: Option<u64>,
-    /// Submitted with a token: its templates see only the company's folder of each root.
-    #[serde(default)]
-    pub confined: bool,
+    /// The company whose token it came with. Its templates see only that company's folder of each
+    /// root, and what its answers teach is not shared with other companies.
+    pub tenant: Option<String>,
 }
 
 #[derive(Debug)]
@@ -97,7 +97,7 @@ impl Spec {
         let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
         let shared = Size::of(&[body.system.as_str(), &constraint.guidance("Each")].concat());
         let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
-        let form = serde_json::json!([body.choices, body.schema]).to_string();
+        let form = serde_json::json!([body.choices, body.schema, body.tenant]).to_string();
         Ok(Self {
             lone_frame: Prompt::lone(&body.system, &constraint, "").size(),
             batch_frame: Prompt::batch(&body.system, &constraint, false, []).size(),
