@@ -48,7 +48,8 @@ impl LoneReply {
                     return "";
                 }
                 Sight::Tag(tag) if tag.name == Name::Reasoning && tag.closing == reasoning => {
-                    self.place = if reasoning { Place::Start } else { Place::Reasoning };
+                    let ended = reasoning || tag.is_empty_element();
+                    self.place = if ended { Place::Start } else { Place::Reasoning };
                     self.reasoned = true;
                     rest = &rest[tag.length..];
                 }
@@ -93,6 +94,7 @@ mod tests {
             ("", "<thinking>x</thinking><thought>y</thought>9", "9"),
             ("", "maybe 7, no</think>\n9", "9"),
             ("", "<think>never closed", ""),
+            ("", "<think/>9", "9"),
             ("", "Write <think>x</think> first", "Write <think>x</think> first"),
             ("", "Close it with `</think>`.", "Close it with `</think>`."),
             ("What closes <think>?", "Use </think> for that", "Use </think> for that"),
