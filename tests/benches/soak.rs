@@ -1,0 +1,198 @@
+//! Several batchers on one store, killed at random like their monitors, and a provider that keeps
+//! failing. At the end each task must have its own answer, and have been counted once.
+//!
+//!     cargo bench --workspace --bench soak -- [TASKS [KILLS [PROCESSES [SEED]]]]
+//!
+//! The seed fixes the choices made here, but not the timing.
+
+#![cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "monitors are found in /proc"))]
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use fastrand::Rng;
+use llm_batcher_tests::*;
+use serde_json::{Value, json};
+
+const LARGEST_JOB: usize = 200;
+const COMPANIES: [&str; 3] = ["acme", "globex", "initech"];
+const CHOICES: [&str; 16] =
+    ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9", "a", "b", "c", "d", "e", "f"];
+
+/// A task that asks for a choice gets the last digit of its usual answer.
+fn truth(prompt: &str) -> String {
+    let answer = answer_to(prompt);
+    if prompt.starts_with("choose") { answer[answer.len() - 1..].into() } else { answer }
+}
+
+/// One reply in ten is faulty, and each fault is one that would give a wrong answer if believed.
+fn fault(request: &Request, rng: &mut Rng) -> Option<Reply> {
+    let element = |task: &Task, text: &str| match request.is_lone() {
+        true => text.into(),
+        false => format!("<response id=\"{}\">{text}</response>", task.id),
+    };
+    let tasks = &request.tasks;
+    let sound: String = tasks.iter().map(|task| element(task, &truth(&task.text))).collect();
+    let start = Reply::text(&sound[..rng.usize(..sound.len())]);
+    Some(match rng.u8(..80) {
+        0 => Reply::error(500, "server_error", "Oops."),
+        1 => Reply::error(429, "rate_limit_exceeded", "Slow down.").header("retry-after-ms", 20),
+        2 => start.ending(Ending::Reset),
+        3 => start.ending(Ending::Eof),
+        4 => start.ending(Ending::Length),
+        5 => start.then_bytes("data: {broken\n\n"),
+        // Each task gets the answer of the next.
+        6 => Reply::text(
+            tasks.windows(2).map(|two| element(&two[0], &truth(&two[1].text))).collect::<String>(),
+        ),
+        7 if !request.is_lone() => Reply::text(element(&tasks[0], "wrong") + &sound),
+        _ => return None,
+    })
+}
+
+struct Job {
+    prompts: Vec<String>,
+    arguments: Value,
+    /// From the reply that acknowledged it.
+    id: Value,
+}
+
+impl Job {
+    fn new(number: usize, tasks: usize, rng: &mut Rng) -> Self {
+        let kind = rng.u8(..10);
+        let prompts =
+            prompts(&format!("{} {number}", if kind == 0 { "choose" } else { "tell" }), tasks);
+        let mut arguments = json!({
+            "prompts": prompts, "idempotency_key": format!("job {number}"), "wait_ms": 0,
+            "company": rng.choice(COMPANIES), "priority": rng.u8(4..=6),
+        });
+        let patch = match kind {
+            0 => json!({"choices": CHOICES}),
+            1 => json!({"mode": "separate"}),
+            2 | 3 => json!({"group": format!("group {}", rng.u8(..3))}),
+            4 => {
+                let items: Vec<Value> = prompts.iter().map(|text| json!({"text": text})).collect();
+                json!({"prompts": null, "template": "{{ item.text }}", "items": items})
+            }
+            _ => json!({}),
+        };
+        merge(&mut arguments, patch);
+        Self { prompts, arguments, id: Value::Null }
+    }
+
+    /// Submits it, or repeats that, which must find the same job.
+    fn submit(&mut self, host: &Host) {
+        let id = host.call("submit_prompts", self.arguments.clone())["job_id"].take();
+        assert!(self.id.is_null() || self.id == id, "{} was stored again as {id}", self.id);
+        self.id = id;
+    }
+
+    fn verify(&self, host: &Host) {
+        let list = host.call("get_results", json!({"job_id": self.id, "wait_ms": 0}));
+        let tasks = host.all_tasks(&list);
+        assert_eq!(tasks.len(), self.prompts.len(), "{}", self.id);
+        for (task, prompt) in tasks.iter().zip(&self.prompts) {
+            assert_eq!(task["answer"], truth(prompt), "{task}");
+        }
+    }
+}
+
+/// Waits until at most `most` tasks are unfinished, for as long as their number falls.
+fn drain(host: &Host, most: u64) {
+    let pending = || host.call("get_status", json!({}))["pending"].as_u64().unwrap();
+    let mut left = pending();
+    while left > most {
+        let moves = within(PATIENCE, || pending() < left);
+        assert!(moves, "stuck: {}", host.call("get_status", json!({})));
+        std::thread::sleep(ms(20));
+        left = pending();
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn main() {
+    eprintln!("the soak finds monitors in /proc, so it runs only on Linux");
+}
+
+#[cfg(target_os = "linux")]
+fn main() {
+    let mut numbers = (std::env::args().skip(1).filter(|argument| argument != "--bench"))
+        .map(|argument| argument.parse::<usize>().expect("give TASKS KILLS PROCESSES SEED"));
+    let [tasks, kills, processes, seed] = [100_000, 100, 4, fastrand::usize(..1_000_000)]
+        .map(|usual| numbers.next().unwrap_or(usual).max(1));
+    println!("{tasks} tasks, {kills} kills, {processes} processes, seed {seed}");
+
+    let mut rng = Rng::with_seed(seed as u64);
+    let faults = Arc::new(AtomicUsize::new(0));
+    let (dice, count) = (Mutex::new(rng.fork()), Arc::clone(&faults));
+    let rig = Rig::new(move |request| {
+        let rng = &mut *dice.lock().unwrap();
+        let faulty = fault(request, rng).inspect(|_| _ = count.fetch_add(1, Relaxed));
+        faulty.unwrap_or_else(|| Reply::each(request, truth)).after(ms(rng.u64(..20)))
+    });
+    // Enough attempts that no task fails by bad luck, and enough slots that the dead leave some.
+    let rig = (rig.batching(json!({"maxAttempts": 20, "windowMs": 200, "auditEvery": 50})))
+        .provider_config(json!({"maxConcurrent": 64}));
+
+    let started = Instant::now();
+    let mut hosts: Vec<Host> = (0..processes).map(|_| rig.batcher()).collect();
+    let (mut jobs, mut submitted, mut monitor_kills) = (Vec::<Job>::new(), 0, 0);
+    // The work is dealt out kill by kill, so that each finds requests in flight at any speed.
+    for kill in 1..=kills {
+        let (first, due) = (jobs.len(), tasks * kill / kills);
+        while submitted < due {
+            let size = rng.usize(1..=LARGEST_JOB).min(due - submitted);
+            jobs.push(Job::new(jobs.len(), size, &mut rng));
+            submitted += size;
+        }
+        let victim = rng.usize(..processes);
+        if let Some((unheard, heard)) = jobs[first..].split_last_mut() {
+            heard.iter_mut().for_each(|job| job.submit(&hosts[rng.usize(..processes)]));
+            hosts[victim].start("submit_prompts", unheard.arguments.clone());
+        }
+        std::thread::sleep(ms(rng.u64(..30)));
+        hosts[victim].kill();
+        hosts[victim] = rig.batcher();
+        // A caller that got no reply asks again. So does one that only thinks it got none.
+        jobs[first..].iter_mut().rev().take(2).for_each(|job| job.submit(&hosts[victim]));
+
+        // Long enough that events may be on their way.
+        std::thread::sleep(ms(rng.u64(..150)));
+        for monitor in process::children(hosts[rng.usize(..processes)].pid()) {
+            process::signal(monitor, "KILL");
+            monitor_kills += 1;
+        }
+        drain(&hosts[victim], (3 * tasks).div_ceil(kills) as u64);
+        rig.provider.take_requests();
+    }
+    drain(&hosts[0], 0);
+    jobs.iter().for_each(|job| job.verify(&hosts[0]));
+
+    // Events arrive in order, so once this one shows, a duplicate would have shown too.
+    hosts[0].call("submit_prompt", json!({"prompt": "last", "company": "marker"}));
+    let monitor = rig.monitor();
+    let total = |company: &str| {
+        monitor.call("aggregate_company_metrics", json!({"company": company}))["total"].take()
+    };
+    until("the last task is counted", || total("marker")["task_count"] == 1);
+    for company in COMPANIES {
+        let own = jobs.iter().filter(|job| job.arguments["company"] == company);
+        assert_eq!(total(company)["task_count"], own.map(|job| job.prompts.len()).sum::<usize>());
+    }
+    let counted = &rig.metrics(0)["total"];
+    let booked = &hosts[0].call("get_status", json!({}))["savings"];
+    for figure in ["requests_total", "requests_saved"] {
+        assert_eq!(counted[figure], booked[figure], "{figure}");
+    }
+    // A process can die between booking a request and sending it, but not the other way round.
+    assert!(counted["requests_total"].as_u64() >= Some(rig.provider.count() as u64));
+    assert!(counted["total_tokens"].as_u64() <= Some(rig.provider.tokens()));
+    println!(
+        "{tasks} tasks answered rightly and counted once, in {:.0?}: {kills} batchers and \
+         {monitor_kills} monitors killed, {} of {} replies faulty",
+        started.elapsed(),
+        faults.load(Relaxed),
+        rig.provider.count(),
+    );
+}
