@@ -5,12 +5,16 @@
 //! to have several in flight, use [`Host::start`].
 
 mod host;
+mod installed;
 mod list;
 #[cfg(unix)]
 pub mod process;
 mod program;
 mod provider;
 mod rig;
+mod served;
+#[cfg(target_os = "linux")]
+pub mod usage;
 mod wait;
 
 pub use host::{Call, Host, REVISIONS, STATELESS};
@@ -20,4 +24,5 @@ pub use provider::{
     Ending, Gate, Limit, Provider, Reply, Request, Task, Usage, Wire, answer_to, sse,
 };
 pub use rig::{Rig, merge};
+pub use served::{Exchange, Served, Session};
 pub use wait::{PATIENCE, eventually, ms, until, within};

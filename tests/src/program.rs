@@ -31,8 +31,11 @@ impl Program {
     }
 }
 
-/// `target/<profile>`, with the programs in it up to date.
+/// The absolute folder that TEST_PROGRAMS names; else `target/<profile>`, brought up to date.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    if let Some(folder) = std::env::var_os("TEST_PROGRAMS") {
+        return folder.into();
+    }
     let mut folder = std::env::current_exe().unwrap();
     folder.pop();
     if folder.ends_with("deps") || folder.ends_with("examples") {
@@ -83,7 +86,7 @@ impl Drop for Owned {
     }
 }
 
-/// A command-line run in progress, with nothing on its stdin.
+/// A command-line run in progress.
 pub struct Run {
     child: Owned,
     stdout: JoinHandle<String>,
@@ -98,8 +101,13 @@ pub struct Output {
 }
 
 impl Run {
+    /// With nothing on its stdin.
     pub fn start(command: &mut Command) -> Self {
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Self::reading(command, Stdio::null())
+    }
+
+    pub fn reading(command: &mut Command, stdin: impl Into<Stdio>) -> Self {
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let stdout = collect(child.stdout.take().unwrap());
         let stderr = collect(child.stderr.take().unwrap());

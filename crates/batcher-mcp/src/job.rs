@@ -44,7 +44,7 @@ pub fn compile(
     let (Form::Template { source, vars } | Form::Files { source, vars }) = form else {
         return Ok(None);
     };
-    let template = engine.template(company.unwrap_or(DEFAULT_COMPANY), source, vars);
+    let template = engine.template(&engine.company(company.map(String::from))?, source, vars);
     Ok(Some(template.map_err(|problem| format!("`template` is broken: {problem}"))?))
 }
 

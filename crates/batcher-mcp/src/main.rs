@@ -2,11 +2,13 @@
 
 mod commands;
 mod files;
+mod http;
 mod job;
 mod monitor;
 mod options;
 mod output;
 mod rows;
+mod schedule;
 mod service;
 mod tools;
 
@@ -35,8 +37,16 @@ struct Cli {
 enum Command {
     /// Answers a file of prompts or rows
     Run(Box<commands::run::Args>),
-    /// Validates the configuration and tries each provider
+    /// Validates the configuration, tries each provider and lists the schedules
     Check,
+    /// Prints a host's configuration for both servers, with absolute paths and no key
+    HostConfig { host: commands::host_config::Host },
+    /// Stays up without a host, runs the schedules, and can serve a team over HTTP
+    Serve {
+        /// Also serve MCP at /mcp and POST /llm/batch, at an address such as 127.0.0.1:8080
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<String>,
+    },
 }
 
 /// The configuration or the input is bad, and nothing was sent.
@@ -60,5 +70,9 @@ async fn start(cli: Cli) -> Result<ExitCode, commands::Failure> {
         None => commands::stdio::serve(setup).await,
         Some(Command::Run(args)) => commands::run::run(setup, *args).await,
         Some(Command::Check) => commands::check::check(setup).await,
+        Some(Command::HostConfig { host }) => {
+            commands::host_config::host_config(&setup, &cli.roots, host)
+        }
+        Some(Command::Serve { listen }) => commands::serve::serve(setup, listen).await,
     }
 }

@@ -51,8 +51,11 @@ impl Output {
 
     /// Creates `file`, which must not exist.
     pub fn creating(file: &Path) -> Result<Self, OutputError> {
-        let sheet = is_spreadsheet(file)?
-            .then(|| Table { columns: vec!["id".into(), "label".into()], rows: Vec::new(), path: file.into() });
+        let sheet = is_spreadsheet(file)?.then(|| Table {
+            columns: vec!["id".into(), "label".into()],
+            rows: Vec::new(),
+            path: file.into(),
+        });
         Self::open(
             OpenOptions::new().write(true).create_new(true).open(file),
             file.into(),

@@ -10,22 +10,50 @@ use llm_batcher_core::internal::{Engine, Setup};
 use tokio::process::Command;
 
 use crate::monitor::MonitorLink;
+use crate::schedule::{Overview, Run, Scheduler};
 
 pub struct Service {
     pub engine: Arc<Engine>,
     pub monitor: MonitorLink,
+    /// Private, so that it is asked only on behalf of the engine's tenant.
+    scheduler: Arc<Scheduler>,
 }
 
 impl Service {
     pub fn start(setup: Setup) -> Result<Arc<Self>, Error> {
         let engine = Engine::start(setup)?;
-        Ok(Arc::new(Self { monitor: MonitorLink::start(Arc::clone(&engine)), engine }))
+        let scheduler = Scheduler::start(Arc::clone(&engine))?;
+        let monitor = MonitorLink::start(Arc::clone(&engine), Arc::clone(&scheduler));
+        Ok(Arc::new(Self { engine, monitor, scheduler }))
+    }
+
+    /// The same service, as a caller with `company`'s token sees it.
+    pub fn confined_to(&self, company: &str) -> Arc<Self> {
+        Arc::new(Self {
+            engine: self.engine.confined_to(company),
+            monitor: self.monitor.clone(),
+            scheduler: Arc::clone(&self.scheduler),
+        })
+    }
+
+    pub async fn schedules(&self) -> Result<Overview, Error> {
+        self.scheduler.status(self.engine.tenant()).await
+    }
+
+    pub async fn run_schedule(&self, id: &str) -> Result<Run, Error> {
+        self.scheduler.run_now(id, self.engine.tenant()).await
+    }
+
+    /// Writes finished firings to their `outputFile`s now.
+    pub async fn file_outcomes(&self) {
+        self.scheduler.file_outcomes().await;
     }
 
     /// Gives requests in flight `grace` to end, and the monitor its own to hear of them.
     pub async fn stop(&self, grace: Duration, monitor_grace: Duration) {
-        self.engine.drain(grace).await;
-        self.monitor.stop(monitor_grace).await;
+        tokio::join!(self.scheduler.stop(grace), self.engine.drain(grace));
+        let filed = tokio::time::timeout(monitor_grace, self.scheduler.file_outcomes());
+        let _ = tokio::join!(filed, self.monitor.stop(monitor_grace));
         // The store may be locked by a stuck peer; whoever comes next cleans up then.
         let _ = tokio::time::timeout(Duration::from_millis(200).max(grace / 2), self.engine.stop())
             .await;
@@ -37,7 +65,8 @@ pub fn child(program: impl AsRef<std::ffi::OsStr>, config: &Config) -> Command {
     let keys = config.providers.values().filter_map(|provider| provider.api_key_env.as_deref());
     let tokens = config.companies.values().filter_map(|company| company.token_env.as_deref());
     let mut command = Command::new(program);
-    for secret in keys.chain(tokens).chain(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"]) {
+    let implied = ["BATCHER_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"];
+    for secret in keys.chain(tokens).chain(implied) {
         command.env_remove(secret);
     }
     command.env(STARTED_BY_BATCHER, "1");

@@ -1,6 +1,7 @@
 //! The configuration file. Both programs read all of it, so that they refuse the same mistakes.
 
 mod file;
+mod schedules;
 mod sections;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub use file::ConfigError;
+pub use schedules::{Definition, McpServer, Scheduled, ToolCall};
 pub use sections::*;
 
 use crate::places;
@@ -26,6 +28,10 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     pub limits: Limits,
     pub timeline: Timeline,
+    /// These three are read through [`Config::schedules`].
+    pub tasks: Vec<Definition>,
+    pub scheduled_tasks: Vec<Definition>,
+    pub mcp_servers: BTreeMap<String, serde_json::Value>,
     /// The file this was read from.
     #[serde(skip)]
     pub file: Option<PathBuf>,

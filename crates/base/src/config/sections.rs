@@ -207,6 +207,8 @@ pub struct Limits {
     pub max_connections: NonZeroUsize,
     /// How long an HTTP client may take to send a request, or to read on in its reply.
     pub request_timeout_ms: NonZeroU32,
+    /// How long `serve` goes on with what is under way, once it has been asked to stop.
+    pub drain_ms: u32,
 }
 
 impl Default for Limits {
@@ -222,6 +224,8 @@ impl Default for Limits {
             retention_days: const { NonZeroU32::new(7).unwrap() },
             max_connections: const { NonZeroUsize::new(512).unwrap() },
             request_timeout_ms: const { NonZeroU32::new(30_000).unwrap() },
+            // With what follows it, under the 10 s after which Docker kills what it has stopped.
+            drain_ms: 7_000,
         }
     }
 }

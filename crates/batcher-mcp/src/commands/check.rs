@@ -1,6 +1,7 @@
 //! `check`: says whether this configuration would work, and if not, what to change.
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::time::spell;
@@ -8,6 +9,7 @@ use llm_batcher_core::internal::{Engine, Setup};
 
 use super::{Failure, print};
 use crate::monitor;
+use crate::schedule::Scheduler;
 
 /// Told apart from a provider that fails, so that scripts can offer to set one up.
 const NO_PROVIDER: u8 = 3;
@@ -16,6 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(90);
 
 pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
     let engine = Engine::start(Setup { sends_for_peers: false, ..setup })?;
+    let scheduler = Scheduler::start(Arc::clone(&engine))?;
     let setup = &engine.setup;
     let mut sound = true;
     let mut report = |subject: &str, finding: Result<String, String>| {
@@ -66,6 +69,11 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
             "provider",
             setup.endpoints.get(None).map(|_| String::new()).map_err(|error| error.to_string()),
         );
+    }
+    // If the store cannot be read, that has been said above.
+    for schedule in scheduler.status(None).await.unwrap_or_default().schedules {
+        let finding = if schedule.problem.is_none() { Ok } else { Err };
+        report(&format!("schedule {}", schedule.id), finding(schedule.to_string()));
     }
     engine.stop().await;
     Ok(ExitCode::from(if none { NO_PROVIDER } else { u8::from(!sound) }))

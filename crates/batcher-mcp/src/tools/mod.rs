@@ -1,6 +1,7 @@
 //! The batcher's MCP tools.
 
 mod results;
+mod schedules;
 mod submit;
 mod wait;
 
@@ -9,8 +10,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::job;
+use crate::monitor::Entry;
 use crate::options::named;
+use crate::schedule::Overview;
 use crate::service::Service;
 
 type Reply = Result<Value, Refusal>;
@@ -68,24 +70,22 @@ impl Tools for Service {
             ),
             tool::<Nothing>(
                 "get_status",
-                "Show queues, why they wait, rate-limit credits, budgets and savings so far.",
+                "Show queues, why they wait, rate-limit credits, budgets, schedules and savings so far.",
                 Effect::Reads,
+            ),
+            tool::<schedules::Run>(
+                "run_scheduled_task",
+                "Run a scheduled task now, and return its task. To read past runs, call get_results with its ID as `label`.",
+                Effect::Spends,
             ),
         ]
     }
 
     async fn call(&self, name: &str, arguments: Arguments, call: Call) -> Reply {
-        let engine = &self.engine;
-        match name {
-            "submit_prompt" => submit::one(engine, arguments.parse()?, &call).await,
-            "submit_prompts" => submit::many(engine, arguments.parse()?, &call).await,
-            "flush_group" => results::flush(engine, arguments.parse()?, &call).await,
-            "get_results" => results::get(engine, arguments.parse()?, &call).await,
-            "cancel_tasks" => results::cancel(engine, arguments.parse()?).await,
-            "set_state" => self.set_state(arguments.parse()?).await,
-            "get_status" => self.status(arguments.parse()?).await,
-            _ => Err(Refusal::unknown_tool(name)),
-        }
+        let entry = Entry::begin(&self.engine, name, &arguments);
+        let reply = self.carry_out(name, arguments, call).await;
+        self.monitor.journal.add(entry, &reply);
+        reply
     }
 }
 
@@ -101,24 +101,37 @@ struct SetState {
 }
 
 impl Service {
+    async fn carry_out(&self, name: &str, arguments: Arguments, call: Call) -> Reply {
+        let engine = &self.engine;
+        match name {
+            "submit_prompt" => submit::one(engine, arguments.parse()?, &call).await,
+            "submit_prompts" => submit::many(engine, arguments.parse()?, &call).await,
+            "flush_group" => results::flush(engine, arguments.parse()?, &call).await,
+            "get_results" => results::get(engine, arguments.parse()?, &call).await,
+            "cancel_tasks" => results::cancel(engine, arguments.parse()?).await,
+            "set_state" => self.set_state(arguments.parse()?).await,
+            "get_status" => self.status(arguments.parse()?).await,
+            "run_scheduled_task" => schedules::run(self, arguments.parse()?, &call).await,
+            _ => Err(Refusal::unknown_tool(name)),
+        }
+    }
+
     async fn set_state(&self, SetState { key, value, company }: SetState) -> Reply {
-        self.engine.set_state(job::company(named(&company).as_deref()), key.clone(), value).await?;
+        self.engine.set_state(self.engine.company(named(&company))?, key.clone(), value).await?;
         Ok(json!({"key": key}))
     }
 
     async fn status(&self, Nothing {}: Nothing) -> Reply {
         let mut status = serde_json::to_value(self.engine.status(None).await?)?;
         status["monitor"] = serde_json::to_value(self.monitor.state())?;
-        if self.engine.setup.endpoints.all().next().is_none() {
-            status["warnings"] = self
-                .engine
-                .setup
-                .endpoints
-                .get(None)
-                .err()
-                .iter()
-                .map(ToString::to_string)
-                .collect();
+        let Overview { schedules, mut warnings } = self.schedules().await?;
+        status["schedules"] = serde_json::to_value(schedules)?;
+        let endpoints = &self.engine.setup.endpoints;
+        if endpoints.all().next().is_none() {
+            warnings.extend(endpoints.get(None).err().map(|error| error.to_string()));
+        }
+        if !warnings.is_empty() {
+            status["warnings"] = warnings.into();
         }
         Ok(status)
     }

@@ -3,6 +3,7 @@
 mod anthropic;
 mod endpoint;
 mod failure;
+mod key_owner;
 mod limits;
 mod llm_batch;
 mod openai;

@@ -1,6 +1,7 @@
 //! Hands a batch to this process: reserves its credits, takes a slot, and marks its tasks.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use llm_batcher_base::event;
@@ -135,10 +136,10 @@ impl Tx<'_> {
         let mut jobs: HashMap<i64, (Arc<str>, TaskId, Arc<Form>)> = HashMap::new();
         let mut leased = Vec::with_capacity(tasks.len());
         for task in tasks {
-            if !jobs.contains_key(&task.job) {
+            if let Entry::Vacant(unread) = jobs.entry(task.job) {
                 let (key, first, Json(form)) =
                     self.one("SELECT key, first_task, form FROM jobs WHERE id = ?", [task.job])?;
-                jobs.insert(task.job, (key, first, Arc::new(form)));
+                unread.insert((key, first, Arc::new(form)));
             }
             let (job, first, form) = jobs[&task.job].clone();
             let sql = "SELECT text, hearing FROM inputs JOIN tasks ON id = task WHERE task = ?";

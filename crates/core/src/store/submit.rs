@@ -45,6 +45,9 @@ pub struct Draft {
     pub alone: bool,
 }
 
+/// An answer, and the size of its batch.
+type EarlierAnswer = (String, Option<u32>);
+
 /// Where a job's tasks stand in line.
 struct Entrance {
     group: Option<i64>,
@@ -147,8 +150,8 @@ impl Tx<'_> {
         }
     }
 
-    /// For each task of `job`, an answer that it may reuse, and the size of that answer's batch.
-    pub fn earlier_answers(&self, job: &NewJob) -> Result<Vec<Option<(String, Option<u32>)>>> {
+    /// For each task of `job`, an answer that it may reuse.
+    pub fn earlier_answers(&self, job: &NewJob) -> Result<Vec<Option<EarlierAnswer>>> {
         let sql = "SELECT answer, batch_size FROM tasks WHERE memo = ? AND state = 'done' ORDER BY id DESC LIMIT 1";
         let answer = |task: &Draft| {
             task.memo

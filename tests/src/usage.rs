@@ -1,0 +1,28 @@
+//! What processes cost, as Linux accounts for it.
+
+use std::fs::{read_dir, read_to_string};
+use std::time::Duration;
+
+use crate::process::children;
+
+/// The CPU time of `pid` and its children so far, over the threads that are still alive.
+pub fn cpu(pid: u32) -> Duration {
+    let threads = read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let nanoseconds = threads.filter_map(|thread| {
+        read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+    });
+    Duration::from_nanos(nanoseconds.sum()) + children(pid).into_iter().map(cpu).sum::<Duration>()
+}
+
+/// The peak resident memory of `pid` and its children, in megabytes.
+pub fn peak_memory(pid: u32) -> f64 {
+    let status = read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let kilobytes: f64 = line.trim_end_matches("kB").trim().parse().unwrap();
+    kilobytes / 1_024.0 + children(pid).into_iter().map(peak_memory).sum::<f64>()
+}
+
+pub fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
+}
