@@ -1,5 +1,5 @@
-"""Checks the quick start's delivery and accounting. A model this small is often wrong, and may
-fail every batch, so neither its answers nor the size of the saving are judged.
+"""Checks the quick start's delivery and accounting. A model this small is often wrong, so
+neither its answers nor the size of the saving are judged.
 
 Usage: real_model.py ANSWERS_JSONL METRICS_JSON
 """
@@ -24,7 +24,6 @@ assert total["success_rate"] == 100, total
 assert total["batched_prompts_total"] == batched, total
 assert total["requests_saved"] == len(tickets) - total["requests_total"], total
 assert total["total_tokens"] > 0, total
-if batched == 0:
-    assert total["tokens_saved_via_batching"] < 0, total
+assert batched > 0, total
 if all(task["attempts"] == 1 for task in tasks):
     assert total["tokens_saved_via_batching"] > 0, total

@@ -199,3 +199,15 @@ fn cancelling_a_whole_batch_hangs_up_and_wakes_its_caller() {
     assert_eq!(host.finish(call)["status"], "cancelled");
     until("the batcher hangs up", || rig.provider.open() == 0);
 }
+
+#[test]
+fn counts_of_many_long_choices_leave_room_on_the_page() {
+    let choices = prompts(&"字".repeat(190), 200);
+    let rig = Rig::new(|request| Reply::each(request, str::to_owned));
+    let rig = rig.provider_config(json!({"contextTokens": 1_000_000}));
+    let list =
+        rig.batcher().call("submit_prompts", json!({"prompts": choices, "choices": choices}));
+    let counted: u64 = list["counts"].as_object().unwrap().values().flat_map(|n| n.as_u64()).sum();
+    assert_eq!((&list["counts"]["done"], counted), (&json!(200), 400));
+    assert!(list.to_string().len() < 45_000);
+}

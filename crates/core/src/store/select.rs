@@ -15,6 +15,7 @@ use crate::policy::savings::Bill;
 use crate::setup::DEFAULT_COMPANY;
 use crate::task::{Error, TaskError};
 
+const MOST_COUNT_BYTES: usize = 10_000;
 const MOST_WARNINGS: usize = 5;
 const STATUSES: [&str; 6] = ["queued", "running", "done", "failed", "cancelled", "expired"];
 
@@ -104,6 +105,23 @@ pub struct Tally {
     pub savings: Option<Savings>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+}
+
+impl Tally {
+    /// Keeps the counts short enough to leave room on a page for tasks.
+    fn drop_rare_choices(&mut self) {
+        let mut choices: Vec<_> = self.counts.clone().into_iter().collect();
+        choices.retain(|(name, _)| !STATUSES.contains(&name.as_str()));
+        choices.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        let mut bytes = 0;
+        for (name, count) in choices {
+            bytes += serde_json::json!([name, count]).to_string().len();
+            if bytes > MOST_COUNT_BYTES {
+                self.counts.remove(&name);
+                *self.counts.entry("(other choices)".into()).or_default() += count;
+            }
+        }
+    }
 }
 
 /// A bill, under the names of the monitor's metrics.
@@ -276,6 +294,7 @@ impl Tx<'_> {
             }
             Ok(true)
         })?;
+        tally.drop_rare_choices();
         Ok(Tally { savings: (bill.requests > 0.0).then(|| bill.into()), ..tally })
     }
 
