@@ -87,6 +87,8 @@ pub fn litellm(rig: &Rig, python: &str) -> (Figures, Duration) {
     command
         .args(["--port", &address.port().to_string()])
         .env("LITELLM_LOCAL_MODEL_COST_MAP", "True");
+    // Its setting for local use. Our side checks no key either.
+    command.env("LITELLM_DANGEROUSLY_PERMIT_WEAK_OR_UNSET_MASTER_KEY", "true");
     let peer = Peer(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     until("LiteLLM listens", || TcpStream::connect(address).is_ok());
 
