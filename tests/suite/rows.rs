@@ -168,3 +168,12 @@ fn a_dry_run_sends_and_writes_nothing_and_foretells_the_requests() {
     run(&rig, &flags[..5]).expect_code(0);
     assert_eq!(printed["requests"], rig.provider.count());
 }
+
+#[test]
+fn rows_that_give_the_template_nothing_draw_a_warning() {
+    let rig = Rig::sound();
+    rig.write("in.csv", "id,text\n1,a\nTotal,\n");
+    let arguments = ["run", "in.csv", "--template", "Sort: {{ item.text }}", "--dry-run"];
+    let output = rig.run(Program::Batcher, &arguments).expect_code(0);
+    assert_mentions(&output.stderr, &["Warning", "1 of the rows", "line 3"]);
+}

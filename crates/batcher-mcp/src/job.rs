@@ -83,34 +83,44 @@ impl Sheet {
         self.table.rows.iter().try_for_each(|row| self.prompt(row, Some(template)).map(drop))
     }
 
+    /// Says so if some rows have nothing in any column that the template names. They may be meant,
+    /// or be a line of totals.
+    pub fn blank_rows_warning(&self) -> Option<String> {
+        let columns: Vec<&str> =
+            self.wanted.iter().flat_map(|name| self.table.column(name)).collect();
+        let is_blank = |cell: &Value| cell.as_str().is_some_and(|text| text.trim().is_empty());
+        let mut blank = self.table.rows.iter().filter(|row| {
+            !columns.is_empty()
+                && columns.iter().all(|column| row.cells.get(*column).is_none_or(is_blank))
+        });
+        let first = blank.next()?.line;
+        Some(format!(
+            "{} of the rows, first at line {first}, have nothing in the columns that the template \
+             names. They are sent all the same; remove them if that is not meant",
+            1 + blank.count()
+        ))
+    }
+
     fn item(&self, row: &Row) -> Value {
         self.table.item(row, &self.wanted).into()
     }
 
     fn prompt(&self, row: &Row, template: Option<&Template>) -> Result<String, Failure> {
         let prompt = match template {
-            Some(template) => template.render(Some(&self.item(row))).map_err(|problem| {
-                let missing = self.wanted.iter().find_map(|name| self.table.column(name).err());
-                missing.map_or(problem, |missing| {
-                    format!("the template names a missing column: {missing}")
-                })
-            }),
-            None => {
-                let column = self.table.column("prompt").map_err(|missing| {
-                    format!(
-                        "{missing}. Or give a template that makes the prompt from other columns"
-                    )
-                })?;
-                match row.cells.get(column) {
-                    Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
-                    Some(Value::Number(number)) => Ok(number.to_string()),
-                    _ => {
-                        Err("its `prompt` is blank or not text; fill it in, or remove the row"
-                            .into())
-                    }
-                }
-            }
+            Some(template) => template.render(Some(&self.item(row))),
+            None => match row.cells.get(self.table.column("prompt")?) {
+                Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
+                Some(Value::Number(number)) => Ok(number.to_string()),
+                _ => Err("its `prompt` is blank or not text; fill it in, or remove the row".into()),
+            },
         };
-        Ok(prompt.map_err(|problem| format!("{}, line {}: {problem}", self.name, row.line))?)
+        prompt.map_err(|problem| {
+            match self.wanted.iter().find_map(|name| self.table.column(name).err()) {
+                Some(missing) => {
+                    format!("the template fails at line {} of {missing}", row.line).into()
+                }
+                None => format!("{}, line {}: {problem}", self.name, row.line).into(),
+            }
+        })
     }
 }

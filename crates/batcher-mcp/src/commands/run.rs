@@ -83,6 +83,9 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
         Ok((sheet, entries))
     })
     .await?;
+    if let Some(warning) = sheet.blank_rows_warning() {
+        tell(format_args!("Warning: {warning}"));
+    }
 
     let group =
         options.group.clone().map(|group| (job::company(options.company.as_deref()), group));
