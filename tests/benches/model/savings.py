@@ -1,7 +1,9 @@
 """How true `tokens_saved_via_batching` is: each job is run both ways, and the usage compared.
 
-scripts/local-model.sh python3 tests/benches/model/savings.py
+scripts/local-model.sh python3 tests/benches/model/savings.py [TEXT ...]
 """
+
+import sys
 
 from common import header, row, run
 from tasks import ORDERS_SYSTEM, TICKETS_SYSTEM, tickets
@@ -27,6 +29,8 @@ JOBS = {
 
 header("Text", "Tasks", "Requests", "Tokens", "Tokens alone", "Truly saved", "Reported", "Error")
 for name, (system, prompts) in JOBS.items():
+    if sys.argv[1:] and name not in sys.argv:
+        continue
     flags = ["--system", system, "--choices", "yes,no"]
     batched = run(prompts, flags, batching={"auditEvery": 0}).metrics
     alone = run(prompts, flags, batching={"mode": "separate"}).metrics

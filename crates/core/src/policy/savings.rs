@@ -14,8 +14,8 @@ const END_OF_REPLY: Estimate = Estimate::special(1.0);
 pub const CACHEABLE_TOKENS: f64 = 1_024.0;
 /// A task's pair of tags, or its answer's.
 const TAGS: f64 = 11.0;
-/// How much more an estimate errs outside ASCII.
-const OTHER_DOUBT: f64 = 8.0;
+/// How much more an estimate errs outside ASCII, where tokenizers differ severalfold.
+const OTHER_DOUBT: f64 = 32.0;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
