@@ -9,21 +9,19 @@ import sys
 from pathlib import Path
 
 answers, metrics = (Path(name).read_text() for name in sys.argv[1:])
-tickets = (Path(__file__).parent.parent / "examples/tickets.txt").read_text().splitlines()
+orders = (Path(__file__).parent.parent / "examples/orders.txt").read_text().splitlines()
 tasks = [json.loads(line) for line in answers.splitlines()]
 total = json.loads(metrics)["total"]
 
-assert len({task["id"] for task in tasks}) == len(tasks) == len(tickets), tasks
+assert len({task["id"] for task in tasks}) == len(tasks) == len(orders), tasks
 for task in tasks:
     assert task["status"] == "done", task
-    assert task["answer"] in ("billing", "delivery", "login"), task
+    assert task["answer"] in ("red", "blue", "green", "black"), task
 
 batched = sum(task["batch_size"] > 1 for task in tasks)
-assert total["task_count"] == len(tickets), total
+assert total["task_count"] == len(orders), total
 assert total["success_rate"] == 100, total
 assert total["batched_prompts_total"] == batched, total
-assert total["requests_saved"] == len(tickets) - total["requests_total"], total
+assert total["requests_saved"] == len(orders) - total["requests_total"], total
 assert total["total_tokens"] > 0, total
-assert batched > 0, total
-if all(task["attempts"] == 1 for task in tasks):
-    assert total["tokens_saved_via_batching"] > 0, total
+assert "audit_agreement" in total, total

@@ -6,7 +6,7 @@ import random
 
 from common import REPOSITORY
 
-TICKETS_SYSTEM = (REPOSITORY / "examples/tickets-system.txt").read_text().strip()
+TICKETS_SYSTEM = (REPOSITORY / "tests/benches/model/tickets-system.txt").read_text().strip()
 COMPLAINTS = {
     "billing": [
         "My card was charged twice for {}.",
