@@ -1,5 +1,6 @@
 //! What has been learnt of a model under one set of instructions, and the audits that teach it.
 
+use llm_batcher_base::snapshot::Warning;
 use llm_batcher_base::time::{DAY, Millis};
 use serde::{Deserialize, Serialize};
 
@@ -66,12 +67,6 @@ pub(super) struct Hearing {
     batched: String,
     batch_size: u32,
     first_lone: Option<String>,
-}
-
-#[derive(Debug, Clone, Serialize)]
-pub struct Warning {
-    pub company: String,
-    pub message: String,
 }
 
 /// What has been learnt that bears on a forecast.

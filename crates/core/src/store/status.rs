@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use llm_batcher_base::snapshot::{Balance, Budget, Provider, Warning};
 use llm_batcher_base::time::Millis;
 use serde::Serialize;
+use serde_json::json;
 
 use super::Savings;
-use super::habits::Warning;
 use super::tx::{Result, Tx};
 use crate::policy::credits::{Allowance, Cost, Meter};
 use crate::policy::savings::Bill;
@@ -20,7 +21,7 @@ pub struct Status {
     /// Tasks that are queued or running.
     pub pending: u64,
     pub queues: Vec<Queue>,
-    pub providers: Vec<ProviderStatus>,
+    pub providers: Vec<Provider>,
     pub budgets: Vec<Budget>,
     pub savings: Savings,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -40,35 +41,6 @@ pub struct Queue {
     pub window_closes_in_ms: Option<Millis>,
 }
 
-#[derive(Debug, Default, Serialize)]
-pub struct ProviderStatus {
-    pub name: String,
-    pub model: String,
-    pub in_flight: u32,
-    pub max_concurrent: u32,
-    pub credits: BTreeMap<Meter, Balance>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub paused_for_ms: Option<Millis>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub waiting_reason: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Balance {
-    pub available: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub limit: Option<i64>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Budget {
-    pub company: String,
-    pub daily_tokens: u64,
-    pub used_today: u64,
-}
-
 impl Tx<'_> {
     /// The status of one `company`, or of all.
     pub fn status(&self, company: Option<&str>) -> Result<Status> {
@@ -86,7 +58,7 @@ impl Tx<'_> {
         let setup = &self.me.setup;
         let providers = setup.endpoints.all().map(|(name, endpoint)| match endpoint {
             Ok(endpoint) => self.provider_status(endpoint),
-            Err(error) => Ok(ProviderStatus {
+            Err(error) => Ok(Provider {
                 name: name.clone(),
                 error: Some(error.to_string()),
                 ..Default::default()
@@ -142,18 +114,18 @@ impl Tx<'_> {
         Ok(self.pool(&endpoint.pool)?.credits.allowance(endpoint.quota, unit, self.now))
     }
 
-    fn provider_status(&self, endpoint: &Endpoint) -> Result<ProviderStatus> {
+    fn provider_status(&self, endpoint: &Endpoint) -> Result<Provider> {
         let credits = self.pool(&endpoint.pool)?.credits;
         let balance = |(meter, (available, limit)): (Meter, (f64, Option<f64>))| {
             (
-                meter,
+                json!(meter).as_str().unwrap_or_default().to_owned(),
                 Balance {
                     available: available.max(0.0) as i64,
                     limit: limit.map(|limit| limit as i64),
                 },
             )
         };
-        Ok(ProviderStatus {
+        Ok(Provider {
             name: endpoint.name.clone(),
             model: endpoint.model.clone(),
             in_flight: self.in_flight(&endpoint.pool)?,
