@@ -31,6 +31,8 @@ mod schedule_actions;
 mod schedule_watches;
 mod schedules;
 mod setup;
+#[cfg(target_os = "linux")]
+mod store_files;
 mod stream;
 mod structured;
 mod templates;

@@ -6,6 +6,7 @@
 pub mod config;
 pub mod database;
 pub mod event;
+pub mod files;
 pub mod places;
 pub mod snapshot;
 pub mod text;

@@ -1,12 +1,12 @@
 //! Finds the files that a glob names under the roots, less those that must never be sent.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::Read;
 use std::path::{Component, Path};
 
 use globset::GlobBuilder;
 use ignore::WalkBuilder;
+use llm_batcher_base::files;
 use llm_batcher_core::internal::Roots;
 
 /// As much of a file as Git reads to call it binary.
@@ -40,9 +40,17 @@ pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Vec<String>
         let visible = |entry: &ignore::DirEntry| {
             entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
         };
+        if root.ancestors().any(has_store_as_ignore_file) {
+            continue;
+        }
+        let is_safe = |entry: &ignore::DirEntry| {
+            !entry
+                .file_type()
+                .is_some_and(|kind| kind.is_dir() && has_store_as_ignore_file(entry.path()))
+        };
         let walk = WalkBuilder::new(root)
             .require_git(false)
-            .filter_entry(move |entry| visible(entry) && on_the_way(entry))
+            .filter_entry(move |entry| visible(entry) && on_the_way(entry) && is_safe(entry))
             .build();
         for entry in
             walk.flatten().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()))
@@ -74,10 +82,18 @@ pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Vec<String>
     Ok(found.into_iter().collect())
 }
 
+/// The walk opens the ignore files of each folder that it enters, wherever they lead.
+fn has_store_as_ignore_file(folder: &Path) -> bool {
+    [".gitignore", ".ignore", ".git", ".git/info/exclude"]
+        .map(|name| folder.join(name))
+        .iter()
+        .any(|file| file.is_file() && files::is_store_file(file))
+}
+
 /// A file that cannot be read counts as text, so that its task fails in plain sight.
 fn is_text(path: &Path) -> bool {
     let mut head = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(SNIFFED_BYTES).read_to_end(&mut head));
+    let _ = files::open(path).and_then(|file| file.take(SNIFFED_BYTES).read_to_end(&mut head));
     let is_utf16 = head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff");
     let controls =
         head.iter().filter(|byte| **byte < 0x20 && !b"\t\n\r\x0c\x1b".contains(byte)).count();

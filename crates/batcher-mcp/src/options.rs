@@ -1,7 +1,9 @@
 //! The submission options that tools take as arguments and `run` takes as flags.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
+use llm_batcher_base::{files, text};
 use llm_batcher_core::{Mode, Options};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -24,8 +26,8 @@ pub struct SharedOptions {
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     choices: Option<Vec<String>>,
     /// Each answer must be JSON valid against this JSON Schema
-    #[arg(long, value_name = "JSON|FILE", value_parser = json_object)]
-    schema: Option<Value>,
+    #[arg(long, value_name = "JSON|FILE", value_parser = unread)]
+    pub schema: Option<Value>,
     /// Output allowance per task
     #[arg(long)]
     #[schemars(range(min = 1))]
@@ -80,15 +82,21 @@ pub fn named(name: &Option<String>) -> Option<String> {
     name.clone().filter(|name| !name.is_empty())
 }
 
-/// A flag's JSON object, given in place or in a file.
-pub fn json_object(given: &str) -> Result<Value, String> {
+/// Keeps a flag's text for [`json_object`]: no file is opened until the data directory is known.
+fn unread(given: &str) -> Result<Value, Infallible> {
+    Ok(given.into())
+}
+
+/// The JSON object of `flag`, given in place or in a file.
+pub fn json_object(flag: &str, given: &str) -> Result<Value, String> {
     let bytes = match given.trim_start().starts_with('{') {
         true => given.into(),
-        false => std::fs::read(given)
-            .map_err(|error| format!("neither a JSON object nor a readable file ({error})"))?,
+        false => files::read(given.as_ref()).map_err(|error| {
+            format!("{flag} is neither a JSON object nor a readable file ({error})")
+        })?,
     };
-    let text = llm_batcher_base::text::decode(&bytes).map_err(|error| error.to_string())?;
+    let text = text::decode(&bytes).map_err(|error| format!("{flag}: {error}"))?;
     serde_json::from_str(&text)
         .map(Value::Object)
-        .map_err(|error| format!("not a JSON object: {error}"))
+        .map_err(|error| format!("{flag} is not a JSON object: {error}"))
 }

@@ -4,6 +4,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use llm_batcher_base::files;
 use llm_batcher_core::internal::TaskView;
 use serde_json::Map;
 
@@ -46,7 +47,7 @@ impl Output {
         let sheet = is_spreadsheet(file)?.then_some(table);
         let mut draft = file.as_os_str().to_owned();
         draft.push(".part");
-        Self::open(File::create(&draft), draft.into(), file, sheet)
+        Self::open(files::create(draft.as_ref()), draft.into(), file, sheet)
     }
 
     /// Creates `file`, which must not exist.
@@ -57,7 +58,7 @@ impl Output {
             path: file.into(),
         });
         Self::open(
-            OpenOptions::new().write(true).create_new(true).open(file),
+            files::open_with(file, OpenOptions::new().write(true).create_new(true)),
             file.into(),
             file,
             sheet,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::Config;
+use llm_batcher_base::files;
 
 use crate::engine::{Cursor, Engine, Entry, Listener, Submission};
 use crate::setup::{DEFAULT_COMPANY, Setup};
@@ -23,6 +24,7 @@ impl Batcher {
     /// Opens the queue in `data_dir`, with the providers of `config_file`: the same file that
     /// `batcher-mcp` reads. Without one, the per-user file or the environment decides.
     pub async fn open(config_file: Option<&Path>, data_dir: &Path) -> Result<Self, Error> {
+        files::protect_stores(data_dir);
         let config = Config::load(config_file).map_err(|error| Error::Setup(error.to_string()))?;
         let engine = Engine::start(Setup::new(config, data_dir)?)?;
         engine.ready().await?;

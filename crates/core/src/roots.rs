@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use llm_batcher_base::config::{Config, ConfigError};
-use llm_batcher_base::text;
+use llm_batcher_base::{files, text};
 
 use crate::task::Error;
 
@@ -12,14 +12,14 @@ use crate::task::Error;
 pub struct Roots {
     /// Canonical, so that a prefix means containment.
     folders: Vec<PathBuf>,
-    /// Keys, the configuration and the stores, which stay out of prompts even inside a root.
+    /// Keys and the configuration, which stay out of prompts even inside a root.
     secrets: Vec<PathBuf>,
     /// The folders are one company's, and others' lie beside them.
     confined: bool,
 }
 
 impl Roots {
-    pub fn new(config: &Config, data_dir: &Path) -> Result<Self, Error> {
+    pub fn new(config: &Config) -> Result<Self, Error> {
         let folder = |root: &PathBuf| {
             root.canonicalize().ok().filter(|root| root.is_dir()).ok_or_else(|| {
                 let problem = format!(
@@ -33,9 +33,7 @@ impl Roots {
             })
         };
         let keys = config.providers.values().filter_map(|provider| provider.api_key_file.clone());
-        let stores = ["batcher.db", "batcher.db-wal", "monitor.db", "monitor.db-wal"]
-            .map(|name| data_dir.join(name));
-        let secrets = keys.chain(config.schedule_files().into_iter().flatten()).chain(stores);
+        let secrets = keys.chain(config.schedule_files().into_iter().flatten());
         Ok(Self {
             folders: config.roots.iter().map(folder).collect::<Result<_, _>>()?,
             secrets: secrets.map(|path| path.canonicalize().unwrap_or(path)).collect(),
@@ -76,6 +74,7 @@ impl Roots {
     pub fn allows(&self, path: &Path) -> bool {
         self.folders.iter().any(|folder| path.starts_with(folder))
             && !self.secrets.iter().any(|secret| secret == path)
+            && !files::is_store_file(path)
     }
 
     /// The existing file that `path` names, starting at each root in turn.
@@ -101,7 +100,7 @@ impl Roots {
     /// The text of the file that `path` names.
     pub fn read(&self, path: &str, max_bytes: usize) -> Result<String, String> {
         let mut bytes = Vec::new();
-        std::fs::File::open(self.file(path)?)
+        files::open(&self.file(path)?)
             .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| format!("cannot read `{path}`: {error}"))?;
         if bytes.len() > max_bytes {

@@ -26,7 +26,7 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(config: Config, data_dir: &Path) -> Result<Self, Error> {
-        let roots = Roots::new(&config, data_dir)?;
+        let roots = Roots::new(&config)?;
         let endpoints = Endpoints::resolve(&config, &roots.identity(), &places::variable);
         let data_dir = data_dir.into();
         Ok(Self { config, data_dir, endpoints, roots, sends_for_peers: true, tenant: None })

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use llm_batcher_base::config::Config;
-use llm_batcher_base::places;
+use llm_batcher_base::{files, places};
 
 // Not `PathBuf`: clap refuses an empty path, and hosts pass one to mean "unset".
 #[derive(Debug, Clone, clap::Args)]
@@ -20,9 +20,11 @@ pub struct Locations {
 impl Locations {
     /// The configuration and the absolute data directory, or what to tell the user.
     pub fn load(&self) -> Result<(Config, PathBuf), String> {
+        let data_dir = self.data_dir()?;
+        files::protect_stores(&data_dir);
         let file = self.config.as_deref().and_then(given);
         let config = Config::load(file.as_deref()).map_err(|error| error.to_string())?;
-        Ok((config, self.data_dir()?))
+        Ok((config, data_dir))
     }
 
     /// The absolute data directory, for a command that needs no configuration.

@@ -8,7 +8,7 @@ use jsonc_parser::{CollectOptions, ParseOptions, ast};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::text;
+use crate::{files, text};
 
 /// A configuration that cannot be used. The message names the file, the key and the remedy.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -43,7 +43,7 @@ const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
 };
 
 pub(super) fn read(file: &Path) -> Result<String, ConfigError> {
-    let bytes = std::fs::read(file).map_err(|error| {
+    let bytes = files::read(file).map_err(|error| {
         ConfigError::whole(
             file,
             format!("cannot read it ({error}); check --config or BATCHER_CONFIG"),

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use llm_batcher_base::text;
+use llm_batcher_base::{files, text};
 use llm_batcher_core::Options;
 use llm_batcher_core::internal::{Cursor, Engine, Form, Query, Setup, Submission, Tally};
 use serde_json::Value;
@@ -40,8 +40,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with = "template")]
     template_file: Option<PathBuf>,
     /// A JSON object that the template sees as `vars`
-    #[arg(long, value_name = "JSON", value_parser = json_object)]
-    vars: Option<Value>,
+    #[arg(long, value_name = "JSON")]
+    vars: Option<String>,
     /// Reads the system text from a file
     #[arg(long, value_name = "FILE", conflicts_with = "system")]
     system_file: Option<PathBuf>,
@@ -71,9 +71,12 @@ pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
 async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failure> {
     let mut options = Options::from(&args.options);
     options.system = options.system.or(read_text(args.system_file.as_ref())?);
+    let schema = args.options.schema.as_ref().and_then(Value::as_str);
+    options.schema = schema.map(|given| json_object("--schema", given)).transpose()?;
+    let vars = args.vars.map(|given| json_object("--vars", &given)).transpose()?;
     let template = args.template.or(read_text(args.template_file.as_ref())?);
-    let form = template
-        .map_or(Form::Prompts, |source| Form::Template { source, vars: job::vars(args.vars) });
+    let form =
+        template.map_or(Form::Prompts, |source| Form::Template { source, vars: job::vars(vars) });
 
     let (company, file) = (options.company.clone(), args.file.clone());
     let (sheet, entries) = job::blocking(engine, move |engine| {
@@ -133,7 +136,7 @@ fn read_text(file: Option<&PathBuf>) -> Result<Option<String>, String> {
     let read = |file: &PathBuf| {
         let unreadable =
             |error: &dyn std::error::Error| format!("cannot read {}: {error}", file.display());
-        let bytes = std::fs::read(file).map_err(|error| unreadable(&error))?;
+        let bytes = files::read(file).map_err(|error| unreadable(&error))?;
         Ok(text::decode(&bytes)
             .map_err(|error| unreadable(&error))?
             .replace("\r\n", "\n")

@@ -10,11 +10,11 @@ mod room;
 mod tests;
 mod write;
 
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use llm_batcher_base::config::Limits;
+use llm_batcher_base::files;
 use llm_batcher_base::text::decode;
 use serde_json::{Map, Value};
 
@@ -103,7 +103,7 @@ fn read_contents(path: &Path, wanted: &[String], limits: &Limits) -> Result<Cont
 
 /// The file's text, with `\n` for every line break.
 fn read_text(path: &Path, max_bytes: usize) -> Result<String, Fault> {
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let (file, mut bytes) = (files::open(path)?, Vec::new());
     if file.metadata()?.len() > max_bytes as u64 {
         return Err(Fault::TooLarge { max_bytes });
     }

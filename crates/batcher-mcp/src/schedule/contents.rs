@@ -1,12 +1,12 @@
 //! Remembers what watched files hold, to tell a save from a touch, a read or half a save.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use llm_batcher_base::files;
 use llm_batcher_base::time::Millis;
 use llm_batcher_core::internal::schedules::Save;
 
@@ -75,7 +75,9 @@ impl Contents {
 
     /// Looks at a file that has come to rest.
     pub fn examine(&mut self, file: &Path, now: Millis) -> Option<Save> {
-        let Some(stamp) = Stamp::of(file).filter(|_| !file.is_symlink()) else {
+        let Some(stamp) =
+            Stamp::of(file).filter(|_| !file.is_symlink() && !files::is_store_file(file))
+        else {
             if self.known.remove(file).is_some() {
                 self.absent_at = now;
             }
@@ -107,7 +109,7 @@ fn hash(file: &Path, stamp: Stamp) -> Option<i64> {
     if stamp.bytes > LARGEST_HASHED {
         stamp.hash(&mut hasher);
     } else {
-        File::open(file).ok()?.take(LARGEST_HASHED).read_to_end(&mut bytes).ok()?;
+        files::open(file).ok()?.take(LARGEST_HASHED).read_to_end(&mut bytes).ok()?;
         bytes.hash(&mut hasher);
     }
     Some(hasher.finish() as i64)

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use jiff::tz::TimeZone;
 use llm_batcher_base::database::private_file;
+use llm_batcher_base::files;
 use llm_batcher_core::internal::schedules::Finished;
 use llm_batcher_core::internal::{Engine, Query, TaskView};
 use serde::Serialize;
@@ -82,7 +83,7 @@ fn append_once(path: &Path, line: &str) -> io::Result<()> {
     if path.exists() && !path.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+    let mut file = files::open_with(path, OpenOptions::new().read(true).append(true).create(true))?;
     let (length, mut tail) = (file.metadata()?.len(), Vec::new());
     file.seek(SeekFrom::Start(length.saturating_sub(LOOK_BACK + line.len() as u64)))?;
     file.read_to_end(&mut tail)?;

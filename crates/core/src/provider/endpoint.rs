@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::{Config, Price, Provider, ProviderKind};
-use llm_batcher_base::{places, text};
+use llm_batcher_base::{files, places, text};
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
 
@@ -183,7 +183,7 @@ fn read_key(provider: &Provider, env: Environment<'_>) -> Result<(Option<String>
                     file.display()
                 )
             };
-            let bytes = std::fs::read(file).map_err(|error| unreadable(error.to_string()))?;
+            let bytes = files::read(file).map_err(|error| unreadable(error.to_string()))?;
             let key = text::decode(&bytes).map_err(|error| unreadable(error.to_string()))?;
             (key.trim().to_owned(), file.display().to_string())
         }

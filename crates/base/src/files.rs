@@ -1,0 +1,124 @@
+//! Opens the files that users name, and never one that belongs to the stores.
+//!
+//! On Unix, closing any descriptor of a file drops all the locks that the process holds on it. A
+//! mere look at `batcher.db-shm` would take SQLite's away, and let two writers corrupt the store.
+//! The locks belong to the whole process, and so does the list of what is protected.
+
+use std::fs::{File, Metadata, OpenOptions};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{PoisonError, RwLock};
+
+/// The files that SQLite keeps open.
+const DATABASES: [&str; 6] = [
+    "batcher.db",
+    "batcher.db-wal",
+    "batcher.db-shm",
+    "monitor.db",
+    "monitor.db-wal",
+    "monitor.db-shm",
+];
+
+static DATA_DIRS: RwLock<Vec<PathBuf>> = RwLock::new(Vec::new());
+
+/// Puts the stores of `data_dir` out of reach. Other files in that folder stay usable.
+pub fn protect_stores(data_dir: &Path) {
+    let dir = std::path::absolute(data_dir).unwrap_or_else(|_| data_dir.into());
+    let mut dirs = DATA_DIRS.write().unwrap_or_else(PoisonError::into_inner);
+    if !dirs.contains(&dir) {
+        dirs.push(dir);
+    }
+}
+
+/// Whether `path` leads to a file of the stores, through any link, or to where one would be made.
+pub fn is_store_file(path: &Path) -> bool {
+    has_store_name(path) || path.metadata().is_ok_and(|found| is_database(&found))
+}
+
+/// Like [`OpenOptions::open`], but refuses the stores' files.
+pub fn open_with(path: &Path, options: &OpenOptions) -> io::Result<File> {
+    let refusal = || {
+        let problem = "it belongs to the stores in the data directory; name another file";
+        io::Error::new(io::ErrorKind::PermissionDenied, problem)
+    };
+    if is_store_file(path) {
+        return Err(refusal());
+    }
+    let file = options.open(path)?;
+    if file.metadata().is_ok_and(|opened| is_database(&opened)) {
+        // A link has changed since the check. Only closing does harm, so it is never closed.
+        std::mem::forget(file);
+        return Err(refusal());
+    }
+    Ok(file)
+}
+
+pub fn open(path: &Path) -> io::Result<File> {
+    open_with(path, OpenOptions::new().read(true))
+}
+
+/// Opens `path` for writing, and empties it once it is known to be no store.
+pub fn create(path: &Path) -> io::Result<File> {
+    let file = open_with(path, OpenOptions::new().write(true).create(true).truncate(false))?;
+    file.set_len(0).map(|()| file)
+}
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path)?.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+fn any_data_dir(holds: impl Fn(&Path) -> bool) -> bool {
+    DATA_DIRS.read().unwrap_or_else(PoisonError::into_inner).iter().any(|dir| holds(dir))
+}
+
+fn has_store_name(path: &Path) -> bool {
+    let Some(path) = destination(path) else { return false };
+    let is_ours = |name: &str| {
+        let is_process = name.strip_prefix("processes").is_some_and(|rest| {
+            rest.starts_with(['/', '\\']) && rest[1..].chars().all(|c| c.is_ascii_hexdigit())
+        });
+        is_process
+            || DATABASES.contains(&name)
+            || ["batcher.db-journal", "monitor.db-journal"].contains(&name)
+            || ["batcher.lock", "monitor.lock", "outcomes.lock"].contains(&name)
+    };
+    any_data_dir(|dir| {
+        let inside = destination(dir).and_then(|dir| path.strip_prefix(dir).ok());
+        inside.and_then(Path::to_str).is_some_and(is_ours)
+    })
+}
+
+/// Where `path` leads once links are followed, even if nothing is there yet.
+fn destination(path: &Path) -> Option<PathBuf> {
+    /// As many as Linux follows.
+    const MOST_LINKS: usize = 40;
+    let mut path = std::path::absolute(path).ok()?;
+    for _ in 0..MOST_LINKS {
+        if let Ok(real) = path.canonicalize() {
+            return Some(real);
+        }
+        match path.read_link() {
+            Ok(target) => path = path.parent()?.join(target),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Some(destination(path.parent()?)?.join(path.file_name()?));
+            }
+            Err(_) => break,
+        }
+    }
+    None
+}
+
+/// Finds hard links and mounts, which no path shows.
+#[cfg(unix)]
+fn is_database(file: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let is_same = |other: Metadata| (other.dev(), other.ino()) == (file.dev(), file.ino());
+    any_data_dir(|dir| DATABASES.iter().any(|name| dir.join(name).metadata().is_ok_and(is_same)))
+}
+
+/// Elsewhere a lock belongs to its handle, and outlives the closing of any other.
+#[cfg(not(unix))]
+fn is_database(_: &Metadata) -> bool {
+    false
+}
