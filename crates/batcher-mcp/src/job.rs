@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, Form, Template};
+use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, PromptSource, Template};
 use serde_json::{Value, json};
 
-use crate::commands::Failure;
+use crate::failure::Failure;
 use crate::rows::{self, Row, Table};
 
 pub fn company(given: Option<&str>) -> String {
@@ -39,9 +39,10 @@ pub async fn blocking<T: Send + 'static>(
 pub fn compile(
     engine: &Engine,
     company: Option<&str>,
-    form: &Form,
+    form: &PromptSource,
 ) -> Result<Option<Template>, Failure> {
-    let (Form::Template { source, vars } | Form::Files { source, vars }) = form else {
+    let (PromptSource::Template { source, vars } | PromptSource::Files { source, vars }) = form
+    else {
         return Ok(None);
     };
     let template = engine.template(&engine.company(company.map(String::from))?, source, vars);

@@ -1,6 +1,8 @@
 //! `batcher-mcp`: queues small LLM prompts, sends many as one request, and hands back each answer.
 
+mod child;
 mod commands;
+mod failure;
 mod files;
 mod http;
 mod job;
@@ -62,7 +64,7 @@ fn main() -> ExitCode {
     })
 }
 
-async fn start(cli: Cli) -> Result<ExitCode, commands::Failure> {
+async fn start(cli: Cli) -> Result<ExitCode, failure::Failure> {
     let (mut config, data_dir) = cli.locations.load()?;
     config.roots.extend(cli.roots.iter().filter(|root| places::is_set(root)).map(PathBuf::from));
     let setup = Setup::new(config, &data_dir)?;

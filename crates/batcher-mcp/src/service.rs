@@ -3,11 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use llm_batcher_base::config::Config;
-use llm_batcher_base::places::STARTED_BY_BATCHER;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{Engine, Setup};
-use tokio::process::Command;
 
 use crate::monitor::MonitorLink;
 use crate::schedule::{Overview, Run, Scheduler};
@@ -58,17 +55,4 @@ impl Service {
         let _ = tokio::time::timeout(Duration::from_millis(200).max(grace / 2), self.engine.stop())
             .await;
     }
-}
-
-/// A command for a program that the batcher starts. It gets no provider's key and no company's token.
-pub fn child(program: impl AsRef<std::ffi::OsStr>, config: &Config) -> Command {
-    let keys = config.providers.values().filter_map(|provider| provider.api_key_env.as_deref());
-    let tokens = config.companies.values().filter_map(|company| company.token_env.as_deref());
-    let mut command = Command::new(program);
-    let implied = ["BATCHER_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"];
-    for secret in keys.chain(tokens).chain(implied) {
-        command.env_remove(secret);
-    }
-    command.env(STARTED_BY_BATCHER, "1");
-    command
 }

@@ -10,7 +10,7 @@ use llm_batcher_base::files;
 
 use crate::engine::{Cursor, Engine, Entry, Listener, Submission};
 use crate::setup::{DEFAULT_COMPANY, Setup};
-use crate::store::{Form, Query};
+use crate::store::{PromptSource, Query};
 use crate::task::{Error, Event, Options, Outcome};
 
 /// A queue of prompts. Clones share it; so does every other process on the same data directory,
@@ -42,7 +42,7 @@ impl Batcher {
         let listener = Arc::new(Listener::default());
         let stream = options.stream;
         let mut submission =
-            Submission::new(options, Form::Closure, "prompt", vec![Entry::default()]);
+            Submission::new(options, PromptSource::Closure, "prompt", vec![Entry::default()]);
         submission.closure = Some(Arc::new(move || prompt().map_err(|error| error.to_string())));
         let job = self.engine.submit(submission, stream.then_some(&listener)).await?;
         Ok(TaskHandle { engine: Arc::clone(&self.engine), query: Query::job(&job), listener })

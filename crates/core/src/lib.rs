@@ -46,9 +46,9 @@ pub mod internal {
     pub use crate::engine::{
         Cursor, Engine, Entry, Forecast, List, Listener, Submission, Template,
     };
-    pub use crate::policy::credits::{Allowance, Cost};
+    pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
     pub use crate::roots::Roots;
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
     pub use crate::store::schedules;
-    pub use crate::store::{Form, Query, Savings, Status, Tally, TaskView};
+    pub use crate::store::{PromptSource, Query, Savings, Status, Tally, TaskView};
 }

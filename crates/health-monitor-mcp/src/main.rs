@@ -8,6 +8,7 @@ mod history;
 mod metrics;
 mod monitor;
 mod present;
+mod prometheus;
 mod record;
 mod report;
 mod store;

@@ -10,10 +10,10 @@ use llm_batcher_base::time::{Millis, now};
 use tokio::sync::Mutex;
 
 use crate::alerts::{self, Evidence, FAILURE_SPAN, LOSS_SPAN, STALL_SPAN};
-use crate::dashboard::{MOST_COMPANIES, Scrape};
 use crate::health::Health;
 use crate::history::History;
 use crate::metrics::{Scope, Summary};
+use crate::prometheus::{MOST_COMPANIES, Scrape};
 use crate::store::{Store, View};
 use crate::timeline::{self, Expand, Page, Rules, Step};
 

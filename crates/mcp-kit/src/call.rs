@@ -53,10 +53,6 @@ impl Call {
         (Self { interrupted: interrupted.clone(), ..self }, interrupted)
     }
 
-    pub fn wants_progress(&self) -> bool {
-        self.progress.is_some()
-    }
-
     /// Sends a progress notification, if the caller asked for them and has no reply yet.
     /// Waits while the host is not reading.
     pub async fn progress(&self, message: String) {

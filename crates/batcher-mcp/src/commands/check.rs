@@ -7,7 +7,8 @@ use std::time::Duration;
 use llm_batcher_base::time::spell;
 use llm_batcher_core::internal::{Engine, Setup};
 
-use super::{Failure, print};
+use super::print;
+use crate::failure::Failure;
 use crate::monitor;
 use crate::schedule::Scheduler;
 

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use llm_batcher_base::text::excerpt;
-use llm_batcher_core::internal::{Cursor, Engine, Entry, Form, Query, Submission, TaskView};
+use llm_batcher_core::internal::{
+    Cursor, Engine, Entry, PromptSource, Query, Submission, TaskView,
+};
 use llm_batcher_core::{Error, Mode, Options};
 
 use super::tell;
@@ -41,7 +43,7 @@ impl Comparison {
             engine.setup.config.batching_for(self.options.group.take().as_deref()).provider;
         self.options.provider = self.options.provider.or(provider);
         let entries = sample.iter().map(|(_, entry)| (*entry).clone()).collect();
-        let submission = Submission::new(self.options, Form::Prompts, "FILE", entries);
+        let submission = Submission::new(self.options, PromptSource::Prompts, "FILE", entries);
         let again = engine
             .submit(Submission { resumable: Some(false), is_comparison: true, ..submission }, None)
             .await?;

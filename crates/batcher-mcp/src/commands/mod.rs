@@ -11,9 +11,6 @@ pub mod stdio;
 use std::fmt::Display;
 use std::io::Write;
 
-/// Why a command could not start.
-pub type Failure = Box<dyn std::error::Error + Send + Sync>;
-
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic when nobody is reading.
 pub fn tell(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{line}");

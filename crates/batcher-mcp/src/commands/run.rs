@@ -11,12 +11,13 @@ use std::time::Duration;
 
 use llm_batcher_base::{files, text};
 use llm_batcher_core::Options;
-use llm_batcher_core::internal::{Cursor, Engine, Form, Query, Setup, Submission, Tally};
+use llm_batcher_core::internal::{Cursor, Engine, PromptSource, Query, Setup, Submission, Tally};
 use serde_json::Value;
 
 use super::compare::Comparison;
 use super::progress::Progress;
-use super::{Failure, print, tell};
+use super::{print, tell};
+use crate::failure::Failure;
 use crate::job::{self, Sheet};
 use crate::options::{SharedOptions, json_object};
 use crate::output::Output;
@@ -75,8 +76,10 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
     options.schema = schema.map(|given| json_object("--schema", given)).transpose()?;
     let vars = args.vars.map(|given| json_object("--vars", &given)).transpose()?;
     let template = args.template.or(read_text(args.template_file.as_ref())?);
-    let form =
-        template.map_or(Form::Prompts, |source| Form::Template { source, vars: job::vars(vars) });
+    let form = template.map_or(PromptSource::Prompts, |source| PromptSource::Template {
+        source,
+        vars: job::vars(vars),
+    });
 
     let (company, file) = (options.company.clone(), args.file.clone());
     let (sheet, entries) = job::blocking(engine, move |engine| {
@@ -97,7 +100,7 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
         options: options.clone(),
         entries: entries.clone(),
     });
-    let mut submission = Submission::new(options, Form::Prompts, "FILE", entries);
+    let mut submission = Submission::new(options, PromptSource::Prompts, "FILE", entries);
     submission.resumable = Some(!args.fresh);
     if args.dry_run {
         print(serde_json::to_string(&engine.forecast(submission).await?)?);

@@ -9,7 +9,8 @@ use llm_batcher_mcp_kit::http::Listener;
 use llm_batcher_mcp_kit::stop_requested;
 use tokio_util::sync::CancellationToken;
 
-use super::{Failure, tell};
+use super::tell;
+use crate::failure::Failure;
 use crate::http;
 use crate::service::Service;
 

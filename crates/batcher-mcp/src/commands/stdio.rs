@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use llm_batcher_core::internal::Setup;
 
-use super::Failure;
+use crate::failure::Failure;
 use crate::service::Service;
 
 /// With the transport's own grace, this keeps both servers within 3 s of the host leaving.

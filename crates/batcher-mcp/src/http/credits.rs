@@ -2,10 +2,9 @@
 //!
 //! Providers ration requests and tokens, not credits. The batch at hand gives the rate of exchange.
 
-use llm_batcher_core::internal::{Allowance, Cost, Engine};
+use llm_batcher_core::internal::{Allowance, CHARACTERS_PER_CREDIT, Cost, Engine};
 use serde_json::{Map, Value, json};
 
-const CHARACTERS_PER_CREDIT: usize = 4_000;
 /// Stand in for usage until the provider has reported it.
 const CHARACTERS_PER_TOKEN: f64 = 4.0;
 const TOKENS_PER_ANSWER: f64 = 64.0;
@@ -15,12 +14,13 @@ pub struct Demand(Cost);
 
 impl Demand {
     pub fn of<'a>(prompts: impl Iterator<Item = &'a str>) -> Self {
+        let per_credit = CHARACTERS_PER_CREDIT as usize;
         let mut lengths: Vec<usize> = prompts.map(|prompt| prompt.chars().count()).collect();
         if lengths.is_empty() {
-            lengths.push(CHARACTERS_PER_CREDIT);
+            lengths.push(per_credit);
         }
         let requests = lengths.len() as f64;
-        let credits = lengths.iter().map(|length| length.div_ceil(CHARACTERS_PER_CREDIT));
+        let credits = lengths.iter().map(|length| length.div_ceil(per_credit));
         Self(Cost {
             requests,
             input: lengths.iter().sum::<usize>() as f64 / CHARACTERS_PER_TOKEN,

@@ -8,7 +8,9 @@ use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
-use llm_batcher_core::internal::{Engine, Entry, Form, Listener, Query, Submission, TaskView};
+use llm_batcher_core::internal::{
+    Engine, Entry, Listener, PromptSource, Query, Submission, TaskView,
+};
 use llm_batcher_core::{Error, Event, Mode, Options};
 use llm_batcher_mcp_kit::http::refusal;
 use serde_json::{Value, json};
@@ -132,7 +134,7 @@ impl Relay<'_> {
     ) -> Result<Option<i64>, Error> {
         let mut options = Options::default();
         options.mode = Some(Mode::Separate);
-        let mut submission = Submission::new(options, Form::Prompts, "requests", entries);
+        let mut submission = Submission::new(options, PromptSource::Prompts, "requests", entries);
         // Either way the tasks end with this process, since nobody could collect their answers. A
         // listener is for streams only: it stops the retries of a task that has written a command.
         submission.resumable = (!live).then_some(false);

@@ -21,8 +21,8 @@ use snapshots::Snapshots;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use crate::child;
 use crate::schedule::Scheduler;
-use crate::service;
 
 pub const MISSING: &str = "health-monitor-mcp was not found beside batcher-mcp or on PATH; install it \
     to see metrics. Events are kept until then";
@@ -57,7 +57,7 @@ impl MonitorLink {
         let link = Self { journal: Arc::new(Journal::new()), state, stopping: stopping.clone() };
         let (journal, snapshots) =
             (Arc::clone(&link.journal), Snapshots::new(Arc::clone(&engine), scheduler));
-        tokio::spawn(Courier { engine, journal, snapshots, report, stopping }.run());
+        tokio::spawn(Forwarder { engine, journal, snapshots, report, stopping }.run());
         link
     }
 
@@ -87,7 +87,7 @@ pub fn locate() -> Option<PathBuf> {
         .find(|program| program.is_file())
 }
 
-struct Courier {
+struct Forwarder {
     engine: Arc<Engine>,
     journal: Arc<Journal>,
     snapshots: Snapshots,
@@ -95,7 +95,7 @@ struct Courier {
     stopping: CancellationToken,
 }
 
-impl Courier {
+impl Forwarder {
     async fn run(mut self) {
         let mut pause = FIRST_RETRY;
         loop {
@@ -118,7 +118,7 @@ impl Courier {
     /// Returns when told to stop, or with the reason that this monitor is of no more use.
     async fn serve_one_monitor(&mut self) -> Result<(), String> {
         let setup = &self.engine.setup;
-        let mut command = service::child(locate().ok_or(MISSING)?, &setup.config);
+        let mut command = child::command(locate().ok_or(MISSING)?, &setup.config);
         command.arg("--data-dir").arg(&setup.data_dir);
         if let Some(file) = &setup.config.file {
             command.arg("--config").arg(file);

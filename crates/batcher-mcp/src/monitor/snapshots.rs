@@ -11,6 +11,7 @@ use llm_batcher_base::time::now;
 use llm_batcher_core::internal::Engine;
 use tokio::time::Instant;
 
+use crate::failure::Failure;
 use crate::schedule::{ScheduleStatus, Scheduler};
 
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
@@ -62,7 +63,7 @@ impl Snapshots {
         Ok(Some(Event { id: String::new(), at, company: String::new(), fact }))
     }
 
-    async fn look(&self) -> Result<Snapshot, Box<dyn std::error::Error + Send + Sync>> {
+    async fn look(&self) -> Result<Snapshot, Failure> {
         let setup = &self.engine.setup;
         let status = serde_json::to_value(self.engine.status(None).await?)?;
         let mut snapshot: Snapshot = serde_json::from_value(status)?;

@@ -5,9 +5,13 @@ use std::collections::HashSet;
 use llm_batcher_base::text::excerpt;
 
 use super::records::{Record, Records};
-use super::{Contents, Fault, Room, Row, header, snake_case};
+use super::{Contents, Fault, Row, SizeLimit, header, snake_case};
 
-pub(super) fn parse(text: &str, wanted: &[String], mut room: Room) -> Result<Contents, Fault> {
+pub(super) fn parse(
+    text: &str,
+    wanted: &[String],
+    mut limit: SizeLimit,
+) -> Result<Contents, Fault> {
     let layout = header::locate(text, wanted)?;
     let mut records = Records::new(text, layout.delimiter)
         .skip_while(|record| record.as_ref().is_ok_and(|record| record.line < layout.header_line));
@@ -16,7 +20,7 @@ pub(super) fn parse(text: &str, wanted: &[String], mut room: Room) -> Result<Con
     let may_repeat = layout.delimiter.is_some() && header.extent() > 1;
     let records = records
         .filter(|record| !(may_repeat && record.as_ref().is_ok_and(|r| r.cells == header.cells)))
-        .take(room.most_rows.saturating_add(1))
+        .take(limit.most_rows.saturating_add(1))
         .collect::<Result<Vec<_>, _>>()?;
     if let Some(delimiter) = layout.delimiter
         && let Some(record) = first_overfull(&header, &records)
@@ -27,7 +31,7 @@ pub(super) fn parse(text: &str, wanted: &[String], mut room: Room) -> Result<Con
     let rows = records.into_iter().map(|record| {
         let cell = |position: usize| record.cells.get(position).map_or("", |cell| cell).into();
         let cells = columns.iter().map(|(position, name)| (name.clone(), cell(*position)));
-        room.admit(Row { line: record.line, cells: cells.collect() })
+        limit.admit(Row { line: record.line, cells: cells.collect() })
     });
     let rows = rows.collect::<Result<_, _>>()?;
     Ok((columns.into_iter().map(|(_, name)| name).collect(), rows))

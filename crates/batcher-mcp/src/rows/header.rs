@@ -18,25 +18,24 @@ pub(super) struct Layout {
 }
 
 /// The top of a file as one delimiter splits it.
-struct Reading<'a> {
+struct Split<'a> {
     delimiter: char,
     records: Vec<Record<'a>>,
 }
 
 pub(super) fn locate(text: &str, wanted: &[String]) -> Result<Layout, Fault> {
-    let readings: Vec<_> = match declared_delimiter(text) {
-        Some(delimiter) => vec![Reading::new(text, delimiter, 2)],
-        None => DELIMITERS.map(|delimiter| Reading::new(text, delimiter, 1)).into(),
+    let splits: Vec<_> = match declared_delimiter(text) {
+        Some(delimiter) => vec![Split::new(text, delimiter, 2)],
+        None => DELIMITERS.map(|delimiter| Split::new(text, delimiter, 1)).into(),
     };
     let wanted = wanted.iter().map(|name| snake_case(name)).collect();
-    by_names(&readings, &wanted).or_else(|| by_shape(&readings)).unwrap_or_else(|| {
+    by_names(&splits, &wanted).or_else(|| by_shape(&splits)).unwrap_or_else(|| {
         // One column, perhaps with empty ones beside it.
-        let firsts =
-            readings.iter().filter_map(|reading| Some((reading, reading.records.first()?)));
+        let firsts = splits.iter().filter_map(|split| Some((split, split.records.first()?)));
         match firsts.max_by_key(|(_, first)| first.cells.len()) {
-            Some((reading, first)) => Ok(reading.layout(first)),
+            Some((split, first)) => Ok(split.layout(first)),
             None => {
-                let mut records = Records::new(text, Some(readings[0].delimiter));
+                let mut records = Records::new(text, Some(splits[0].delimiter));
                 Err(records.find_map(Result::err).unwrap_or(Fault::NoRows))
             }
         }
@@ -51,48 +50,48 @@ fn declared_delimiter(text: &str) -> Option<char> {
 }
 
 /// The first record that holds the most of the `wanted` names.
-fn by_names(readings: &[Reading], wanted: &HashSet<String>) -> Option<Result<Layout, Fault>> {
+fn by_names(splits: &[Split], wanted: &HashSet<String>) -> Option<Result<Layout, Fault>> {
     let names = |record: &Record| {
         let cells = record.filled().map(|(_, cell)| snake_case(cell));
         cells.filter(|name| wanted.contains(name)).collect::<HashSet<_>>().len()
     };
     let candidates = || {
-        let all = readings.iter().flat_map(|r| r.possible_headers().map(move |header| (r, header)));
+        let all = splits.iter().flat_map(|r| r.possible_headers().map(move |header| (r, header)));
         all.filter(|(_, header)| names(header) > 0)
     };
-    let (reading, header) = candidates()
+    let (split, header) = candidates()
         .max_by_key(|(_, header)| (names(header), Reverse(header.line), header.cells.len()))?;
 
     // A title can be the very word that is wanted.
     let is_lone = header.filled().count() == 1;
     let rival = candidates().find(|(_, other)| is_lone && other.filled().count() > 1);
     Some(match rival {
-        Some((reading, rival)) => Err(reading.two_headers(header, rival)),
-        None => Ok(reading.layout(header)),
+        Some((split, rival)) => Err(split.two_headers(header, rival)),
+        None => Ok(split.layout(header)),
     })
 }
 
 /// The first record of several cells, under the delimiter that gives most rows as many.
-fn by_shape(readings: &[Reading]) -> Option<Result<Layout, Fault>> {
-    let candidates = readings.iter().filter_map(|reading| {
-        let at = reading.records.iter().position(|record| record.filled().count() > 1)?;
-        let (titles, [header, rows @ ..]) = reading.records.split_at(at) else { return None };
+fn by_shape(splits: &[Split]) -> Option<Result<Layout, Fault>> {
+    let candidates = splits.iter().filter_map(|split| {
+        let at = split.records.iter().position(|record| record.filled().count() > 1)?;
+        let (titles, [header, rows @ ..]) = split.records.split_at(at) else { return None };
         let alike = rows.iter().filter(|row| row.cells.len() == header.cells.len()).count();
         // Below a first line of one cell, anything less regular is prose with commas in it.
         let is_table = titles.is_empty() || (alike > 0 && alike == rows.len());
-        is_table.then_some((reading, titles.last(), header, alike))
+        is_table.then_some((split, titles.last(), header, alike))
     });
-    let (reading, title, header, _) =
+    let (split, title, header, _) =
         candidates.max_by_key(|(_, _, header, alike)| (*alike, header.cells.len()))?;
     Some(match title {
         Some(title) if title.cells.len() == 1 && title.line + 1 == header.line => {
-            Err(reading.two_headers(&reading.records[0], header))
+            Err(split.two_headers(&split.records[0], header))
         }
-        _ => Ok(reading.layout(header)),
+        _ => Ok(split.layout(header)),
     })
 }
 
-impl<'a> Reading<'a> {
+impl<'a> Split<'a> {
     fn new(text: &'a str, delimiter: char, first_line: usize) -> Self {
         let records = Records::new(text, Some(delimiter)).map_while(Result::ok);
         let records = records.skip_while(|record| record.line < first_line).take(SAMPLE).collect();

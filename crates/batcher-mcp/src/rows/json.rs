@@ -7,9 +7,9 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Map, Value};
 
-use super::{Contents, Fault, PROMPT, Room, Row, snake_case};
+use super::{Contents, Fault, PROMPT, Row, SizeLimit, snake_case};
 
-pub(super) fn parse_array(text: &str, room: Room) -> Result<Contents, Fault> {
+pub(super) fn parse_array(text: &str, limit: SizeLimit) -> Result<Contents, Fault> {
     match text.trim_start().chars().next() {
         None => return Err(Fault::NoRows),
         Some('[') => {}
@@ -17,21 +17,21 @@ pub(super) fn parse_array(text: &str, room: Room) -> Result<Contents, Fault> {
     }
     let bad = |error: serde_json::Error| bad_json(error.line(), &error);
     // Counting takes no memory.
-    if serde_json::from_str::<Vec<IgnoredAny>>(text).map_err(bad)?.len() > room.most_rows {
-        return Err(Fault::TooManyRows { most: room.most_rows });
+    if serde_json::from_str::<Vec<IgnoredAny>>(text).map_err(bad)?.len() > limit.most_rows {
+        return Err(Fault::TooManyRows { most: limit.most_rows });
     }
     let values: Vec<&RawValue> = serde_json::from_str(text).map_err(bad)?;
-    let mut rows = Rows::new(text, room);
+    let mut rows = Rows::new(text, limit);
     values.into_iter().try_for_each(|value| rows.add(value))?;
     Ok((rows.columns, rows.rows))
 }
 
 /// A value may run over several lines, as `jq` prints it.
-pub(super) fn parse_lines(text: &str, room: Room) -> Result<Contents, Fault> {
+pub(super) fn parse_lines(text: &str, limit: SizeLimit) -> Result<Contents, Fault> {
     if text.trim_start().starts_with('[') {
-        return parse_array(text, room);
+        return parse_array(text, limit);
     }
-    let mut rows = Rows::new(text, room);
+    let mut rows = Rows::new(text, limit);
     let mut values = Deserializer::from_str(text).into_iter();
     while let Some(value) = values.next() {
         match value {
@@ -52,7 +52,7 @@ fn bad_json(line: usize, error: &serde_json::Error) -> Fault {
 /// Gathers rows in the order of the text, and their columns as each is first spelled.
 struct Rows<'a> {
     text: &'a str,
-    room: Room,
+    limit: SizeLimit,
     /// How far line breaks have been counted, and how many there were.
     counted: usize,
     breaks: usize,
@@ -62,9 +62,9 @@ struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    fn new(text: &'a str, room: Room) -> Self {
+    fn new(text: &'a str, limit: SizeLimit) -> Self {
         let (spellings, columns, rows) = Default::default();
-        Self { text, room, counted: 0, breaks: 0, spellings, columns, rows }
+        Self { text, limit, counted: 0, breaks: 0, spellings, columns, rows }
     }
 
     /// `raw` is borrowed from the text, so its address gives its place.
@@ -82,7 +82,7 @@ impl<'a> Rows<'a> {
                 return Err(Fault::DuplicateColumn { line, name: excerpt(&key, 40).into() });
             }
         }
-        self.rows.push(self.room.admit(Row { line, cells })?);
+        self.rows.push(self.limit.admit(Row { line, cells })?);
         Ok(())
     }
 

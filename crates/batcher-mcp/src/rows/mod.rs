@@ -5,7 +5,7 @@ mod error;
 mod header;
 mod json;
 mod records;
-mod room;
+mod size_limit;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -20,7 +20,7 @@ use serde_json::{Map, Value};
 
 use error::Fault;
 pub use error::RowsError;
-use room::Room;
+use size_limit::SizeLimit;
 pub use write::write_csv;
 
 /// The column that a line of text or a bare JSON string goes into.
@@ -89,12 +89,12 @@ fn snake_case(name: &str) -> String {
 
 fn read_contents(path: &Path, wanted: &[String], limits: &Limits) -> Result<Contents, Fault> {
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let (text, room) = (|| read_text(path, limits.max_file_bytes.get()), Room::new(limits));
+    let (text, limit) = (|| read_text(path, limits.max_file_bytes.get()), SizeLimit::new(limits));
     let (columns, rows) = match extension.as_str() {
-        "txt" => parse_lines(&text()?, room)?,
-        "csv" | "tsv" => delimited::parse(&text()?, wanted, room)?,
-        "json" => json::parse_array(&text()?, room)?,
-        "jsonl" | "ndjson" => json::parse_lines(&text()?, room)?,
+        "txt" => parse_lines(&text()?, limit)?,
+        "csv" | "tsv" => delimited::parse(&text()?, wanted, limit)?,
+        "json" => json::parse_array(&text()?, limit)?,
+        "jsonl" | "ndjson" => json::parse_lines(&text()?, limit)?,
         "xlsx" | "xlsm" | "xls" | "ods" | "numbers" => return Err(Fault::Workbook),
         _ => return Err(Fault::UnknownFormat),
     };
@@ -125,11 +125,11 @@ fn inside_fence(text: &str) -> Option<&str> {
     Some(&fenced[fenced.find('\n')?..])
 }
 
-fn parse_lines(text: &str, mut room: Room) -> Result<Contents, Fault> {
+fn parse_lines(text: &str, mut limit: SizeLimit) -> Result<Contents, Fault> {
     let prompts = (1..).zip(text.lines().map(str::trim)).filter(|(_, prompt)| !prompt.is_empty());
     let rows = prompts.map(|(line, prompt)| Row {
         line,
         cells: Map::from_iter([(PROMPT.into(), prompt.into())]),
     });
-    Ok((vec![PROMPT.into()], rows.map(|row| room.admit(row)).collect::<Result<_, _>>()?))
+    Ok((vec![PROMPT.into()], rows.map(|row| limit.admit(row)).collect::<Result<_, _>>()?))
 }

@@ -13,7 +13,7 @@ use llm_batcher_mcp_kit::{CallError, Client};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use crate::service;
+use crate::child;
 
 const LONGEST_ERROR: usize = 2_000;
 
@@ -81,7 +81,7 @@ async fn connect(slot: &Slot, action: &Action, config: &Config) -> Result<Arc<Cl
         return Ok(Arc::clone(client));
     }
     let McpServer { command, args, env, cwd } = &action.server;
-    let mut command = service::child(command, config);
+    let mut command = child::command(command, config);
     let env = env.iter().filter(|(name, _)| *name != STARTED_BY_BATCHER);
     command.args(args).envs(env).current_dir(cwd);
     let client = Client::spawn(command, action.timeout).await?;

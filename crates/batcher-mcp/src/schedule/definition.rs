@@ -7,7 +7,7 @@ use std::time::Duration;
 use llm_batcher_base::config::{Config, ConfigError, Definition, Scheduled};
 use llm_batcher_base::time::now;
 use llm_batcher_core::internal::schedules::{Firing, Occasion, Work};
-use llm_batcher_core::internal::{Engine, Entry, Form, Submission};
+use llm_batcher_core::internal::{Engine, Entry, PromptSource, Submission};
 use llm_batcher_core::{Error, Options};
 
 use super::actions::Action;
@@ -138,11 +138,11 @@ impl Schedule {
     pub fn work(&self, engine: &Engine, path: Option<&str>) -> Result<Work, Error> {
         let definition = self.definition.clone();
         let (form, input) = match (definition.prompt, definition.template) {
-            (Some(prompt), _) => (Form::Prompts, prompt),
+            (Some(prompt), _) => (PromptSource::Prompts, prompt),
             (_, Some(source)) => {
                 let mut vars = definition.vars.unwrap_or_default();
                 vars.extend(path.map(|path| ("path".into(), path.into())));
-                (Form::Template { source, vars: vars.into() }, String::new())
+                (PromptSource::Template { source, vars: vars.into() }, String::new())
             }
             _ => return Ok(Work::Action),
         };

@@ -14,7 +14,7 @@ use super::definition::{self, Schedule};
 use super::timetable::{Due, Timetable};
 use super::watcher::{Orders, Watcher};
 use super::{Scheduler, Wish};
-use crate::commands::Failure;
+use crate::failure::Failure;
 
 /// No sleep is longer, because timers stand still while the machine sleeps and the clock does not.
 const TICK: Millis = SECOND;

@@ -14,7 +14,7 @@ use llm_batcher_core::internal::{Engine, Query, TaskView};
 use serde::Serialize;
 
 use super::cron::timestamp;
-use crate::commands::Failure;
+use crate::failure::Failure;
 
 /// How far back to look for a line that was written just before a crash.
 const LOOK_BACK: u64 = 256 << 10;

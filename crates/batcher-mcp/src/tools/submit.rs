@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use llm_batcher_core::internal::{Engine, Entry, Form, Listener, Query, Submission};
+use llm_batcher_core::internal::{Engine, Entry, Listener, PromptSource, Query, Submission};
 use llm_batcher_core::{Error, Options};
 use llm_batcher_mcp_kit::{Call, Refusal};
 use schemars::JsonSchema;
@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Reply, results, wait};
-use crate::commands::Failure;
+use crate::failure::Failure;
 use crate::files;
 use crate::job::{self, Sheet};
 use crate::options::{SharedOptions, named};
@@ -68,9 +68,9 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     (options.label, options.agent) = (named(&args.label), named(&args.agent));
     options.supersede = args.supersede.unwrap_or(false);
     let (form, input) = match (args.prompt, named(&args.template)) {
-        (Some(prompt), None) => (Form::Prompts, prompt),
+        (Some(prompt), None) => (PromptSource::Prompts, prompt),
         (prompt, Some(source)) if named(&prompt).is_none() => {
-            (Form::Template { source, vars: job::vars(args.vars) }, String::new())
+            (PromptSource::Template { source, vars: job::vars(args.vars) }, String::new())
         }
         (None, None) => {
             return Err(Error::argument("prompt", "is missing; give it, or a `template`").into());
@@ -137,15 +137,17 @@ impl Many {
             (self.prompts.take(), self.items.take(), named(&self.items_file), named(&self.files));
         let (argument, form, entries) = match (named(&self.template), sources) {
             (None, (Some(prompts), None, None, None)) => {
-                ("prompts", Form::Prompts, job::numbered(prompts))
+                ("prompts", PromptSource::Prompts, job::numbered(prompts))
             }
             (Some(source), (None, Some(items), None, None)) => (
                 "items",
-                Form::Template { source, vars },
+                PromptSource::Template { source, vars },
                 job::numbered(items.iter().map(Value::to_string)),
             ),
             (template, (None, None, Some(path), None)) => {
-                let form = template.map_or(Form::Prompts, |source| Form::Template { source, vars });
+                let form = template.map_or(PromptSource::Prompts, |source| {
+                    PromptSource::Template { source, vars }
+                });
                 let template = job::compile(engine, options.company.as_deref(), &form)?;
                 let entries = roots.file(&path).map_err(Failure::from).and_then(|file| {
                     let sheet = Sheet::read(engine, &file, template.as_ref())?;
@@ -168,7 +170,7 @@ impl Many {
                     .map_err(|problem| Error::argument("files", problem))?;
                 let entries =
                     paths.into_iter().map(|path| Entry { label: Some(path.clone()), input: path });
-                ("files", Form::Files { source, vars }, entries.collect())
+                ("files", PromptSource::Files { source, vars }, entries.collect())
             }
             _ => {
                 let advice = "must be given by itself; or else give `template` with exactly one of `items`, `items_file` and `files`";
@@ -192,5 +194,5 @@ fn rendered(engine: &Engine, mut submission: Submission) -> Result<Submission, F
         entry.input =
             prompt.map_err(|problem| format!("`template` fails for task {label}: {problem}"))?;
     }
-    Ok(Submission { form: Form::Prompts, ..submission })
+    Ok(Submission { form: PromptSource::Prompts, ..submission })
 }

@@ -7,12 +7,12 @@ use llm_batcher_base::config::{Mode, ProviderKind};
 
 use super::Engine;
 use super::listener::Tap;
-use super::reading::Reading;
+use super::reply::ReplyReader;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::random;
 use crate::policy::packing::Size;
 use crate::provider::Piece;
-use crate::store::{Fate, Fault, Form, Lease, Leased, TaskId, Tx};
+use crate::store::{Fate, Fault, Lease, Leased, PromptSource, TaskId, Tx};
 use crate::task::Error;
 
 /// How often a request checks that a peer has not cancelled all its tasks.
@@ -25,7 +25,7 @@ pub(super) async fn fly(engine: Arc<Engine>, lease: Lease) {
         let listener = engine.attendants().get(&*task.job)?.listener.upgrade()?;
         Some(Tap::new(listener, task.index))
     });
-    let (call, mut reading) = Reading::start(&lease, taps.collect());
+    let (call, mut reading) = ReplyReader::start(&lease, taps.collect());
 
     let endpoint = &lease.batch.endpoint;
     let mut take = |piece: Piece| {
@@ -67,7 +67,7 @@ pub(super) async fn fly(engine: Arc<Engine>, lease: Lease) {
 
 /// Builds the prompts that were left until now, and corrects the lease to their sizes.
 async fn render(engine: &Arc<Engine>, mut lease: Lease) -> Option<Lease> {
-    if lease.tasks.iter().all(|task| *task.form == Form::Prompts) {
+    if lease.tasks.iter().all(|task| *task.form == PromptSource::Prompts) {
         return Some(lease);
     }
     let (request, company) = (lease.request, lease.batch.company.clone());
@@ -96,7 +96,7 @@ fn pass_on_limits(engine: &Engine, lease: &Lease, piece: &Piece) {
         Piece::Limits(report) if !report.is_empty() => (report.clone(), false),
         // An `llm-batch` provider may tell its credits as late as the end of its reply.
         Piece::Accepted
-            if lease.is_feeler && lease.batch.endpoint.kind != ProviderKind::LlmBatch =>
+            if lease.is_probe && lease.batch.endpoint.kind != ProviderKind::LlmBatch =>
         {
             (Default::default(), true)
         }

@@ -42,9 +42,9 @@ pub(super) fn forecast(
     prospects: Prospects,
 ) -> Forecast {
     let (spec, price, credits) = (&job.spec, endpoint.price, Credits::default());
-    let mut room = spec.room(endpoint, &credits, 0);
-    if room.layout == Layout::Envelope {
-        room.tasks = prospects.batch_limit;
+    let mut limits = spec.room(endpoint, &credits, 0);
+    if limits.layout == Layout::Envelope {
+        limits.tasks = prospects.batch_limit;
     }
     let answer = match &spec.choices {
         Some(choices) => {
@@ -72,7 +72,7 @@ pub(super) fn forecast(
         let front = &queue[start..queue.len().min(start + spec.max_tasks as usize)];
         let candidates: Vec<Candidate> = front.iter().map(candidate).collect();
         let Ok(Packed { members, layout, .. }) =
-            spec.pack(&candidates, &room, endpoint, requests_bind)
+            spec.pack(&candidates, &limits, endpoint, requests_bind)
         else {
             (too_large, start) = (too_large + 1, start + 1);
             continue;

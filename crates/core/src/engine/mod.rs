@@ -6,8 +6,8 @@ mod forecast;
 mod listener;
 mod nesting;
 mod page;
-mod reading;
 mod render;
+mod reply;
 mod schedules;
 mod submission;
 mod tenancy;
@@ -293,7 +293,7 @@ impl Engine {
             }
         };
         let result = self.http.call(endpoint, &call, limit, &mut note_end).await;
-        match reading::final_end(end, &result) {
+        match reply::final_end(end, &result) {
             End::Failed(failure) => Err(failure.describe(endpoint, true)),
             End::Stopped | End::CutOff => Ok(now() - started),
         }

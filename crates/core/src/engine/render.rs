@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 
 use super::Engine;
 use crate::setup::Setup;
-use crate::store::{Fault, Form, Lease, Leased, Store, Tx};
+use crate::store::{Fault, Lease, Leased, PromptSource, Store, Tx};
 use crate::task::{Code, TaskError};
 
 const NAME: &str = "template";
@@ -85,8 +85,8 @@ impl Template {
     }
 
     /// The prompt for one input of a job of this `form`.
-    pub fn render_input(&self, form: &Form, input: &str) -> Result<String, String> {
-        let Form::Files { .. } = form else {
+    pub fn render_input(&self, form: &PromptSource, input: &str) -> Result<String, String> {
+        let PromptSource::Files { .. } = form else {
             return self.render(serde_json::from_str(input).ok().as_ref());
         };
         let text = self.setup.roots.read(input, self.setup.config.limits.max_prompt_bytes.get())?;
@@ -207,9 +207,9 @@ impl Engine {
         let mut prompts = Vec::new();
         for task in &lease.tasks {
             let prompt = catch_unwind(AssertUnwindSafe(|| match &*task.form {
-                Form::Prompts => Ok(task.input.clone()),
-                Form::Closure => self.call_closure(task),
-                Form::Template { source, vars } | Form::Files { source, vars } => {
+                PromptSource::Prompts => Ok(task.input.clone()),
+                PromptSource::Closure => self.call_closure(task),
+                PromptSource::Template { source, vars } | PromptSource::Files { source, vars } => {
                     let compile = || Template::new(&setup, source, vars, state.clone());
                     let template = templates
                         .entry(&task.job)

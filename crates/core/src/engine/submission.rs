@@ -12,7 +12,7 @@ use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::{digest, random_name};
 use crate::policy::packing::Size;
 use crate::setup::{DEFAULT_COMPANY, Setup};
-use crate::store::{Draft, Form, Keeping, NewJob, Spec, SpecBody};
+use crate::store::{Draft, NewJob, Ownership, PromptSource, Spec, SpecBody};
 use crate::task::{Error, Options};
 
 const LONGEST_NAME: usize = 1_000;
@@ -22,7 +22,7 @@ const DEEPEST_JSON: usize = 64;
 /// The tasks of one call.
 pub struct Submission {
     pub options: Options,
-    pub form: Form,
+    pub form: PromptSource,
     pub entries: Vec<Entry>,
     /// The argument that the entries came from, for refusals.
     pub argument: &'static str,
@@ -35,7 +35,7 @@ pub struct Submission {
     pub closure: Option<PromptFn>,
 }
 
-/// One task's input, which its job's [`Form`] gives meaning.
+/// One task's input, which its job's [`PromptSource`] gives meaning.
 #[derive(Debug, Clone, Default)]
 pub struct Entry {
     pub input: String,
@@ -43,7 +43,12 @@ pub struct Entry {
 }
 
 impl Submission {
-    pub fn new(options: Options, form: Form, argument: &'static str, entries: Vec<Entry>) -> Self {
+    pub fn new(
+        options: Options,
+        form: PromptSource,
+        argument: &'static str,
+        entries: Vec<Entry>,
+    ) -> Self {
         Self {
             options,
             form,
@@ -84,7 +89,7 @@ impl Submission {
         let consolidates = spec.mode != Mode::Separate;
         let draft = |Entry { input, label }| Draft {
             size: size_before_rendering(&form, &input),
-            alone: consolidates && form == Form::Prompts && mentions_envelope(&input),
+            alone: consolidates && form == PromptSource::Prompts && mentions_envelope(&input),
             memo: memo(&input),
             label: label.or_else(|| options.label.clone()),
             input,
@@ -94,9 +99,9 @@ impl Submission {
             key: random_name(),
             window: setup.config.batching_for(options.group.as_deref()).window_ms(),
             keeping: match (attended, resumable) {
-                (true, _) => Keeping::Attended,
-                (false, Some(_)) => Keeping::Private,
-                (false, None) => Keeping::Shared,
+                (true, _) => Ownership::Attended,
+                (false, Some(_)) => Ownership::Private,
+                (false, None) => Ownership::Shared,
             },
             priority: options.priority.unwrap_or(5),
             max_tokens: options.max_tokens,
@@ -155,7 +160,9 @@ impl Submission {
             );
             return Err(Error::argument(argument, problem));
         }
-        if let Form::Template { source, vars } | Form::Files { source, vars } = &self.form {
+        if let PromptSource::Template { source, vars } | PromptSource::Files { source, vars } =
+            &self.form
+        {
             check_size("template", source, setup)?;
             check_depth("vars", vars)?;
             check_size("vars", &vars.to_string(), setup)?;
@@ -164,7 +171,8 @@ impl Submission {
             }
         }
         for (entry, number) in self.entries.iter().zip(1..) {
-            let checked = match self.form == Form::Prompts && entry.input.trim().is_empty() {
+            let checked = match self.form == PromptSource::Prompts && entry.input.trim().is_empty()
+            {
                 true => Err(Error::argument(argument, "is blank; write the text to be answered")),
                 false => check_size(argument, &entry.input, setup),
             };
@@ -222,9 +230,9 @@ fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
 
 /// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
 /// whereas too large a guess could fail a task that fits.
-fn size_before_rendering(form: &Form, input: &str) -> Size {
+fn size_before_rendering(form: &PromptSource, input: &str) -> Size {
     match form {
-        Form::Prompts => Size::of(input),
+        PromptSource::Prompts => Size::of(input),
         _ => Size { tokens: 16, characters: 64 },
     }
 }

@@ -8,10 +8,18 @@ use serde::{Deserialize, Serialize};
 
 /// A job this large has new instructions tried out first.
 const TRIAL_JOB: u32 = 50;
-/// Audits that are enough for a verdict when all agree, when some do not, and in any case.
+/// Audits that are enough for a verdict when all agree, when some do not, and in any case. The
+/// first is one batch of the usual size.
 const FEW: u32 = 10;
 const SOME: u32 = 20;
 const MANY: u32 = 60;
+/// Overturned answers that need no more evidence: were nine in ten right, twenty audits would find
+/// as many about once in 400 trials.
+const PLAINLY_HARMFUL: u32 = 7;
+/// The sign test's thresholds, in standard deviations. Chance alone passes them once in 740 looks
+/// and once in 160. The test looks after every audit, so only the last look may be the lenient one.
+const EARLY_DEVIATIONS: f64 = 3.0;
+const FINAL_DEVIATIONS: f64 = 2.5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Finding {
@@ -101,10 +109,10 @@ impl Audit {
 
     fn is_beyond_chance(&self, excess: u32) -> bool {
         if self.inconsistent == 0 {
-            return excess >= 7 || self.audited >= SOME;
+            return excess >= PLAINLY_HARMFUL || self.audited >= SOME;
         }
         let deviations = f64::from(excess) / f64::from(self.overturned + self.inconsistent).sqrt();
-        deviations >= if self.audited >= MANY { 2.5 } else { 3.0 }
+        deviations >= if self.audited >= MANY { FINAL_DEVIATIONS } else { EARLY_DEVIATIONS }
     }
 
     fn halve(&mut self, size: u32) {

@@ -1,7 +1,7 @@
 //! The credits of one provider account: what may be sent now, and if nothing, when.
 //!
 //! A request goes through [`Credits::wait_for`], [`Credits::reserve`], any number of
-//! [`Credits::hear`], then [`Credits::settle`]. The state is stored, so that every process that
+//! [`Credits::observe`], then [`Credits::settle`]. The state is stored, so that every process that
 //! uses the account draws on the same balance.
 
 mod allowance;
@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub use allowance::Allowance;
-use bucket::{Bucket, Said, Shape};
+use bucket::{Bucket, ReportedLimit, Shape};
 use llm_batcher_base::time::{DAY, HOUR, MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,18 @@ const HEADROOM: f64 = 0.985;
 /// How much later than its neighbours a request may arrive without overdrawing the provider.
 const JITTER: Millis = 200;
 /// The gap between requests while the limits are unknown: time for a refusal to come back.
-const FEELER_GAP: Millis = 50;
+const PROBE_GAP: Millis = 50;
+/// The share of a second's requests that a newly learnt pace starts with. The rest is the margin
+/// that [`JITTER`] takes off every bucket.
+const FIRST_BURST: f64 = 1.0 - JITTER as f64 / SECOND as f64;
+/// After this long without a request, an account's limits may have changed.
+const STALE_AFTER: Millis = HOUR;
+/// The pause after a 429 that names none doubles from the first of these up to the second, a
+/// minute being the window of most limits.
+const FIRST_PAUSE: Millis = SECOND / 2;
+pub const LONGEST_PAUSE: Millis = MINUTE;
+/// What one credit of the `llm-batch` protocol buys.
+pub const CHARACTERS_PER_CREDIT: u32 = 4_000;
 
 /// Something that providers ration.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,7 +87,7 @@ impl Cost {
 }
 
 /// The limits in the configuration.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Quota {
     pub requests_per_minute: Option<f64>,
     pub tokens_per_minute: Option<f64>,
@@ -84,7 +95,7 @@ pub struct Quota {
 
 /// What a provider said about one meter.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct MeterReport {
     pub limit: Option<f64>,
     pub remaining: Option<f64>,
     /// Refill per second. Without it, the balance stands still until `resets_at`.
@@ -93,7 +104,7 @@ pub struct Reading {
     pub resets_at: Option<Millis>,
 }
 
-pub type Report = BTreeMap<Meter, Reading>;
+pub type Report = BTreeMap<Meter, MeterReport>;
 
 /// Proof of a reservation. It dates the provider's report on that request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -121,7 +132,8 @@ pub enum Cause {
 pub struct Credits {
     /// Requests a second at a time, and configured tokens a minute at a time.
     own: BTreeMap<Meter, Bucket>,
-    said: BTreeMap<Meter, Said>,
+    #[serde(rename = "said")]
+    reported: BTreeMap<Meter, ReportedLimit>,
     /// Everything ever reserved, less refunds.
     spent: Cost,
     last_sent: Millis,
@@ -143,13 +155,13 @@ impl Credits {
             let bucket = self.own.get(&meter).copied().unwrap_or_else(|| Bucket::full(shape, now));
             (bucket.holds_at(need(meter, shape), shape, now), Cause::Limit(meter))
         });
-        let said = self.said.iter().map(|(&meter, said)| {
-            (said.holds_at(need(meter, said.shape()), now), Cause::Limit(meter))
+        let reported = self.reported.iter().map(|(&meter, reported)| {
+            (reported.holds_at(need(meter, reported.shape()), now), Cause::Limit(meter))
         });
-        let feeler = (!self.has_heard(now))
-            .then_some((self.last_sent.min(now) + FEELER_GAP, Cause::LimitsUnknown));
-        own.chain(said)
-            .chain(feeler)
+        let probe = (!self.knows_limits(now))
+            .then_some((self.last_sent.min(now) + PROBE_GAP, Cause::LimitsUnknown));
+        own.chain(reported)
+            .chain(probe)
             .chain([(self.paused_until, Cause::Throttled)])
             .filter(|(until, _)| *until > now)
             .max_by_key(|(until, _)| *until)
@@ -158,9 +170,9 @@ impl Credits {
 
     pub fn reserve(&mut self, quota: Quota, cost: Cost, now: Millis) -> Ticket {
         let idle = now - self.last_sent;
-        if idle > HOUR {
-            // The account's limits may have changed, and stale ones could refuse work for ever.
-            self.said.clear();
+        if idle > STALE_AFTER {
+            // Stale limits could refuse work for ever.
+            self.reported.clear();
             self.heard = false;
         }
         let cold = !self.own.contains_key(&Meter::Requests)
@@ -179,7 +191,7 @@ impl Credits {
     }
 
     /// Takes in what the provider said when it accepted the request of `ticket`.
-    pub fn hear(&mut self, ticket: &Ticket, report: &Report, now: Millis) {
+    pub fn on_accepted(&mut self, ticket: &Ticket, report: &Report, now: Millis) {
         self.observe(ticket, report, now);
         if ticket.at > self.paused_at {
             (self.heard, self.throttles) = (true, 0);
@@ -204,7 +216,7 @@ impl Credits {
     /// Undoes a reservation whose request was never sent.
     pub fn withdraw(&mut self, quota: Quota, ticket: &Ticket, now: Millis) {
         self.debit(quota, Cost::default().plus(-1.0, ticket.cost), now);
-        self.last_sent = self.last_sent.min(now - FEELER_GAP);
+        self.last_sent = self.last_sent.min(now - PROBE_GAP);
     }
 
     /// Pauses after a 429, for `delay` or else for twice as long as last time.
@@ -214,7 +226,7 @@ impl Credits {
             self.throttles += 1;
             self.paused_at = now;
         }
-        let backoff = ((SECOND / 4) << self.throttles.min(8)).min(MINUTE);
+        let backoff = (FIRST_PAUSE << self.throttles.saturating_sub(1).min(7)).min(LONGEST_PAUSE);
         self.paused_until = self.paused_until.max(now + delay.unwrap_or(backoff));
         self.heard = false;
         if let Some(pace) = self.own.get_mut(&Meter::Requests) {
@@ -229,21 +241,21 @@ impl Credits {
             .is_some_and(|(balance, _)| *balance < requests as f64)
     }
 
-    pub fn has_heard(&self, now: Millis) -> bool {
-        self.heard && now - self.last_sent <= HOUR
+    pub fn knows_limits(&self, now: Millis) -> bool {
+        self.heard && now - self.last_sent <= STALE_AFTER
     }
 
     /// The most that one request may ever take of `meter`.
     pub fn ceiling(&self, quota: Quota, meter: Meter, now: Millis) -> Option<f64> {
-        let said = self.said.get(&meter).filter(|_| now - self.last_sent <= HOUR);
+        let reported = self.reported.get(&meter).filter(|_| now - self.last_sent <= STALE_AFTER);
         let configured = quota.tokens_per_minute.filter(|_| meter == Meter::Tokens);
-        lower(configured, said.and_then(|said| said.limit))
+        lower(configured, reported.and_then(|reported| reported.limit))
     }
 
     /// How long the scarcest limit takes to earn `cost`: the measure of a company's service.
     pub fn worth(&self, quota: Quota, cost: Cost) -> f64 {
-        let said = self.said.iter().map(|(&meter, said)| (meter, said.shape()));
-        let spans = self.shapes(quota).chain(said).filter(|(_, shape)| shape.rate > 0.0);
+        let reported = self.reported.iter().map(|(&meter, reported)| (meter, reported.shape()));
+        let spans = self.shapes(quota).chain(reported).filter(|(_, shape)| shape.rate > 0.0);
         // With no known rate only slots are scarce, and a request takes one.
         let slot = if cost.credits > 0.0 { cost.credits } else { cost.requests };
         // An absurd limit must not give infinity, which cannot be stored, nor swamp all later sums.
@@ -254,8 +266,8 @@ impl Credits {
     /// The balance and limit of every meter that has one.
     pub fn balances(&self, quota: Quota, now: Millis) -> BTreeMap<Meter, (f64, Option<f64>)> {
         let mut balances = BTreeMap::new();
-        for (&meter, said) in &self.said {
-            balances.insert(meter, (said.current(now).bucket.balance, said.limit));
+        for (&meter, reported) in &self.reported {
+            balances.insert(meter, (reported.current(now).bucket.balance, reported.limit));
         }
         for (meter, shape) in self.shapes(quota) {
             let balance = self.own.get(&meter).map_or(shape.capacity, |own| own.level(shape, now));
@@ -271,8 +283,8 @@ impl Credits {
     }
 
     fn shapes(&self, quota: Quota) -> impl Iterator<Item = (Meter, Shape)> + use<> {
-        let said = self.said.get(&Meter::Requests).and_then(|said| said.limit);
-        let pace = lower(quota.requests_per_minute, said)
+        let reported = self.reported.get(&Meter::Requests).and_then(|reported| reported.limit);
+        let pace = lower(quota.requests_per_minute, reported)
             .map(|limit| (Meter::Requests, Shape::new(limit / 60.0, limit / 60.0)));
         let tokens =
             quota.tokens_per_minute.map(|limit| (Meter::Tokens, Shape::new(limit, limit / 60.0)));
@@ -284,27 +296,32 @@ impl Credits {
             let bucket = self.own.entry(meter).or_insert_with(|| Bucket::full(shape, now));
             bucket.take(cost.on(meter), shape, now);
         }
-        for (&meter, said) in &mut self.said {
-            *said = said.current(now);
-            let shape = said.shape();
-            said.bucket.take(cost.on(meter), shape, now);
+        for (&meter, reported) in &mut self.reported {
+            *reported = reported.current(now);
+            let shape = reported.shape();
+            reported.bucket.take(cost.on(meter), shape, now);
         }
         self.spent = self.spent.plus(1.0, cost);
     }
 
     /// Takes in what the provider said about its limits, whether or not it accepted the request.
-    pub fn observe(&mut self, ticket: &Ticket, report: &Report, now: Millis) {
+    pub fn observe(&mut self, ticket: &Ticket, reports: &Report, now: Millis) {
         let since = self.spent.plus(-1.0, ticket.spent);
-        for (&meter, reading) in report {
-            let before = self.said.get(&meter).map(|said| said.current(now));
+        for (&meter, report) in reports {
+            let before = self.reported.get(&meter).map(|reported| reported.current(now));
             if before.is_none_or(|before| before.as_of <= ticket.at) {
-                self.said
-                    .insert(meter, Said::read(before, reading, ticket.at, since.on(meter), now));
+                self.reported.insert(
+                    meter,
+                    ReportedLimit::read(before, report, ticket.at, since.on(meter), now),
+                );
             }
         }
-        if let Some(said) = self.said.get(&Meter::Requests).filter(|said| said.limit.is_some()) {
+        if let Some(reported) =
+            self.reported.get(&Meter::Requests).filter(|reported| reported.limit.is_some())
+        {
             // A pace learnt just now has already been drawn on by the requests sent without it.
-            let balance = said.limit.unwrap_or_default() / 60.0 * 0.8 - 1.0 - since.requests;
+            let balance =
+                reported.limit.unwrap_or_default() / 60.0 * FIRST_BURST - 1.0 - since.requests;
             self.own.entry(Meter::Requests).or_insert(Bucket { balance, at: now });
         }
     }
@@ -329,7 +346,7 @@ mod tests {
                 now = wait.until;
             }
             let ticket = credits.reserve(quota, cost, now);
-            credits.hear(&ticket, report, now);
+            credits.on_accepted(&ticket, report, now);
             now - START
         };
         (0..count).map(|_| depart()).collect()
@@ -346,24 +363,27 @@ mod tests {
     #[test]
     fn the_lower_of_the_configured_and_the_reported_limit_applies() {
         let quota = Quota { requests_per_minute: Some(6_000.0), ..Quota::default() };
-        let reading = Reading { limit: Some(60.0), rate: Some(1.0), ..Reading::default() };
-        let times = departures(quota, REQUEST, &[(Meter::Requests, reading)].into(), 11);
+        let report = MeterReport { limit: Some(60.0), rate: Some(1.0), ..MeterReport::default() };
+        let times = departures(quota, REQUEST, &[(Meter::Requests, report)].into(), 11);
         assert!(times[10] >= 9_000, "{times:?}");
     }
 
     #[test]
     fn an_empty_window_is_waited_out() {
-        let reading =
-            Reading { remaining: Some(0.0), resets_at: Some(START + 2_000), ..Reading::default() };
-        let times = departures(Quota::default(), REQUEST, &[(Meter::Tokens, reading)].into(), 2);
+        let report = MeterReport {
+            remaining: Some(0.0),
+            resets_at: Some(START + 2_000),
+            ..MeterReport::default()
+        };
+        let times = departures(Quota::default(), REQUEST, &[(Meter::Tokens, report)].into(), 2);
         assert_eq!(times, [0, 2_000]);
     }
 
     #[test]
     fn a_cost_above_the_bucket_goes_when_it_is_full() {
-        let reading = Reading { limit: Some(10.0), rate: Some(10.0), ..Reading::default() };
+        let report = MeterReport { limit: Some(10.0), rate: Some(10.0), ..MeterReport::default() };
         let cost = Cost { credits: 30.0, ..REQUEST };
-        let times = departures(Quota::default(), cost, &[(Meter::Credits, reading)].into(), 3);
+        let times = departures(Quota::default(), cost, &[(Meter::Credits, report)].into(), 3);
         assert!((3_000..3_100).contains(&(times[2] - times[1])), "{times:?}");
     }
 
@@ -371,11 +391,12 @@ mod tests {
     fn unused_output_is_refunded_but_never_above_what_the_provider_has_left() {
         let quota = Quota { tokens_per_minute: Some(6_000.0), ..Quota::default() };
         let large = Cost { output: 4_000.0, ..REQUEST };
-        let reading = Reading { remaining: Some(1_900.0), rate: Some(100.0), ..Reading::default() };
-        for (report, waits) in [(Report::new(), false), ([(Meter::Tokens, reading)].into(), true)] {
+        let report =
+            MeterReport { remaining: Some(1_900.0), rate: Some(100.0), ..MeterReport::default() };
+        for (report, waits) in [(Report::new(), false), ([(Meter::Tokens, report)].into(), true)] {
             let mut credits = Credits::default();
             let ticket = credits.reserve(quota, large, START);
-            credits.hear(&ticket, &report, START);
+            credits.on_accepted(&ticket, &report, START);
             credits.settle(quota, &ticket, REQUEST, &report, START);
             assert_eq!(credits.wait_for(quota, large, 0, START).is_some(), waits);
         }
@@ -398,7 +419,7 @@ mod tests {
         let quota = Quota { requests_per_minute: Some(60.0), ..Quota::default() };
         let mut credits = Credits::default();
         let ticket = credits.reserve(quota, REQUEST, START);
-        credits.hear(&ticket, &Report::new(), START);
+        credits.on_accepted(&ticket, &Report::new(), START);
         assert_eq!(credits.wait_for(quota, REQUEST, 0, START - HOUR), None);
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::credits::Cost;
+use super::credits::{CHARACTERS_PER_CREDIT, Cost};
 use super::tokens::Estimate;
 use crate::task::{Code, TaskError};
 
@@ -16,7 +16,6 @@ const LEAST_OUTPUT: u32 = 32;
 /// money, but rate limiters charge the whole cap. 4,000 is within what older models accept.
 const OPEN_CAP: u32 = 4_000;
 const METERED_CAP: u32 = 512;
-const CHARACTERS_PER_CREDIT: u32 = 4_000;
 
 /// How the tasks of a request are laid out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,7 +54,7 @@ pub struct Candidate {
 
 /// The bounds on one request.
 #[derive(Debug, Clone, Copy)]
-pub struct Room {
+pub struct BatchLimits {
     pub layout: Layout,
     pub tasks: u32,
     /// The system text, and whatever else every prompt carries.
@@ -112,38 +111,38 @@ impl From<Misfit> for TaskError {
 }
 
 /// Packs the first of `candidates`, which must not be empty, and as many of the next as fit.
-pub fn pack(candidates: &[Candidate], room: &Room) -> Result<Packed, Misfit> {
+pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Misfit> {
     let head = &candidates[0];
-    room.admit(head)?;
-    let most = match room.layout {
+    limits.admit(head)?;
+    let most = match limits.layout {
         Layout::Alone => 1,
-        _ => room.tasks.min(head.batch_limit.unwrap_or(u32::MAX)) as usize,
+        _ => limits.tasks.min(head.batch_limit.unwrap_or(u32::MAX)) as usize,
     };
-    let (mut members, mut load) = (vec![0], Load::default().with(head, room));
+    let (mut members, mut load) = (vec![0], Load::default().with(head, limits));
     for (at, next) in candidates.iter().enumerate().skip(1) {
         if members.len() >= most {
             break;
         }
         // One that can never go is passed over here, and fails when it reaches the head.
-        if next.batch_limit != head.batch_limit || room.admit(next).is_err() {
+        if next.batch_limit != head.batch_limit || limits.admit(next).is_err() {
             continue;
         }
-        let heavier = load.with(next, room);
-        if !room.holds(&heavier) {
+        let heavier = load.with(next, limits);
+        if !limits.holds(&heavier) {
             break;
         }
         load = heavier;
         members.push(at);
     }
-    let layout = load.layout(room);
-    let (input, expected) = (load.input(room), load.output(room));
-    let wanted = match room.tokens_per_minute.or(room.output_per_minute).or(room.budget) {
+    let layout = load.layout(limits);
+    let (input, expected) = (load.input(limits), load.output(limits));
+    let wanted = match limits.tokens_per_minute.or(limits.output_per_minute).or(limits.budget) {
         _ if !load.guessed => expected,
-        None if !room.terse => expected.max(OPEN_CAP),
+        None if !limits.terse => expected.max(OPEN_CAP),
         _ => expected.max(METERED_CAP),
     };
-    let output_cap = wanted.min(room.output_beside(input, layout));
-    let credits = if room.charges_credits { load.credits(room) } else { 0 };
+    let output_cap = wanted.min(limits.output_beside(input, layout));
+    let credits = if limits.charges_credits { load.credits(limits) } else { 0 };
     let cost = Cost {
         requests: 1.0,
         input: input.into(),
@@ -153,7 +152,7 @@ pub fn pack(candidates: &[Candidate], room: &Room) -> Result<Packed, Misfit> {
     Ok(Packed { members, layout, output_cap, cost })
 }
 
-impl Room {
+impl BatchLimits {
     fn admit(&self, task: &Candidate) -> Result<(), Misfit> {
         let input = Load::default().with(task, self).input(self);
         let needs = input.saturating_add(task.allowance.min(LEAST_OUTPUT));
@@ -202,42 +201,43 @@ struct Load {
 }
 
 impl Load {
-    fn with(self, task: &Candidate, room: &Room) -> Self {
-        let characters = task.size.characters.saturating_add(room.shared.characters);
+    fn with(self, task: &Candidate, limits: &BatchLimits) -> Self {
+        let characters = task.size.characters.saturating_add(limits.shared.characters);
         Self {
             tasks: self.tasks + 1,
             text: Size {
                 tokens: self.text.tokens.saturating_add(task.size.tokens),
                 characters: self.text.characters.saturating_add(task.size.characters),
             },
-            allowance: self.allowance.saturating_add(task.allowance.min(room.output)),
+            allowance: self.allowance.saturating_add(task.allowance.min(limits.output)),
             credits_apart: self.credits_apart + characters.div_ceil(CHARACTERS_PER_CREDIT),
             guessed: self.guessed || !task.bounded,
         }
     }
 
-    fn layout(&self, room: &Room) -> Layout {
-        if self.tasks == 1 { Layout::Alone } else { room.layout }
+    fn layout(&self, limits: &BatchLimits) -> Layout {
+        if self.tasks == 1 { Layout::Alone } else { limits.layout }
     }
 
-    fn input(&self, room: &Room) -> u32 {
-        let frame = CHAT_TOKENS.saturating_add(room.shared.tokens);
-        self.text.tokens.saturating_add(match self.layout(room) {
+    fn input(&self, limits: &BatchLimits) -> u32 {
+        let frame = CHAT_TOKENS.saturating_add(limits.shared.tokens);
+        self.text.tokens.saturating_add(match self.layout(limits) {
             Layout::Envelope => frame.saturating_add(WRAPPER_TOKENS + self.tasks * TAG_TOKENS),
             _ => frame.saturating_mul(self.tasks),
         })
     }
 
-    fn output(&self, room: &Room) -> u32 {
-        let tags = if self.layout(room) == Layout::Envelope { self.tasks * TAG_TOKENS } else { 0 };
+    fn output(&self, limits: &BatchLimits) -> u32 {
+        let tags =
+            if self.layout(limits) == Layout::Envelope { self.tasks * TAG_TOKENS } else { 0 };
         self.allowance.saturating_add(tags)
     }
 
-    fn credits(&self, room: &Room) -> u32 {
-        if self.layout(room) != Layout::Envelope {
+    fn credits(&self, limits: &BatchLimits) -> u32 {
+        if self.layout(limits) != Layout::Envelope {
             return self.credits_apart;
         }
-        let envelope = 4 * (WRAPPER_TOKENS + self.tasks * TAG_TOKENS) + room.shared.characters;
+        let envelope = 4 * (WRAPPER_TOKENS + self.tasks * TAG_TOKENS) + limits.shared.characters;
         self.text.characters.saturating_add(envelope).div_ceil(CHARACTERS_PER_CREDIT)
     }
 }
@@ -248,7 +248,7 @@ mod tests {
 
     use super::*;
 
-    const ROOM: Room = Room {
+    const ROOM: BatchLimits = BatchLimits {
         layout: Layout::Envelope,
         tasks: 10,
         shared: Size { tokens: 500, characters: 2_000 },
@@ -268,32 +268,36 @@ mod tests {
         Candidate { size, allowance, bounded: true, batch_limit: None }
     }
 
-    fn members(tasks: &[Candidate], room: Room) -> Vec<usize> {
-        pack(tasks, &room).unwrap().members
+    fn members(tasks: &[Candidate], limits: BatchLimits) -> Vec<usize> {
+        pack(tasks, &limits).unwrap().members
     }
 
     #[test]
     fn count_context_output_and_rate_each_bound_a_batch() {
         let tasks = [task(1_000, 400); 20];
         assert_eq!(members(&tasks, ROOM).len(), 10);
-        assert_eq!(members(&tasks, Room { context: 5_000, ..ROOM }).len(), 3);
-        assert_eq!(members(&tasks, Room { output: 1_000, ..ROOM }).len(), 2);
-        assert_eq!(members(&tasks, Room { tokens_per_minute: Some(7_000), ..ROOM }).len(), 4);
+        assert_eq!(members(&tasks, BatchLimits { context: 5_000, ..ROOM }).len(), 3);
+        assert_eq!(members(&tasks, BatchLimits { output: 1_000, ..ROOM }).len(), 2);
+        assert_eq!(
+            members(&tasks, BatchLimits { tokens_per_minute: Some(7_000), ..ROOM }).len(),
+            4
+        );
     }
 
     #[test]
     fn a_generous_allowance_shrinks_to_the_rate_limit() {
-        let packed = pack(&[task(20, 16_000)], &Room { tokens_per_minute: Some(6_000), ..ROOM });
+        let packed =
+            pack(&[task(20, 16_000)], &BatchLimits { tokens_per_minute: Some(6_000), ..ROOM });
         let cost = packed.unwrap().cost;
         assert_eq!(cost.input + cost.output, 6_000.0);
     }
 
     #[test]
     fn a_task_that_can_never_go_fails_alone() {
-        let room = Room { tokens_per_minute: Some(5_000), ..ROOM };
+        let limits = BatchLimits { tokens_per_minute: Some(5_000), ..ROOM };
         let tasks = [task(10, 10), task(7_000, 10), task(10, 10)];
-        assert_eq!(members(&tasks, room), [0, 2]);
-        assert!(matches!(pack(&tasks[1..], &room), Err(Misfit::Rate { limit: 5_000, .. })));
+        assert_eq!(members(&tasks, limits), [0, 2]);
+        assert!(matches!(pack(&tasks[1..], &limits), Err(Misfit::Rate { limit: 5_000, .. })));
     }
 
     #[test]
@@ -309,7 +313,7 @@ mod tests {
             context in 600..20_000u32, output in 1..9_000u32, rate in prop::option::of(600..20_000u32),
         ) {
             let tasks: Vec<_> = sizes.iter().map(|&(a, b, bounded)| Candidate { bounded, ..task(a, b) }).collect();
-            if let Ok(packed) = pack(&tasks, &Room { context, output, tokens_per_minute: rate, ..ROOM }) {
+            if let Ok(packed) = pack(&tasks, &BatchLimits { context, output, tokens_per_minute: rate, ..ROOM }) {
                 let total = (packed.cost.input + packed.cost.output) as u32;
                 prop_assert!(packed.members[0] == 0 && packed.members.len() <= 10);
                 prop_assert!((1..=output).contains(&packed.output_cap));

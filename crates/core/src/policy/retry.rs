@@ -66,7 +66,7 @@ pub enum Next {
 }
 
 impl History {
-    pub fn suffer(&mut self, setback: Setback, attempt: &Attempt, now: Millis) -> Next {
+    pub fn on_failure(&mut self, setback: Setback, attempt: &Attempt, now: Millis) -> Next {
         let at_once = Next::Retry { after: 0, note: None };
         let throttled_since = self.throttled_since.take();
         match setback {
@@ -166,7 +166,7 @@ mod tests {
                 jitter: 0.0,
             };
             if let Next::Fail(error) =
-                history.suffer(setback.clone(), &attempt, sizes.len() as Millis * MINUTE)
+                history.on_failure(setback.clone(), &attempt, sizes.len() as Millis * MINUTE)
             {
                 return (sizes, error.code);
             }

@@ -6,7 +6,7 @@ use llm_batcher_base::time::{DAY, HOUR, MINUTE, Millis, SECOND};
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 
-use crate::policy::credits::{Meter, Reading, Report};
+use crate::policy::credits::{Meter, MeterReport, Report};
 
 /// Spans are capped here, far past any wait we would sit out, so that sums cannot overflow.
 const LONGEST: Millis = 3_650 * DAY;
@@ -41,7 +41,7 @@ fn reading(
     remaining: Option<f64>,
     reset: Option<Millis>,
     now: Millis,
-) -> Reading {
+) -> MeterReport {
     let steady = match (limit, remaining, reset) {
         (Some(limit), Some(remaining), Some(reset)) => {
             let expected = (limit - remaining) / limit * MINUTE as f64;
@@ -50,7 +50,7 @@ fn reading(
         _ => limit.is_some(),
     };
     let rate = limit.filter(|_| steady).map(|limit| limit / 60.0);
-    Reading {
+    MeterReport {
         limit,
         remaining,
         rate,

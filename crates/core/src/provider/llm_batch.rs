@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Call, Decoder, End, Failure, Flow, Piece, count};
 use crate::digest::random_name;
-use crate::policy::credits::{Meter, Reading};
+use crate::policy::credits::{Meter, MeterReport};
 
 pub fn body(call: &Call) -> Value {
     let request = |(at, prompt): (usize, String)| json!({"request_id": format!("r{}", at + 1), "prompt": prompt, "stream": true});
@@ -67,7 +67,7 @@ impl Decoder for Stream {
     }
 }
 
-fn reading(credits: &Value, now: Millis) -> Reading {
+fn reading(credits: &Value, now: Millis) -> MeterReport {
     let positive = |name: &str| count(&credits[name]).filter(|count| *count > 0.0);
     let available = credits["available"].as_f64().map(|available| available.max(0.0));
     let rate = positive("refreshRate");
@@ -76,7 +76,7 @@ fn reading(credits: &Value, now: Millis) -> Reading {
     let resets_at =
         credits["nextAvailableAt"].as_f64().map(|at| (at as Millis).clamp(now, now + DAY));
     let resets_at = resets_at.filter(|at| matters && *at > now);
-    Reading {
+    MeterReport {
         limit: positive("max"),
         remaining: available.or(resets_at.map(|_| 0.0)),
         rate,

@@ -6,7 +6,7 @@ use rusqlite::params_from_iter;
 
 use super::settle::Ending;
 use super::tx::{Json, Result, Tx};
-use super::{Keeping, Query, TaskId};
+use super::{Ownership, Query, TaskId};
 
 impl Tx<'_> {
     /// Closes the group's window. Returns how many tasks that released.
@@ -27,7 +27,7 @@ impl Tx<'_> {
         for job in jobs {
             self.run(
                 "UPDATE jobs SET submitter = ?1, parked = false WHERE id = ?2 AND keeping = ?3 AND submitter != ?1",
-                (self.me.id, job, Json(Keeping::Shared)),
+                (self.me.id, job, Json(Ownership::Shared)),
             )?;
         }
         let condition = format!("{} AND finished_at IS NULL AND state = 'parked'", scope.condition);

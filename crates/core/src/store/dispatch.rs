@@ -278,7 +278,7 @@ impl Tx<'_> {
         Ok(
             if endpoint.kind == ProviderKind::LlmBatch
                 && in_flight > 0
-                && !pool.credits.has_heard(self.now)
+                && !pool.credits.knows_limits(self.now)
             {
                 Some(format!(
                     "waiting for the first reply of provider `{name}`, which tells its credits"

@@ -12,7 +12,7 @@ use super::dispatch::Pool;
 use super::habits::{Habit, Hearing};
 use super::settle::Ending;
 use super::tx::{Json, Result, Tx, new_id};
-use super::{Form, Spec, TaskId};
+use super::{PromptSource, Spec, TaskId};
 use crate::policy::credits::{Report, Ticket};
 use crate::policy::fairness;
 use crate::policy::packing::{Candidate, Layout, Packed, Size};
@@ -83,7 +83,7 @@ pub struct Lease {
     pub output_cap: u32,
     pub ticket: Ticket,
     /// The pool is waiting to hear that the provider accepts requests.
-    pub is_feeler: bool,
+    pub is_probe: bool,
     /// The provider is to enforce the answers' schema.
     pub enforced: bool,
     /// All its answers are to be audited.
@@ -102,7 +102,7 @@ pub struct Leased {
     pub id: TaskId,
     pub job: Arc<str>,
     pub index: usize,
-    pub form: Arc<Form>,
+    pub form: Arc<PromptSource>,
     /// The prompt, once `form` has been applied.
     pub input: String,
     pub(super) hearing: Option<Hearing>,
@@ -133,7 +133,7 @@ impl Tx<'_> {
         tasks: &[Queued],
         packed: &Packed,
     ) -> Result<Lease> {
-        let mut jobs: HashMap<i64, (Arc<str>, TaskId, Arc<Form>)> = HashMap::new();
+        let mut jobs: HashMap<i64, (Arc<str>, TaskId, Arc<PromptSource>)> = HashMap::new();
         let mut leased = Vec::with_capacity(tasks.len());
         for task in tasks {
             if let Entry::Vacant(unread) = jobs.entry(task.job) {
@@ -145,7 +145,7 @@ impl Tx<'_> {
             let sql = "SELECT text, hearing FROM inputs JOIN tasks ON id = task WHERE task = ?";
             let (input, hearing): (_, Option<Json<Hearing>>) = self.one(sql, [task.id])?;
             let hearing = hearing.map(|Json(hearing)| hearing);
-            let form = if hearing.is_some() { Arc::new(Form::Prompts) } else { form };
+            let form = if hearing.is_some() { Arc::new(PromptSource::Prompts) } else { form };
             leased.push(Leased {
                 id: task.id,
                 job,
@@ -155,7 +155,7 @@ impl Tx<'_> {
                 hearing,
             });
         }
-        let rendering = leased.iter().any(|task| *task.form != Form::Prompts);
+        let rendering = leased.iter().any(|task| *task.form != PromptSource::Prompts);
         self.reserve(pool, batch, habit, leased, packed, rendering)
     }
 
@@ -169,7 +169,7 @@ impl Tx<'_> {
         rendering: bool,
     ) -> Result<Lease> {
         let (request, Batch { endpoint, spec, .. }) = (new_id(), &batch);
-        let is_feeler = !pool.credits.has_heard(self.now);
+        let is_probe = !pool.credits.knows_limits(self.now);
         let ticket = pool.credits.reserve(endpoint.quota, packed.cost, self.now);
 
         let (mut service,) = self.one("SELECT service FROM shares WHERE id = ?", [batch.share])?;
@@ -223,7 +223,7 @@ impl Tx<'_> {
             layout: packed.layout,
             output_cap: packed.output_cap,
             ticket,
-            is_feeler,
+            is_probe,
             enforced,
             on_trial: false,
             tasks,
@@ -287,7 +287,7 @@ impl Tx<'_> {
     pub fn hear(&self, pool: &str, ticket: &Ticket, report: &Report, accepted: bool) -> Result<()> {
         let mut pool = self.pool(pool)?;
         if accepted {
-            pool.credits.hear(ticket, report, self.now);
+            pool.credits.on_accepted(ticket, report, self.now);
         } else {
             pool.credits.observe(ticket, report, self.now);
         }

@@ -29,7 +29,7 @@ pub use lease::{Lease, Leased};
 pub use outbox::Outbox;
 pub use select::{Query, Savings, Tally, TaskView};
 pub use settle::{Fate, Settlement};
-pub use spec::{Form, Keeping, Spec, SpecBody};
+pub use spec::{Ownership, PromptSource, Spec, SpecBody};
 pub use status::Status;
 pub use submit::{Draft, NewJob};
 use tokio::sync::{Notify, oneshot};

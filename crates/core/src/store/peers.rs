@@ -11,7 +11,7 @@ use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 
 use super::settle::{Ending, owner_lost};
 use super::tx::{Json, Result, Tx};
-use super::{Keeping, TaskId};
+use super::{Ownership, TaskId};
 
 pub(super) const RENEWAL: Millis = 2 * SECOND;
 const LEASE: Millis = 10 * SECOND;
@@ -76,10 +76,10 @@ impl Tx<'_> {
         self.take_over(process, "dead")?;
         self.end_actions_of(process)?;
         for (_, first, last, Json(keeping), _) in self.unfinished_jobs_of(process)? {
-            for task in (first..=last).take_while(|_| keeping != Keeping::Shared) {
+            for task in (first..=last).take_while(|_| keeping != Ownership::Shared) {
                 self.end(
                     task,
-                    if keeping == Keeping::Private {
+                    if keeping == Ownership::Private {
                         Ending::Cancelled
                     } else {
                         Ending::Failed(owner_lost())
@@ -130,4 +130,4 @@ impl Tx<'_> {
 }
 
 /// Its ID, its first and last task, its keeping, and whether it is parked.
-type UnfinishedJob = (i64, TaskId, TaskId, Json<Keeping>, bool);
+type UnfinishedJob = (i64, TaskId, TaskId, Json<Ownership>, bool);

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settle::Ending;
 use super::tx::{Fault, Json, Result, Tx};
-use super::{Form, Keeping, NewJob, Query, Spec, SpecBody, TaskId};
+use super::{NewJob, Ownership, PromptSource, Query, Spec, SpecBody, TaskId};
 use crate::digest::random_name;
 use crate::task::{Code, TaskError};
 
@@ -214,7 +214,7 @@ impl Tx<'_> {
         self.save_spec(&spec)?;
         let key = random_name();
         let task = self.value::<TaskId>("SELECT max(id) FROM tasks", [])?.unwrap_or(0) + 1;
-        let (form, keeping) = (Json(Form::Closure), Json(Keeping::Attended));
+        let (form, keeping) = (Json(PromptSource::Closure), Json(Ownership::Attended));
         let job = self.insert(
             "INSERT INTO jobs (key, company, spec, priority, form, keeping, submitter, first_task,
                 total, pending, submitted_at) VALUES (?, ?, ?, 5, ?, ?, ?, ?, 1, 1, ?)",
@@ -242,7 +242,7 @@ impl Tx<'_> {
         let tasks = self.column(
             "SELECT first_task FROM firings JOIN jobs ON jobs.key = job
              WHERE outcome IS NULL AND finished_at IS NULL AND submitter = ? AND keeping = ?",
-            (process, Json(Keeping::Attended)),
+            (process, Json(Ownership::Attended)),
         )?;
         tasks.into_iter().try_for_each(|task| self.end(task, Ending::Failed(cut_short())))
     }

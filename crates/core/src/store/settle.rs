@@ -9,7 +9,7 @@ use rusqlite::params;
 use super::habits::{Habit, SchemaLesson};
 use super::lease::Reservation;
 use super::tx::{Json, Result, Tx};
-use super::{Keeping, Lease, Leased, TaskId};
+use super::{Lease, Leased, Ownership, TaskId};
 use crate::policy::credits::{Cost, Report};
 use crate::policy::packing::Layout;
 use crate::policy::retry::{Attempt, History, Next, Setback, THROTTLE_PATIENCE};
@@ -116,7 +116,7 @@ impl Tx<'_> {
             let sql = "SELECT keeping FROM tasks JOIN jobs ON jobs.id = job WHERE tasks.id = ? AND request = ?";
             match self.value(sql, (task, request))? {
                 // It may have emitted commands, which must not be repeated.
-                Some(Json(Keeping::Attended)) => self.end(task, Ending::Failed(owner_lost()))?,
+                Some(Json(Ownership::Attended)) => self.end(task, Ending::Failed(owner_lost()))?,
                 Some(_) => self.put_back(task)?,
                 None => {}
             }
@@ -171,7 +171,7 @@ impl Tx<'_> {
                 delay.map(|delay| delay.min(THROTTLE_PATIENCE)),
                 self.now,
             ),
-            None => pool.credits.hear(ticket, &Report::new(), self.now),
+            None => pool.credits.on_accepted(ticket, &Report::new(), self.now),
         }
         self.correct_service(
             reservation,
@@ -207,7 +207,7 @@ impl Tx<'_> {
         };
 
         let mut history = History { attempts, batch_limit, allowance, bounded, throttled_since };
-        let next = history.suffer(setback, attempt, self.now);
+        let next = history.on_failure(setback, attempt, self.now);
         // Once it has been sent in earnest, a task no longer expires.
         self.run(
             "UPDATE tasks SET attempts = ?1, batch_limit = ?2, allowance = ?3, bounded = ?4, throttled_since = ?5,

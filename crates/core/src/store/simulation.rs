@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::clerk::MIGRATIONS;
 use super::tx::{Process, Result, Tx};
-use super::{Form, Lease, Query, Settlement, TaskId};
+use super::{Lease, PromptSource, Query, Settlement, TaskId};
 use crate::engine::{Entry, Submission};
 use crate::policy::retry::Setback;
 use crate::policy::savings::Usage;
@@ -92,7 +92,7 @@ impl World {
 
     fn submit(&mut self, process: usize, options: Options, tasks: usize, words: usize) -> String {
         let entries = vec![Entry { input: "word ".repeat(words), label: None }; tasks];
-        let job = Submission::new(options, Form::Prompts, "prompts", entries)
+        let job = Submission::new(options, PromptSource::Prompts, "prompts", entries)
             .check(&self.processes[process].setup, false);
         self.submitted += tasks;
         self.act(process, |tx| tx.submit(&job.unwrap()))

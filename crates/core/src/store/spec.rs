@@ -14,7 +14,7 @@ use crate::consolidation::envelope::Prompt;
 use crate::consolidation::keyed::answer_schema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
-use crate::policy::packing::{Candidate, Layout, Misfit, Packed, Room, Size, pack};
+use crate::policy::packing::{BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack};
 use crate::policy::savings::Outlook;
 use crate::policy::tokens::Estimate;
 use crate::provider::Endpoint;
@@ -27,7 +27,7 @@ const CACHED_CHARACTERS: usize = 32 << 20;
 /// How a job's inputs become prompts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Form {
+pub enum PromptSource {
     /// Each input is a prompt.
     Prompts,
     /// Each input is an `item` as JSON, or empty for none.
@@ -41,7 +41,7 @@ pub enum Form {
 /// Who may send a job's tasks, and what becomes of them when their submitter has gone.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Keeping {
+pub enum Ownership {
     /// Any process on the route may. In time they are parked.
     #[default]
     Shared,
@@ -141,7 +141,7 @@ impl Spec {
     pub fn pack(
         &self,
         candidates: &[Candidate],
-        room: &Room,
+        room: &BatchLimits,
         endpoint: &Endpoint,
         requests_bind: impl Fn(usize) -> bool,
     ) -> Result<Packed, Misfit> {
@@ -153,15 +153,15 @@ impl Spec {
                 || apart == Layout::Alone && requests_bind(tasks)
         };
         if self.mode == Mode::Auto && packed.layout == Layout::Envelope && !pays() {
-            return pack(candidates, &Room { layout: apart, ..*room });
+            return pack(candidates, &BatchLimits { layout: apart, ..*room });
         }
         Ok(packed)
     }
 
     /// The bounds on a request of these tasks.
-    pub fn room(&self, endpoint: &Endpoint, credits: &Credits, now: Millis) -> Room {
+    pub fn room(&self, endpoint: &Endpoint, credits: &Credits, now: Millis) -> BatchLimits {
         let ceiling = |meter| credits.ceiling(endpoint.quota, meter, now).map(|limit| limit as u32);
-        Room {
+        BatchLimits {
             layout: match self.mode {
                 Mode::Separate => Self::layout_apart(endpoint),
                 _ => Layout::Envelope,

@@ -8,7 +8,7 @@ use rusqlite::params;
 use super::lease::{QUEUED, Queued};
 use super::settle::Ending;
 use super::tx::{Json, Result, Tx};
-use super::{Form, Keeping, Query, Spec, TaskId};
+use super::{Ownership, PromptSource, Query, Spec, TaskId};
 use crate::policy::credits::Credits;
 use crate::policy::packing::{Layout, Size, pack};
 use crate::task::Error;
@@ -21,8 +21,8 @@ pub struct NewJob {
     pub group: Option<String>,
     pub window: Millis,
     pub spec: Arc<Spec>,
-    pub form: Form,
-    pub keeping: Keeping,
+    pub form: PromptSource,
+    pub keeping: Ownership,
     pub priority: u8,
     pub max_tokens: Option<u32>,
     pub expires_in: Option<Millis>,
@@ -131,7 +131,7 @@ impl Tx<'_> {
         if entrance.ready > 0 {
             self.mark_busy(desk)?;
         }
-        if let Some(group) = entrance.group.filter(|_| job.form == Form::Prompts) {
+        if let Some(group) = entrance.group.filter(|_| job.form == PromptSource::Prompts) {
             self.release_full_by_size(job, group, entrance.lane)?;
         }
         Ok(job.key.clone())
@@ -186,7 +186,7 @@ impl Tx<'_> {
                 self.insert("INSERT INTO shares (pool, company) VALUES (?, ?)", (pool, company))?
             }
         };
-        let owner = if job.keeping == Keeping::Shared { 0 } else { self.me.id };
+        let owner = if job.keeping == Ownership::Shared { 0 } else { self.me.id };
         let key = (share, &job.spec.route, owner);
         match self.value("SELECT id FROM desks WHERE share = ? AND route = ? AND owner = ?", key)? {
             Some(desk) => {

@@ -13,9 +13,9 @@ use llm_batcher_base::database::StoreError;
 use llm_batcher_mcp_kit::http::{Caller, refusal};
 use serde::{Deserialize, Serialize};
 
-use super::prometheus;
 use crate::metrics::{Scope, Timeframe};
 use crate::monitor::Monitor;
+use crate::prometheus::{self, Scrape};
 use crate::timeline::Expand;
 
 /// Each may add a long list of calls to the reply.
@@ -97,8 +97,7 @@ async fn timeline(State(monitor): Shared, asked: Asked) -> Response {
 }
 
 async fn scrape(State(monitor): Shared, asked: Asked) -> Response {
-    let text =
-        |scrape: super::Scrape| ([(CONTENT_TYPE, prometheus::CONTENT_TYPE)], scrape.render());
+    let text = |scrape: Scrape| ([(CONTENT_TYPE, prometheus::CONTENT_TYPE)], scrape.render());
     monitor.scrape(asked.scope()).await.map(text).map_err(unavailable).into_response()
 }
 

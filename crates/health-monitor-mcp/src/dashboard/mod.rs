@@ -1,7 +1,6 @@
 //! The dashboard: a page that is the same for everyone and holds no data, and the API it reads.
 
 mod api;
-mod prometheus;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +13,6 @@ use axum::response::Response;
 use axum::routing::get;
 use llm_batcher_mcp_kit::http::Listener;
 use llm_batcher_mcp_kit::stop_requested;
-pub use prometheus::{MOST_COMPANIES, Scrape};
 
 use crate::monitor::Monitor;
 

@@ -72,10 +72,6 @@ impl Listener {
         self.address
     }
 
-    pub fn requires_tokens(&self) -> bool {
-        self.guard.tokens.required()
-    }
-
     /// Serves until `stop` resolves, and then gives the replies under way `grace` to end.
     ///
     /// Routes in `guarded` can extract `Extension<Caller>`. Those in `open` need no token, and

@@ -9,7 +9,8 @@ pub use host::Host;
 use llm_batcher_core::internal::Setup;
 use server::Server;
 
-use super::{Failure, print, tell};
+use super::{print, tell};
+use crate::failure::Failure;
 
 /// Only the configuration goes to stdout, so that it can be piped into a file.
 pub fn host_config(setup: &Setup, roots: &[String], host: Host) -> Result<ExitCode, Failure> {

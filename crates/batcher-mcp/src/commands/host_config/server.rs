@@ -6,7 +6,7 @@ use std::path::Path;
 use llm_batcher_base::places;
 use llm_batcher_core::internal::Setup;
 
-use crate::commands::Failure;
+use crate::failure::Failure;
 use crate::monitor;
 
 const NO_MONITOR: &str = "health-monitor-mcp was not found beside batcher-mcp or on PATH; install \

@@ -21,18 +21,19 @@ impl Credits {
             let level = self.own.get(&meter).map_or(shape.capacity, |own| own.level(shape, now));
             (meter, level, Some(shape.capacity), shape.rate)
         });
-        let said =
-            self.said.iter().filter(|(_, said)| said.is_bounded(now)).map(|(&meter, said)| {
-                let shape = said.shape();
+        let reported = self.reported.iter().filter(|(_, reported)| reported.is_bounded(now)).map(
+            |(&meter, reported)| {
+                let shape = reported.shape();
                 (
                     meter,
-                    said.current(now).bucket.balance,
-                    said.limit.and(Some(shape.capacity)),
+                    reported.current(now).bucket.balance,
+                    reported.limit.and(Some(shape.capacity)),
                     shape.rate,
                 )
-            });
+            },
+        );
         let mut allowance = Allowance::default();
-        for (meter, level, capacity, rate) in own.chain(said) {
+        for (meter, level, capacity, rate) in own.chain(reported) {
             let price = unit.on(meter);
             if price > 0.0 {
                 let per_second = (rate > 0.0).then(|| rate / HEADROOM * SECOND as f64 / price);

@@ -3,7 +3,7 @@
 use llm_batcher_base::time::{HOUR, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
-use super::{HEADROOM, JITTER, Reading};
+use super::{HEADROOM, JITTER, MeterReport};
 
 /// How much a bucket holds and how fast it refills, with our safety margins taken off.
 #[derive(Debug, Clone, Copy)]
@@ -56,7 +56,7 @@ impl Bucket {
 
 /// Our picture of one of the provider's own meters.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Said {
+pub(super) struct ReportedLimit {
     pub limit: Option<f64>,
     pub rate: Option<f64>,
     pub resets_at: Millis,
@@ -68,28 +68,28 @@ pub(super) struct Said {
 /// Stands for a limit that the provider did not name. JSON cannot store infinity.
 const BOUNDLESS: f64 = 1e15;
 
-impl Said {
-    /// `since` is what has been spent after the request that `reading` came with.
+impl ReportedLimit {
+    /// `since` is what has been spent after the request that `report` came with.
     pub fn read(
         before: Option<Self>,
-        reading: &Reading,
+        report: &MeterReport,
         sent: Millis,
         since: f64,
         now: Millis,
     ) -> Self {
         let known = before.unwrap_or_default();
-        let rate = reading.rate.or(known.rate.filter(|_| reading.resets_at.is_none()));
-        let mut said = Self {
-            limit: reading.limit.or(known.limit),
+        let rate = report.rate.or(known.rate.filter(|_| report.resets_at.is_none()));
+        let mut reported = Self {
+            limit: report.limit.or(known.limit),
             rate,
             // With no word on refills, the only way to learn more is to ask again soon.
-            resets_at: reading.resets_at.unwrap_or(if rate.is_some() { 0 } else { now + SECOND }),
+            resets_at: report.resets_at.unwrap_or(if rate.is_some() { 0 } else { now + SECOND }),
             bucket: Bucket::default(),
             as_of: sent,
         };
-        let shape = said.shape();
+        let shape = reported.shape();
         let ours = before.map_or(shape.capacity, |before| before.bucket.level(shape, now));
-        let theirs = reading.remaining.map(|remaining| {
+        let theirs = report.remaining.map(|remaining| {
             remaining - (since - shape.rate * (now - sent).max(0) as f64).max(0.0)
         });
         let balance = match theirs {
@@ -97,8 +97,8 @@ impl Said {
             Some(theirs) => theirs,
             None => ours,
         };
-        said.bucket = Bucket { balance, at: now };
-        said
+        reported.bucket = Bucket { balance, at: now };
+        reported
     }
 
     pub fn shape(self) -> Shape {
@@ -121,11 +121,13 @@ impl Said {
     }
 
     pub fn holds_at(self, need: f64, now: Millis) -> Millis {
-        let said = self.current(now);
-        match said.rate {
-            Some(_) => said.bucket.holds_at(need, said.shape(), now).max(said.resets_at),
-            None if said.bucket.balance >= need => now,
-            None => said.resets_at,
+        let reported = self.current(now);
+        match reported.rate {
+            Some(_) => {
+                reported.bucket.holds_at(need, reported.shape(), now).max(reported.resets_at)
+            }
+            None if reported.bucket.balance >= need => now,
+            None => reported.resets_at,
         }
     }
 }

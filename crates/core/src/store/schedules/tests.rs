@@ -45,7 +45,8 @@ impl Rig {
 
     fn fire(&self, me: &Process, now: Millis) -> Claim {
         let entries = vec![Entry { input: "Good morning".into(), label: None }];
-        let submission = Submission::new(Options::default(), Form::Prompts, "prompt", entries);
+        let submission =
+            Submission::new(Options::default(), PromptSource::Prompts, "prompt", entries);
         let firing = Firing {
             schedule: "job".into(),
             label: "job".into(),

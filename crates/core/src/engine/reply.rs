@@ -44,7 +44,7 @@ enum Parser {
     Envelope(Scanner),
 }
 
-pub(super) struct Reading<'a> {
+pub(super) struct ReplyReader<'a> {
     lease: &'a Lease,
     ids: Vec<String>,
     replies: Vec<Reply>,
@@ -54,7 +54,7 @@ pub(super) struct Reading<'a> {
     report: Report,
 }
 
-impl<'a> Reading<'a> {
+impl<'a> ReplyReader<'a> {
     pub fn start(lease: &'a Lease, taps: Vec<Option<Tap>>) -> (Call, Self) {
         let spec = &lease.batch.spec;
         let texts = lease.tasks.iter().map(|task| task.input.as_str());

@@ -8,13 +8,13 @@ use super::{Fault, Row};
 const CELL_BYTES: usize = 16;
 
 /// What is left for more rows.
-pub(super) struct Room {
+pub(super) struct SizeLimit {
     pub most_rows: usize,
     rows: usize,
     bytes: usize,
 }
 
-impl Room {
+impl SizeLimit {
     pub fn new(limits: &Limits) -> Self {
         // A short row outweighs its text, so a low limit must not refuse a file that is within it.
         let bytes = limits.max_file_bytes.max(Limits::default().max_file_bytes).get();
