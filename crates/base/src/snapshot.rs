@@ -38,6 +38,9 @@ pub struct Queue {
     pub company: String,
     pub group: Option<String>,
     pub pending: u64,
+    /// Only for `get_status`.
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub by_priority: BTreeMap<u8, u64>,
     /// Of those pending, the ones that wait for someone to resume them.
     pub paused: u64,
     pub oldest_ms: Millis,

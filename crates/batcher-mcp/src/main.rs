@@ -9,6 +9,7 @@ mod job;
 mod monitor;
 mod options;
 mod output;
+mod page;
 mod rows;
 mod schedule;
 mod service;
@@ -67,7 +68,8 @@ fn main() -> ExitCode {
 async fn start(cli: Cli) -> Result<ExitCode, failure::Failure> {
     let (mut config, data_dir) = cli.locations.load()?;
     config.roots.extend(cli.roots.iter().filter(|root| places::is_set(root)).map(PathBuf::from));
-    let setup = Setup::new(config, &data_dir)?;
+    let setup =
+        Setup { has_monitor: monitor::locate().is_some(), ..Setup::new(config, &data_dir)? };
     match cli.command {
         None => commands::stdio::serve(setup).await,
         Some(Command::Run(args)) => commands::run::run(setup, *args).await,

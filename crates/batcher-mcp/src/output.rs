@@ -142,7 +142,7 @@ impl Sheet {
         let error = task.error.as_ref().map(ToString::to_string);
         self.results.push([
             task.answer.clone().unwrap_or_default(),
-            task.status.into(),
+            task.status.name().into(),
             error.unwrap_or_default(),
         ]);
     }

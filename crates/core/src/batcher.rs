@@ -8,9 +8,11 @@ use std::time::Duration;
 use llm_batcher_base::config::Config;
 use llm_batcher_base::files;
 
-use crate::engine::{Cursor, Engine, Entry, Listener, Submission};
+use crate::engine::{Engine, Entry, Listener, Submission};
+use crate::operations::query::Query;
+use crate::queue::job::PromptSource;
+use crate::queue::task::Status;
 use crate::setup::{DEFAULT_COMPANY, Setup};
-use crate::store::{PromptSource, Query};
 use crate::task::{Error, Event, Options, Outcome};
 
 /// A queue of prompts. Clones share it; so does every other process on the same data directory,
@@ -96,16 +98,11 @@ impl TaskHandle {
     /// Waits for the task to end.
     pub async fn outcome(&self) -> Result<Outcome, Error> {
         self.engine.wait(&self.query).await?;
-        let task = self
-            .engine
-            .read(&mut Cursor::from(self.query.clone()), 1, false)
-            .await?
-            .pop()
-            .unwrap_or_default();
+        let task = self.engine.task(self.query.clone()).await?;
         Ok(match (task.answer, task.error, task.status) {
             (Some(answer), ..) => Outcome::Done(answer),
             (_, Some(error), _) => Outcome::Failed(error),
-            (.., "expired") => Outcome::Expired,
+            (.., Status::Expired) => Outcome::Expired,
             _ => Outcome::Cancelled,
         })
     }

@@ -21,6 +21,11 @@ pub fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
+/// An ID that is never used again, as a row's own would be once it is deleted.
+pub fn random_id() -> i64 {
+    (random() >> 1) as i64 | 1
+}
+
 /// A new name that is short, and easy for a model to copy.
 pub fn random_name() -> String {
     const SIGNS: &[u8; 31] = b"abcdefghjkmnpqrstuvwxyz23456789";

@@ -29,11 +29,15 @@ mod batcher;
 mod consolidation;
 mod digest;
 mod engine;
+mod messages;
+mod operations;
 mod policy;
 mod provider;
+mod queue;
 mod roots;
 mod setup;
-mod store;
+mod spec;
+mod storage;
 mod task;
 
 pub use batcher::{Batcher, TaskHandle};
@@ -43,12 +47,20 @@ pub use task::{Error, Event, Options, Outcome, TaskError};
 /// What `batcher-mcp` is built on. Not part of the API: it changes with that program.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::engine::{
-        Cursor, Engine, Entry, Forecast, List, Listener, Submission, Template,
-    };
+    pub use crate::engine::{Engine, Entry, Forecast, Listener, Reuse, Submission, Template};
+    pub use crate::operations::listing::{Listing, Tally, TaskView};
+    pub use crate::operations::query::Query;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
+    pub use crate::policy::savings::Savings;
+    pub use crate::queue::TaskId;
+    pub use crate::queue::job::{Ownership, PromptSource};
+    pub use crate::queue::task::Status;
+    pub use crate::queue::wait::Wait;
     pub use crate::roots::Roots;
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
-    pub use crate::store::schedules;
-    pub use crate::store::{PromptSource, Query, Savings, Status, Tally, TaskView};
+
+    pub mod schedules {
+        pub use crate::operations::schedules::{cut_short, task_error};
+        pub use crate::queue::schedules::*;
+    }
 }

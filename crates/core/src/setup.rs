@@ -20,6 +20,8 @@ pub struct Setup {
     pub roots: Roots,
     /// False for a process that will not stay long enough to finish other submitters' requests.
     pub sends_for_peers: bool,
+    /// Without one nothing empties the outbox, so its events go when their jobs do.
+    pub has_monitor: bool,
     /// The only company in reach, for a caller whose token fixes it.
     pub tenant: Option<String>,
 }
@@ -29,7 +31,15 @@ impl Setup {
         let roots = Roots::new(&config)?;
         let endpoints = Endpoints::resolve(&config, &roots.identity(), &places::variable);
         let data_dir = data_dir.into();
-        Ok(Self { config, data_dir, endpoints, roots, sends_for_peers: true, tenant: None })
+        Ok(Self {
+            config,
+            data_dir,
+            endpoints,
+            roots,
+            sends_for_peers: true,
+            has_monitor: false,
+            tenant: None,
+        })
     }
 
     /// What a caller with `company`'s token may use. A setup that is confined already stays so.

@@ -7,6 +7,8 @@ use llm_batcher_base::config::Mode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(crate) const DEFAULT_PRIORITY: u8 = 5;
+
 /// How a task is to be sent. Start from `Options::default()` and set what you need.
 #[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
@@ -100,6 +102,19 @@ pub(crate) enum Code {
     ProviderError,
     Interrupted,
     OwnerLost,
+    InternalError,
+}
+
+/// Why the queue itself has failed a task.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    OwnerLost,
+    Stalled,
+    /// So many processes have died while sending it.
+    Crashed(u32),
+    Panicked,
+    Damaged,
+    ActionCutShort,
 }
 
 impl Code {
@@ -115,6 +130,7 @@ impl Code {
             Self::ProviderError => "provider_error",
             Self::Interrupted => "interrupted",
             Self::OwnerLost => "owner_lost",
+            Self::InternalError => "internal_error",
         };
         TaskError { code: code.into(), message: message.to_string() }
     }

@@ -121,8 +121,14 @@ impl Monitor {
     ) -> Result<T, StoreError> {
         let (file, mut slot) = (self.file.clone(), Arc::clone(&self.store).lock_owned().await);
         let turn = tokio::task::spawn_blocking(move || {
-            let mut store = slot.take().map_or_else(|| Store::open(&file), Ok)?;
+            let is_current = |store: &Store| {
+                store.check_current().inspect_err(|error| tracing::warn!("{error}")).is_ok()
+            };
+            let mut store =
+                slot.take().filter(is_current).map_or_else(|| Store::open(&file), Ok)?;
             let result = work(&mut store).map_err(|error| StoreError::explain(&file, &error))?;
+            // Or events would be acknowledged into a file that has just been deleted.
+            store.check_current()?;
             // Not kept after a failure, so that the next call finds a repaired or replaced file.
             *slot = Some(store);
             Ok(result)

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use llm_batcher_base::database::check_integrity;
 use llm_batcher_base::time::spell;
 use llm_batcher_core::internal::{Engine, Setup};
 
@@ -38,6 +39,16 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
     report("configuration", Ok(file));
     let store = engine.ready().await.map(|()| setup.data_dir.display().to_string());
     report("data directory", store.map_err(|error| error.to_string()));
+    for name in ["batcher.db", "monitor.db"] {
+        let file = setup.data_dir.join(name);
+        if file.exists() {
+            let whole = tokio::task::spawn_blocking(move || check_integrity(&file)).await?;
+            report(
+                name,
+                whole.map(|()| "every page is sound".into()).map_err(|error| error.to_string()),
+            );
+        }
+    }
     match monitor::locate() {
         Some(program) => report("monitor", Ok(program.display().to_string())),
         None => print(format_args!("note    monitor: {}", monitor::MISSING)),

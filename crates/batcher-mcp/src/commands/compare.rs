@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use llm_batcher_base::text::excerpt;
 use llm_batcher_core::internal::{
-    Cursor, Engine, Entry, PromptSource, Query, Submission, TaskView,
+    Engine, Entry, Ownership, PromptSource, Query, Submission, TaskView,
 };
 use llm_batcher_core::{Error, Mode, Options};
 
 use super::tell;
+use crate::page::{self, Cursor};
 
 pub struct Comparison {
     pub count: usize,
@@ -45,7 +46,10 @@ impl Comparison {
         let entries = sample.iter().map(|(_, entry)| (*entry).clone()).collect();
         let submission = Submission::new(self.options, PromptSource::Prompts, "FILE", entries);
         let again = engine
-            .submit(Submission { resumable: Some(false), is_comparison: true, ..submission }, None)
+            .submit(
+                Submission { ownership: Ownership::Private, is_comparison: true, ..submission },
+                None,
+            )
             .await?;
         engine.wait(&Query::job(&again)).await?;
 
@@ -64,7 +68,7 @@ impl Comparison {
 }
 
 async fn all_tasks(engine: &Engine, job: &str) -> Result<Vec<TaskView>, Error> {
-    engine.read(&mut Cursor::from(Query::job(job)), usize::MAX, false).await
+    page::read(engine, &mut Cursor::from(Query::job(job)), usize::MAX, false).await
 }
 
 /// Without control characters, through which a model's text could command the terminal.

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use llm_batcher_base::{files, text};
 use llm_batcher_core::Options;
-use llm_batcher_core::internal::{Cursor, Engine, PromptSource, Query, Setup, Submission, Tally};
+use llm_batcher_core::internal::{
+    Engine, Ownership, PromptSource, Query, Reuse, Setup, Status, Submission, Tally,
+};
 use serde_json::Value;
 
 use super::compare::Comparison;
@@ -21,6 +23,7 @@ use crate::failure::Failure;
 use crate::job::{self, Sheet};
 use crate::options::{SharedOptions, json_object};
 use crate::output::Output;
+use crate::page::{self, Cursor};
 use crate::service::Service;
 
 const PAUSED: u8 = 130;
@@ -101,7 +104,8 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
         entries: entries.clone(),
     });
     let mut submission = Submission::new(options, PromptSource::Prompts, "FILE", entries);
-    submission.resumable = Some(!args.fresh);
+    submission.ownership = Ownership::Private;
+    submission.reuse = if args.fresh { Reuse::Remember } else { Reuse::Recall };
     if args.dry_run {
         print(serde_json::to_string(&engine.forecast(submission).await?)?);
         return Ok(ExitCode::SUCCESS);
@@ -114,7 +118,7 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
     let job = engine.submit(submission, None).await?;
     if let Some((company, group)) = group {
         // Nothing more will come, so there is nothing to wait for.
-        engine.flush(company, group, None, 0).await?;
+        engine.close_window(company, group).await?;
     }
     // Money has been spent from here on, so no failure may pass for bad input.
     let finished = async {
@@ -157,7 +161,7 @@ async fn follow(
     output: &mut Output,
 ) -> Result<ExitCode, Failure> {
     let query = Query::job(job);
-    let reused = engine.reused(job).await?.into();
+    let reused = engine.list(query.clone(), |tasks| tasks.reused()).await?;
     let mut progress = Progress::new(total, reused);
     let mut cursor = Cursor::from(query.clone());
     let (mut ended, mut interrupted) =
@@ -174,10 +178,10 @@ async fn follow(
             () = tokio::time::sleep(TICK) => false,
         };
         let blocker = loop {
-            let mut tasks = engine.read(&mut cursor, PAGE, !last).await?;
-            let blocker = tasks.pop_if(|task| !last && task.is_pending());
+            let mut tasks = page::read(engine, &mut cursor, PAGE, !last).await?;
+            let blocker = tasks.pop_if(|task| !last && task.status.is_pending());
             first_error = first_error.or_else(|| tasks.iter().find_map(|task| task.error.clone()));
-            unanswered += tasks.iter().filter(|task| task.is_pending()).count();
+            unanswered += tasks.iter().filter(|task| task.status.is_pending()).count();
             progress.beside(|| output.write(&tasks))?;
             if blocker.is_some() || tasks.len() < PAGE {
                 break blocker;
@@ -192,32 +196,35 @@ async fn follow(
     drop(progress);
     output.finish()?;
 
-    let tally = engine.list(query.clone().into(), false).await?.tally;
+    let tally = engine.list(query.clone(), |tasks| tasks.tally()).await?;
     summarise(&tally, total, reused);
     first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
-    Ok(match tally.counts.get("done") {
+    Ok(match tally.count(Status::Done) {
         _ if unanswered > 0 => {
             tell(format_args!("Paused with {unanswered} to go. Run the same command to continue."));
             ExitCode::from(PAUSED)
         }
-        Some(done) if *done == total => ExitCode::SUCCESS,
+        done if done == total => ExitCode::SUCCESS,
         _ => ExitCode::FAILURE,
     })
 }
 
 fn summarise(tally: &Tally, total: u64, reused: u64) {
-    let count = |status: &str| tally.counts.get(status).copied().unwrap_or(0);
     let others = [
         ("from an earlier run", reused),
-        ("failed", count("failed")),
-        ("expired", count("expired")),
-        ("cancelled", count("cancelled")),
+        ("failed", tally.count(Status::Failed)),
+        ("expired", tally.count(Status::Expired)),
+        ("cancelled", tally.count(Status::Cancelled)),
     ];
     let others = others
         .iter()
         .filter(|(_, count)| *count > 0)
         .map(|(what, count)| format!(", {count} {what}"));
-    tell(format_args!("{} of {total} done{}.", count("done"), others.collect::<String>()));
+    tell(format_args!(
+        "{} of {total} done{}.",
+        tally.count(Status::Done),
+        others.collect::<String>()
+    ));
     if let Some(savings) = tally.savings {
         let requests = |count: i64| format!("{count} request{}", if count == 1 { "" } else { "s" });
         let cost =

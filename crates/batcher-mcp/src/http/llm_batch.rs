@@ -9,7 +9,7 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use llm_batcher_core::internal::{
-    Engine, Entry, Listener, PromptSource, Query, Submission, TaskView,
+    Engine, Entry, Listener, Ownership, PromptSource, Query, Status, Submission, TaskView,
 };
 use llm_batcher_core::{Error, Event, Mode, Options};
 use llm_batcher_mcp_kit::http::refusal;
@@ -137,7 +137,7 @@ impl Relay<'_> {
         let mut submission = Submission::new(options, PromptSource::Prompts, "requests", entries);
         // Either way the tasks end with this process, since nobody could collect their answers. A
         // listener is for streams only: it stops the retries of a task that has written a command.
-        submission.resumable = (!live).then_some(false);
+        submission.ownership = Ownership::Private;
         let listener = Arc::new(Listener::default());
         let job = self.engine.submit(submission, live.then_some(&listener)).await?;
 
@@ -150,8 +150,8 @@ impl Relay<'_> {
             self.engine.cancel(Query::job(&job)).await?;
             return Err(error);
         }
-        let tally = self.engine.list(Query::job(&job).into(), false).await?.tally;
-        let all_answered = tally.counts.get("done") == Some(&(open.len() as u64));
+        let tally = self.engine.list(Query::job(&job), |tasks| tasks.tally()).await?;
+        let all_answered = tally.count(Status::Done) == open.len() as u64;
         Ok(tally.savings.filter(|_| all_answered).map(|savings| savings.total_tokens))
     }
 
@@ -181,8 +181,7 @@ impl Relay<'_> {
     async fn ending(&self, job: &str, index: usize) -> Result<(usize, TaskView), Error> {
         let query = Query { ids: Some(vec![format!("{job}-{}", index + 1)]), ..Query::default() };
         self.engine.wait(&query).await?;
-        let task = self.engine.read(&mut query.into(), 1, false).await?.pop();
-        Ok((index, task.unwrap_or_default()))
+        Ok((index, self.engine.task(query).await?))
     }
 
     async fn pass_on(&self, request: &mut Option<Open>, event: Event) {

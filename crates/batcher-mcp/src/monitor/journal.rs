@@ -7,7 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use llm_batcher_base::event::{Fact, ToolCall, ToolCalls};
 use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::{Millis, SECOND, now};
-use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine};
+use llm_batcher_core::Error;
+use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Status};
 use llm_batcher_mcp_kit::{Arguments, Refusal};
 use serde_json::Value;
 use tokio::sync::Notify;
@@ -17,7 +18,6 @@ const MOST_WAITING: usize = 10_000;
 const MOST_IN_AN_EVENT: usize = 200;
 /// No valid name is longer.
 const LONGEST_COMPANY: usize = 1_000;
-const STATUSES: [&str; 6] = ["done", "failed", "cancelled", "expired", "running", "queued"];
 
 pub struct Journal {
     session: String,
@@ -74,12 +74,13 @@ impl Journal {
     }
 
     /// Moves the calls that have gathered into the outbox.
-    pub fn post(&self, engine: &Engine) {
+    pub async fn post(&self, engine: &Engine) -> Result<(), Error> {
         let calls: Vec<ToolCall> = self.waiting().drain(..).collect();
-        for calls in calls.chunks(MOST_IN_AN_EVENT) {
-            let calls = ToolCalls { session: self.session.clone(), calls: calls.to_vec() };
-            engine.emit(String::new(), Fact::ToolCalls(calls));
-        }
+        let fact = |calls: &[ToolCall]| {
+            Fact::ToolCalls(ToolCalls { session: self.session.clone(), calls: calls.to_vec() })
+        };
+        let facts: Vec<Fact> = calls.chunks(MOST_IN_AN_EVENT).map(fact).collect();
+        if facts.is_empty() { Ok(()) } else { engine.emit(facts).await }
     }
 
     fn waiting(&self) -> MutexGuard<'_, VecDeque<ToolCall>> {
@@ -96,6 +97,9 @@ fn describe(result: &Value) -> (String, bool) {
     // `counts` also counts by choice, and choices are answers.
     let counts = result.get("counts").unwrap_or(result);
     let count = |status: &str| counts[status].as_u64().filter(|count| *count > 0);
-    let parts = STATUSES.iter().filter_map(|status| Some(format!("{} {status}", count(status)?)));
+    let parts = Status::ALL
+        .map(Status::name)
+        .into_iter()
+        .filter_map(|status| Some(format!("{} {status}", count(status)?)));
     (parts.collect::<Vec<_>>().join(", "), count("failed").is_some())
 }

@@ -127,7 +127,7 @@ impl Forwarder {
         self.snapshots.forget_sent();
         loop {
             let last = self.stopping.is_cancelled();
-            self.journal.post(&self.engine);
+            self.journal.post(&self.engine).await.map_err(|error| error.to_string())?;
             self.deliver(&monitor).await?;
             if let Some(snapshot) = self.snapshots.take(last).await? {
                 record(&monitor, &[snapshot]).await?;
@@ -158,12 +158,12 @@ impl Forwarder {
     async fn deliver(&mut self, monitor: &Client) -> Result<(), String> {
         loop {
             let outbox = self.engine.outbox().await.map_err(|error| error.to_string())?;
-            if outbox.events.is_empty() {
+            if outbox.receipt.is_empty() {
                 return Ok(());
             }
             record(monitor, &outbox.events).await?;
             self.snapshots.forget_sent();
-            self.engine.clear_outbox(outbox.mark).await.map_err(|error| error.to_string())?;
+            self.engine.clear_outbox(outbox.receipt).await.map_err(|error| error.to_string())?;
             if !outbox.has_more {
                 return Ok(());
             }

@@ -65,11 +65,15 @@ impl Snapshots {
 
     async fn look(&self) -> Result<Snapshot, Failure> {
         let setup = &self.engine.setup;
-        let status = serde_json::to_value(self.engine.status(None).await?)?;
-        let mut snapshot: Snapshot = serde_json::from_value(status)?;
-        for queue in snapshot.queues.iter_mut().filter(|queue| queue.group.is_some()) {
-            queue.window_ms = setup.config.batching_for(queue.group.as_deref()).window_ms();
-        }
+        let status = self.engine.status(None).await?;
+        let mut snapshot = Snapshot {
+            pending: status.pending,
+            queues: status.queues,
+            providers: status.providers,
+            budgets: status.budgets,
+            warnings: status.warnings,
+            ..Snapshot::default()
+        };
         if setup.sends_for_peers && places::variable(STARTED_BY_BATCHER).is_none() {
             let overview = self.scheduler.status(None).await?;
             let enabled = overview.schedules.into_iter().filter(|schedule| schedule.enabled);

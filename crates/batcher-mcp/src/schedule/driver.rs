@@ -13,7 +13,7 @@ use super::contents::Stamp;
 use super::definition::{self, Schedule};
 use super::timetable::{Due, Timetable};
 use super::watcher::{Orders, Watcher};
-use super::{Scheduler, Wish};
+use super::{Cue, Scheduler};
 use crate::failure::Failure;
 
 /// No sleep is longer, because timers stand still while the machine sleeps and the clock does not.
@@ -142,10 +142,10 @@ impl Driver {
 
     /// Nothing is struck off until the store has it, so after an error it is tried again.
     async fn fire_due(&mut self, now: Millis) -> Result<(), Failure> {
-        let mut wishes: Vec<Wish> = Vec::new();
+        let mut cues: Vec<Cue> = Vec::new();
         for (schedule, timetable) in &self.timetables {
             match timetable.due(now) {
-                Some(Due::Fire(at)) => wishes.push((Arc::clone(schedule), Occasion::Due(at))),
+                Some(Due::Fire(at)) => cues.push((Arc::clone(schedule), Occasion::Due(at))),
                 Some(Due::Missed) => tracing::info!("`{}` missed a run", schedule.definition.id),
                 None => {}
             }
@@ -153,11 +153,11 @@ impl Driver {
         for schedule in self.schedules.iter().filter(|schedule| schedule.is_enabled()) {
             let Some(target) = schedule.target() else { continue };
             let saves = self.saves.iter().filter(|save| target.matches(Path::new(&save.path)));
-            wishes.extend(saves.map(|save| (Arc::clone(schedule), Occasion::Saved(save.clone()))));
+            cues.extend(saves.map(|save| (Arc::clone(schedule), Occasion::Saved(save.clone()))));
         }
 
         let scheduler = Arc::clone(&self.scheduler);
-        let (able, unable): (Vec<Wish>, Vec<Wish>) = (wishes.into_iter())
+        let (able, unable): (Vec<Cue>, Vec<Cue>) = (cues.into_iter())
             .partition(|(schedule, _)| schedule.work(&scheduler.engine, None).is_ok());
         if !able.is_empty() {
             scheduler.fire(able).await?;

@@ -35,9 +35,12 @@ use tokio_util::task::TaskTracker;
 
 /// How often to look for finished firings, which any process may have started.
 const FILING: Duration = Duration::from_secs(1);
+/// A little more than watches are given to start.
+const SETTLING: Duration = Duration::from_millis(2_500);
 const STARTED_BY_ANOTHER: &str = "this batcher was started by a batcher, so it runs no schedules";
 
-type Wish = (Arc<Schedule>, Occasion);
+/// A schedule, and why it is to fire.
+type Cue = (Arc<Schedule>, Occasion);
 
 pub struct Scheduler {
     engine: Arc<Engine>,
@@ -95,7 +98,9 @@ impl Scheduler {
 
     /// The schedules of one `company`, or of all. Warnings name files, so one company gets none.
     pub async fn status(&self, company: Option<&str>) -> Result<Overview, Error> {
-        self.stopping.run_until_cancelled(self.settled.cancelled()).await;
+        let settled = self.stopping.run_until_cancelled(self.settled.cancelled());
+        // Putting them in force takes a write, which a stuck peer can block.
+        let _ = tokio::time::timeout(SETTLING, settled).await;
         let schedules = self.schedules_of(company);
         let keys = schedules.iter().map(|schedule| schedule.key.clone()).collect();
         let records =
@@ -175,14 +180,14 @@ impl Scheduler {
         state.schedules = schedules;
     }
 
-    /// Claims all of `wishes` at once, and starts the actions that this process has won.
-    async fn fire(self: &Arc<Self>, wishes: Vec<Wish>) -> Result<Vec<Claim>, Error> {
+    /// Claims all of `cues` at once, and starts the actions that this process has won.
+    async fn fire(self: &Arc<Self>, cues: Vec<Cue>) -> Result<Vec<Claim>, Error> {
         if self.stopping.is_cancelled() {
             return Err(Error::Stopped);
         }
-        let firings = wishes.iter().map(|(it, occasion)| it.firing(&self.engine, occasion.clone()));
+        let firings = cues.iter().map(|(it, occasion)| it.firing(&self.engine, occasion.clone()));
         let claims = self.engine.fire(firings.collect()).await?;
-        for ((schedule, _), claim) in wishes.into_iter().zip(&claims) {
+        for ((schedule, _), claim) in cues.into_iter().zip(&claims) {
             if let Claim::Started(job) = claim
                 && schedule.action.is_some()
             {

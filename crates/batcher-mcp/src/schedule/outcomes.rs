@@ -70,8 +70,7 @@ async fn turn(data_dir: &Path) -> io::Result<Option<File>> {
 }
 
 async fn write(engine: &Engine, firing: &Finished, file: String) -> Result<(), Failure> {
-    let tasks = engine.read(&mut Query::job(&firing.job).into(), 1, false).await?;
-    let Some(task) = tasks.first() else { return Ok(()) };
+    let task = &engine.task(Query::job(&firing.job)).await?;
     let fired_at = timestamp(firing.at, &TimeZone::UTC);
     let line = serde_json::to_string(&Line { task, fired_at, path: firing.subject.as_deref() })?;
     Ok(tokio::task::spawn_blocking(move || append_once(file.as_ref(), &line)).await??)

@@ -76,7 +76,7 @@ impl ScheduleStatus {
             next_run: next.map(|at| timestamp(at, &zone)),
             last_run: last.map(|last| timestamp(last.at, &zone)),
             last_task_id: last.map(|last| format!("{}-1", last.job)),
-            last_status: last.map(|last| last.status.clone()),
+            last_status: last.map(|last| last.status.name().into()),
             last_error: last
                 .and_then(|last| last.error.as_ref())
                 .map(|error| task_error(&error.code, excerpt(&error.message, LONGEST_ERROR))),

@@ -5,6 +5,8 @@ mod schedules;
 mod submit;
 mod wait;
 
+use std::time::Duration;
+
 use llm_batcher_mcp_kit::{Arguments, Call, Effect, Refusal, Tool, Tools, tool};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,6 +16,9 @@ use crate::monitor::Entry;
 use crate::options::named;
 use crate::schedule::Overview;
 use crate::service::Service;
+
+/// Longer than a writer takes to notice that it is blocked.
+const WRITE_PROBE: Duration = Duration::from_millis(500);
 
 type Reply = Result<Value, Refusal>;
 
@@ -122,7 +127,10 @@ impl Service {
     }
 
     async fn status(&self, Nothing {}: Nothing) -> Reply {
-        let mut status = serde_json::to_value(self.engine.status(None).await?)?;
+        // A try at writing, so that the status can tell what blocks that.
+        let _ = tokio::time::timeout(WRITE_PROBE, self.engine.ready()).await;
+        let queue = self.engine.status(None).await?;
+        let mut status = serde_json::to_value(&queue)?;
         status["monitor"] = serde_json::to_value(self.monitor.state())?;
         let Overview { schedules, mut warnings } = self.schedules().await?;
         status["schedules"] = serde_json::to_value(schedules)?;
@@ -130,8 +138,11 @@ impl Service {
         if endpoints.all().next().is_none() {
             warnings.extend(endpoints.get(None).err().map(|error| error.to_string()));
         }
+        warnings.extend(queue.store_warnings);
         if !warnings.is_empty() {
-            status["warnings"] = warnings.into();
+            let of_companies = queue.warnings.iter().map(|warning| json!(warning));
+            status["warnings"] =
+                warnings.into_iter().map(Value::from).chain(of_companies).collect();
         }
         Ok(status)
     }

@@ -1,7 +1,7 @@
 //! `get_results`, `flush_group` and `cancel_tasks`: the tools for tasks that are already queued.
 
 use llm_batcher_core::Error;
-use llm_batcher_core::internal::{Cursor, Engine, Query};
+use llm_batcher_core::internal::{Engine, Query};
 use llm_batcher_mcp_kit::{Call, Refusal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,8 @@ use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
 use crate::options::named;
 use crate::output::Output;
+use crate::page::{self, Cursor};
 
-/// A cursor carries its IDs, and must leave room on the page.
-const MOST_IDS: usize = 1_000;
 const RECENT_MS: u32 = 60_000;
 const FILE_PAGE: usize = 1_000;
 
@@ -69,13 +68,7 @@ pub struct Flush {
 
 impl Selection {
     /// The query, unless nothing was named.
-    fn query(self, label: Option<String>) -> Result<Option<Query>, Error> {
-        if self.ids.as_ref().is_some_and(|ids| ids.len() > MOST_IDS) {
-            return Err(Error::argument(
-                "ids",
-                format!("holds over {MOST_IDS} IDs; give fewer, or use `job_id` or `group`"),
-            ));
-        }
+    fn query(self, label: Option<String>) -> Option<Query> {
         let ids = self.ids.filter(|ids| !ids.is_empty());
         let query = Query {
             ids,
@@ -84,13 +77,13 @@ impl Selection {
             label,
             ..Query::default()
         };
-        Ok((query != Query::default()).then(|| Query { company: named(&self.company), ..query }))
+        (query != Query::default()).then(|| Query { company: named(&self.company), ..query })
     }
 }
 
 pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
     let company = named(&args.tasks.company);
-    let mut cursor = match (named(&args.cursor), args.tasks.query(named(&args.label))?) {
+    let mut cursor = match (named(&args.cursor), args.tasks.query(named(&args.label))) {
         (Some(cursor), _) => Cursor::decode(&cursor)?,
         (None, Some(query)) => query.into(),
         (None, None) => {
@@ -103,7 +96,7 @@ pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
     };
     cursor.query.company = company.or(cursor.query.company);
     cursor.query = engine.select(cursor.query).await?;
-    cursor.status = serde_json::to_value(args.status)?.as_str().map(String::from).or(cursor.status);
+    cursor.status = serde_json::from_value::<Option<_>>(json!(args.status))?.or(cursor.status);
     cursor.answer = named(&args.answer).or(cursor.answer);
 
     let unusable =
@@ -122,7 +115,7 @@ pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
     }
     until_done(engine, &cursor.query, args.wait_ms.unwrap_or(USUAL_WAIT_MS), call).await?;
 
-    let mut list = engine.list(cursor.clone(), output.is_none()).await?;
+    let mut list = page::list(engine, cursor.clone(), output.is_none()).await?;
     let Some(output) = output else { return Ok(serde_json::to_value(list)?) };
     list.next_cursor = None;
     let mut list = serde_json::to_value(list)?;
@@ -138,7 +131,7 @@ async fn write_all(
 ) -> Result<usize, Refusal> {
     let mut written = 0;
     loop {
-        let tasks = engine.read(&mut cursor, FILE_PAGE, false).await?;
+        let tasks = page::read(engine, &mut cursor, FILE_PAGE, false).await?;
         output.write(&tasks)?;
         written += tasks.len();
         if tasks.len() < FILE_PAGE {
@@ -150,7 +143,7 @@ async fn write_all(
 
 /// The one task of `query`, with a cursor if its answer goes on.
 pub async fn single(engine: &Engine, query: Query) -> Reply {
-    let mut list = engine.list(query.into(), true).await?;
+    let mut list = page::list(engine, query.into(), true).await?;
     let mut task = serde_json::to_value(list.tasks.pop())?;
     if let Some(cursor) = list.next_cursor {
         task["next_cursor"] = Value::String(cursor);
@@ -164,14 +157,14 @@ pub async fn flush(engine: &Engine, args: Flush, call: &Call) -> Reply {
         args.since_ms.map_or(RECENT_MS.into(), |since| since.try_into().unwrap_or(i64::MAX));
     let (flushed, query) = engine.flush(company, args.group, named(&args.agent), recent).await?;
     until_done(engine, &query, args.wait_ms.unwrap_or(USUAL_WAIT_MS), call).await?;
-    let mut list = serde_json::to_value(engine.list(query.into(), true).await?)?;
+    let mut list = serde_json::to_value(page::list(engine, query.into(), true).await?)?;
     list["flushed"] = flushed.into();
     Ok(list)
 }
 
 pub async fn cancel(engine: &Engine, args: Selection) -> Reply {
     let query = args
-        .query(None)?
+        .query(None)
         .ok_or_else(|| Error::argument("ids", "is missing; give it, or `job_id` or `group`"))?;
     Ok(json!({"cancelled": engine.cancel(query).await?}))
 }

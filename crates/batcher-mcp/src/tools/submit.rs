@@ -11,9 +11,9 @@ use serde_json::Value;
 
 use super::{Reply, results, wait};
 use crate::failure::Failure;
-use crate::files;
 use crate::job::{self, Sheet};
 use crate::options::{SharedOptions, named};
+use crate::{files, page};
 
 /// A larger job's answers would crowd the caller's context.
 const MOST_INLINE: usize = 100;
@@ -100,7 +100,7 @@ pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
     }
     let inline = submission.entries.len() <= MOST_INLINE;
     let query = submit(engine, submission, &args.common, call).await?;
-    Ok(serde_json::to_value(engine.list(query.into(), inline).await?)?)
+    Ok(serde_json::to_value(page::list(engine, query.into(), inline).await?)?)
 }
 
 /// Queues the job, and waits as long as the caller wants.
@@ -184,15 +184,15 @@ impl Many {
 /// `submission` with the prompts that its template would make now.
 fn rendered(engine: &Engine, mut submission: Submission) -> Result<Submission, Failure> {
     let Some(template) =
-        job::compile(engine, submission.options.company.as_deref(), &submission.form)?
+        job::compile(engine, submission.options.company.as_deref(), &submission.prompt_source)?
     else {
         return Ok(submission);
     };
     for entry in &mut submission.entries {
-        let prompt = template.render_input(&submission.form, &entry.input);
+        let prompt = template.render_input(&submission.prompt_source, &entry.input);
         let label = entry.label.as_deref().unwrap_or_default();
         entry.input =
             prompt.map_err(|problem| format!("`template` fails for task {label}: {problem}"))?;
     }
-    Ok(Submission { form: PromptSource::Prompts, ..submission })
+    Ok(Submission { prompt_source: PromptSource::Prompts, ..submission })
 }

@@ -1,16 +1,16 @@
 //! What a request used, and what it saved or lost.
 
 use crate::consolidation::envelope::Prompt;
+use crate::operations::lease::Lease;
 use crate::policy::packing::Layout;
 use crate::policy::retry::Setback;
 use crate::policy::savings::{Anatomy, Bill, Usage};
 use crate::policy::tokens::Estimate;
 use crate::provider::Call;
-use crate::store::Lease;
 
 /// All that was sent, as far as the provider charges for it.
 pub(super) fn request_size(lease: &Lease, call: &Call) -> Estimate {
-    let schema = call.schema.iter().filter(|_| lease.batch.endpoint.charges_for_schema());
+    let schema = call.schema.iter().filter(|_| lease.endpoint.charges_for_schema());
     call.prompts
         .iter()
         .map(Prompt::size)
@@ -25,8 +25,8 @@ pub(super) fn bill(
     reply: Estimate,
     verdicts: &[Result<String, Setback>],
 ) -> Bill {
-    let (spec, price) = (&lease.batch.spec, lease.batch.endpoint.price);
-    match lease.layout {
+    let (spec, price) = (&lease.spec, lease.endpoint.terms.price);
+    match lease.request.layout {
         // Without batching there would have been no audit.
         _ if spec.is_comparison || lease.is_audit() => {
             Bill::new(used, Usage::default(), 0.0, price)

@@ -5,10 +5,11 @@ use serde::Serialize;
 
 use crate::policy::credits::Credits;
 use crate::policy::packing::{Candidate, Layout, Packed};
-use crate::policy::savings::{Bill, Outlook, Usage};
+use crate::policy::savings::{Bill, Outlook, Savings, Usage};
+use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
-use crate::provider::Endpoint;
-use crate::store::{Draft, NewJob, Prospects, Savings};
+use crate::queue::admit::{NewJob, NewTask};
+use crate::queue::profile::ModelProfile;
 
 /// The length assumed of an answer that is not one of some choices, until some have been seen.
 const USUAL_ANSWER: f64 = 100.0;
@@ -37,32 +38,34 @@ pub struct Forecast {
 /// The forecast for `job`, whose inputs must be prompts, if only `due` of its tasks are sent.
 pub(super) fn forecast(
     job: &NewJob,
-    due: &[&Draft],
-    endpoint: &Endpoint,
-    prospects: Prospects,
+    due: &[&NewTask],
+    terms: &Terms,
+    profile: &ModelProfile,
 ) -> Forecast {
-    let (spec, price, credits) = (&job.spec, endpoint.price, Credits::default());
-    let mut limits = spec.room(endpoint, &credits, 0);
+    let (spec, price, credits) = (&job.spec, terms.price, Credits::default());
+    let mut limits = spec.limits(terms, &credits, 0);
     if limits.layout == Layout::Envelope {
-        limits.tasks = prospects.batch_limit;
+        limits.tasks = profile.batch_limit(spec);
     }
     let answer = match &spec.choices {
         Some(choices) => {
             1.0 + choices.iter().map(|choice| Estimate::of(choice).total()).sum::<f64>()
                 / choices.len() as f64
         }
-        None => {
-            prospects.answer.unwrap_or(USUAL_ANSWER).min(job.max_tokens.map_or(f64::MAX, f64::from))
-        }
+        None => profile
+            .sizing
+            .output()
+            .unwrap_or(USUAL_ANSWER)
+            .min(job.max_tokens.map_or(f64::MAX, f64::from)),
     };
-    let candidate = |task: &&Draft| Candidate {
+    let candidate = |task: &&NewTask| Candidate {
         size: task.size,
-        allowance: job.max_tokens.unwrap_or(prospects.allowance),
+        allowance: job.max_tokens.unwrap_or(profile.allowance(spec)),
         bounded: job.max_tokens.is_some(),
         batch_limit: task.alone.then_some(1),
     };
     // A backlog drains the request limit's burst, unless it all fits into that.
-    let requests_bind = |_| credits.is_short_of(endpoint.quota, due.len(), 0);
+    let requests_bind = |_| credits.is_short_of(terms.quota, due.len(), 0);
 
     let mut queue = due.to_vec();
     queue.sort_by_key(|task| task.alone);
@@ -72,7 +75,7 @@ pub(super) fn forecast(
         let front = &queue[start..queue.len().min(start + spec.max_tasks as usize)];
         let candidates: Vec<Candidate> = front.iter().map(candidate).collect();
         let Ok(Packed { members, layout, .. }) =
-            spec.pack(&candidates, &limits, endpoint, requests_bind)
+            spec.pack(&candidates, &limits, terms, requests_bind)
         else {
             (too_large, start) = (too_large + 1, start + 1);
             continue;
@@ -84,8 +87,11 @@ pub(super) fn forecast(
         bill += Bill::new(used, alone, outlook.tasks, price);
         output += used.output;
         if layout == Layout::Envelope && spec.audits {
-            let share =
-                if start == 0 && prospects.trial { 1.0 } else { 1.0 / f64::from(spec.audit_every) };
+            let share = if start == 0 && profile.audit.demands_trial(job.tasks.len() as u32) {
+                1.0
+            } else {
+                1.0 / f64::from(spec.audit_every)
+            };
             let before: f64 = audits;
             audits += share * outlook.tasks;
             let one = Outlook { tasks: 1.0, text: text / outlook.tasks, ..outlook }.alone(price);

@@ -1,14 +1,14 @@
-//! The running batcher: it takes submissions to the store, and flies the requests that come back.
+//! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
 mod billing;
-mod flight;
 mod forecast;
 mod listener;
 mod nesting;
-mod page;
 mod render;
 mod reply;
+mod request;
 mod schedules;
+mod setback;
 mod submission;
 mod tenancy;
 
@@ -20,23 +20,29 @@ pub use forecast::Forecast;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{Millis, now};
-pub use page::{Cursor, List};
 pub use render::{PromptFn, Template};
-pub use submission::{Entry, Submission};
+pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::consolidation::envelope::Prompt;
+use crate::operations::listing::{Listing, TaskView};
+use crate::operations::query::{self, Query};
+use crate::operations::status::{self, Overview};
+use crate::operations::{Store, control, submit};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::{Call, End, Endpoint, Http, Piece};
+use crate::queue::job::Ownership;
 use crate::setup::Setup;
-use crate::store::{Outbox, Query, Status, Store, TaskView};
+use crate::storage::events::{self, Outbox, Receipt};
+use crate::storage::state;
 use crate::task::Error;
 
 /// What only the submitting process has of a job.
 #[derive(Clone, Default)]
-struct Attendant {
+struct LocalJob {
     closure: Option<PromptFn>,
     listener: Weak<Listener>,
 }
@@ -45,8 +51,9 @@ pub struct Engine {
     pub setup: Arc<Setup>,
     store: Store,
     http: Arc<Http>,
-    attendants: Arc<Mutex<HashMap<String, Attendant>>>,
-    flights: TaskTracker,
+    /// By their keys.
+    local_jobs: Arc<Mutex<HashMap<String, LocalJob>>>,
+    requests: TaskTracker,
     stopped: CancellationToken,
 }
 
@@ -57,36 +64,33 @@ impl Engine {
             .map_err(|_| Error::Setup("start the batcher inside a Tokio runtime".into()))?;
         let setup = Arc::new(setup);
         let (leases, mut leased) = tokio::sync::mpsc::unbounded_channel();
-        let engine = Arc::new(Self {
-            store: Store::start(Arc::clone(&setup), move |lease| drop(leases.send(lease)))?,
-            setup,
-            http: Arc::default(),
-            attendants: Arc::default(),
-            flights: TaskTracker::new(),
-            stopped: CancellationToken::new(),
-        });
+        let send = move |lease| drop(leases.send(lease));
+        let store = Store::start(Arc::clone(&setup), runtime.clone(), send)?;
+        let engine = Arc::new(Self::new(setup, store));
         let weak = Arc::downgrade(&engine);
         runtime.spawn(async move {
             while let (Some(lease), Some(engine)) = (leased.recv().await, weak.upgrade()) {
-                let flight = engine
-                    .stopped
-                    .clone()
-                    .run_until_cancelled_owned(flight::fly(Arc::clone(&engine), lease));
-                engine.flights.spawn(flight);
+                let request = Box::pin(request::send(Arc::clone(&engine), lease));
+                engine.requests.spawn(engine.stopped.clone().run_until_cancelled_owned(request));
             }
         });
         Ok(engine)
     }
 
+    fn new(setup: Arc<Setup>, store: Store) -> Self {
+        let (http, local_jobs, requests, stopped) = Default::default();
+        Self { setup, store, http, local_jobs, requests, stopped }
+    }
+
     /// Sends nothing more, and gives requests in flight `grace` to end.
     pub async fn drain(&self, grace: Duration) {
         self.store.stop_dispatching();
-        self.flights.close();
+        self.requests.close();
         // A round trip, so that leases made before the stop have arrived.
         let _ = tokio::time::timeout(grace, async {
             let _ = self.ready().await;
             tokio::task::yield_now().await;
-            self.flights.wait().await;
+            self.requests.wait().await;
         })
         .await;
     }
@@ -109,42 +113,42 @@ impl Engine {
         listener: Option<&Arc<Listener>>,
     ) -> Result<String, Error> {
         submission.options.company = self.confine(submission.options.company)?;
-        let attendant = Attendant {
+        let local = LocalJob {
             closure: submission.closure.clone(),
             listener: listener.map_or(Weak::new(), Arc::downgrade),
         };
-        let attended = attendant.closure.is_some() || listener.is_some();
-        let job = submission.check(&self.setup, attended)?;
+        let is_local = local.closure.is_some() || listener.is_some();
+        if is_local {
+            submission.ownership = Ownership::Attended;
+        }
+        let job = submission.check(&self.setup)?;
         let key = job.key.clone();
-        if attended {
+        if is_local {
             // Before the commit, which may already lease the task.
-            self.attendants().insert(key.clone(), attendant);
+            self.local_jobs().insert(key.clone(), local);
         }
-        let submitted = self.store.write(move |tx| tx.submit(&job));
-        if attended {
-            let (attendants, store) = (Arc::downgrade(&self.attendants), self.store.clone());
-            tokio::spawn(async move {
-                let _ = wait(&store, &Query::job(&key)).await;
-                attendants.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner).remove(&key)
-            });
+        let submitted = self.store.write(move |tx| submit::submit(tx, &job));
+        if !is_local {
+            return submitted.await;
         }
-        submitted.await
+        // In a task of its own, which forgets the job at its end even if the caller has left.
+        let (local_jobs, store) = (Arc::downgrade(&self.local_jobs), self.store.clone());
+        let (caller, reply) = oneshot::channel();
+        tokio::spawn(async move {
+            let _ = caller.send(submitted.await);
+            let _ = wait(&store, Query::job(&key)).await;
+            local_jobs.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner).remove(&key)
+        });
+        reply.await.unwrap_or(Err(Error::Stopped))
     }
 
     /// What `submission`, whose entries must be prompts, would take. Nothing is sent.
     pub async fn forecast(&self, mut submission: Submission) -> Result<Forecast, Error> {
         submission.options.company = self.confine(submission.options.company)?;
-        let job = submission.check(&self.setup, false)?;
+        let job = submission.check(&self.setup)?;
         let endpoint = self.setup.endpoints.get(Some(&job.spec.provider))?;
-        let (answers, prospects, job) = self
-            .store
-            .read(move |tx| {
-                Ok((
-                    tx.earlier_answers(&job)?,
-                    tx.prospects(&job.spec, job.tasks.len() as u32)?,
-                    job,
-                ))
-            })
+        let (answers, profiles, job) = (self.store)
+            .read(move |tx| Ok((submit::earlier_answers(tx, &job)?, tx.profiles(&job.spec)?, job)))
             .await?;
         let due: Vec<_> = job
             .tasks
@@ -152,55 +156,49 @@ impl Engine {
             .zip(answers)
             .filter_map(|(task, answer)| answer.is_none().then_some(task))
             .collect();
-        Ok(forecast::forecast(&job, &due, endpoint, prospects))
+        Ok(forecast::forecast(&job, &due, &endpoint.terms, &profiles.own))
     }
 
     /// Checks `query`, and fixes which tasks it means.
     pub async fn select(&self, query: Query) -> Result<Query, Error> {
         let query = self.confine_query(query)?;
-        self.store.read(|tx| tx.pin(query)).await
+        self.store.read(move |tx| query::pin(tx, &query)).await
     }
 
     /// Returns when no task of `query` is unfinished.
     pub async fn wait(&self, query: &Query) -> Result<(), Error> {
-        wait(&self.store, &self.confine_query(query.clone())?).await
+        wait(&self.store, self.confine_query(query.clone())?).await
     }
 
-    /// One page of tasks, with figures over all of them. Without `inline`, only a cursor to them.
-    pub async fn list(&self, mut cursor: Cursor, inline: bool) -> Result<List, Error> {
-        cursor.query = self.confine_query(cursor.query)?;
-        self.store.read(move |tx| page::list(tx, &cursor, inline)).await
-    }
-
-    /// Up to `most` tasks with their whole answers. Moves `cursor` past them, except that with
-    /// `until_pending` it stops at the first unfinished one, which is then the last returned.
-    pub async fn read(
+    /// Gives `read` the tasks of `query`, as they are at one moment.
+    pub async fn list<T: Send + 'static>(
         &self,
-        cursor: &mut Cursor,
-        most: usize,
-        until_pending: bool,
-    ) -> Result<Vec<TaskView>, Error> {
-        let mut start = cursor.clone();
-        start.query = self.confine_query(start.query)?;
-        let (tasks, next) =
-            self.store.read(move |tx| page::read(tx, start, most, until_pending)).await?;
-        *cursor = next;
-        Ok(tasks)
+        query: Query,
+        read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let query = self.confine_query(query)?;
+        self.store.read(move |tx| read(&mut Listing::new(tx, &query)?)).await
     }
 
+    /// The first task of `query`.
+    pub async fn task(&self, query: Query) -> Result<TaskView, Error> {
+        self.list(query, |tasks| Ok(tasks.first()?.unwrap_or_default())).await
+    }
+
+    /// How many tasks of a job are unfinished.
     pub async fn pending(&self, job: &str) -> Result<u32, Error> {
-        let (job, query) = (job.to_owned(), self.confine_query(Query::job(job))?);
-        self.store.read(move |tx| tx.pin(query).and_then(|_| tx.pending(&job))).await
+        let (job, company) = (job.to_owned(), self.confine(None)?);
+        self.store.read(move |tx| Ok(query::job(tx, &job, company.as_deref())?.pending)).await
     }
 
-    /// How many tasks of a job took the answers of an earlier run.
-    pub async fn reused(&self, job: &str) -> Result<u32, Error> {
-        let query = self.confine_query(Query::job(job))?;
-        self.store.read(move |tx| tx.reused(&query)).await
+    /// Closes a group's window. Returns how many tasks that released.
+    pub async fn close_window(&self, company: String, group: String) -> Result<usize, Error> {
+        let company = self.company(Some(company))?;
+        self.store.write(move |tx| control::flush(tx, &company, &group)).await
     }
 
-    /// Closes a group's window. Returns how many tasks that released, and the query for those that
-    /// are unfinished or finished within `recent`.
+    /// Closes a group's window and resumes its tasks. Returns how many tasks that released, and
+    /// the query for those that are unfinished or finished within `recent`.
     pub async fn flush(
         &self,
         company: String,
@@ -209,31 +207,27 @@ impl Engine {
         recent: Millis,
     ) -> Result<(usize, Query), Error> {
         let company = self.company(Some(company))?;
+        let all = Query {
+            company: Some(company.clone()),
+            group: Some(group.clone()),
+            ..Query::default()
+        };
         let flush = self.store.write(move |tx| {
-            let flushed = tx.flush(&company, &group)?;
-            let since = Some(tx.now.saturating_sub(recent));
-            Ok((
-                flushed,
-                tx.pin(Query {
-                    company: Some(company),
-                    group: Some(group),
-                    agent,
-                    since,
-                    ..Query::default()
-                })?,
-            ))
+            let flushed = control::flush(tx, &company, &group)? + control::resume(tx, &all)?;
+            let (agent, since) = (agent.clone(), Some(tx.now.saturating_sub(recent)));
+            Ok((flushed, query::pin(tx, &Query { agent, since, ..all.clone() })?))
         });
         flush.await
     }
 
     pub async fn resume(&self, query: Query) -> Result<usize, Error> {
         let query = self.confine_query(query)?;
-        self.store.write(move |tx| tx.resume(&query)).await
+        self.store.write(move |tx| control::resume(tx, &query)).await
     }
 
     pub async fn cancel(&self, query: Query) -> Result<usize, Error> {
         let query = self.confine_query(query)?;
-        self.store.write(move |tx| tx.cancel(&query)).await
+        self.store.write(move |tx| control::cancel(tx, &query)).await
     }
 
     pub async fn set_state(
@@ -247,38 +241,41 @@ impl Engine {
         submission::check_name("key", Some(&key))?;
         let json = value.map(|value| value.to_string());
         submission::check_size("value", json.as_deref().unwrap_or_default(), &self.setup)?;
-        self.store.write(move |tx| tx.set_state(&company, &key, json.as_deref())).await
+        self.store.write(move |tx| state::set(tx.sql, &company, &key, json.as_deref())).await
     }
 
-    pub async fn status(&self, company: Option<String>) -> Result<Status, Error> {
+    pub async fn status(&self, company: Option<String>) -> Result<Overview, Error> {
         let company = self.confine(company)?;
-        self.store.read(move |tx| tx.status(company.as_deref())).await
+        self.store.read(move |tx| status::overview(tx, company.as_deref())).await
     }
 
     /// What the default provider allows now, where one credit takes `unit` of it.
     pub async fn allowance(&self, unit: Cost) -> Result<Allowance, Error> {
         let provider = self.setup.config.batching.provider.as_deref();
         let endpoint = Arc::clone(self.setup.endpoints.get(provider)?);
-        self.store.read(move |tx| tx.allowance(&endpoint, unit)).await
+        self.store.read(move |tx| status::allowance(tx, &endpoint, unit)).await
     }
 
-    /// Puts an event in the outbox, without waiting for that.
-    pub fn emit(&self, company: String, fact: Fact) {
-        let company = self.tenant().map_or(company, String::from);
-        drop(self.store.write(move |tx| tx.emit(&company, fact)));
+    /// Puts events in the outbox. Each names its own companies.
+    pub async fn emit(&self, facts: Vec<Fact>) -> Result<(), Error> {
+        let emit = self.store.write(move |tx| {
+            facts.iter().for_each(|fact| tx.emit("", fact.clone()));
+            Ok(())
+        });
+        emit.await
     }
 
     pub async fn outbox(&self) -> Result<Outbox, Error> {
-        self.store.read(|tx| tx.outbox()).await
+        self.store.read(|tx| events::oldest(tx.sql)).await
     }
 
-    pub async fn clear_outbox(&self, mark: i64) -> Result<(), Error> {
-        self.store.write(move |tx| tx.clear_outbox(mark)).await
+    pub async fn clear_outbox(&self, receipt: Receipt) -> Result<(), Error> {
+        self.store.write(move |tx| events::delete(tx.sql, &receipt)).await
     }
 
     /// Returns when this process has put events in the outbox since it last did.
     pub async fn has_events(&self) {
-        self.store.signals.events.notified().await;
+        self.store.events().notified().await;
     }
 
     /// Tries a provider with a very small request, and says how long it took or what went wrong.
@@ -299,19 +296,15 @@ impl Engine {
         }
     }
 
-    fn attendants(&self) -> MutexGuard<'_, HashMap<String, Attendant>> {
-        self.attendants.lock().unwrap_or_else(PoisonError::into_inner)
+    fn local_jobs(&self) -> MutexGuard<'_, HashMap<String, LocalJob>> {
+        self.local_jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-async fn wait(store: &Store, query: &Query) -> Result<(), Error> {
-    let mut query = query.clone();
-    loop {
-        let watched = query.clone();
-        let Some((task, ended)) = store.read(move |tx| tx.watch(&watched)).await? else {
-            return Ok(());
-        };
+async fn wait(store: &Store, mut query: Query) -> Result<(), Error> {
+    while let Some((task, ended)) = store.watch(query.clone()).await? {
         let _ = ended.await;
         query.last = Some(task);
     }
+    Ok(())
 }

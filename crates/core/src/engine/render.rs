@@ -10,9 +10,12 @@ use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, co
 use tokio::runtime::Handle;
 
 use super::Engine;
+use crate::operations::Store;
+use crate::operations::lease::{Lease, Leased};
+use crate::queue::job::PromptSource;
 use crate::setup::Setup;
-use crate::store::{Fault, Lease, Leased, PromptSource, Store, Tx};
-use crate::task::{Code, TaskError};
+use crate::storage::{self, Sql, state};
+use crate::task::{Cause, Code, TaskError};
 
 const NAME: &str = "template";
 
@@ -84,9 +87,9 @@ impl Template {
         }
     }
 
-    /// The prompt for one input of a job of this `form`.
-    pub fn render_input(&self, form: &PromptSource, input: &str) -> Result<String, String> {
-        let PromptSource::Files { .. } = form else {
+    /// The prompt for one input of a job with this `source`.
+    pub fn render_input(&self, source: &PromptSource, input: &str) -> Result<String, String> {
+        let PromptSource::Files { .. } = source else {
             return self.render(serde_json::from_str(input).ok().as_ref());
         };
         let text = self.setup.roots.read(input, self.setup.config.limits.max_prompt_bytes.get())?;
@@ -150,10 +153,10 @@ struct State {
 impl State {
     fn fetch<T: Send + 'static>(
         &self,
-        op: impl FnOnce(&Tx<'_>, &str) -> Result<T, Fault> + Send + 'static,
+        op: impl FnOnce(Sql<'_>, &str) -> storage::Result<T> + Send + 'static,
     ) -> Option<T> {
         let company = self.company.clone();
-        Handle::current().block_on(self.store.read(move |tx| op(tx, &company))).ok()
+        Handle::current().block_on(self.store.read(move |tx| op(tx.sql, &company))).ok()
     }
 }
 
@@ -164,14 +167,14 @@ impl Object for State {
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         let load = || {
             let key = key.clone();
-            let json = self.fetch(move |tx, company| tx.state(company, &key))??;
+            let json = self.fetch(move |sql, company| state::get(sql, company, &key))??;
             Some(Serde(serde_json::from_str::<serde_json::Value>(&json).ok()?).into())
         };
         seen.entry(key.clone()).or_insert_with(load).clone()
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        let keys = self.fetch(|tx, company| tx.state_keys(company)).unwrap_or_default();
+        let keys = self.fetch(state::keys).unwrap_or_default();
         Enumerator::Values(keys.into_iter().map(Value::from).collect())
     }
 }
@@ -198,15 +201,19 @@ impl Engine {
 
     /// The prompt of each task of `lease`. Whatever goes wrong fails that task alone.
     pub(super) fn render(&self, lease: &Lease) -> Vec<Result<String, TaskError>> {
-        let state = self.state_of(&lease.batch.company);
-        let setup = match &lease.batch.spec.tenant {
+        let state = self.state_of(&lease.company);
+        let setup = match &lease.spec.tenant {
             Some(company) => self.setup.confined_to(company),
             None => Arc::clone(&self.setup),
         };
         let mut templates: HashMap<&str, Result<Template, String>> = HashMap::new();
         let mut prompts = Vec::new();
         for task in &lease.tasks {
-            let prompt = catch_unwind(AssertUnwindSafe(|| match &*task.form {
+            let Some(kind) = task.source.as_deref() else {
+                prompts.push(Err(Cause::Damaged.into()));
+                continue;
+            };
+            let prompt = catch_unwind(AssertUnwindSafe(|| match kind {
                 PromptSource::Prompts => Ok(task.input.clone()),
                 PromptSource::Closure => self.call_closure(task),
                 PromptSource::Template { source, vars } | PromptSource::Files { source, vars } => {
@@ -216,7 +223,7 @@ impl Engine {
                         .or_insert_with(compile)
                         .as_ref()
                         .map_err(Clone::clone)?;
-                    template.render_input(&task.form, &task.input)
+                    template.render_input(kind, &task.input)
                 }
             }));
             let prompt = prompt.unwrap_or_else(|panic| {
@@ -234,8 +241,7 @@ impl Engine {
     }
 
     fn call_closure(&self, task: &Leased) -> Result<String, String> {
-        let closure =
-            self.attendants().get(&*task.job).and_then(|attendant| attendant.closure.clone());
+        let closure = self.local_jobs().get(&task.job).and_then(|job| job.closure.clone());
         usable(
             closure.ok_or("its closure has gone")?()?,
             self.setup.config.limits.max_prompt_bytes.get(),

@@ -1,36 +1,33 @@
 //! Composes a lease's request, reads its reply, and comes to a verdict on each task.
 
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
 use super::billing::{bill, request_size};
 use super::listener::Tap;
+use super::setback;
 use crate::consolidation::commands::CommandScanner;
-use crate::consolidation::envelope::{Prompt, task_id};
+use crate::consolidation::envelope::Prompt;
 use crate::consolidation::judge::{Doubt, judge};
 use crate::consolidation::keyed::{self, LONE_KEY};
 use crate::consolidation::lone::LoneReply;
 use crate::consolidation::scanner::{Scan, Scanner};
 use crate::digest::random;
+use crate::operations::lease::Lease;
 use crate::policy::credits::Report;
 use crate::policy::packing::Layout;
 use crate::policy::retry::Setback;
 use crate::policy::savings::Usage;
 use crate::policy::tokens::Estimate;
 use crate::provider::{Call, Class, End, Failure, Piece};
-use crate::store::{Lease, SchemaLesson, Settlement, TaskId};
+use crate::queue::TaskId;
+use crate::queue::profile::SchemaLesson;
+use crate::queue::request::Request;
+use crate::queue::settle::{Settlement, Verdict};
 use crate::task::Code;
-
-static NEXT_ID: LazyLock<AtomicUsize> =
-    LazyLock::new(|| AtomicUsize::new(random() as u16 as usize));
 
 /// No choice is this long.
 const RAMBLING: usize = 1_000;
-
-type Verdict = Result<String, Setback>;
 
 /// The reply to one prompt.
 struct Reply {
@@ -56,14 +53,15 @@ pub(super) struct ReplyReader<'a> {
 
 impl<'a> ReplyReader<'a> {
     pub fn start(lease: &'a Lease, taps: Vec<Option<Tap>>) -> (Call, Self) {
-        let spec = &lease.batch.spec;
+        let spec = &lease.spec;
         let texts = lease.tasks.iter().map(|task| task.input.as_str());
-        let answer_schema = spec.answer_schema.as_ref().filter(|_| lease.enforced);
-        let (ids, prompts): (Vec<String>, Vec<Prompt>) = if lease.layout == Layout::Envelope {
-            let first = NEXT_ID.fetch_add(lease.tasks.len(), Ordering::Relaxed);
-            let ids: Vec<String> = (first..first + lease.tasks.len()).map(task_id).collect();
+        let answer_schema = spec.answer_schema.as_ref().filter(|_| lease.request.enforced);
+        let (ids, prompts): (Vec<String>, Vec<Prompt>) = if lease.request.layout == Layout::Envelope
+        {
+            let ids = lease.request.wire_ids.clone();
             let tasks = ids.iter().map(String::as_str).zip(texts);
-            let prompt = Prompt::batch(&spec.system, &spec.constraint, lease.enforced, tasks);
+            let prompt =
+                Prompt::batch(&spec.system, &spec.constraint, lease.request.enforced, tasks);
             (ids, vec![prompt])
         } else {
             // Vendors enforce only objects, so any other lone answer gets a key too.
@@ -75,11 +73,11 @@ impl<'a> ReplyReader<'a> {
                 texts.map(|text| Prompt::lone(&spec.system, &spec.constraint, text)).collect(),
             )
         };
-        let charged = lease.batch.endpoint.charges_for_schema();
+        let charged = lease.endpoint.charges_for_schema();
         let schema = answer_schema.map(|answer| {
             if ids.is_empty() { answer.clone() } else { keyed::reply_schema(answer, &ids, charged) }
         });
-        let mut reading = Self {
+        let mut reader = Self {
             lease,
             ids,
             replies: Vec::new(),
@@ -88,13 +86,13 @@ impl<'a> ReplyReader<'a> {
             usage: None,
             report: Report::new(),
         };
-        reading.replies = prompts.iter().map(|_| reading.empty_reply()).collect();
-        (Call { prompts, output_cap: lease.output_cap, schema }, reading)
+        reader.replies = prompts.iter().map(|_| reader.empty_reply()).collect();
+        (Call { prompts, output_cap: lease.request.output_cap, schema }, reader)
     }
 
     fn empty_reply(&self) -> Reply {
-        let in_reasoning = self.lease.batch.endpoint.starts_in_reasoning;
-        let parser = match self.lease.layout {
+        let in_reasoning = self.lease.endpoint.starts_in_reasoning;
+        let parser = match self.lease.request.layout {
             Layout::Envelope => Parser::Envelope(Scanner::new(&self.ids, in_reasoning)),
             _ => Parser::Lone(LoneReply::new(in_reasoning)),
         };
@@ -116,13 +114,13 @@ impl<'a> ReplyReader<'a> {
                 }
             },
             Piece::End(at, end) => {
-                let early = self.lease.layout == Layout::Multiplexed && end == End::Stopped;
+                let early = self.lease.request.layout == Layout::Multiplexed && end == End::Stopped;
                 self.replies[at].end = Some(end);
                 if early {
                     let answer = self.verdicts_of(at, &End::Stopped).pop()?.ok()?;
                     self.taps[at]
                         .iter_mut()
-                        .for_each(|tap| tap.conclude(&answer, &self.lease.batch.spec.constraint));
+                        .for_each(|tap| tap.conclude(&answer, &self.lease.spec.constraint));
                     return Some((self.lease.tasks[at].id, answer));
                 }
             }
@@ -132,7 +130,7 @@ impl<'a> ReplyReader<'a> {
 
     fn read(&mut self, at: usize, text: &str, live: bool) {
         // An audit's answer is only evidence, and a keyed one is not the answer as it stands.
-        let keyed_alone = self.lease.layout == Layout::Alone && !self.ids.is_empty();
+        let keyed_alone = self.lease.request.layout == Layout::Alone && !self.ids.is_empty();
         let live = live && !self.lease.is_audit() && !keyed_alone;
         let (reply, taps) = (&mut self.replies[at], &mut self.taps);
         reply.text.push_str(text);
@@ -144,7 +142,7 @@ impl<'a> ReplyReader<'a> {
                 let delta = lone.push(text);
                 if let Some(tap) = taps[at].as_mut().filter(|_| live) {
                     tap.delta(delta);
-                    tap.commands(delta, &self.lease.batch.spec.constraint);
+                    tap.commands(delta, &self.lease.spec.constraint);
                 }
             }
         }
@@ -199,6 +197,7 @@ impl<'a> ReplyReader<'a> {
                 bill,
                 report: self.report,
                 schema_lesson,
+                jitter: (random() % 1_000) as f64 / 1_000.0,
             },
             self.taps,
         )
@@ -220,13 +219,13 @@ impl<'a> ReplyReader<'a> {
         match &self.replies[at].parser {
             Parser::Envelope(scanner) => verdicts(scanner.scan()),
             Parser::Lone(lone) => {
-                let question = [self.lease.batch.spec.system.as_str(), &self.lease.tasks[at].input];
+                let question = [self.lease.spec.system.as_str(), &self.lease.tasks[at].input];
                 let verdict = match lone.answer(&question) {
                     answer if whole && !answer.is_empty() => self.check(at, answer),
                     // More room would only let it ramble on.
                     answer
                         if *end == End::CutOff
-                            && self.lease.batch.spec.choices.is_some()
+                            && self.lease.spec.choices.is_some()
                             && answer.len() > RAMBLING =>
                     {
                         self.check(at, answer)
@@ -243,7 +242,7 @@ impl<'a> ReplyReader<'a> {
 
     /// Holds an answer to the job's `choices` or `schema`.
     fn check(&self, task: usize, answer: &str) -> Verdict {
-        let constraint = &self.lease.batch.spec.constraint;
+        let constraint = &self.lease.spec.constraint;
         constraint.check(answer).or_else(|fault| {
             // A streamed answer may be several commands, each valid by itself.
             let mut scanner = CommandScanner::default();
@@ -256,7 +255,7 @@ impl<'a> ReplyReader<'a> {
                 return Ok(answer.into());
             }
             // In a batch, a wrong answer may well be another task's.
-            Err(Setback::Doubt(match self.lease.layout {
+            Err(Setback::Doubt(match self.lease.request.layout {
                 Layout::Envelope => "the answer did not have the form asked for".into(),
                 _ => format!(
                     "the answer {fault}: {:?}; make the prompt clearer, or use a stronger model",
@@ -272,10 +271,10 @@ impl<'a> ReplyReader<'a> {
             End::CutOff => Setback::CutOff(format!(
                 "the answer was cut off at its allowance of {} tokens; raise `max_tokens`, or the \
                  provider's `maxOutputTokens`",
-                self.lease.output_cap
+                self.lease.request.output_cap
             )),
             End::Failed(failure) => {
-                failure.setback(&self.lease.batch.endpoint, self.lease.tasks.len() == 1)
+                setback::of(failure, &self.lease.endpoint, self.lease.tasks.len() == 1)
             }
         }
     }
@@ -287,9 +286,9 @@ impl<'a> ReplyReader<'a> {
         // A count of just a window, or half of one, needs less other evidence.
         let round = (read - read.log2().round().exp2()).abs() <= 8.0;
         let expected = read / if round { 0.8 } else { 0.6 };
-        if !self.lease.batch.endpoint.may_drop_input()
+        if !self.lease.endpoint.may_drop_input()
             || read < 500.0
-            || expected > self.lease.ticket.cost.input
+            || expected > self.lease.request.ticket.cost.input
         {
             return None;
         }
@@ -321,12 +320,12 @@ impl<'a> ReplyReader<'a> {
         result: Option<&Result<(), Failure>>,
         verdicts: &[Verdict],
     ) -> Option<SchemaLesson> {
-        let Lease { enforced, layout, batch, .. } = self.lease;
+        let (Request { enforced, layout, .. }, spec) = (&self.lease.request, &self.lease.spec);
         let Some(Err(failure)) = result.filter(|_| *enforced) else {
             let invalid = *layout == Layout::Alone
                 && matches!(verdicts, [Err(Setback::Doubt(_))])
                 && !self.replies[0].text.is_empty();
-            return (invalid && batch.spec.answer_schema.is_some()).then_some(SchemaLesson::Needed);
+            return (invalid && spec.answer_schema.is_some()).then_some(SchemaLesson::Needed);
         };
         let quote = failure.quote.to_lowercase();
         let named = ["format", "schema", "output_config", "structured", "grammar"]
@@ -334,7 +333,7 @@ impl<'a> ReplyReader<'a> {
             .any(|word| quote.contains(word));
         match failure.class {
             Class::BadRequest | Class::Server if named && !self.accepted => {
-                let own_fault = batch.spec.schema.is_some() && !quote.contains("support");
+                let own_fault = spec.schema.is_some() && !quote.contains("support");
                 Some(if own_fault { SchemaLesson::Rejected } else { SchemaLesson::Unsupported })
             }
             Class::BadRequest => Some(SchemaLesson::Rejected),
@@ -344,15 +343,15 @@ impl<'a> ReplyReader<'a> {
 
     /// The reply of an enforced request, if it is the JSON object that was asked for.
     fn keyed_scan(&self, whole: bool) -> Option<Scan> {
-        if !self.lease.enforced || self.ids.is_empty() {
+        if !self.lease.request.enforced || self.ids.is_empty() {
             return None;
         }
-        let mut reply = LoneReply::new(self.lease.batch.endpoint.starts_in_reasoning);
+        let mut reply = LoneReply::new(self.lease.endpoint.starts_in_reasoning);
         reply.push(&self.replies[0].text);
-        let scan =
-            keyed::scan(reply.answer(&[]), &self.ids, &self.lease.batch.spec.constraint, whole)?;
+        let scan = keyed::scan(reply.answer(&[]), &self.ids, &self.lease.spec.constraint, whole)?;
         // A lone prompt does not ask for the key, so a provider that ignores the schema omits it.
-        (self.lease.layout == Layout::Envelope || !scan.elements[0].is_empty()).then_some(scan)
+        (self.lease.request.layout == Layout::Envelope || !scan.elements[0].is_empty())
+            .then_some(scan)
     }
 }
 

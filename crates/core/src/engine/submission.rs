@@ -11,28 +11,40 @@ use super::PromptFn;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::{digest, random_name};
 use crate::policy::packing::Size;
+use crate::queue::admit::{Idempotency, NewJob, NewTask};
+use crate::queue::job::{Ownership, PromptSource};
 use crate::setup::{DEFAULT_COMPANY, Setup};
-use crate::store::{Draft, NewJob, Ownership, PromptSource, Spec, SpecBody};
-use crate::task::{Error, Options};
+use crate::spec::{Spec, SpecBody};
+use crate::task::{DEFAULT_PRIORITY, Error, Options};
 
 const LONGEST_NAME: usize = 1_000;
-/// Well within what the store's JSON reader takes: a job that it cannot read back blocks the queue.
+/// Well within what the store's JSON reader takes: a job that it cannot read back would fail.
 const DEEPEST_JSON: usize = 64;
 
 /// The tasks of one call.
 pub struct Submission {
     pub options: Options,
-    pub form: PromptSource,
+    pub prompt_source: PromptSource,
     pub entries: Vec<Entry>,
     /// The argument that the entries came from, for refusals.
     pub argument: &'static str,
     pub idempotency_key: Option<String>,
-    /// Only this process sends the tasks, and they end with it. Their answers are remembered by
-    /// their prompts, and with `Some(true)` those remembered earlier are reused.
-    pub resumable: Option<bool>,
+    /// A closure or a listener makes it [`Ownership::Attended`], whatever this says.
+    pub ownership: Ownership,
+    pub reuse: Reuse,
     /// The tasks repeat others, to be compared with them. They count as tokens spent, not as tasks.
     pub is_comparison: bool,
     pub closure: Option<PromptFn>,
+}
+
+/// Whether answers are remembered by their prompts, for later jobs that ask the same.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reuse {
+    Never,
+    /// Everything is asked, and remembered.
+    Remember,
+    /// Only what has not been remembered is asked.
+    Recall,
 }
 
 /// One task's input, which its job's [`PromptSource`] gives meaning.
@@ -45,33 +57,37 @@ pub struct Entry {
 impl Submission {
     pub fn new(
         options: Options,
-        form: PromptSource,
+        prompt_source: PromptSource,
         argument: &'static str,
         entries: Vec<Entry>,
     ) -> Self {
         Self {
             options,
-            form,
+            prompt_source,
             entries,
             argument,
             idempotency_key: None,
-            resumable: None,
+            ownership: Ownership::Shared,
+            reuse: Reuse::Never,
             is_comparison: false,
             closure: None,
         }
     }
 
-    pub(crate) fn check(self, setup: &Setup, attended: bool) -> Result<NewJob, Error> {
+    pub(crate) fn check(self, setup: &Setup) -> Result<NewJob, Error> {
         self.check_options(setup)?;
         self.check_entries(setup)?;
         let spec = Arc::new(spec(&self, setup)?);
-        let idempotency = self.idempotency_key.clone().map(|key| (key, self.fingerprint()));
-        let Self { options, form, entries, resumable, .. } = self;
+        let idempotency = self
+            .idempotency_key
+            .clone()
+            .map(|key| Idempotency { key, fingerprint: self.fingerprint() });
+        let Self { options, prompt_source, entries, ownership, reuse, .. } = self;
         let company = options.company.unwrap_or(DEFAULT_COMPANY.into());
 
         // What decides an answer, less the prompt. A new key or other batch settings do not.
         let endpoint = setup.endpoints.get(Some(&spec.provider))?;
-        let question = resumable.map(|_| {
+        let question = (reuse != Reuse::Never).then(|| {
             let terms =
                 serde_json::json!([spec.mode, spec.choices, spec.schema, options.max_tokens]);
             digest(
@@ -87,23 +103,21 @@ impl Submission {
             Some(format!("{name}{count}"))
         };
         let consolidates = spec.mode != Mode::Separate;
-        let draft = |Entry { input, label }| Draft {
-            size: size_before_rendering(&form, &input),
-            alone: consolidates && form == PromptSource::Prompts && mentions_envelope(&input),
+        let task = |Entry { input, label }| NewTask {
+            size: size_before_rendering(&prompt_source, &input),
+            alone: consolidates
+                && prompt_source == PromptSource::Prompts
+                && mentions_envelope(&input),
             memo: memo(&input),
             label: label.or_else(|| options.label.clone()),
             input,
         };
         Ok(NewJob {
-            tasks: entries.into_iter().map(draft).collect(),
+            tasks: entries.into_iter().map(task).collect(),
             key: random_name(),
             window: setup.config.batching_for(options.group.as_deref()).window_ms(),
-            keeping: match (attended, resumable) {
-                (true, _) => Ownership::Attended,
-                (false, Some(_)) => Ownership::Private,
-                (false, None) => Ownership::Shared,
-            },
-            priority: options.priority.unwrap_or(5),
+            ownership,
+            priority: options.priority.unwrap_or(DEFAULT_PRIORITY),
             max_tokens: options.max_tokens,
             expires_in: options
                 .expires_in
@@ -111,10 +125,10 @@ impl Submission {
             agent: options.agent,
             supersede: options.supersede,
             group: options.group,
-            reuse: resumable == Some(true),
+            reuses_answers: reuse == Reuse::Recall,
             company,
             spec,
-            form,
+            source: prompt_source,
             idempotency,
         })
     }
@@ -161,7 +175,7 @@ impl Submission {
             return Err(Error::argument(argument, problem));
         }
         if let PromptSource::Template { source, vars } | PromptSource::Files { source, vars } =
-            &self.form
+            &self.prompt_source
         {
             check_size("template", source, setup)?;
             check_depth("vars", vars)?;
@@ -171,7 +185,8 @@ impl Submission {
             }
         }
         for (entry, number) in self.entries.iter().zip(1..) {
-            let checked = match self.form == PromptSource::Prompts && entry.input.trim().is_empty()
+            let checked = match self.prompt_source == PromptSource::Prompts
+                && entry.input.trim().is_empty()
             {
                 true => Err(Error::argument(argument, "is blank; write the text to be answered")),
                 false => check_size(argument, &entry.input, setup),
@@ -189,7 +204,7 @@ impl Submission {
     fn fingerprint(&self) -> String {
         // Without nulls, so that an option added later leaves earlier fingerprints as they are.
         let options = Options { company: None, ..self.options.clone() };
-        let mut terms = serde_json::json!([options, self.form]);
+        let mut terms = serde_json::json!([options, self.prompt_source]);
         terms[0]
             .as_object_mut()
             .into_iter()
@@ -230,8 +245,8 @@ fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
 
 /// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
 /// whereas too large a guess could fail a task that fits.
-fn size_before_rendering(form: &PromptSource, input: &str) -> Size {
-    match form {
+fn size_before_rendering(prompt_source: &PromptSource, input: &str) -> Size {
+    match prompt_source {
         PromptSource::Prompts => Size::of(input),
         _ => Size { tokens: 16, characters: 64 },
     }

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use super::Engine;
+use crate::operations::query::Query;
 use crate::setup::DEFAULT_COMPANY;
-use crate::store::Query;
 use crate::task::Error;
 
 impl Engine {
@@ -17,8 +17,8 @@ impl Engine {
             setup: self.setup.confined_to(company),
             store: self.store.clone(),
             http: Arc::clone(&self.http),
-            attendants: Arc::clone(&self.attendants),
-            flights: self.flights.clone(),
+            local_jobs: Arc::clone(&self.local_jobs),
+            requests: self.requests.clone(),
             stopped: self.stopped.clone(),
         })
     }

@@ -7,4 +7,5 @@ pub mod packing;
 pub mod retry;
 pub mod savings;
 pub mod sizing;
+pub mod terms;
 pub mod tokens;

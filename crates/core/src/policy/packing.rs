@@ -18,9 +18,10 @@ const OPEN_CAP: u32 = 4_000;
 const METERED_CAP: u32 = 512;
 
 /// How the tasks of a request are laid out.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
     /// One task, one request.
+    #[default]
     Alone,
     /// One prompt holds them all.
     Envelope,

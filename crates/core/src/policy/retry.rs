@@ -2,6 +2,7 @@
 
 use llm_batcher_base::time::{MINUTE, Millis, SECOND, spell};
 
+use super::credits::LONGEST_PAUSE;
 use crate::task::{Code, TaskError};
 
 /// How long a task puts up with nothing but 429s.
@@ -43,7 +44,8 @@ pub struct History {
     pub allowance: Option<u32>,
     /// The allowance is the caller's or the provider's bound, and may not grow.
     pub bounded: bool,
-    pub throttled_since: Option<Millis>,
+    /// How long it has had nothing but 429s.
+    pub throttled_for: Option<Millis>,
 }
 
 /// The request that failed.
@@ -55,6 +57,8 @@ pub struct Attempt {
     pub input: u32,
     pub output_cap: u32,
     pub max_attempts: u32,
+    /// Since the task was last made ready.
+    pub since_last: Millis,
     /// From 0 to 1. The same for the whole batch, so that it comes back together.
     pub jitter: f64,
 }
@@ -66,14 +70,16 @@ pub enum Next {
 }
 
 impl History {
-    pub fn on_failure(&mut self, setback: Setback, attempt: &Attempt, now: Millis) -> Next {
+    pub fn on_failure(&mut self, setback: Setback, attempt: &Attempt) -> Next {
         let at_once = Next::Retry { after: 0, note: None };
-        let throttled_since = self.throttled_since.take();
+        let throttled_for = self.throttled_for.take();
         match setback {
             Setback::Returned => at_once,
             Setback::Throttled { delay } => {
-                let since = *self.throttled_since.insert(throttled_since.unwrap_or(now));
-                give_up_throttled(delay, now - since).map_or(at_once, Next::Fail)
+                // A longer gap than a 429 explains was a sleeping machine, or a paused job.
+                let gap = attempt.since_last.clamp(0, delay.unwrap_or(0).max(LONGEST_PAUSE));
+                let so_far = *self.throttled_for.insert(throttled_for.map_or(0, |span| span + gap));
+                give_up_throttled(delay, so_far).map_or(at_once, Next::Fail)
             }
             Setback::Oversized(_) | Setback::Rejected(_) if attempt.tasks > 1 => {
                 self.batch_limit = Some(attempt.tasks.div_ceil(2));
@@ -149,6 +155,8 @@ fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<Tas
 
 #[cfg(test)]
 mod tests {
+    use llm_batcher_base::time::DAY;
+
     use super::*;
 
     /// The size of each request of a task that always meets `setback`, and its error code.
@@ -163,11 +171,10 @@ mod tests {
                 input: 900,
                 output_cap: 500,
                 max_attempts,
+                since_last: DAY,
                 jitter: 0.0,
             };
-            if let Next::Fail(error) =
-                history.on_failure(setback.clone(), &attempt, sizes.len() as Millis * MINUTE)
-            {
+            if let Next::Fail(error) = history.on_failure(setback.clone(), &attempt) {
                 return (sizes, error.code);
             }
         }
@@ -194,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn throttling_fails_a_task_after_ten_minutes_or_when_asked_for_longer() {
+    fn throttling_fails_a_task_after_ten_waking_minutes_or_when_asked_for_longer() {
         assert_eq!(
             course(Setback::Throttled { delay: None }, 1),
             (vec![10; 11], "rate_limited".into())

@@ -1,5 +1,6 @@
 //! What a request took, and what its answers would have taken one request each.
 
+use std::iter::Sum;
 use std::ops::AddAssign;
 
 use llm_batcher_base::config::Price;
@@ -197,7 +198,8 @@ impl Scale {
 }
 
 /// What some tasks took, and what batching saved them. Savings can be negative.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Bill {
     pub requests: f64,
     pub requests_saved: f64,
@@ -224,28 +226,64 @@ impl Bill {
     }
 
     pub fn times(self, factor: f64) -> Self {
-        Self::from(<[f64; 7]>::from(self).map(|figure| figure * factor))
+        Self::from_figures(self.figures().map(|figure| figure * factor))
     }
-}
 
-impl From<Bill> for [f64; 7] {
-    fn from(b: Bill) -> Self {
-        [b.requests, b.requests_saved, b.tokens, b.tokens_saved, b.usd, b.usd_saved, b.unpriced]
+    /// In the order in which they are stored, so a new one comes last.
+    pub fn figures(self) -> [f64; 7] {
+        let Self { requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced } =
+            self;
+        [requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced]
     }
-}
 
-impl From<[f64; 7]> for Bill {
-    fn from(
-        [requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced]: [f64; 7],
-    ) -> Self {
+    pub fn from_figures(figures: [f64; 7]) -> Self {
+        let [requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced] = figures;
         Self { requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced }
     }
 }
 
 impl AddAssign for Bill {
     fn add_assign(&mut self, more: Self) {
-        let (a, b) = (<[f64; 7]>::from(*self), <[f64; 7]>::from(more));
-        *self = Self::from(std::array::from_fn(|at| a[at] + b[at]));
+        let (a, b) = (self.figures(), more.figures());
+        *self = Self::from_figures(std::array::from_fn(|at| a[at] + b[at]));
+    }
+}
+
+impl Sum for Bill {
+    fn sum<I: Iterator<Item = Self>>(bills: I) -> Self {
+        let mut total = Self::default();
+        bills.for_each(|bill| total += bill);
+        total
+    }
+}
+
+/// A bill, under the names of the monitor's metrics.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Savings {
+    pub requests_total: i64,
+    pub requests_saved: i64,
+    pub total_tokens: i64,
+    pub tokens_saved_via_batching: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_cost_usd: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_savings_usd: Option<f64>,
+}
+
+impl From<Bill> for Savings {
+    fn from(bill: Bill) -> Self {
+        let usd = |usd: f64| {
+            (bill.unpriced == 0.0 && bill.tokens > 0.0).then(|| (usd * 1e8).round() / 1e8)
+        };
+        Self {
+            // Part of a request still took a request.
+            requests_total: (bill.requests - 1e-6).ceil() as i64,
+            requests_saved: bill.requests_saved.round() as i64,
+            total_tokens: bill.tokens.round() as i64,
+            tokens_saved_via_batching: bill.tokens_saved.round() as i64,
+            estimated_cost_usd: usd(bill.usd),
+            estimated_savings_usd: usd(bill.usd_saved),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use llm_batcher_base::config::{Config, Price, Provider, ProviderKind};
+use llm_batcher_base::config::{Config, Provider, ProviderKind};
 use llm_batcher_base::{files, places, text};
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
@@ -12,6 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::{key_owner, prices};
 use crate::digest::digest;
 use crate::policy::credits::Quota;
+use crate::policy::terms::Terms;
 use crate::task::Error;
 
 const OLLAMA_PORT: u16 = 11_434;
@@ -29,15 +30,10 @@ pub struct Endpoint {
     pub key: Option<SecretString>,
     /// Where the key is set, for messages.
     pub key_source: String,
-    pub quota: Quota,
-    pub max_concurrent: u32,
-    pub context_tokens: u32,
-    pub max_output_tokens: u32,
+    pub terms: Terms,
     pub timeout: Duration,
-    pub structured_output: bool,
     pub temperature: Option<f64>,
     pub starts_in_reasoning: bool,
-    pub price: Option<Price>,
     /// Equal for processes that share credits: the same URL, model and key.
     pub pool: String,
     /// Equal for processes that may send each other's tasks: the same pool and roots.
@@ -142,23 +138,26 @@ impl Endpoint {
             vendor,
             key: key.map(SecretString::from),
             key_source,
-            quota: Quota {
-                requests_per_minute: provider.requests_per_minute,
-                tokens_per_minute: provider.tokens_per_minute,
+            terms: Terms {
+                quota: Quota {
+                    requests_per_minute: provider.requests_per_minute,
+                    tokens_per_minute: provider.tokens_per_minute,
+                },
+                max_concurrent: provider.max_concurrent.map_or(16, Into::into),
+                context_tokens: provider
+                    .context_tokens
+                    .map(Into::into)
+                    .or(listing.and_then(|listing| listing.context_tokens))
+                    .unwrap_or(128_000),
+                max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
+                structured_output: provider.kind != ProviderKind::LlmBatch
+                    && provider.structured_output.unwrap_or(enforces),
+                price: provider.price.or(listing.map(|listing| listing.price)),
+                multiplexes: provider.kind == ProviderKind::LlmBatch,
             },
-            max_concurrent: provider.max_concurrent.map_or(16, Into::into),
-            context_tokens: provider
-                .context_tokens
-                .map(Into::into)
-                .or(listing.and_then(|listing| listing.context_tokens))
-                .unwrap_or(128_000),
-            max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
             timeout: Duration::from_millis(provider.timeout_ms.map_or(600_000, u32::from).into()),
-            structured_output: provider.kind != ProviderKind::LlmBatch
-                && provider.structured_output.unwrap_or(enforces),
             temperature: provider.temperature,
             starts_in_reasoning: provider.starts_in_reasoning,
-            price: provider.price.or(listing.map(|listing| listing.price)),
             route: digest([pool.as_str(), roots]),
             pool,
             model,

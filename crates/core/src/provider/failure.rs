@@ -7,8 +7,6 @@ use llm_batcher_base::time::Millis;
 use serde_json::Value;
 
 use super::Endpoint;
-use crate::policy::retry::Setback;
-use crate::task::{Code, TaskError};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
@@ -91,40 +89,10 @@ impl Failure {
         Self::new(class, root.map_or_else(|| error.to_string(), ToString::to_string))
     }
 
-    /// What this means for a task of the request.
-    pub fn setback(&self, endpoint: &Endpoint, alone: bool) -> Setback {
-        if self.settled {
-            return Setback::Final(self.verdict(endpoint));
-        }
-        let cause = self.describe(endpoint, alone);
-        match self.class {
-            Class::Unreachable => Setback::Unreachable(cause),
-            Class::Timeout | Class::Broken | Class::Server => {
-                Setback::Transient { cause, delay: self.delay }
-            }
-            Class::Throttled => Setback::Throttled { delay: self.delay },
-            Class::DailyQuota | Class::Billing => {
-                Setback::Final(Code::QuotaExhausted.because(cause))
-            }
-            Class::Unauthorised | Class::NotFound | Class::Hopeless => {
-                Setback::Final(Code::ProviderError.because(cause))
-            }
-            Class::Oversized => Setback::Oversized(cause),
-            Class::Content => Setback::Rejected(Code::Refused.because(cause)),
-            Class::BadRequest => Setback::Rejected(Code::ProviderError.because(cause)),
-        }
-    }
-
-    fn verdict(&self, endpoint: &Endpoint) -> TaskError {
-        let code = match self.class {
-            Class::DailyQuota | Class::Billing => Code::QuotaExhausted,
-            Class::Throttled => Code::RateLimited,
-            Class::Oversized => Code::TooLarge,
-            Class::Content => Code::Refused,
-            _ => Code::ProviderError,
-        };
+    /// The verdict of the batcher that has [settled](Self::settled) it.
+    pub fn relay(&self, endpoint: &Endpoint) -> String {
         let quote = endpoint.redact(&self.quote);
-        code.because(format!("provider `{}` reports: {}", endpoint.name, excerpt(&quote, 800)))
+        format!("provider `{}` reports: {}", endpoint.name, excerpt(&quote, 800))
     }
 
     /// The cause and the remedy. The provider is quoted only to a task that was `alone`.

@@ -8,10 +8,10 @@ mod snapshot;
 
 use std::path::Path;
 
-use llm_batcher_base::database::{self, StoreError};
+use llm_batcher_base::database::{Database, StoreError};
 use llm_batcher_base::event::{Event, Fact};
 use llm_batcher_base::time::Millis;
-use rusqlite::{Connection, Result, Transaction, TransactionBehavior};
+use rusqlite::{Result, Transaction, TransactionBehavior};
 
 use crate::history::Series;
 use crate::present::Present;
@@ -20,7 +20,7 @@ use crate::timeline::{Call, Session, Step};
 
 const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
 
-pub struct Store(Connection);
+pub struct Store(Database);
 
 /// The store at one moment, as one company or everyone sees it.
 pub struct View<'a> {
@@ -31,7 +31,12 @@ pub struct View<'a> {
 
 impl Store {
     pub fn open(file: &Path) -> Result<Self, StoreError> {
-        database::open(file, MIGRATIONS).map(Self)
+        Database::open(file, MIGRATIONS).map(Self)
+    }
+
+    /// Fails if the file has been deleted, replaced or migrated since it was opened.
+    pub fn check_current(&self) -> Result<(), StoreError> {
+        self.0.check_in_place().and_then(|()| self.0.check_version())
     }
 
     /// Counts the events that are new, and returns how many were. One transaction both marks and
@@ -114,9 +119,7 @@ mod tests {
     pub const NOW: Millis = 20_000 * DAY + 13 * HOUR + 27 * MINUTE + 5_000;
 
     pub fn store() -> Store {
-        let db = Connection::open_in_memory().unwrap();
-        db.execute_batch(&MIGRATIONS.concat()).unwrap();
-        Store(db)
+        Store(Database::in_memory(MIGRATIONS).unwrap())
     }
 
     fn task(id: impl ToString, at: Millis) -> Event {

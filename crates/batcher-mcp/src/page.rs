@@ -1,0 +1,244 @@
+//! Cuts a list of tasks into results that a host will show its model whole.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Mutex, PoisonError};
+
+use base64::Engine as _;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use llm_batcher_core::Error;
+use llm_batcher_core::internal::{
+    Engine, Listing, Query, Savings, Status, Tally, TaskId, TaskView, Wait,
+};
+use serde::{Deserialize, Serialize};
+
+/// Hosts turn results over 45,000 characters into files. This leaves room for a tool's own fields.
+const PAGE_BYTES: usize = 43_000;
+/// However much the rest of a result takes, a page makes progress.
+const LEAST_ROOM: usize = 4_000;
+/// Of the counts by choice, so that they leave room for tasks.
+const MOST_COUNT_BYTES: usize = 10_000;
+/// A tally that took more tasks than this to make is kept for the list's later pages.
+const COSTLY_TALLY: usize = 1_000;
+const KEPT_TALLIES: usize = 16;
+
+/// Only of lists whose tasks have all ended, which no longer change.
+static TALLIES: Mutex<VecDeque<(Query, Tally)>> = Mutex::new(VecDeque::new());
+
+/// A place in a list.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    #[serde(flatten)]
+    pub query: Query,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<Status>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer: Option<String>,
+    /// The next task, and how many characters of its answer have been given.
+    at: (TaskId, usize),
+}
+
+impl From<Query> for Cursor {
+    fn from(query: Query) -> Self {
+        Self { query, ..Self::default() }
+    }
+}
+
+impl Cursor {
+    pub fn decode(text: &str) -> Result<Self, Error> {
+        let json = URL_SAFE_NO_PAD.decode(text.trim()).ok();
+        json.and_then(|json| serde_json::from_slice(&json).ok()).ok_or_else(|| {
+            Error::argument(
+                "cursor",
+                "is not one that was given out; pass a `next_cursor` unchanged",
+            )
+        })
+    }
+
+    fn encode(&self, at: (TaskId, usize)) -> String {
+        URL_SAFE_NO_PAD.encode(serde_json::to_vec(&Self { at, ..self.clone() }).unwrap_or_default())
+    }
+
+    fn admits(&self, task: &TaskView) -> bool {
+        let same = |wanted: &String| {
+            task.answer
+                .as_ref()
+                .is_some_and(|answer| answer.to_lowercase() == wanted.trim().to_lowercase())
+        };
+        self.status.is_none_or(|status| status == task.status)
+            && self.answer.as_ref().is_none_or(same)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct List {
+    pub tasks: Vec<Part>,
+    pub pending: u64,
+    /// By status and by choice.
+    pub counts: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub savings: Option<Savings>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_cursor: Option<String>,
+}
+
+/// A task, with all or part of its answer.
+#[derive(Debug, Serialize)]
+pub struct Part {
+    #[serde(flatten)]
+    task: TaskView,
+    /// For an answer that comes in parts: where this part starts, in characters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    answer_offset: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    answer_complete: Option<bool>,
+}
+
+/// One page of tasks, with figures over all of them. Without `inline`, only a cursor to them.
+pub async fn list(engine: &Engine, cursor: Cursor, inline: bool) -> Result<List, Error> {
+    // The key of a kept tally, which must not reach another company.
+    let company = engine.tenant().map(String::from).or(cursor.query.company.clone());
+    let key = Query { company, ..cursor.query.clone() };
+    let list = engine.list(cursor.query.clone(), move |tasks| {
+        let tally = tally(tasks, key, cursor.at.0 > 0)?;
+        let mut list = List {
+            tasks: Vec::new(),
+            pending: tally.pending(),
+            counts: counts(&tally),
+            savings: tally.savings,
+            warnings: tally.warnings,
+            job_id: cursor.query.job.clone(),
+            next_cursor: Some(cursor.encode(cursor.at)),
+        };
+        if inline {
+            fill(&mut list, tasks, &cursor)?;
+        }
+        Ok(list)
+    });
+    list.await
+}
+
+/// Up to `most` tasks with their whole answers. Moves `cursor` past them, except that with
+/// `until_pending` it stops at the first unfinished one, which is then the last returned.
+pub async fn read(
+    engine: &Engine,
+    cursor: &mut Cursor,
+    most: usize,
+    until_pending: bool,
+) -> Result<Vec<TaskView>, Error> {
+    let start = cursor.clone();
+    let read = engine.list(start.query.clone(), move |listing| {
+        let (mut tasks, mut next) = (Vec::new(), start.at.0);
+        listing.each(next, |id, task| {
+            let stops = until_pending && task.status.is_pending();
+            tasks.extend(Some(with_remedy(task)).filter(|task| start.admits(task)));
+            next = id + TaskId::from(!stops);
+            tasks.len() < most && !stops
+        })?;
+        Ok((tasks, next))
+    });
+    let (tasks, next) = read.await?;
+    cursor.at = (next, 0);
+    Ok(tasks)
+}
+
+fn tally(tasks: &mut Listing<'_, '_>, key: Query, is_later_page: bool) -> Result<Tally, Error> {
+    let kept = || TALLIES.lock().unwrap_or_else(PoisonError::into_inner);
+    if is_later_page && let Some((_, tally)) = kept().iter().find(|(query, _)| *query == key) {
+        return Ok(tally.clone());
+    }
+    let tally = tasks.tally()?;
+    if tally.tasks_read > COSTLY_TALLY && tally.pending() == 0 {
+        let mut kept = kept();
+        kept.push_front((key, tally.clone()));
+        kept.truncate(KEPT_TALLIES);
+    }
+    Ok(tally)
+}
+
+/// A choice that is named like a status is prefixed, and the rarest of very many are summed.
+fn counts(tally: &Tally) -> BTreeMap<String, u64> {
+    let mut counts: BTreeMap<String, u64> =
+        tally.statuses.iter().map(|(status, count)| (status.name().into(), *count)).collect();
+    let mut choices: Vec<_> = tally.choices.iter().collect();
+    choices.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let mut bytes = 0;
+    for (choice, count) in choices {
+        bytes += json_length(&(choice, count));
+        let name = match Status::ALL.iter().any(|status| status.name() == choice) {
+            _ if bytes > MOST_COUNT_BYTES => "(other choices)".into(),
+            true => format!("choice:{choice}"),
+            false => choice.clone(),
+        };
+        *counts.entry(name).or_default() += count;
+    }
+    counts
+}
+
+fn fill(list: &mut List, tasks: &Listing<'_, '_>, cursor: &Cursor) -> Result<(), Error> {
+    let mut room = PAGE_BYTES.saturating_sub(json_length(list)).max(LEAST_ROOM);
+    let mut next = None;
+    tasks.each(cursor.at.0, |id, task| {
+        if !cursor.admits(&task) {
+            return true;
+        }
+        let mut part = Part { task: with_remedy(task), answer_offset: None, answer_complete: None };
+        let offset = if id == cursor.at.0 { cursor.at.1 } else { 0 };
+        let mut length = json_length(&part);
+        if offset > 0 || list.tasks.is_empty() && length > room {
+            next = cut(&mut part, offset, room).map(|offset| (id, offset));
+            length = json_length(&part);
+        } else if length > room {
+            next = Some((id, 0));
+            return false;
+        }
+        room = room.saturating_sub(length + 1);
+        list.tasks.push(part);
+        next.is_none()
+    })?;
+    list.next_cursor = next.map(|at| cursor.encode(at));
+    Ok(())
+}
+
+/// Names the tool that ends a task's wait, if one does.
+fn with_remedy(mut task: TaskView) -> TaskView {
+    let remedy = match task.wait {
+        Some(Wait::Window { .. }) => "; flush_group sends it now",
+        Some(Wait::Parked) => "; get_results with `resume`, or flush_group, sends it",
+        _ => "",
+    };
+    task.waiting_reason.iter_mut().for_each(|reason| reason.push_str(remedy));
+    task
+}
+
+/// Keeps as much of the answer from `offset` on as fits `room`. Returns where the rest starts.
+fn cut(part: &mut Part, offset: usize, room: usize) -> Option<usize> {
+    let answer = part.task.answer.replace(String::new()).unwrap_or_default();
+    (part.answer_offset, part.answer_complete) = (Some(offset), Some(false));
+    let mut room = room.saturating_sub(json_length(part)).max(LEAST_ROOM / 2);
+    let mut rest = answer.chars().skip(offset).peekable();
+    let mut text = String::new();
+    while let Some(c) = rest.next_if(|c| escaped_length(*c) <= room) {
+        room -= escaped_length(c);
+        text.push(c);
+    }
+    let next = rest.peek().map(|_| offset + text.chars().count());
+    (part.task.answer, part.answer_complete) = (Some(text), Some(next.is_none()));
+    next
+}
+
+fn escaped_length(c: char) -> usize {
+    match c {
+        '"' | '\\' | '\n' | '\r' | '\t' => 2,
+        '\0'..' ' => 6,
+        _ => c.len_utf8(),
+    }
+}
+
+fn json_length(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
+}

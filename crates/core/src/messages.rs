@@ -1,0 +1,89 @@
+//! The queue's reasons, in words for users.
+
+use llm_batcher_base::time::{Millis, spell};
+
+use crate::policy::credits;
+use crate::queue::profile::ModelProfile;
+use crate::queue::wait::Wait;
+use crate::spec::Spec;
+use crate::task::{Cause, Code, TaskError};
+
+impl From<Cause> for TaskError {
+    fn from(cause: Cause) -> Self {
+        match cause {
+            Cause::OwnerLost => Code::OwnerLost.because(
+                "only the process that submitted this task could send it, as it streams or has a \
+                 closure, and that process has gone; submit it again",
+            ),
+            Cause::Stalled => Code::RenderFailed.because(
+                "building the prompt outlasted the provider's `timeoutMs`, or its process, three \
+                 times; simplify the template or closure, and submit again",
+            ),
+            Cause::Crashed(times) => Code::InternalError.because(format!(
+                "the batcher died {times} times while this task was being sent, so it may be the \
+                 cause; look at the log and at the memory that is free, then submit it again"
+            )),
+            Cause::Panicked => Code::InternalError
+                .because("this task met a bug in the batcher; report it with the log"),
+            Cause::Damaged => Code::InternalError.because(
+                "what the store holds of this task is damaged; run `batcher-mcp check`, and submit \
+                 it again",
+            ),
+            Cause::ActionCutShort => Code::Interrupted.because(
+                "the batcher stopped during the call, which may or may not have taken effect. An \
+                 action is never retried; check, and run the schedule again if it did not",
+            ),
+        }
+    }
+}
+
+/// Why a task for provider `name` waits.
+pub fn waiting(wait: Wait, name: &str, now: Millis) -> String {
+    let span = spell(wait.until().unwrap_or(now) - now);
+    match wait {
+        Wait::Window { .. } => format!("the group's window closes in {span}"),
+        Wait::Retry { .. } => format!("retrying in {span}"),
+        Wait::Parked => "paused since its submitter left".into(),
+        Wait::NoRoute => format!(
+            "only a batcher with the URL, model, key and roots that provider `{name}` had at \
+             submission may send it; start one, or cancel and submit again"
+        ),
+        Wait::NextInLine => "next in line".into(),
+        Wait::Trial => {
+            "waiting for a trial batch to show whether the model batches these tasks well".into()
+        }
+        Wait::Quarantine => {
+            "batchers have died while sending it, so it waits until no such task is running".into()
+        }
+        Wait::Budget => "the company's requests in flight may use up its `dailyTokens`".into(),
+        Wait::FirstReply => {
+            format!("waiting for the first reply of provider `{name}`, which tells its credits")
+        }
+        Wait::Slot { max_concurrent } => format!(
+            "waiting for a slot: provider `{name}` is at its concurrency limit (`maxConcurrent` \
+             {max_concurrent})"
+        ),
+        Wait::PeersTurn => {
+            format!("waiting for a slot at provider `{name}`: it is another process's turn")
+        }
+        Wait::Credits(wait) => match wait.cause {
+            credits::Cause::Throttled => format!(
+                "provider `{name}` is paused for {span} after a rate limit refusal (HTTP 429)"
+            ),
+            credits::Cause::LimitsUnknown => {
+                format!("requests are spaced until provider `{name}` has told its rate limits")
+            }
+            credits::Cause::Limit(meter) => format!(
+                "waiting for credits: the {meter} rate limit of provider `{name}` allows the next \
+                 batch in {span}"
+            ),
+        },
+    }
+}
+
+/// Why batches of `spec` are smaller than was asked, if they are.
+pub fn warning(profile: &ModelProfile, spec: &Spec) -> Option<String> {
+    let audited = profile.audit.warning().filter(|_| spec.audits);
+    let warning = audited.or_else(|| profile.sizing.warning(spec.max_tasks))?;
+    Some(format!("provider `{}`: {warning}", spec.provider))
+}

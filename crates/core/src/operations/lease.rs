@@ -1,0 +1,204 @@
+//! Hands batches to this process to send, and corrects one once its prompts are rendered.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::Transaction;
+use crate::digest::random_id;
+use crate::policy::packing::Size;
+use crate::provider::Endpoint;
+use crate::queue::TaskId;
+use crate::queue::accounts::Accounts;
+use crate::queue::choose::{self, Batch, Planner};
+use crate::queue::job::{Job, PromptSource};
+use crate::queue::request::{InFlight, Purpose, Request};
+use crate::queue::task::Task;
+use crate::spec::Spec;
+use crate::storage::{Result, jobs, requests, tasks};
+use crate::task::TaskError;
+
+/// A request that this process is to make.
+#[derive(Debug, Clone)]
+pub struct Lease {
+    pub request: Request,
+    pub company: String,
+    pub endpoint: Arc<Endpoint>,
+    pub spec: Arc<Spec>,
+    /// The pool is waiting to hear that the provider accepts requests.
+    pub is_probe: bool,
+    pub tasks: Vec<Leased>,
+}
+
+impl Lease {
+    pub fn is_audit(&self) -> bool {
+        self.request.purpose == Purpose::Audit
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Leased {
+    pub id: TaskId,
+    /// The key of its job, and its index in that.
+    pub job: String,
+    pub index: usize,
+    /// `None` if it, or the input, is damaged.
+    pub source: Option<Arc<PromptSource>>,
+    /// The prompt, once `source` has been applied.
+    pub input: String,
+}
+
+/// What rendering made of a task's prompt.
+#[derive(Debug, Clone, Copy)]
+pub struct Rendered {
+    pub size: Size,
+    /// It holds one of the envelope's tags.
+    pub alone: bool,
+}
+
+/// A request that has its credits, and is yet to be stored.
+pub(super) struct Reserved {
+    request: Request,
+    in_flight: InFlight,
+    is_probe: bool,
+    tasks: Vec<Task>,
+}
+
+impl Reserved {
+    pub fn new(
+        tx: &Transaction<'_>,
+        planner: &mut Planner<'_>,
+        batch: &Batch,
+        mut tasks: Vec<Task>,
+    ) -> Self {
+        let (is_probe, serial) = (!planner.knows_limits(), tx.me.number_wire_ids(tasks.len()));
+        let (request, in_flight) = planner.reserve(random_id(), serial, batch, &mut tasks);
+        Self { request, in_flight, is_probe, tasks }
+    }
+}
+
+pub(super) fn planner<'a>(
+    tx: &mut Transaction<'_>,
+    spec: &'a Spec,
+    endpoint: &'a Endpoint,
+    accounts: Accounts,
+    in_flight: &'a mut Vec<InFlight>,
+) -> Result<Planner<'a>> {
+    let configured = tx.me.setup.config.companies.get(&accounts.company.company);
+    Ok(Planner {
+        spec,
+        terms: &endpoint.terms,
+        profiles: tx.profiles(spec)?,
+        daily_tokens: configured.map_or(spec.daily_tokens, |company| company.daily_tokens),
+        accounts,
+        in_flight,
+        behind: false,
+        now: tx.now,
+    })
+}
+
+/// Stores the `reserved` requests of the lane of `job`, and loads their prompts.
+pub(super) fn grant(
+    tx: &mut Transaction<'_>,
+    job: &Job,
+    spec: &Arc<Spec>,
+    endpoint: Arc<Endpoint>,
+    mut reserved: Vec<Reserved>,
+) -> Result<Vec<Lease>> {
+    let mut inputs = load_inputs(tx, reserved.iter().flat_map(|it| &it.tasks))?;
+    let mut leases = Vec::new();
+    for Reserved { request, is_probe, tasks, .. } in &mut reserved {
+        let leased = |task: &Task| {
+            inputs.remove(&task.id).unwrap_or(Leased { id: task.id, ..Leased::default() })
+        };
+        let tasks: Vec<Leased> = tasks.iter().map(leased).collect();
+        request.rendering =
+            tasks.iter().any(|it| it.source.as_deref() != Some(&PromptSource::Prompts));
+        (request.provider, request.group) = (endpoint.name.clone(), job.group.clone());
+        leases.push(Lease {
+            request: request.clone(),
+            company: job.company.clone(),
+            endpoint: Arc::clone(&endpoint),
+            spec: Arc::clone(spec),
+            is_probe: *is_probe,
+            tasks,
+        });
+    }
+    store(tx, reserved).map(|()| leases)
+}
+
+fn store(tx: &mut Transaction<'_>, reserved: Vec<Reserved>) -> Result<()> {
+    requests::insert(tx.sql, tx.me.id(), reserved.iter().map(|it| (&it.request, &it.in_flight)))?;
+    tx.save_tasks(reserved.into_iter().flat_map(|it| it.tasks).collect())
+}
+
+fn load_inputs<'a>(
+    tx: &Transaction<'_>,
+    tasks: impl Iterator<Item = &'a Task>,
+) -> Result<HashMap<TaskId, Leased>> {
+    let inputs = tasks::inputs(tx.sql, tasks.map(|task| task.id))?;
+    let with_source: BTreeSet<_> = inputs.iter().filter_map(|input| input.source_of).collect();
+    let sources: HashMap<_, _> = jobs::sources(tx.sql, with_source)?
+        .into_iter()
+        .map(|(job, it)| (job, Arc::new(it)))
+        .collect();
+    let plain = Arc::new(PromptSource::Prompts);
+    let leased = |input: tasks::Input| {
+        let source = input.source_of.map_or(Some(&plain), |job| sources.get(&job)).cloned();
+        let tasks::Input { task: id, job_key: job, index, text: input, .. } = input;
+        (id, Leased { id, job, index, source, input })
+    };
+    Ok(inputs.into_iter().map(leased).collect())
+}
+
+/// Corrects `lease` now that its prompts are `rendered`, or have failed. What no longer fits keeps
+/// its place in line. Returns the lease that goes in its stead.
+pub fn refit(
+    tx: &mut Transaction<'_>,
+    lease: &Lease,
+    rendered: &[Result<Rendered, TaskError>],
+) -> Result<Option<Lease>> {
+    let Some(before) = requests::take(tx.sql, lease.request.id)? else { return Ok(None) };
+    let (mut fitting, mut others) = (Vec::new(), Vec::new());
+    let found = tasks::load_in_order(tx.sql, &lease.request.tasks)?;
+    for (task, rendered) in found.into_iter().zip(rendered) {
+        let Some(mut task) = task.filter(|task| task.is_held_by(before.id)) else { continue };
+        match rendered {
+            Err(error) => {
+                task.fail(error.clone(), tx.now);
+                others.push(task);
+            }
+            Ok(Rendered { size, alone }) => {
+                task.size = *size;
+                task.history.batch_limit = alone.then_some(1).or(task.history.batch_limit);
+                fitting.push(task);
+            }
+        }
+    }
+    let mut accounts = tx.accounts(lease.request.account)?.unwrap_or_default();
+    choose::withdraw(&lease.request, &mut accounts, tx.now);
+    let mut in_flight = requests::in_flight(tx.sql)?;
+    let mut planner = planner(tx, &lease.spec, &lease.endpoint, accounts, &mut in_flight)?;
+    let going = planner.refit(&mut fitting, lease.request.purpose);
+    let reserved = going.map(|(batch, tasks)| Reserved::new(tx, &mut planner, &batch, tasks));
+    tx.save_accounts(planner.accounts);
+    others.append(&mut fitting);
+    tx.save_tasks(others)?;
+
+    let Some(mut reserved) = reserved else { return Ok(None) };
+    let Request { provider, group, .. } = lease.request.clone();
+    reserved.request = Request { provider, group, ..reserved.request };
+    let going = lease.tasks.iter().filter(|task| reserved.request.tasks.contains(&task.id));
+    let tasks: Vec<Leased> = going.cloned().collect();
+    if lease.spec.audits && tasks.len() > 1 {
+        tasks::save_rendered(tx.sql, tasks.iter().map(|task| (task.id, task.input.as_str())))?;
+    }
+    let refitted = Lease {
+        request: reserved.request.clone(),
+        company: lease.company.clone(),
+        endpoint: Arc::clone(&lease.endpoint),
+        spec: Arc::clone(&lease.spec),
+        is_probe: reserved.is_probe,
+        tasks,
+    };
+    store(tx, vec![reserved]).map(|()| Some(refitted))
+}

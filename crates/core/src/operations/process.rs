@@ -1,0 +1,186 @@
+//! This process as one of the store's peers: what its writer and its readers share.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use tokio::sync::{Notify, oneshot};
+
+use super::Transaction;
+use crate::digest::{random, random_id};
+use crate::queue::wait::Wait;
+use crate::queue::{AccountId, LaneId, ProcessId, TaskId};
+use crate::setup::Setup;
+use crate::spec::Spec;
+use crate::storage::sqlite::Sqlite;
+use crate::storage::{Access, Clock, Database, Result};
+use crate::task::Error;
+
+/// Two, so that one long read holds up no other. Each has a cache of its own.
+pub const READERS: usize = 2;
+const CACHED_SPECS: usize = 512;
+/// Instructions run to megabytes, so those longer than their share of this are weighed too.
+const CACHED_CHARACTERS: usize = 32 << 20;
+
+/// Dropping a watcher wakes it.
+pub type Watchers = HashMap<TaskId, Vec<oneshot::Sender<()>>>;
+
+pub struct Process {
+    pub setup: Arc<Setup>,
+    pub events: Notify,
+    pub cancellations: Notify,
+    id: AtomicI64,
+    /// Names this process in the IDs of its events.
+    pub event_source: String,
+    next_event: AtomicI64,
+    next_wire_id: AtomicUsize,
+    clock: Arc<Clock>,
+    specs: Mutex<HashMap<String, Arc<Spec>>>,
+    watchers: Mutex<Watchers>,
+    outlook: Mutex<Outlook>,
+    readers: [Mutex<Option<Box<dyn Database>>>; READERS],
+    /// The writer has had its first try. Until then, reads would show what its upkeep is to change.
+    started: OnceLock<()>,
+    closed: AtomicBool,
+}
+
+/// What the writer last found, for readers to tell.
+#[derive(Debug, Default)]
+pub struct Outlook {
+    pub waits: Waits,
+    /// Why nothing can be written.
+    pub trouble: Option<Error>,
+    /// That the store was replaced under this process.
+    pub replaced: Option<Error>,
+}
+
+/// Why work that is ready cannot go, by whom that holds up.
+#[derive(Debug, Default)]
+pub struct Waits {
+    pub pools: HashMap<String, Wait>,
+    pub accounts: HashMap<AccountId, Wait>,
+    pub lanes: HashMap<LaneId, Wait>,
+}
+
+impl Waits {
+    pub fn is_empty(&self) -> bool {
+        self.pools.is_empty() && self.accounts.is_empty() && self.lanes.is_empty()
+    }
+}
+
+impl Process {
+    pub fn new(setup: Arc<Setup>) -> Self {
+        Self {
+            setup,
+            events: Notify::new(),
+            cancellations: Notify::new(),
+            id: random_id().into(),
+            event_source: format!("{:016x}", random()),
+            next_event: 1.into(),
+            next_wire_id: usize::from(random() as u16).into(),
+            clock: Arc::new(Clock::new()),
+            specs: Mutex::default(),
+            watchers: Mutex::default(),
+            outlook: Mutex::default(),
+            readers: Default::default(),
+            started: OnceLock::new(),
+            closed: false.into(),
+        }
+    }
+
+    pub fn id(&self) -> ProcessId {
+        self.id.load(Relaxed)
+    }
+
+    /// The first of `count` new numbers for events.
+    pub fn number_events(&self, count: usize) -> i64 {
+        self.next_event.fetch_add(count as i64, Relaxed)
+    }
+
+    /// The first of `count` new numbers for wire IDs.
+    pub fn number_wire_ids(&self, count: usize) -> usize {
+        self.next_wire_id.fetch_add(count, Relaxed)
+    }
+
+    pub fn watchers(&self) -> MutexGuard<'_, Watchers> {
+        lock(&self.watchers)
+    }
+
+    pub fn outlook(&self) -> MutexGuard<'_, Outlook> {
+        lock(&self.outlook)
+    }
+
+    pub fn cached_spec(&self, hash: &str) -> Option<Arc<Spec>> {
+        lock(&self.specs).get(hash).cloned()
+    }
+
+    pub fn cache_spec(&self, spec: &Arc<Spec>) {
+        let mut specs = lock(&self.specs);
+        let length = |spec: &Arc<Spec>| spec.shared.characters as usize;
+        let heavy = length(spec) > CACHED_CHARACTERS / CACHED_SPECS
+            && specs.values().map(length).sum::<usize>() > CACHED_CHARACTERS;
+        if heavy || specs.len() >= CACHED_SPECS {
+            specs.clear();
+        }
+        specs.insert(spec.hash.clone(), Arc::clone(spec));
+    }
+
+    pub fn connect(&self, access: Access) -> Result<Box<dyn Database>> {
+        Ok(Box::new(Sqlite::open(&self.setup.data_dir, access, Arc::clone(&self.clock))?))
+    }
+
+    /// Runs `op` on a snapshot. No more than [`READERS`] may do so at once.
+    pub fn read<T>(&self, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
+        self.await_start();
+        let free = self.readers.iter().find_map(|reader| reader.try_lock().ok());
+        let mut reader = free.unwrap_or_else(|| lock(&self.readers[0]));
+        if self.closed.load(Relaxed) {
+            return Err(Error::Stopped);
+        }
+        let open = reader.take().filter(|db| db.check_in_place().is_ok());
+        let mut db = open.map_or_else(|| self.connect(Access::Read), Ok)?;
+        let moment = db.begin(Access::Read)?.ok_or_else(|| db.blocker())?;
+        let found = op(&mut Transaction::new(&*db, self, moment));
+        db.rollback();
+        *reader = Some(db);
+        found
+    }
+
+    pub fn await_start(&self) {
+        self.started.wait();
+    }
+
+    pub fn mark_started(&self) {
+        let _ = self.started.set(());
+    }
+
+    /// Lets go of a store that has been replaced. The new one may be a backup that knows this
+    /// process, with requests that it has long ended, so it goes on under another ID.
+    pub fn start_anew(&self) {
+        self.id.store(random_id(), Relaxed);
+        self.let_go();
+    }
+
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+        self.mark_started();
+        self.let_go();
+    }
+
+    fn let_go(&self) {
+        self.readers.iter().for_each(|reader| *lock(reader) = None);
+        self.watchers().clear();
+    }
+}
+
+impl fmt::Debug for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Process").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+/// A panic fails only its own operation, and leaves none of these half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,111 @@
+//! Records how a request ended: answers, retries, credits and the bill, in one transaction.
+
+use llm_batcher_base::event::Fact;
+
+use super::Transaction;
+use crate::policy::credits::Report;
+use crate::queue::recover::{self, Interruption};
+use crate::queue::request::Request;
+use crate::queue::settle::{Fate, Settlement, Settling};
+use crate::queue::task::Ending;
+use crate::queue::{RequestId, TaskId};
+use crate::storage::{Result, requests, tasks};
+
+/// Returns the fate of each task; or none, if a peer has taken the request over.
+pub fn settle(
+    tx: &mut Transaction<'_>,
+    id: RequestId,
+    settlement: &Settlement,
+) -> Result<Vec<Fate>> {
+    let Some(request) = requests::take(tx.sql, id)? else { return Ok(Vec::new()) };
+    let (Some(spec), Some(mut accounts)) = (tx.spec(&request.spec)?, tx.accounts(request.account)?)
+    else {
+        return take_back(tx, &request, Interruption::Left).map(|()| Vec::new());
+    };
+    let mut tasks = tasks::load_in_order(tx.sql, &request.tasks)?;
+    let mut profiles = tx.profiles(&spec)?;
+    let (fates, fact) = Settling {
+        request: &request,
+        spec: &spec,
+        accounts: &mut accounts,
+        profiles: &mut profiles,
+        report: on_queue_clock(tx, &settlement.report),
+        now: tx.now,
+    }
+    .settle(&mut tasks, settlement);
+
+    tx.emit(&accounts.company.company, Fact::Request(fact));
+    tx.save_profiles(&spec, &accounts.company.company, profiles);
+    tx.save_accounts(accounts);
+    tx.save_tasks(tasks.into_iter().flatten().collect()).map(|()| fates)
+}
+
+/// Records an answer that is complete while others of its request are still being written.
+pub fn answer_early(
+    tx: &mut Transaction<'_>,
+    request: RequestId,
+    task: TaskId,
+    answer: &str,
+) -> Result<()> {
+    let mut tasks = tasks::load(tx.sql, [task])?;
+    tasks.retain(|task| task.is_held_by(request));
+    tasks.iter_mut().for_each(|task| task.end(Ending::Done(answer.into()), tx.now));
+    tx.save_tasks(tasks)
+}
+
+/// Passes on what the provider said at the start of its reply, and whether it `accepted`.
+pub fn report_limits(
+    tx: &mut Transaction<'_>,
+    request: &Request,
+    report: &Report,
+    accepted: bool,
+) -> Result<()> {
+    let Some(mut accounts) = tx.accounts(request.account)? else { return Ok(()) };
+    let (credits, report) = (&mut accounts.pool.credits, on_queue_clock(tx, report));
+    match accepted {
+        true => credits.on_accepted(&request.ticket, &report, tx.now),
+        false => credits.observe(&request.ticket, &report, tx.now),
+    }
+    tx.save_accounts(accounts);
+    Ok(())
+}
+
+/// Whether any task still waits for the reply to `request`.
+pub fn is_wanted(tx: &Transaction<'_>, request: &Request) -> Result<bool> {
+    let unfinished = tasks::unfinished_among(tx.sql, request.tasks.iter().copied())?;
+    Ok(unfinished.iter().any(|(_, holder)| *holder == Some(request.id)))
+}
+
+/// Takes back a request that will never be settled.
+pub fn abandon(tx: &mut Transaction<'_>, id: RequestId, why: Interruption) -> Result<()> {
+    requests::take(tx.sql, id)?.map_or(Ok(()), |request| take_back(tx, &request, why))
+}
+
+fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> Result<()> {
+    if let Some(mut accounts) = tx.accounts(request.account)?
+        && let Some((bill, fact)) = recover::presumed_bill(request)
+    {
+        accounts.today += bill;
+        tx.emit(&accounts.company.company, Fact::Request(fact));
+        tx.save_accounts(accounts);
+    }
+    let mut tasks = match request.tasks.is_empty() {
+        true => tasks::held_by(tx.sql, request.id)?,
+        false => tasks::load(tx.sql, request.tasks.iter().copied())?,
+    };
+    tasks.retain(|task| task.is_held_by(request.id));
+    tx.load_jobs(tasks.iter().map(|task| task.job))?;
+    let max_attempts = tx.spec(&request.spec)?.map_or(0, |spec| spec.max_attempts);
+    for task in &mut tasks {
+        let ownership = tx.job(task.job)?.map(|job| job.ownership).unwrap_or_default();
+        recover::take_back(task, request, why, ownership, max_attempts, tx.now);
+    }
+    tx.save_tasks(tasks)
+}
+
+/// A provider's times are the wall clock's.
+fn on_queue_clock(tx: &Transaction<'_>, report: &Report) -> Report {
+    let mut report = report.clone();
+    report.values_mut().flat_map(|meter| &mut meter.resets_at).for_each(|at| *at += tx.skew());
+    report
+}

@@ -1,0 +1,87 @@
+//! What operations cost, counted in statements and in the steps of the database's machine.
+
+use llm_batcher_base::time::SECOND;
+
+use super::*;
+use crate::operations::query;
+use crate::storage::sqlite::Effort;
+
+fn effort_of(world: &mut World, work: impl FnOnce(&mut World)) -> Effort {
+    world.db.effort.take();
+    work(world);
+    world.db.effort.take()
+}
+
+/// One request at a time, of so many tasks.
+fn batching_by(size: usize) -> World {
+    let provider =
+        json!({"maxConcurrent": 1, "contextTokens": 10_000_000, "maxOutputTokens": 1_000_000});
+    let batching = json!({"maxTasks": size, "auditEvery": 0});
+    World::configured(&json!({"providers": {"default": provider}, "batching": batching}), 1)
+}
+
+/// Ends the request in flight, and expects the same transaction to lease the next.
+fn settle_and_lease(world: &mut World, size: usize) -> Effort {
+    world.now += SECOND;
+    let effort = effort_of(world, |world| world.land(0, Ok("answer".into())));
+    assert_eq!(world.in_flight[0].2.tasks.len(), size);
+    effort
+}
+
+#[test]
+fn settling_and_leasing_a_batch_takes_at_most_25_statements_whatever_its_size() {
+    let of_one_job = |size| {
+        let mut world = batching_by(size);
+        world.submit(0, Options { choices: Some(vec!["answer".into()]), ..of("a") }, 3 * size, 5);
+        [(); 2].map(|()| settle_and_lease(&mut world, size).statements)
+    };
+    let of_many_jobs = |size| {
+        let mut world = batching_by(size);
+        (0..3 * size).for_each(|_| drop(world.submit(0, in_group("g"), 1, 5)));
+        [(); 2].map(|()| settle_and_lease(&mut world, size).statements)
+    };
+    for [ten, thousand] in [[10, 1_000].map(of_one_job), [10, 1_000].map(of_many_jobs)] {
+        assert_eq!(ten, thousand);
+        assert!(ten.iter().all(|statements| *statements <= 25), "{ten:?}");
+    }
+}
+
+#[test]
+fn a_backlog_makes_no_operation_dearer() {
+    let [short, long] = [200, 10_000].map(|backlog| {
+        let mut world = batching_by(10);
+        world.submit(0, in_group("g"), backlog, 5);
+        let agent = Options { agent: Some("x".into()), supersede: true, ..in_group("g") };
+        [
+            settle_and_lease(&mut world, 10),
+            effort_of(&mut world, |world| drop(world.submit(0, agent, 1, 5))),
+            effort_of(&mut world, |world| world.upkeep(0)),
+        ]
+        .map(|effort| effort.steps)
+    });
+    assert_eq!(short, long);
+}
+
+#[test]
+fn a_page_of_a_large_job_or_its_group_costs_what_one_of_a_small_job_does() {
+    for is_finished in [false, true] {
+        let [small, large] = [1_000, 5_000].map(|tasks| {
+            let mut world = batching_by(500);
+            let job = world.submit(0, in_group("g"), tasks, 5);
+            if is_finished {
+                world.run_until(START + HOUR, answered);
+            }
+            let group =
+                Query { company: Some("a".into()), group: Some("g".into()), ..Query::default() };
+            [Query::job(&job), group].map(|query| {
+                let page = |world: &mut World| {
+                    world.act(0, |tx| query::last_unfinished(tx, &query));
+                    world
+                        .read(&query, |tasks| tasks.tally().and(tasks.each(600, |id, _| id < 700)));
+                };
+                effort_of(&mut world, page).steps
+            })
+        });
+        assert_eq!(small, large);
+    }
+}

@@ -1,0 +1,200 @@
+//! The real queue and storage, in memory and in simulated time.
+
+mod cost;
+mod faults;
+mod lifetimes;
+mod planner;
+mod schedules;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use llm_batcher_base::config::Config;
+use llm_batcher_base::time::{DAY, HOUR, Millis};
+use serde_json::{Value, json};
+
+use super::lease::Lease;
+use super::listing::{Listing, Tally, TaskView};
+use super::process::Process;
+use super::query::Query;
+use super::{Transaction, dispatch, settle, submit, upkeep};
+use crate::engine::{Entry, Submission};
+use crate::policy::savings::Usage;
+use crate::queue::TaskId;
+use crate::queue::job::PromptSource;
+use crate::queue::settle::{Settlement, Verdict};
+use crate::setup::Setup;
+use crate::storage::sqlite::Sqlite;
+use crate::storage::{Access, Database, Moment, Result, Statement};
+use crate::task::Options;
+
+const START: Millis = 20_000 * DAY + 9 * HOUR;
+
+struct World {
+    db: Sqlite,
+    processes: Vec<Process>,
+    now: Millis,
+    alarm: Millis,
+    dispatching: bool,
+    /// When each request ends, and who sent it.
+    in_flight: Vec<(Millis, usize, Lease)>,
+    /// Every lease so far.
+    sent: Vec<Lease>,
+    endings: HashMap<TaskId, u32>,
+    submitted: usize,
+}
+
+fn process(mut config: Value) -> Process {
+    let provider = &mut config["providers"]["default"];
+    if provider["model"].is_null() {
+        provider["model"] = "simulated".into();
+    }
+    let config = Config::parse(&config.to_string(), Path::new("simulated.json")).unwrap();
+    Process::new(Arc::new(Setup::new(config, Path::new("no-such-folder")).unwrap()))
+}
+
+impl World {
+    fn new(provider: Value, companies: Value, processes: usize) -> Self {
+        let batching = json!({"windowMs": 700});
+        let config = json!({"providers": {"default": provider}, "companies": companies, "batching": batching});
+        Self::configured(&config, processes)
+    }
+
+    fn plain(processes: usize) -> Self {
+        Self::new(json!({}), json!({}), processes)
+    }
+
+    fn configured(config: &Value, processes: usize) -> Self {
+        Self {
+            db: Sqlite::in_memory(),
+            processes: (0..processes).map(|_| process(config.clone())).collect(),
+            now: START,
+            alarm: Millis::MAX,
+            dispatching: true,
+            in_flight: Vec::new(),
+            sent: Vec::new(),
+            endings: HashMap::new(),
+            submitted: 0,
+        }
+    }
+
+    /// One transaction of a process, as its writer would run it.
+    fn act<T>(&mut self, process: usize, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> T {
+        self.db.begin(Access::Write).unwrap();
+        let (me, moment) = (&self.processes[process], Moment { now: self.now, wall: self.now });
+        let mut tx = Transaction::new(&self.db, me, moment);
+        let value = op(&mut tx).unwrap();
+        let plan = dispatch::advance(&mut tx, self.dispatching).unwrap();
+        for task in tx.finish().unwrap().ended {
+            *self.endings.entry(task).or_default() += 1;
+        }
+        self.db.commit().unwrap();
+        (self.alarm, me.outlook().waits) = (plan.alarm, plan.waits);
+        for lease in plan.leases {
+            let ends_at = self.now + 20 + lease.tasks[0].id * 37 % 400;
+            self.in_flight.push((ends_at, process, lease.clone()));
+            self.sent.push(lease);
+        }
+        value
+    }
+
+    fn upkeep(&mut self, process: usize) {
+        self.act(process, |tx| upkeep::tend_peers(tx).and_then(|()| upkeep::purge(tx)));
+    }
+
+    fn submit(&mut self, process: usize, options: Options, tasks: usize, words: usize) -> String {
+        let entries = vec![Entry { input: "word ".repeat(words), label: None }; tasks];
+        self.submit_as(process, Submission::new(options, PromptSource::Prompts, "prompts", entries))
+    }
+
+    fn submit_as(&mut self, process: usize, submission: Submission) -> String {
+        self.submitted += submission.entries.len();
+        let job = submission.check(&self.processes[process].setup).unwrap();
+        self.act(process, |tx| submit::submit(tx, &job))
+    }
+
+    /// Ends the request at this position of `in_flight`.
+    fn land(&mut self, at: usize, verdict: Verdict) {
+        let (_, process, lease) = self.in_flight.remove(at);
+        let cost = lease.request.ticket.cost;
+        let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
+        let settlement = Settlement {
+            verdicts: vec![verdict; lease.tasks.len()],
+            used: Some(used),
+            bill: crate::policy::savings::Bill::new(used, used, 1.0, None),
+            jitter: 0.5,
+            ..Settlement::default()
+        };
+        self.act(process, |tx| settle::settle(tx, lease.request.id, &settlement));
+    }
+
+    /// Moves to the next event, unless that is after `limit`.
+    fn step(&mut self, limit: Millis, mut verdict: impl FnMut(&Lease) -> Verdict) -> bool {
+        let ends_at = |at: &usize| self.in_flight[*at].0;
+        let landing =
+            (0..self.in_flight.len()).min_by_key(ends_at).filter(|at| ends_at(at) <= self.alarm);
+        let next = landing.as_ref().map_or(self.alarm, ends_at);
+        if next > limit {
+            return false;
+        }
+        self.now = self.now.max(next);
+        match landing {
+            None => self.act(0, |_| Ok(())),
+            Some(at) => self.land(at, verdict(&self.in_flight[at].2)),
+        }
+        true
+    }
+
+    fn run_until(&mut self, limit: Millis, mut verdict: impl FnMut(&Lease) -> Verdict) {
+        while self.step(limit, &mut verdict) {}
+        self.now = limit;
+    }
+
+    fn read<T>(&self, query: &Query, read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T>) -> T {
+        let moment = Moment { now: self.now, wall: self.now };
+        let mut tx = Transaction::new(&self.db, &self.processes[0], moment);
+        read(&mut Listing::new(&mut tx, query).unwrap()).unwrap()
+    }
+
+    fn tally(&self, job: &str) -> Tally {
+        self.read(&Query::job(job), |tasks| tasks.tally())
+    }
+
+    fn tasks(&self, job: &str) -> Vec<TaskView> {
+        let mut all = Vec::new();
+        let keep = |_, task| {
+            all.push(task);
+            true
+        };
+        self.read(&Query::job(job), |tasks| tasks.each(0, keep));
+        all
+    }
+
+    /// The first column of every row.
+    fn sql(&self, sql: &str) -> Vec<i64> {
+        let mut found = Vec::new();
+        let mut keep = |row: &mut crate::storage::Row<'_>| {
+            found.push(row.take());
+            Ok(true)
+        };
+        self.db.run(Statement { sql, params: &[], rows: &[], width: 0 }, &mut keep).unwrap();
+        found
+    }
+
+    fn rows(&self, table: &str) -> i64 {
+        self.sql(&format!("SELECT count(*) FROM {table}"))[0]
+    }
+}
+
+fn answered(_: &Lease) -> Verdict {
+    Ok("answer".into())
+}
+
+fn of(company: &str) -> Options {
+    Options { company: Some(company.into()), max_tokens: Some(20), ..Options::default() }
+}
+
+fn in_group(name: &str) -> Options {
+    Options { group: Some(name.into()), ..of("a") }
+}

@@ -1,0 +1,343 @@
+//! A transaction, with the rows that its operations have in common.
+//!
+//! Accounts, profiles and jobs are loaded once, changed in memory, and written as sets at the end.
+//! So the statements of a transaction grow neither with a batch nor much with the operations in it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::Hash;
+use std::sync::Arc;
+
+use llm_batcher_base::event::{self, Event, Fact};
+use llm_batcher_base::time::{DAY, MINUTE, Millis};
+
+use super::process::Process;
+use crate::messages;
+use crate::policy::savings::Bill;
+use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
+use crate::queue::job::Job;
+use crate::queue::profile::Profiles;
+use crate::queue::task::{Ending, State, Status, Task};
+use crate::queue::{AccountId, JobId, ProcessId, TaskId};
+use crate::spec::Spec;
+use crate::storage::profiles::StoredProfile;
+use crate::storage::tasks::{Filter, Release};
+use crate::storage::{self, Database, MOST_ROWS, Moment, Result, Sql};
+
+/// A profile that has learnt nothing is written only this often, to show that it is in use.
+const PROFILE_REFRESH: Millis = MINUTE;
+
+pub struct Transaction<'a> {
+    /// Rows that are cached below may be stale in the database until the transaction is finished.
+    pub sql: Sql<'a>,
+    pub(super) me: &'a Process,
+    pub now: Millis,
+    pub wall: Millis,
+    pub(super) effects: Effects,
+    pools: Cache<String, Pool>,
+    companies: Cache<AccountId, CompanyAccount>,
+    bills: Cache<String, Bill>,
+    profiles: Cache<String, StoredProfile>,
+    jobs: Cache<JobId, Job>,
+    /// What the cached pools' counts of unfinished tasks add to the stored ones.
+    unflushed_tasks: i64,
+    /// An account has become busy, and the database does not know yet.
+    line_has_grown: bool,
+    events: Vec<Event>,
+    /// By company and group.
+    ended: BTreeMap<(String, Option<String>), event::Tasks>,
+}
+
+/// What is to happen once a transaction has committed.
+#[derive(Default)]
+pub(super) struct Effects {
+    pub ended: Vec<TaskId>,
+    pub after_commit: Vec<Box<dyn FnOnce()>>,
+    pub dead: Vec<ProcessId>,
+    pub events: bool,
+    pub cancellations: bool,
+    pub purged: bool,
+}
+
+impl<'a> Transaction<'a> {
+    pub(super) fn new(db: &'a dyn Database, me: &'a Process, Moment { now, wall }: Moment) -> Self {
+        let (pools, companies, bills, profiles, jobs) = Default::default();
+        let (effects, unflushed_tasks, line_has_grown, events, ended) = Default::default();
+        Self {
+            sql: Sql(db),
+            me,
+            now,
+            wall,
+            effects,
+            pools,
+            companies,
+            bills,
+            profiles,
+            jobs,
+            unflushed_tasks,
+            line_has_grown,
+            events,
+            ended,
+        }
+    }
+
+    /// How far the queue's clock is ahead of the wall's.
+    pub fn skew(&self) -> Millis {
+        self.now - self.wall
+    }
+
+    pub(super) fn today(&self) -> i64 {
+        self.wall / DAY
+    }
+
+    /// Runs `action` if this commits, and before anyone hears that it has.
+    pub fn after_commit(&mut self, action: impl FnOnce() + 'static) {
+        self.effects.after_commit.push(Box::new(action));
+    }
+
+    pub fn emit(&mut self, company: &str, fact: Fact) {
+        self.events.push(Event { id: String::new(), at: self.wall, company: company.into(), fact });
+    }
+
+    /// `None` if it is damaged.
+    pub(super) fn spec(&self, hash: &str) -> Result<Option<Arc<Spec>>> {
+        if let Some(spec) = self.me.cached_spec(hash) {
+            return Ok(Some(spec));
+        }
+        let spec = storage::jobs::spec(self.sql, hash)?.and_then(|body| Spec::new(body).ok());
+        let spec = spec.map(|mut spec| {
+            // A spec of an earlier release lacks some fields, and so has another hash.
+            spec.hash = hash.into();
+            Arc::new(spec)
+        });
+        Ok(spec.inspect(|spec| self.me.cache_spec(spec)))
+    }
+
+    pub(super) fn spec_of(&self, job: &Job) -> Result<Option<Arc<Spec>>> {
+        job.spec.as_ref().map_or(Ok(None), |hash| self.spec(hash))
+    }
+
+    pub(super) fn job(&mut self, id: JobId) -> Result<Option<&Job>> {
+        self.load_jobs([id])?;
+        Ok(self.jobs.get(&id))
+    }
+
+    /// Caches a job that has just been stored.
+    pub(super) fn keep_job(&mut self, job: Job) {
+        self.jobs.keep(job.id, job);
+    }
+
+    pub(super) fn load_jobs(&mut self, ids: impl IntoIterator<Item = JobId>) -> Result<()> {
+        let missing: BTreeSet<_> =
+            ids.into_iter().filter(|id| self.jobs.get(id).is_none()).collect();
+        storage::jobs::load(self.sql, missing)?
+            .into_iter()
+            .for_each(|job| self.jobs.keep(job.id, job));
+        Ok(())
+    }
+
+    /// A copy, to be given to [`Self::save_accounts`] before any task is saved.
+    pub(super) fn accounts(&mut self, id: AccountId) -> Result<Option<Accounts>> {
+        self.load_accounts(id)?;
+        let copy = |company: &CompanyAccount| {
+            let (pool, today) = (self.pools.get(&company.pool)?, self.bills.get(&company.company)?);
+            Some(Accounts { pool: pool.clone(), company: company.clone(), today: *today })
+        };
+        Ok(self.companies.get(&id).and_then(copy))
+    }
+
+    pub(super) fn save_accounts(&mut self, Accounts { pool, company, today }: Accounts) {
+        self.bills.set(company.company.clone(), today);
+        self.pools.set(pool.key.clone(), pool);
+        self.companies.set(company.id, company);
+    }
+
+    fn load_accounts(&mut self, id: AccountId) -> Result<()> {
+        if self.companies.get(&id).is_none()
+            && let Some(found) = storage::accounts::load(self.sql, id, self.today())?
+        {
+            self.bills.keep(found.company.company.clone(), found.today);
+            self.pools.keep(found.pool.key.clone(), found.pool);
+            self.companies.keep(id, found.company);
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_busy(&mut self, account: AccountId, busy: bool) -> Result<()> {
+        self.load_accounts(account)?;
+        if self.companies.get(&account).is_some_and(|company| company.busy != busy) {
+            self.companies.change(&account).into_iter().for_each(|company| company.busy = busy);
+            self.line_has_grown |= busy;
+        }
+        Ok(())
+    }
+
+    pub(super) fn count_unfinished(&mut self, account: AccountId, more: i64) -> Result<()> {
+        self.load_accounts(account)?;
+        let Some(company) = self.companies.change(&account) else { return Ok(()) };
+        company.unfinished += more;
+        self.pools.change(&company.pool).into_iter().for_each(|pool| pool.unfinished += more);
+        self.unflushed_tasks += more;
+        Ok(())
+    }
+
+    pub(super) fn unflushed_tasks(&self) -> i64 {
+        self.unflushed_tasks
+    }
+
+    pub fn profiles(&mut self, spec: &Spec) -> Result<Profiles> {
+        let keys = [&spec.profile, &spec.model];
+        if keys.iter().any(|key| self.profiles.get(key).is_none()) {
+            let found = storage::profiles::load(self.sql, keys.map(String::as_str))?;
+            let unknown = keys.map(|key| (key.clone(), StoredProfile::default()));
+            found.into_iter().chain(unknown).for_each(|(key, it)| self.profiles.keep(key, it));
+        }
+        let [own, model] =
+            keys.map(|key| self.profiles.get(key).map(|it| it.profile.clone()).unwrap_or_default());
+        Ok(Profiles { own, model })
+    }
+
+    pub(super) fn save_profiles(&mut self, spec: &Spec, company: &str, profiles: Profiles) {
+        let warning = messages::warning(&profiles.own, spec);
+        for (key, profile, warning) in
+            [(&spec.profile, profiles.own, warning), (&spec.model, profiles.model, None)]
+        {
+            let before = self.profiles.get(key).cloned().unwrap_or_default();
+            let is_fresh = self.now - before.used_at < PROFILE_REFRESH || *key == spec.model;
+            if profile != before.profile || warning != before.warning || !is_fresh {
+                let (company, used_at) = (company.into(), self.now);
+                self.profiles
+                    .set(key.clone(), StoredProfile { profile, company, warning, used_at });
+            }
+        }
+    }
+
+    /// The one way that loaded tasks are written: their jobs, accounts and the monitor follow.
+    pub(super) fn save_tasks(&mut self, mut tasks: Vec<Task>) -> Result<()> {
+        // Becoming a request's is no news to a job.
+        let has_news = |task: &Task| !matches!(task.state, State::Running(_));
+        self.load_jobs(tasks.iter().filter(|task| has_news(task)).map(|task| task.job))?;
+        for task in
+            tasks.iter_mut().filter(|task| has_news(task) || task.news.billed != Bill::default())
+        {
+            self.follow(task)?;
+        }
+        storage::tasks::update(self.sql, &tasks)
+    }
+
+    fn follow(&mut self, task: &mut Task) -> Result<()> {
+        if let Some(before) = task.news.ended_from {
+            self.effects.ended.push(task.id);
+            self.effects.cancellations |=
+                before == Status::Running && task.state.status() == Status::Cancelled;
+        }
+        self.load_jobs([task.job])?;
+        let Some(job) = self.jobs.change(&task.job) else { return Ok(()) };
+        job.follow(task, self.now);
+        let account = job.account;
+        if task.news.ended_from.is_none() {
+            let has_become_ready = account.filter(|_| task.state == State::Ready);
+            return has_become_ready.map_or(Ok(()), |account| self.set_busy(account, true));
+        }
+        if let Some(job) = self.jobs.get(&task.job)
+            && !self.spec_of(job)?.is_some_and(|spec| spec.is_comparison)
+        {
+            let fact = self.ended.entry((job.company.clone(), job.group.clone())).or_default();
+            job.report(task, fact, self.now);
+        }
+        account.map_or(Ok(()), |account| self.count_unfinished(account, -1))
+    }
+
+    /// Ends the unfinished tasks of `filter`, and counts them.
+    pub(super) fn end_tasks(&mut self, filter: Filter, ending: &Ending) -> Result<usize> {
+        let (mut filter, mut count) = (filter.unfinished(), 0);
+        loop {
+            let mut tasks = filter.first(self.sql, MOST_ROWS)?;
+            let Some(last) = tasks.last() else { return Ok(count) };
+            (filter, count) = (filter.starting_at(last.id + 1), count + tasks.len());
+            tasks.iter_mut().for_each(|task| task.end(ending.clone(), self.now));
+            self.save_tasks(tasks)?;
+        }
+    }
+
+    /// Puts waiting tasks in line, and counts them.
+    pub(super) fn release(&mut self, which: Release<'_>) -> Result<usize> {
+        let accounts = storage::tasks::release(self.sql, which, self.now)?;
+        let distinct: BTreeSet<_> = accounts.iter().copied().collect();
+        distinct.into_iter().try_for_each(|account| self.set_busy(account, true))?;
+        Ok(accounts.len())
+    }
+
+    /// Lets the database order the busy accounts. With `charged`, their service has changed enough
+    /// to matter too.
+    pub(super) fn flush_line(&mut self, charged: bool) -> Result<()> {
+        if std::mem::take(&mut self.line_has_grown) || charged {
+            storage::accounts::save_companies(
+                self.sql,
+                self.companies.take_changed().map(|it| it.1),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Writes what is cached of jobs and forgets it, before a statement that reads or changes them.
+    pub(super) fn flush_jobs(&mut self) -> Result<()> {
+        storage::jobs::save_progress(self.sql, self.jobs.take_changed().map(|it| it.1))?;
+        self.jobs = Cache::default();
+        Ok(())
+    }
+
+    /// Writes all that is cached. The transaction can then be committed.
+    pub(super) fn finish(mut self) -> Result<Effects> {
+        let (sql, today) = (self.sql, self.today());
+        self.flush_jobs()?;
+        self.flush_line(true)?;
+        storage::accounts::save_pools(sql, self.pools.take_changed().map(|it| it.1))?;
+        storage::accounts::save_bills(sql, today, self.bills.take_changed())?;
+        storage::profiles::save(sql, self.profiles.take_changed())?;
+        for ((company, group), fact) in std::mem::take(&mut self.ended) {
+            if fact.done + fact.failed > 0 {
+                self.emit(&company, Fact::Tasks(event::Tasks { group, ..fact }));
+            }
+        }
+        let first = self.me.number_events(self.events.len());
+        storage::events::insert(sql, &self.me.event_source, first, &self.events)?;
+        Ok(Effects { events: !self.events.is_empty(), ..self.effects })
+    }
+}
+
+/// Rows by their keys, each with whether it differs from the stored one.
+struct Cache<K, V>(HashMap<K, (V, bool)>);
+
+impl<K, V> Default for Cache<K, V> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<K: Hash + Eq, V: PartialEq> Cache<K, V> {
+    fn get(&self, key: &K) -> Option<&V> {
+        self.0.get(key).map(|(value, _)| value)
+    }
+
+    /// Adds a row as it is stored, unless it is cached already.
+    fn keep(&mut self, key: K, value: V) {
+        self.0.entry(key).or_insert((value, false));
+    }
+
+    fn set(&mut self, key: K, value: V) {
+        if self.get(&key) != Some(&value) {
+            self.0.insert(key, (value, true));
+        }
+    }
+
+    fn change(&mut self, key: &K) -> Option<&mut V> {
+        let (value, changed) = self.0.get_mut(key)?;
+        *changed = true;
+        Some(value)
+    }
+
+    fn take_changed(&mut self) -> impl Iterator<Item = (&K, &V)> {
+        let rows = self.0.iter_mut();
+        rows.filter_map(|(key, (value, changed))| std::mem::take(changed).then_some((key, &*value)))
+    }
+}

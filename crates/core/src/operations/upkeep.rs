@@ -1,0 +1,107 @@
+//! What every process does now and then: it renews its lease, cleans up after peers that have gone,
+//! and purges what is old.
+
+use llm_batcher_base::time::{DAY, Millis};
+
+use super::{Transaction, settle};
+use crate::queue::ProcessId;
+use crate::queue::peers::{GRACE, Liveness, Peer, ending_without_submitter};
+use crate::queue::recover::Interruption;
+use crate::queue::task::Ending;
+use crate::storage::tasks::{Filter, Release};
+use crate::storage::{Result, events, jobs, lanes, peers, profiles, requests, retention, tasks};
+
+/// Tasks or events that go in one transaction, so that a purge does not hold up the queue.
+const PURGE_STEP: usize = 20_000;
+/// A profile that is not used for this long is forgotten, since a model's name can outlive the model.
+const PROFILE_MEMORY: Millis = 30 * DAY;
+
+pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
+    let (me, now) = (tx.me.id(), tx.now);
+    let (own, others): (Vec<Peer>, Vec<Peer>) =
+        peers::all(tx.sql)?.into_iter().partition(|peer| peer.id == me);
+    peers::save(tx.sql, Peer { id: me, seen_at: now, liveness: Liveness::Live })?;
+    if own.iter().any(|before| before.liveness != Liveness::Live) {
+        let parked = jobs::parked_of(tx.sql, me)?;
+        jobs::set_parked(tx.sql, &parked, None)?;
+        parked
+            .iter()
+            .try_for_each(|job| tx.release(Release::Parked(&Filter::of(job))).map(drop))?;
+    }
+    let just_woken = own.iter().any(|before| before.has_lapsed(now));
+    for before in others {
+        let peer =
+            Peer { liveness: before.judge(tx.sql.0.exists(before.id), just_woken, now), ..before };
+        if peer.liveness != before.liveness {
+            take_over(
+                tx,
+                peer,
+                if peer.liveness == Liveness::Dead {
+                    Interruption::Crashed
+                } else {
+                    Interruption::Left
+                },
+            )?;
+        }
+        if peer.liveness != Liveness::Live && now - peer.seen_at >= GRACE {
+            park_jobs_of(tx, peer)?;
+        }
+    }
+    Ok(())
+}
+
+/// Does for this process what a peer would do after its death.
+pub fn leave(tx: &mut Transaction<'_>) -> Result<()> {
+    take_over(
+        tx,
+        Peer { id: tx.me.id(), seen_at: tx.now, liveness: Liveness::Dead },
+        Interruption::Left,
+    )
+}
+
+fn take_over(tx: &mut Transaction<'_>, peer: Peer, why: Interruption) -> Result<()> {
+    peers::save(tx.sql, peer)?;
+    for request in requests::of_process(tx.sql, peer.id)? {
+        settle::abandon(tx, request, why)?;
+    }
+    if peer.liveness == Liveness::Dead { end_jobs_of(tx, peer.id) } else { Ok(()) }
+}
+
+fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
+    for job in jobs::owned_by(tx.sql, process)? {
+        if let Some(ending) = ending_without_submitter(&job) {
+            tx.end_tasks(Filter::of(&job), &ending)?;
+        }
+    }
+    tx.effects.dead.push(process);
+    lanes::delete_owned_by(tx.sql, process)
+}
+
+fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer) -> Result<()> {
+    tx.flush_jobs()?;
+    let deserted = jobs::deserted_by(tx.sql, peer.id, tx.now - GRACE)?;
+    // As of when it would have been, had any process been running.
+    jobs::set_parked(tx.sql, &deserted, Some(peer.seen_at + GRACE))?;
+    deserted.iter().try_for_each(|job| tasks::park(tx.sql, job.first_task..=job.last_task()))?;
+    if peer.liveness == Liveness::Dead { peers::delete(tx.sql, peer.id) } else { Ok(()) }
+}
+
+/// Expires jobs that have been parked, and deletes those that have been finished, for longer than
+/// jobs are kept.
+pub fn purge(tx: &mut Transaction<'_>) -> Result<()> {
+    let kept = Millis::from(tx.me.setup.config.limits.retention_days.get()) * DAY;
+    let mut expired = 0;
+    while expired < PURGE_STEP
+        && let Some(job) = jobs::parked_before(tx.sql, tx.now - kept)?
+    {
+        expired += 1 + tx.end_tasks(Filter::of(&job), &Ending::Expired)?;
+        jobs::set_parked(tx.sql, &[job], None)?;
+    }
+    tx.flush_jobs()?;
+    let mut purged = expired + retention::purge(tx.sql, tx.now - kept, PURGE_STEP as i64)? as usize;
+    if !tx.me.setup.has_monitor {
+        purged += events::delete_before(tx.sql, tx.wall - kept, PURGE_STEP)?;
+    }
+    tx.effects.purged |= purged > 0;
+    profiles::delete_unused_since(tx.sql, tx.now - PROFILE_MEMORY)
+}

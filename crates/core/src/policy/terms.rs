@@ -1,0 +1,18 @@
+//! What a provider allows and charges, as far as planning cares.
+
+use llm_batcher_base::config::Price;
+
+use super::credits::Quota;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Terms {
+    pub quota: Quota,
+    pub max_concurrent: u32,
+    pub context_tokens: u32,
+    pub max_output_tokens: u32,
+    pub price: Option<Price>,
+    /// It takes several prompts in one request, and charges `llm-batch` credits.
+    pub multiplexes: bool,
+    /// It enforces JSON schemas.
+    pub structured_output: bool,
+}

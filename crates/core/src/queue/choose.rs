@@ -1,0 +1,257 @@
+//! Chooses a company's next batch: its most urgent lane, and as many of that lane's tasks as fit.
+
+use std::cmp::Reverse;
+
+use llm_batcher_base::time::Millis;
+
+use super::accounts::Accounts;
+use super::job::Job;
+use super::profile::Profiles;
+use super::recover;
+use super::request::{InFlight, Purpose, Request};
+use super::task::{State, Task};
+use super::wait::Wait;
+use super::{GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
+use crate::consolidation::envelope::task_id;
+use crate::policy::credits::Cost;
+use crate::policy::fairness::{self, Level, Turns};
+use crate::policy::packing::{Layout, Misfit, Packed};
+use crate::policy::savings::Usage;
+use crate::policy::terms::Terms;
+use crate::spec::Spec;
+
+/// The first ready task of one priority in one sender queue.
+#[derive(Debug, Clone, Copy)]
+pub struct Head {
+    pub task: TaskId,
+    pub level: Level,
+    pub place: TaskId,
+    pub job: JobId,
+    pub lane: LaneId,
+    pub group: Option<GroupId>,
+    pub sender_queue: SenderQueueId,
+    /// This process may send it. Otherwise a live peer may.
+    pub mine: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Turn {
+    pub head: Head,
+    /// Its priority is the highest, as opposed to one that has been passed over for long.
+    pub in_order: bool,
+    /// A peer has a more urgent batch of the same company.
+    pub outranked: bool,
+}
+
+/// Which of a company's `heads` this process sends next.
+pub fn next_turn(heads: &[Head], turns: &Turns, now: Millis) -> Option<Turn> {
+    let mut mine: Vec<&Head> = heads.iter().filter(|head| head.mine).collect();
+    mine.sort_by_key(|head| (Reverse(head.level.priority), head.place));
+    mine.dedup_by_key(|head| head.level.priority);
+    let levels: Vec<Level> = mine.iter().map(|head| head.level).collect();
+    let chosen = turns.choose(&levels, now);
+    let (head, in_order) = (**mine.get(chosen)?, chosen == 0);
+    let outranked = in_order && heads.iter().any(|it| it.level.priority > head.level.priority);
+    Some(Turn { head, in_order, outranked })
+}
+
+#[derive(Debug)]
+pub enum Choice {
+    Send(Batch),
+    /// The first task can never be sent.
+    Fail(Misfit),
+    Wait(Wait),
+}
+
+#[derive(Debug)]
+pub struct Batch {
+    pub packed: Packed,
+    pub purpose: Purpose,
+}
+
+/// All that decides what a lane may send now.
+#[derive(Debug)]
+pub struct Planner<'a> {
+    pub spec: &'a Spec,
+    pub terms: &'a Terms,
+    pub accounts: Accounts,
+    pub profiles: Profiles,
+    pub in_flight: &'a mut Vec<InFlight>,
+    pub daily_tokens: Option<u64>,
+    /// A peer has a batch that comes before ours, and we leave room for it.
+    pub behind: bool,
+    pub now: Millis,
+}
+
+impl Planner<'_> {
+    /// How many more requests may be in flight.
+    pub fn free_slots(&self) -> Result<usize, Wait> {
+        let (pool, max_concurrent) = (&self.accounts.pool, self.terms.max_concurrent);
+        let in_flight = self.in_flight.iter().filter(|other| other.pool == pool.key).count();
+        match (max_concurrent as usize).saturating_sub(in_flight) {
+            _ if self.terms.multiplexes && in_flight > 0 && !self.knows_limits() => {
+                Err(Wait::FirstReply)
+            }
+            0 => Err(Wait::Slot { max_concurrent }),
+            1 if self.behind => Err(Wait::PeersTurn),
+            free => Ok(free),
+        }
+    }
+
+    pub fn knows_limits(&self) -> bool {
+        self.accounts.pool.credits.knows_limits(self.now)
+    }
+
+    /// Whether a consolidated batch of `job` would be audited whole.
+    pub fn is_on_trial(&self, job: &Job) -> bool {
+        self.spec.audits && self.profiles.own.audit.demands_trial(job.total)
+    }
+
+    /// What to do about `tasks`, the front of a lane whose first task is of `job`. `auditing`: some
+    /// of the lane's audits are running or delayed. Ready ones could be behind this very batch.
+    pub fn choose(&self, job: &Job, tasks: &[Task], auditing: bool) -> Choice {
+        let packed = match self.fit(tasks) {
+            Ok(Ok(packed)) => packed,
+            Ok(Err(misfit)) => return Choice::Fail(misfit),
+            Err(wait) => return Choice::Wait(wait),
+        };
+        let consolidated = packed.layout == Layout::Envelope;
+        let purpose = match tasks[0].audit {
+            Some(_) => Purpose::Audit,
+            None if consolidated && self.is_on_trial(job) => Purpose::Trial,
+            None => Purpose::Answer,
+        };
+        let is_like_ours = |other: &InFlight| other.profile.as_ref() == Some(&self.spec.profile);
+        let awaits_evidence = match purpose {
+            Purpose::Trial => auditing || self.in_flight.iter().any(is_like_ours),
+            _ if consolidated && self.profiles.own.sizing.is_wary() => {
+                self.in_flight.iter().any(is_like_ours)
+            }
+            _ => false,
+        };
+        if awaits_evidence {
+            return Choice::Wait(Wait::Trial);
+        }
+        if recover::is_suspect(&tasks[0]) && self.in_flight.iter().any(|other| other.suspect) {
+            return Choice::Wait(Wait::Quarantine);
+        }
+        self.lacks_credits(packed.cost)
+            .map_or(Choice::Send(Batch { packed, purpose }), Choice::Wait)
+    }
+
+    /// Packs `tasks`, unless the outcome depends on requests that are yet to be settled.
+    pub fn fit(&self, tasks: &[Task]) -> Result<Result<Packed, Misfit>, Wait> {
+        let (spec, profile, credits) = (self.spec, &self.profiles.own, &self.accounts.pool.credits);
+        let allowance = profile.allowance(spec);
+        let candidates: Vec<_> = tasks.iter().map(|task| task.candidate(allowance)).collect();
+        let mut limits = spec.limits(self.terms, credits, self.now);
+        if limits.layout == Layout::Envelope {
+            limits.tasks = profile.batch_limit(spec);
+        }
+        let requests_bind = |requests| credits.is_short_of(self.terms.quota, requests, self.now);
+        let Some(daily) = self.daily_tokens else {
+            return Ok(spec.pack(&candidates, &limits, self.terms, requests_bind));
+        };
+        let left = daily as f64 - self.accounts.today.tokens;
+        let own = self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
+        let reserved: f64 = own.map(|request| request.tokens).sum();
+        let [at_best, at_worst] = [left, left - reserved].map(|left| {
+            limits.budget = Some(left as u32);
+            spec.pack(&candidates, &limits, self.terms, requests_bind)
+        });
+        if at_best == at_worst { Ok(at_best) } else { Err(Wait::Budget) }
+    }
+
+    pub fn lacks_credits(&self, cost: Cost) -> Option<Wait> {
+        let credits = &self.accounts.pool.credits;
+        credits.wait_for(self.terms.quota, cost, self.behind.into(), self.now).map(Wait::Credits)
+    }
+
+    /// Makes `tasks` request `id`: takes a slot, reserves credits and charges the company. Their
+    /// wire IDs are those from number `serial` on.
+    pub fn reserve(
+        &mut self,
+        id: RequestId,
+        serial: usize,
+        batch: &Batch,
+        tasks: &mut [Task],
+    ) -> (Request, InFlight) {
+        let Batch { packed: Packed { layout, output_cap, cost, .. }, purpose } = *batch;
+        let (spec, terms, now) = (self.spec, self.terms, self.now);
+        let Accounts { pool, company, .. } = &mut self.accounts;
+        let ticket = pool.credits.reserve(terms.quota, cost, now);
+        let worth = pool.credits.worth(terms.quota, cost);
+        fairness::charge(&mut company.service, &mut pool.clock, worth, spec.weight);
+
+        let (count, consolidated) = (tasks.len(), layout == Layout::Envelope);
+        for task in &mut *tasks {
+            (task.state, task.batch_size) = (State::Running(id), Some(count as u32));
+            task.sent_at.get_or_insert(now);
+        }
+        let in_flight = InFlight {
+            pool: pool.key.clone(),
+            company: company.company.clone(),
+            tokens: cost.input + cost.output,
+            profile: consolidated.then(|| spec.profile.clone()),
+            suspect: recover::is_suspect(&tasks[0]),
+        };
+        self.in_flight.push(in_flight.clone());
+        let alone = purpose == Purpose::Audit || spec.layout(terms) == Layout::Alone;
+        let input = Usage { input: cost.input, ..Usage::default() };
+        let request = Request {
+            id,
+            account: company.id,
+            spec: spec.hash.clone(),
+            tasks: tasks.iter().map(|task| task.id).collect(),
+            wire_ids: (serial..serial + count).filter(|_| consolidated).map(task_id).collect(),
+            layout,
+            purpose,
+            output_cap,
+            enforced: terms.structured_output && self.profiles.enforces(spec, layout),
+            ticket,
+            quota: terms.quota,
+            service: worth / spec.weight,
+            capacity: if alone { 1 } else { spec.max_tasks },
+            input_usd: terms.price.map(|price| input.usd(price)),
+            ..Request::default()
+        };
+        (request, in_flight)
+    }
+
+    /// Packs again the `tasks` of a request, now that their true sizes are known. Returns what may
+    /// go. The others have failed, or are back in their places.
+    pub fn refit(&self, tasks: &mut Vec<Task>, purpose: Purpose) -> Option<(Batch, Vec<Task>)> {
+        let mut first = 0;
+        let packed = loop {
+            match (first < tasks.len()).then(|| self.fit(&tasks[first..])) {
+                Some(Ok(Err(misfit))) => tasks[first].fail(misfit, self.now),
+                Some(Ok(Ok(packed))) if self.lacks_credits(packed.cost).is_none() => {
+                    break Some(packed);
+                }
+                _ => break None,
+            }
+            first += 1;
+        };
+        let mut rest = tasks.split_off(first);
+        let going = packed.map(|packed| {
+            let members = take_members(&mut rest, &packed);
+            (Batch { packed, purpose }, members)
+        });
+        rest.iter_mut().for_each(|task| task.requeue(0, self.now));
+        tasks.append(&mut rest);
+        going
+    }
+}
+
+/// Takes the tasks that were `packed` out of the candidates.
+pub fn take_members(candidates: &mut Vec<Task>, packed: &Packed) -> Vec<Task> {
+    let (mut members, mut positions) = (packed.members.iter().peekable(), 0..);
+    let is_member = |_: &mut Task| members.next_if_eq(&&positions.next().unwrap_or(0)).is_some();
+    candidates.extract_if(.., is_member).collect()
+}
+
+/// Undoes the reservation of a request that was never sent.
+pub fn withdraw(request: &Request, accounts: &mut Accounts, now: Millis) {
+    accounts.pool.credits.withdraw(request.quota, &request.ticket, now);
+    accounts.company.service -= request.service;
+}

@@ -1,0 +1,61 @@
+//! The processes that share the store. None leads; each cleans up after any other that has gone.
+//!
+//! A process shows that it is there in two ways. The database can tell the moment it dies. And it
+//! renews a lease, which runs out if it is stopped or stuck.
+
+use llm_batcher_base::time::{MINUTE, Millis, SECOND};
+
+use super::ProcessId;
+use super::job::{Job, Ownership};
+use super::task::Ending;
+use crate::task::Cause;
+
+pub const RENEWAL: Millis = 2 * SECOND;
+/// Five renewals, so that a busy machine is not taken for a stuck one.
+const LEASE: Millis = 10 * SECOND;
+/// How long tasks are still sent after their submitter has gone: enough to restart a host.
+pub const GRACE: Millis = 10 * MINUTE;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Liveness {
+    Live,
+    /// Its lease has run out.
+    #[default]
+    Silent,
+    Dead,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Peer {
+    pub id: ProcessId,
+    pub seen_at: Millis,
+    pub liveness: Liveness,
+}
+
+impl Peer {
+    pub fn has_lapsed(&self, now: Millis) -> bool {
+        now - self.seen_at > LEASE
+    }
+
+    /// How it stands now. `exists` is what the database can tell. After the machine has slept every
+    /// lease has run out, so an observer that has `just_woken` gives it a moment.
+    pub fn judge(&self, exists: Option<bool>, just_woken: bool, now: Millis) -> Liveness {
+        let silent = self.has_lapsed(now) && !just_woken;
+        match self.liveness {
+            _ if !exists.unwrap_or(!silent) => Liveness::Dead,
+            Liveness::Live if silent => Liveness::Silent,
+            unchanged => unchanged,
+        }
+    }
+}
+
+/// How the unfinished tasks of `job` end when its submitter has died, if they do.
+pub fn ending_without_submitter(job: &Job) -> Option<Ending> {
+    match job.ownership {
+        // It may have taken effect, so it is not tried again.
+        _ if job.spec.is_none() => Some(Ending::Failed(Cause::ActionCutShort.into())),
+        Ownership::Attended => Some(Ending::Failed(Cause::OwnerLost.into())),
+        Ownership::Private => Some(Ending::Cancelled),
+        Ownership::Shared => None,
+    }
+}

@@ -1,0 +1,84 @@
+//! What becomes of a request that will never be settled.
+//!
+//! Mostly its host was closed, and its tasks just go again. But a task can also be what brings a
+//! process down, and would then do so to every peer in turn. So each crash narrows the suspicion:
+//! first a task goes without others in its batch, then without other suspects in flight, and only
+//! then can it fail.
+
+use llm_batcher_base::event::{self, RequestOutcome};
+use llm_batcher_base::time::Millis;
+
+use super::job::Ownership;
+use super::request::Request;
+use super::task::Task;
+use crate::policy::savings::Bill;
+use crate::task::Cause;
+
+/// Hosts kill their servers without notice, so one crash means nothing.
+const CRASHES_TO_GO_ALONE: u32 = 2;
+const CRASHES_TO_SUSPECT: u32 = 3;
+/// Two as the only suspect in flight.
+const CRASHES_TO_FAIL: u32 = CRASHES_TO_SUSPECT + 2;
+/// Rendering is brief, so a host's doing seldom falls into it, and hardly three times.
+const STALLS_TO_FAIL: u32 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Interruption {
+    /// Its process left in good order, or is stuck.
+    Left,
+    Crashed,
+    /// Its prompts were not built in time.
+    Stalled,
+    /// The code that handled it panicked.
+    Panicked,
+}
+
+pub fn is_suspect(task: &Task) -> bool {
+    task.crashes >= CRASHES_TO_SUSPECT
+}
+
+/// Returns one of the tasks of `request` to the queue, or ends it.
+pub fn take_back(
+    task: &mut Task,
+    request: &Request,
+    why: Interruption,
+    ownership: Ownership,
+    max_attempts: u32,
+    now: Millis,
+) {
+    let counts = request.rendering || why == Interruption::Crashed;
+    task.crashes += u32::from(counts);
+    // It may have emitted commands, which must not be repeated.
+    let is_unrepeatable = ownership == Ownership::Attended && !request.rendering;
+    match why {
+        Interruption::Panicked if request.tasks.len() == 1 || is_unrepeatable => {
+            task.fail(Cause::Panicked, now);
+        }
+        _ if is_unrepeatable => task.fail(Cause::OwnerLost, now),
+        _ if request.rendering && task.crashes >= STALLS_TO_FAIL => task.fail(Cause::Stalled, now),
+        _ if counts && task.crashes >= CRASHES_TO_FAIL.max(max_attempts) => {
+            task.fail(Cause::Crashed(task.crashes), now);
+        }
+        _ => {
+            let is_doubted = request.rendering || why == Interruption::Panicked;
+            if is_doubted || task.crashes >= CRASHES_TO_GO_ALONE {
+                task.history.batch_limit = Some(1);
+            }
+            task.requeue(0, now);
+        }
+    }
+}
+
+/// The bill of `request`, whose input was probably paid for, and the monitor's fact.
+pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
+    let tokens = request.ticket.cost.input;
+    let bill = Bill {
+        requests: 1.0,
+        tokens,
+        usd: request.input_usd.unwrap_or(0.0),
+        unpriced: if request.input_usd.is_some() { 0.0 } else { tokens },
+        ..Bill::default()
+    };
+    let fact = event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) };
+    (!request.rendering).then_some((bill, fact))
+}

@@ -1,0 +1,162 @@
+//! What the end of a request means for its tasks, its credits and the model's profile.
+
+use llm_batcher_base::event::{self, RequestOutcome};
+use llm_batcher_base::time::Millis;
+
+use super::accounts::Accounts;
+use super::audit;
+use super::profile::{Profiles, SchemaLesson};
+use super::request::Request;
+use super::task::{Ending, State, Task};
+use crate::policy::credits::{Cost, Report};
+use crate::policy::packing::Layout;
+use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
+use crate::policy::savings::{Bill, Usage};
+use crate::spec::Spec;
+
+pub type Verdict = Result<String, Setback>;
+
+/// What came of a request.
+#[derive(Debug, Default)]
+pub struct Settlement {
+    /// For each of its tasks, in order.
+    pub verdicts: Vec<Verdict>,
+    pub outcome: RequestOutcome,
+    /// `None` if the provider did not take the request.
+    pub used: Option<Usage>,
+    /// `used` is the provider's count, not our estimate.
+    pub reported: bool,
+    pub bill: Bill,
+    pub report: Report,
+    pub schema_lesson: Option<SchemaLesson>,
+    /// From 0 to 1, to spread retries.
+    pub jitter: f64,
+}
+
+/// What a settlement did to one task.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Fate {
+    Done(String),
+    Retried,
+    /// It has an answer, and is to be asked again alone.
+    Audited,
+    /// It failed, or was no longer this request's to settle.
+    Over,
+}
+
+/// The rows that a settlement changes.
+#[derive(Debug)]
+pub struct Settling<'a> {
+    pub request: &'a Request,
+    pub spec: &'a Spec,
+    pub accounts: &'a mut Accounts,
+    pub profiles: &'a mut Profiles,
+    /// The settlement's, on the clock of `now`.
+    pub report: Report,
+    pub now: Millis,
+}
+
+impl Settling<'_> {
+    /// Applies `settlement` to the request's `tasks`. Returns their fates, and the monitor's fact.
+    pub fn settle(
+        &mut self,
+        tasks: &mut [Option<Task>],
+        settlement: &Settlement,
+    ) -> (Vec<Fate>, event::Request) {
+        self.settle_credits(settlement);
+        self.learn(settlement);
+        self.accounts.today += settlement.bill;
+
+        let share = settlement.bill.times(1.0 / tasks.len() as f64);
+        let settle = |(task, verdict): (&mut Option<Task>, &Verdict)| {
+            let Some(task) = task else { return Fate::Over };
+            task.charge(share);
+            if !task.is_held_by(self.request.id) {
+                return Fate::Over;
+            }
+            self.settle_task(task, verdict, settlement.jitter)
+        };
+        let fates: Vec<Fate> = tasks.iter_mut().zip(&settlement.verdicts).map(settle).collect();
+        let fact = event::Request {
+            outcome: settlement.outcome,
+            retried: fates.iter().filter(|fate| **fate == Fate::Retried).count() as u32,
+            latency_ms: self.now - self.request.ticket.at,
+            ..self.request.fact(settlement.bill, settlement.reported)
+        };
+        (fates, fact)
+    }
+
+    fn settle_credits(&mut self, settlement: &Settlement) {
+        let Request { ticket, quota, service, .. } = self.request;
+        let (credits, now) = (&mut self.accounts.pool.credits, self.now);
+        let used = match settlement.used {
+            Some(usage) => Cost { input: usage.input, output: usage.output, ..ticket.cost },
+            None => Cost { requests: 1.0, ..Cost::default() },
+        };
+        credits.settle(*quota, ticket, used, &self.report, now);
+        let throttled = settlement.verdicts.iter().find_map(|verdict| match verdict {
+            Err(Setback::Throttled { delay }) => Some(*delay),
+            _ => None,
+        });
+        match throttled {
+            // A longer wait fails the tasks, and must not shut out an account that is topped up.
+            Some(delay) => credits.throttle(ticket, delay.map(|it| it.min(THROTTLE_PATIENCE)), now),
+            None => credits.on_accepted(ticket, &Report::new(), now),
+        }
+        self.accounts.company.service += credits.worth(*quota, used) / self.spec.weight - service;
+    }
+
+    fn learn(&mut self, settlement: &Settlement) {
+        settlement.schema_lesson.into_iter().for_each(|lesson| self.profiles.learn(lesson));
+        let count = |kind: fn(&Verdict) -> bool| {
+            settlement.verdicts.iter().filter(|verdict| kind(verdict)).count() as u32
+        };
+        let (tasks, answered) = (self.request.tasks.len() as u32, count(Result::is_ok));
+        let cut_off = count(|verdict| matches!(verdict, Err(Setback::CutOff(_))));
+        let failed = cut_off + count(|verdict| matches!(verdict, Err(Setback::Doubt(_))));
+        // Outages and refusals say nothing of the model.
+        if answered + failed < tasks || self.request.layout == Layout::Multiplexed {
+            return;
+        }
+        let sizing = &mut self.profiles.own.sizing;
+        sizing.observe(tasks, failed, self.spec.max_tasks);
+        if let Some(used) = settlement.used.filter(|_| failed == 0 || cut_off > 0 && answered > 0) {
+            sizing.observe_output(used.output / f64::from(answered));
+        }
+    }
+
+    fn settle_task(&mut self, task: &mut Task, verdict: &Verdict, jitter: f64) -> Fate {
+        let (request, spec, now) = (self.request, self.spec, self.now);
+        let findings = &mut self.profiles.own.audit;
+        match verdict {
+            Ok(answer) => audit::accept(task, answer, request, spec, findings, now),
+            Err(setback) => {
+                let attempt = Attempt {
+                    tasks: request.tasks.len() as u32,
+                    consolidated: request.layout == Layout::Envelope,
+                    input: request.ticket.cost.input as u32,
+                    output_cap: request.output_cap,
+                    max_attempts: spec.max_attempts,
+                    since_last: now - task.due_at,
+                    jitter,
+                };
+                let next = task.history.on_failure(setback.clone(), &attempt);
+                // Once it has been sent in earnest, a task no longer expires.
+                task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
+                match next {
+                    Next::Fail(error) => audit::give_up(task, error, spec, findings, now),
+                    Next::Retry { after, note } => {
+                        task.note = note.or(task.note.take());
+                        task.requeue(after, now);
+                        return Fate::Retried;
+                    }
+                }
+            }
+        }
+        match &task.state {
+            State::Ended(Ending::Done(answer), _) => Fate::Done(answer.clone()),
+            State::Ended(..) => Fate::Over,
+            _ => Fate::Audited,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A task, and the states that it passes through.
+
+use llm_batcher_base::time::Millis;
+use serde::{Deserialize, Serialize};
+
+use super::{JobId, RequestId, TaskId};
+use crate::policy::packing::{Candidate, Size};
+use crate::policy::retry::History;
+use crate::policy::savings::Bill;
+use crate::task::TaskError;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum State {
+    /// In its group's open window.
+    Held,
+    #[default]
+    Ready,
+    /// Until its `due_at`, after a failed attempt.
+    Delayed,
+    /// Its submitter has gone.
+    Parked,
+    /// Only this request may record an outcome.
+    Running(RequestId),
+    /// A scheduled action, which its submitter is carrying out.
+    Acting,
+    Ended(Ending, Millis),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Ending {
+    Done(String),
+    Failed(TaskError),
+    Cancelled,
+    Expired,
+}
+
+/// A [`State`], as callers tell them apart.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Done,
+    Failed,
+    Cancelled,
+    Expired,
+    Running,
+    #[default]
+    Queued,
+}
+
+impl Status {
+    pub const ALL: [Self; 6] =
+        [Self::Done, Self::Failed, Self::Cancelled, Self::Expired, Self::Running, Self::Queued];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+            Self::Expired => "expired",
+            Self::Running => "running",
+            Self::Queued => "queued",
+        }
+    }
+
+    pub fn is_pending(self) -> bool {
+        matches!(self, Self::Queued | Self::Running)
+    }
+}
+
+impl State {
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Held | Self::Ready | Self::Delayed | Self::Parked => Status::Queued,
+            Self::Running(_) | Self::Acting => Status::Running,
+            Self::Ended(Ending::Done(_), _) => Status::Done,
+            Self::Ended(Ending::Failed(_), _) => Status::Failed,
+            Self::Ended(Ending::Cancelled, _) => Status::Cancelled,
+            Self::Ended(Ending::Expired, _) => Status::Expired,
+        }
+    }
+}
+
+/// The answers so far of a task that is being asked again alone.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct PendingAudit {
+    pub batched: String,
+    pub batch_size: u32,
+    pub first_lone: Option<String>,
+}
+
+/// What can change about a task, and what decides the changes. Its prompt is kept apart.
+#[derive(Debug, Clone, Default)]
+pub struct Task {
+    pub id: TaskId,
+    pub job: JobId,
+    pub priority: u8,
+    pub state: State,
+    pub size: Size,
+    pub history: History,
+    /// How often its process died, or its prompt was never built, while it was running.
+    pub crashes: u32,
+    /// When it became ready, or will.
+    pub due_at: Millis,
+    pub expires_at: Option<Millis>,
+    pub sent_at: Option<Millis>,
+    pub batch_size: Option<u32>,
+    /// Its share of the requests that it was in.
+    pub bill: Bill,
+    pub audit: Option<PendingAudit>,
+    /// Why its last attempt failed.
+    pub note: Option<String>,
+    /// Part of its row could not be read, so it must not be sent.
+    pub damaged: bool,
+    pub news: News,
+}
+
+/// What has happened to a task since it was loaded, for its job and the monitor to count.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct News {
+    /// The status that it has ended from.
+    pub ended_from: Option<Status>,
+    pub billed: Bill,
+    /// If its audit has ended, whether its batched answer stood.
+    pub stood: Option<bool>,
+}
+
+impl Task {
+    /// The fence: a task that was cancelled or taken over no longer belongs to its request.
+    pub fn is_held_by(&self, request: RequestId) -> bool {
+        self.state == State::Running(request)
+    }
+
+    /// The only way a task ends, which makes it end once.
+    pub fn end(&mut self, ending: Ending, now: Millis) {
+        if !self.state.status().is_pending() {
+            return;
+        }
+        self.news.ended_from = Some(self.state.status());
+        self.history.attempts += u32::from(matches!(ending, Ending::Done(_)));
+        (self.expires_at, self.audit, self.note) = (None, None, None);
+        self.state = State::Ended(ending, now);
+    }
+
+    pub fn fail(&mut self, error: impl Into<TaskError>, now: Millis) {
+        self.end(Ending::Failed(error.into()), now);
+    }
+
+    /// Returns it to its old place in line, `after` a delay.
+    pub fn requeue(&mut self, after: Millis, now: Millis) {
+        self.state = if after > 0 { State::Delayed } else { State::Ready };
+        self.due_at = now + after;
+    }
+
+    pub fn charge(&mut self, share: Bill) {
+        self.bill += share;
+        self.news.billed += share;
+    }
+
+    pub fn candidate(&self, usual_allowance: u32) -> Candidate {
+        Candidate {
+            size: self.size,
+            allowance: self.history.allowance.unwrap_or(usual_allowance),
+            bounded: self.history.bounded,
+            batch_limit: self.history.batch_limit,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Why a task is not being sent.
+
+use llm_batcher_base::time::Millis;
+
+use crate::policy::credits;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Wait {
+    Window {
+        closes_at: Millis,
+    },
+    Retry {
+        at: Millis,
+    },
+    Parked,
+    /// This process has no provider on its route.
+    NoRoute,
+    NextInLine,
+    /// A trial batch, or the audits of one, must end first.
+    Trial,
+    /// It is suspected of crashing processes, and another such task is running.
+    Quarantine,
+    /// The company's requests in flight may use up its budget.
+    Budget,
+    /// An `llm-batch` provider has not yet told its credits.
+    FirstReply,
+    Slot {
+        max_concurrent: u32,
+    },
+    /// The last slot is left to a peer whose batch comes first.
+    PeersTurn,
+    Credits(credits::Wait),
+}
+
+/// Whom a wait holds up.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reach {
+    Lane,
+    Company,
+    Pool,
+}
+
+impl Wait {
+    pub fn reach(self) -> Reach {
+        match self {
+            Self::FirstReply | Self::Slot { .. } | Self::PeersTurn | Self::Credits(_) => {
+                Reach::Pool
+            }
+            Self::Budget => Reach::Company,
+            _ => Reach::Lane,
+        }
+    }
+
+    /// When to look again, if no request ends before then.
+    pub fn until(self) -> Option<Millis> {
+        match self {
+            Self::Window { closes_at: at } | Self::Retry { at } => Some(at),
+            Self::Credits(wait) => Some(wait.until),
+            _ => None,
+        }
+    }
+}

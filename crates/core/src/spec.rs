@@ -1,0 +1,165 @@
+//! What the tasks of a job have in common.
+
+use std::ops::Deref;
+
+use llm_batcher_base::config::Mode;
+use llm_batcher_base::time::Millis;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::consolidation::constraint::Constraint;
+use crate::consolidation::envelope::Prompt;
+use crate::consolidation::keyed::answer_schema;
+use crate::digest::digest;
+use crate::policy::credits::{Credits, Meter};
+use crate::policy::packing::{BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack};
+use crate::policy::savings::Outlook;
+use crate::policy::terms::Terms;
+use crate::policy::tokens::Estimate;
+use crate::task::Error;
+
+/// The output to expect of free text until some has been seen: a paragraph.
+const USUAL_ALLOWANCE: u32 = 256;
+/// Room around a choice, for quotes and a full stop.
+const CHOICE_MARGIN: u32 = 8;
+
+/// Instructions and settings. They travel with the job, so that any peer sends it the same way.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SpecBody {
+    pub provider: String,
+    pub pool: String,
+    pub route: String,
+    /// Names the model, whatever the key.
+    pub model: String,
+    pub mode: Mode,
+    pub system: String,
+    pub choices: Option<Vec<String>>,
+    pub schema: Option<Value>,
+    pub max_tasks: u32,
+    pub max_attempts: u32,
+    pub audit_every: u32,
+    pub min_agreement: f64,
+    /// Its tasks repeat others, only to be compared with them.
+    pub is_comparison: bool,
+    pub weight: f64,
+    pub daily_tokens: Option<u64>,
+    /// The company whose token it came with. Its templates see only that company's folder of each
+    /// root, and what its answers teach is not shared with other companies.
+    pub tenant: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Spec {
+    pub body: SpecBody,
+    pub hash: String,
+    pub constraint: Constraint,
+    /// What every prompt carries besides its tasks.
+    pub shared: Size,
+    /// The same as it is laid out for one task, and for a batch.
+    pub lone_frame: Estimate,
+    batch_frame: Estimate,
+    /// The key of what is learnt of its model under its instructions.
+    pub profile: String,
+    pub answer_schema: Option<Value>,
+    pub audits: bool,
+}
+
+impl Spec {
+    pub fn new(body: SpecBody) -> Result<Self, Error> {
+        let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
+        let shared = Size::of(&[body.system.as_str(), &constraint.guidance("Each")].concat());
+        let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
+        let form = serde_json::json!([body.choices, body.schema, body.tenant]).to_string();
+        Ok(Self {
+            lone_frame: Prompt::lone(&body.system, &constraint, "").size(),
+            batch_frame: Prompt::batch(&body.system, &constraint, false, []).size(),
+            profile: digest([&body.model, &body.system, &form].map(String::as_str)),
+            answer_schema: answer_schema(&constraint),
+            audits: body.audit_every > 0 && constraint.is_comparable(),
+            body,
+            hash,
+            constraint,
+            shared,
+        })
+    }
+
+    /// What to expect of `tasks` whose text comes to so many tokens, with answers of this length.
+    pub fn outlook(&self, tasks: usize, text: f64, answer: f64) -> Outlook {
+        Outlook {
+            tasks: tasks as f64,
+            text,
+            lone_frame: self.lone_frame.total(),
+            batch_frame: self.batch_frame.total(),
+            answer,
+        }
+    }
+
+    /// How its tasks are laid out when several go together.
+    pub fn layout(&self, terms: &Terms) -> Layout {
+        if self.mode == Mode::Separate { layout_apart(terms) } else { Layout::Envelope }
+    }
+
+    /// The output to expect of a task whose caller did not say.
+    pub fn allowance(&self) -> u32 {
+        match &self.constraint {
+            Constraint::Choices(choices) => {
+                CHOICE_MARGIN
+                    + choices.iter().map(|choice| Size::of(choice).tokens).max().unwrap_or(0)
+            }
+            _ => USUAL_ALLOWANCE,
+        }
+    }
+
+    /// Packs `candidates` as the mode wants. With `requests_bind`, fewer requests are worth a loss.
+    pub fn pack(
+        &self,
+        candidates: &[Candidate],
+        limits: &BatchLimits,
+        terms: &Terms,
+        requests_bind: impl Fn(usize) -> bool,
+    ) -> Result<Packed, Misfit> {
+        let packed = pack(candidates, limits)?;
+        let (tasks, apart) = (packed.members.len(), layout_apart(terms));
+        // The tasks' text and answers cost the same either way.
+        let pays = || {
+            self.outlook(tasks, 0.0, 0.0).pays(terms.price)
+                || apart == Layout::Alone && requests_bind(tasks)
+        };
+        if self.mode == Mode::Auto && packed.layout == Layout::Envelope && !pays() {
+            return pack(candidates, &BatchLimits { layout: apart, ..*limits });
+        }
+        Ok(packed)
+    }
+
+    /// The bounds on a request of these tasks.
+    pub fn limits(&self, terms: &Terms, credits: &Credits, now: Millis) -> BatchLimits {
+        let ceiling = |meter| credits.ceiling(terms.quota, meter, now).map(|limit| limit as u32);
+        BatchLimits {
+            layout: self.layout(terms),
+            tasks: self.max_tasks,
+            shared: self.shared,
+            context: terms.context_tokens,
+            output: terms.max_output_tokens,
+            tokens_per_minute: ceiling(Meter::Tokens),
+            input_per_minute: ceiling(Meter::InputTokens),
+            output_per_minute: ceiling(Meter::OutputTokens),
+            credits: ceiling(Meter::Credits),
+            charges_credits: terms.multiplexes,
+            budget: None,
+            terse: self.choices.is_some(),
+        }
+    }
+}
+
+/// The layout of tasks that keep a prompt each.
+fn layout_apart(terms: &Terms) -> Layout {
+    if terms.multiplexes { Layout::Multiplexed } else { Layout::Alone }
+}
+
+impl Deref for Spec {
+    type Target = SpecBody;
+
+    fn deref(&self) -> &SpecBody {
+        &self.body
+    }
+}

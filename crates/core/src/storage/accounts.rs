@@ -1,0 +1,108 @@
+//! The `provider_pools`, `company_accounts` and `ledger` tables.
+
+use super::sql::{Json, values};
+use super::{Result, Row, Sql};
+use crate::policy::savings::Bill;
+use crate::queue::AccountId;
+use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
+
+/// Credits and turns that cannot be read start afresh.
+fn decode_pool(row: &mut Row<'_>) -> Pool {
+    Pool {
+        key: row.take(),
+        credits: row.json().unwrap_or_default(),
+        clock: row.take(),
+        unfinished: row.take(),
+    }
+}
+
+/// The company's account `id`, with its pool and its bill of `day`.
+pub fn load(sql: Sql<'_>, id: AccountId, day: i64) -> Result<Option<Accounts>> {
+    let accounts = "SELECT key, credits, clock, pool.unfinished,
+            account.company, service, turns, busy, account.unfinished, bill
+        FROM company_accounts AS account JOIN provider_pools AS pool ON key = account.pool
+        LEFT JOIN ledger ON ledger.company = account.company AND day = ?2 WHERE id = ?1";
+    sql.one(accounts, &values![id, day], |row| {
+        let pool = decode_pool(row);
+        let company = CompanyAccount {
+            id,
+            pool: pool.key.clone(),
+            company: row.take(),
+            service: row.take(),
+            turns: row.json().unwrap_or_default(),
+            busy: row.take(),
+            unfinished: row.take(),
+        };
+        Accounts { pool, company, today: row.take() }
+    })
+}
+
+pub fn pool(sql: Sql<'_>, key: &str) -> Result<Pool> {
+    let pool = "SELECT key, credits, clock, unfinished FROM provider_pools WHERE key = ?1";
+    Ok(sql.one(pool, &values![key], decode_pool)?.unwrap_or_default())
+}
+
+/// The account of `company` in `pool`, which is opened if there is none.
+pub fn find_or_open(sql: Sql<'_>, pool: &str, company: &str) -> Result<AccountId> {
+    let find = "SELECT id FROM company_accounts WHERE pool = ?1 AND company = ?2";
+    if let Some(id) = sql.value(find, &values![pool, company])? {
+        return Ok(id);
+    }
+    sql.execute(
+        "INSERT INTO provider_pools (key) VALUES (?1) ON CONFLICT DO NOTHING",
+        &values![pool],
+    )?;
+    let open = "INSERT INTO company_accounts (pool, company) VALUES (?1, ?2) RETURNING id";
+    Ok(sql.value(open, &values![pool, company])?.unwrap_or_default())
+}
+
+pub fn save_pools<'a>(sql: Sql<'_>, pools: impl Iterator<Item = &'a Pool>) -> Result<()> {
+    sql.execute_set(
+        "INSERT INTO provider_pools (key, credits, clock, unfinished) $rows ON CONFLICT (key) DO UPDATE
+         SET credits = excluded.credits, clock = excluded.clock, unfinished = excluded.unfinished",
+        pools.map(|pool| values![&pool.key, Json(&pool.credits), pool.clock, pool.unfinished]),
+    )
+}
+
+pub fn save_companies<'a>(
+    sql: Sql<'_>,
+    accounts: impl Iterator<Item = &'a CompanyAccount>,
+) -> Result<()> {
+    sql.execute_set(
+        "INSERT INTO company_accounts (id, pool, company, service, turns, busy, unfinished) $rows
+         ON CONFLICT (id) DO UPDATE SET service = excluded.service, turns = excluded.turns,
+            busy = excluded.busy, unfinished = excluded.unfinished",
+        accounts.map(|it| {
+            values![
+                it.id,
+                &it.pool,
+                &it.company,
+                it.service,
+                Json(&it.turns),
+                it.busy,
+                it.unfinished
+            ]
+        }),
+    )
+}
+
+pub fn save_bills<'a>(
+    sql: Sql<'_>,
+    day: i64,
+    bills: impl Iterator<Item = (&'a String, &'a Bill)>,
+) -> Result<()> {
+    sql.execute_set(
+        "INSERT INTO ledger (company, day, bill) $rows
+         ON CONFLICT (company, day) DO UPDATE SET bill = excluded.bill",
+        bills.map(|(company, bill)| values![company, day, *bill]),
+    )
+}
+
+/// The bills of one `company` or of all, on one `day` or on every.
+pub fn total_bill(sql: Sql<'_>, company: Option<&str>, day: Option<i64>) -> Result<Bill> {
+    let bills = match company {
+        Some(_) => "SELECT bill FROM ledger WHERE company = ?1 AND day = coalesce(?2, day)",
+        None => "SELECT bill FROM ledger WHERE day = coalesce(?2, day)",
+    };
+    Ok(sql.column::<Bill>(bills, &values![company, day])?.into_iter().sum())
+}

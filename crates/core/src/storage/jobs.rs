@@ -1,0 +1,223 @@
+//! The `jobs` table, with the `specs` and prompt `sources` of jobs.
+
+use llm_batcher_base::time::Millis;
+
+use super::sql::{Json, ids, values};
+use super::{Result, Row, Sql};
+use crate::queue::admit::Idempotency;
+use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::{JobId, ProcessId, TaskId};
+use crate::spec::{Spec, SpecBody};
+
+const OWNERSHIPS: [(Ownership, &str); 3] = [
+    (Ownership::Shared, "shared"),
+    (Ownership::Attended, "attended"),
+    (Ownership::Private, "private"),
+];
+
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(
+            "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter, adopter,
+                parked_at IS NOT NULL, first_task, total, pending, submitted_at, finished_at, counts
+             FROM jobs WHERE ",
+            $rest
+        )
+    };
+}
+
+fn decode(row: &mut Row<'_>) -> Job {
+    let named = |name: String| OWNERSHIPS.into_iter().find(|(_, known)| *known == name);
+    Job {
+        id: row.take(),
+        key: row.take(),
+        company: row.take(),
+        group: row.take(),
+        spec: row.take(),
+        account: row.take(),
+        lane: row.take(),
+        ownership: named(row.take()).map(|(ownership, _)| ownership).unwrap_or_default(),
+        submitter: row.take(),
+        adopter: row.take(),
+        parked: row.take(),
+        first_task: row.take(),
+        total: row.take(),
+        pending: row.take(),
+        submitted_at: row.take(),
+        finished_at: row.take(),
+        counts: row.json(),
+    }
+}
+
+/// What a new job needs to know of the store.
+#[derive(Debug, Default)]
+pub struct Vacancy {
+    pub job: JobId,
+    pub first_task: TaskId,
+    /// In all pools.
+    pub unfinished: i64,
+    pub has_spec: bool,
+}
+
+pub fn vacancy(sql: Sql<'_>, spec: Option<&str>) -> Result<Vacancy> {
+    let vacancy = "SELECT (SELECT coalesce(max(id), 0) + 1 FROM jobs),
+        (SELECT coalesce(max(id), 0) + 1 FROM tasks),
+        (SELECT coalesce(sum(unfinished), 0) FROM provider_pools),
+        EXISTS (SELECT 1 FROM specs WHERE hash = ?1)";
+    let found = sql.one(vacancy, &values![spec], |row| Vacancy {
+        job: row.take(),
+        first_task: row.take(),
+        unfinished: row.take(),
+        has_spec: row.take(),
+    })?;
+    Ok(found.unwrap_or_default())
+}
+
+pub fn insert(
+    sql: Sql<'_>,
+    job: &Job,
+    priority: u8,
+    idempotency: Option<&Idempotency>,
+) -> Result<()> {
+    let ownership = OWNERSHIPS.into_iter().find(|(ownership, _)| *ownership == job.ownership);
+    let row = values![
+        job.id,
+        &job.key,
+        &job.company,
+        job.group.as_ref(),
+        job.spec.as_ref(),
+        job.account,
+        job.lane,
+        priority,
+        ownership.map(|(_, name)| name),
+        job.submitter,
+        job.first_task,
+        job.total,
+        job.pending,
+        idempotency.map(|it| &it.key),
+        idempotency.map(|it| &it.fingerprint),
+        job.submitted_at,
+        job.finished_at,
+        job.counts.as_ref().map(Json),
+    ];
+    sql.execute_set(
+        "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
+            submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
+            finished_at, counts) $rows",
+        [row],
+    )
+}
+
+pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
+    sql.execute_set(
+        "WITH new (id, pending, finished_at, counts) AS ($rows)
+         UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts
+         FROM new WHERE jobs.id = new.id",
+        jobs.map(|it| values![it.id, it.pending, it.finished_at, it.counts.as_ref().map(Json)]),
+    )
+}
+
+pub fn load(sql: Sql<'_>, jobs: impl IntoIterator<Item = JobId>) -> Result<Vec<Job>> {
+    sql.query_set(select!("id IN ($rows)"), &[], ids(jobs), decode)
+}
+
+pub fn by_keys<'a>(sql: Sql<'_>, keys: impl IntoIterator<Item = &'a str>) -> Result<Vec<Job>> {
+    sql.query_set(select!("key IN ($rows)"), &[], keys.into_iter().map(|key| values![key]), decode)
+}
+
+pub fn by_key(sql: Sql<'_>, key: &str) -> Result<Option<Job>> {
+    sql.one(select!("key = ?1"), &values![key], decode)
+}
+
+/// The key of the job that a company submitted under an idempotency key, and its fingerprint.
+pub fn by_idempotency(sql: Sql<'_>, company: &str, key: &str) -> Result<Option<(String, String)>> {
+    let earlier = "SELECT key, fingerprint FROM jobs WHERE company = ?1 AND idempotency_key = ?2";
+    sql.one(earlier, &values![company, key], |row| (row.take(), row.take()))
+}
+
+/// The unfinished jobs that only `process` can carry out.
+pub fn owned_by(sql: Sql<'_>, process: ProcessId) -> Result<Vec<Job>> {
+    let owned = select!("finished_at IS NULL AND submitter = ?1 AND ownership != 'shared'");
+    sql.query(owned, &values![process], decode)
+}
+
+/// The parked jobs that `process` submitted or adopted.
+pub fn parked_of(sql: Sql<'_>, process: ProcessId) -> Result<Vec<Job>> {
+    let parked =
+        select!("parked_at IS NOT NULL AND finished_at IS NULL AND ?1 IN (submitter, adopter)");
+    sql.query(parked, &values![process], decode)
+}
+
+/// The jobs of `process` that are not parked, though no process of theirs has been seen `since`.
+pub fn deserted_by(sql: Sql<'_>, process: ProcessId, since: Millis) -> Result<Vec<Job>> {
+    let deserted = select!(
+        "finished_at IS NULL AND parked_at IS NULL AND ?1 IN (submitter, adopter)
+         AND NOT EXISTS (SELECT 1 FROM peers WHERE peers.id IN (submitter, adopter) AND seen_at > ?2)"
+    );
+    sql.query(deserted, &values![process, since], decode)
+}
+
+/// An unfinished job that was parked before `time`.
+pub fn parked_before(sql: Sql<'_>, time: Millis) -> Result<Option<Job>> {
+    sql.one(select!("parked_at < ?1 LIMIT 1"), &values![time], decode)
+}
+
+pub fn set_parked(sql: Sql<'_>, jobs: &[Job], at: Option<Millis>) -> Result<()> {
+    let set = "UPDATE jobs SET parked_at = ?1 WHERE id IN ($rows)";
+    sql.query_set(set, &values![at], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
+}
+
+pub fn set_adopter(sql: Sql<'_>, jobs: Vec<JobId>, adopter: ProcessId) -> Result<()> {
+    let set = "UPDATE jobs SET adopter = ?1 WHERE id IN ($rows)";
+    sql.query_set(set, &values![adopter], ids(jobs), |_| ()).map(drop)
+}
+
+/// The unfinished jobs of one company, group and priority, that are all parked or all not.
+#[derive(Debug)]
+pub struct Backlog {
+    pub company: String,
+    pub group: Option<String>,
+    pub priority: u8,
+    pub parked: bool,
+    pub pending: u64,
+    pub oldest: Millis,
+}
+
+pub fn backlogs(sql: Sql<'_>, company: Option<&str>) -> Result<Vec<Backlog>> {
+    let backlogs = "SELECT company, group_name, priority, parked_at IS NOT NULL, sum(pending),
+            min(submitted_at)
+        FROM jobs WHERE finished_at IS NULL AND company = coalesce(?1, company) GROUP BY 1, 2, 3, 4";
+    sql.query(backlogs, &values![company], |row| Backlog {
+        company: row.take(),
+        group: row.take(),
+        priority: row.take(),
+        parked: row.take(),
+        pending: row.take(),
+        oldest: row.take(),
+    })
+}
+
+pub fn insert_spec(sql: Sql<'_>, spec: &Spec) -> Result<()> {
+    sql.execute_set("INSERT INTO specs (hash, body) $rows", [values![&spec.hash, Json(&spec.body)]])
+}
+
+/// `None` if it is missing or damaged.
+pub fn spec(sql: Sql<'_>, hash: &str) -> Result<Option<SpecBody>> {
+    Ok(sql
+        .one("SELECT body FROM specs WHERE hash = ?1", &values![hash], |row| row.json())?
+        .flatten())
+}
+
+pub fn insert_source(sql: Sql<'_>, job: JobId, source: &PromptSource) -> Result<()> {
+    sql.execute_set("INSERT INTO sources (job, body) $rows", [values![job, Json(source)]])
+}
+
+/// The prompt sources of those `jobs` whose source can be read.
+pub fn sources(
+    sql: Sql<'_>,
+    jobs: impl IntoIterator<Item = JobId>,
+) -> Result<Vec<(JobId, PromptSource)>> {
+    let sources = "SELECT job, body FROM sources WHERE job IN ($rows)";
+    let found = sql.query_set(sources, &[], ids(jobs), |row| Some((row.take(), row.json()?)))?;
+    Ok(found.into_iter().flatten().collect())
+}

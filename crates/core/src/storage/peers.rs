@@ -1,0 +1,41 @@
+//! The `peers` table: the processes that use the store, and when each was last seen.
+
+use llm_batcher_base::time::Millis;
+
+use super::sql::values;
+use super::{Result, Sql};
+use crate::queue::ProcessId;
+use crate::queue::peers::{Liveness, Peer};
+
+pub fn all(sql: Sql<'_>) -> Result<Vec<Peer>> {
+    sql.query("SELECT id, seen_at, liveness FROM peers", &[], |row| Peer {
+        id: row.take(),
+        seen_at: row.take(),
+        liveness: match row.take::<String>().as_str() {
+            "silent" => Liveness::Silent,
+            "dead" => Liveness::Dead,
+            _ => Liveness::Live,
+        },
+    })
+}
+
+pub fn save(sql: Sql<'_>, peer: Peer) -> Result<()> {
+    let liveness = match peer.liveness {
+        Liveness::Live => "live",
+        Liveness::Silent => "silent",
+        Liveness::Dead => "dead",
+    };
+    sql.execute_set(
+        "INSERT INTO peers (id, seen_at, liveness) $rows
+         ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, liveness = excluded.liveness",
+        [values![peer.id, peer.seen_at, liveness]],
+    )
+}
+
+pub fn delete(sql: Sql<'_>, process: ProcessId) -> Result<()> {
+    sql.execute("DELETE FROM peers WHERE id = ?1", &values![process]).map(drop)
+}
+
+pub(super) fn latest_sighting(sql: Sql<'_>) -> Result<Millis> {
+    Ok(sql.value("SELECT max(seen_at) FROM peers", &[])?.unwrap_or(0))
+}

@@ -1,0 +1,500 @@
+//! The `tasks` table, and their `inputs`.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use llm_batcher_base::time::Millis;
+
+use super::sql::{Json, Value, ids, values};
+use super::{Result, Row, Sql, Statement};
+use crate::queue::admit::{EarlierAnswer, NewTask};
+use crate::queue::job::Job;
+use crate::queue::task::{Ending, State, Task};
+use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
+use crate::task::{Cause, TaskError};
+
+/// The columns that can change, in the order of [`encode`] and [`decode`].
+macro_rules! changing {
+    () => {
+        "state, request, finished_at, error_code, note, answer, tokens, characters, attempts,
+         batch_limit, allowance, bounded, throttled_for, crashes, due_at, expires_at, sent_at,
+         batch_size, bill, audit"
+    };
+}
+
+/// Selects what [`decode`] reads, and then the label.
+macro_rules! select {
+    ($rest:literal) => {
+        concat!("SELECT id, job, priority, ", changing!(), ", label FROM tasks WHERE ", $rest)
+    };
+}
+
+fn encode(task: &Task) -> [Value<'_>; 20] {
+    let (state, request, ended) = match &task.state {
+        State::Held => ("held", None, None),
+        State::Ready => ("ready", None, None),
+        State::Delayed => ("delayed", None, None),
+        State::Parked => ("parked", None, None),
+        State::Running(request) => ("running", Some(*request), None),
+        State::Acting => ("acting", None, None),
+        State::Ended(ending, at) => (task.state.status().name(), None, Some((ending, *at))),
+    };
+    let (answer, code, note) = match ended {
+        Some((Ending::Done(answer), _)) => (Some(answer), None, None),
+        Some((Ending::Failed(error), _)) => (None, Some(&error.code), Some(&error.message)),
+        _ => (None, None, task.note.as_ref()),
+    };
+    values![
+        state,
+        request,
+        ended.map(|(_, at)| at),
+        code,
+        note,
+        answer,
+        task.size.tokens,
+        task.size.characters,
+        task.history.attempts,
+        task.history.batch_limit,
+        task.history.allowance,
+        task.history.bounded,
+        task.history.throttled_for,
+        task.crashes,
+        task.due_at,
+        task.expires_at,
+        task.sent_at,
+        task.batch_size,
+        task.bill,
+        task.audit.as_ref().map(Json),
+    ]
+}
+
+fn decode(row: &mut Row<'_>) -> Task {
+    let mut task =
+        Task { id: row.take(), job: row.take(), priority: row.take(), ..Task::default() };
+    (task.state, task.note) = decode_state(row);
+    (task.size.tokens, task.size.characters) = (row.take(), row.take());
+    let history = &mut task.history;
+    (history.attempts, history.batch_limit) = (row.take(), row.take());
+    (history.allowance, history.bounded) = (row.take(), row.take());
+    (history.throttled_for, task.crashes) = (row.take(), row.take());
+    (task.due_at, task.expires_at, task.sent_at) = (row.take(), row.take(), row.take());
+    (task.batch_size, task.bill, task.audit) = (row.take(), row.take(), row.json());
+    Task { damaged: row.damaged, ..task }
+}
+
+/// The state, and the note of a task that has not ended.
+fn decode_state(row: &mut Row<'_>) -> (State, Option<String>) {
+    let (state, request, finished_at): (String, Option<RequestId>, Option<Millis>) =
+        (row.take(), row.take(), row.take());
+    let (code, note, answer): (Option<String>, Option<String>, Option<String>) =
+        (row.take(), row.take(), row.take());
+    let Some(at) = finished_at else {
+        let state = match (state.as_str(), request) {
+            ("held", _) => State::Held,
+            ("ready", _) => State::Ready,
+            ("delayed", _) => State::Delayed,
+            ("running", Some(request)) => State::Running(request),
+            ("acting", _) => State::Acting,
+            (other, _) => {
+                row.damaged |= other != "parked";
+                State::Parked
+            }
+        };
+        return (state, note);
+    };
+    let ending = match (state.as_str(), answer, code.zip(note)) {
+        ("done", Some(answer), _) => Ending::Done(answer),
+        ("failed", _, Some((code, message))) => Ending::Failed(TaskError { code, message }),
+        ("cancelled", ..) => Ending::Cancelled,
+        ("expired", ..) => Ending::Expired,
+        _ => Ending::Failed(Cause::Damaged.into()),
+    };
+    (State::Ended(ending, at), None)
+}
+
+/// Where the tasks of one job stand in line. A scheduled action stands in none.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Position {
+    pub lane: Option<LaneId>,
+    pub sender_queue: Option<SenderQueueId>,
+    pub group: Option<GroupId>,
+    /// That of a superseded task.
+    pub place: Option<TaskId>,
+}
+
+pub fn insert(
+    sql: Sql<'_>,
+    position: Position,
+    agent: Option<&str>,
+    tasks: &[(Task, &NewTask)],
+) -> Result<()> {
+    let Position { lane, sender_queue, group, place } = position;
+    let rows = tasks.iter().map(|(task, new)| {
+        let (label, memo, place) =
+            (new.label.as_ref(), new.memo.as_ref(), place.unwrap_or(task.id));
+        let fixed = values![
+            task.id,
+            task.job,
+            lane,
+            sender_queue,
+            group,
+            label,
+            agent,
+            memo,
+            task.priority,
+            place
+        ];
+        joined::<30>(fixed.into_iter().chain(encode(task)))
+    });
+    sql.execute_set(
+        concat!(
+            "INSERT INTO tasks (id, job, lane, sender_queue, group_id, label, agent, memo, priority, place, ",
+            changing!(),
+            ") $rows"
+        ),
+        rows,
+    )?;
+    let waiting = tasks.iter().filter(|(task, _)| matches!(task.state, State::Held | State::Ready));
+    let inputs = waiting.map(|(task, new)| values![task.id, &new.input]);
+    sql.execute_set("INSERT INTO inputs (task, text) $rows", inputs)
+}
+
+/// Writes all that can change about `tasks`, and deletes the inputs of those that have just ended.
+pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
+    let rows =
+        tasks.iter().map(|task| joined::<21>(values![task.id].into_iter().chain(encode(task))));
+    sql.execute_set(
+        concat!(
+            "WITH new (id, ",
+            changing!(),
+            ") AS ($rows) UPDATE tasks SET state = new.state, request = new.request,
+            finished_at = new.finished_at, error_code = new.error_code, note = new.note,
+            answer = new.answer, tokens = new.tokens, characters = new.characters,
+            attempts = new.attempts, batch_limit = new.batch_limit, allowance = new.allowance,
+            bounded = new.bounded, throttled_for = new.throttled_for, crashes = new.crashes,
+            due_at = new.due_at, expires_at = new.expires_at, sent_at = new.sent_at,
+            batch_size = new.batch_size, bill = new.bill, audit = new.audit
+            FROM new WHERE tasks.id = new.id"
+        ),
+        rows,
+    )?;
+    let ended = tasks.iter().filter(|task| task.news.ended_from.is_some());
+    sql.execute_set("DELETE FROM inputs WHERE task IN ($rows)", ids(ended.map(|task| task.id)))
+}
+
+fn joined<'a, const WIDTH: usize>(
+    mut values: impl Iterator<Item = Value<'a>>,
+) -> [Value<'a>; WIDTH] {
+    std::array::from_fn(|_| values.next().unwrap_or(Value::Null))
+}
+
+pub fn load(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<Vec<Task>> {
+    sql.query_set(select!("id IN ($rows)"), &[], ids(tasks), decode)
+}
+
+/// Each of `tasks`, unless it has been purged.
+pub fn load_in_order(sql: Sql<'_>, tasks: &[TaskId]) -> Result<Vec<Option<Task>>> {
+    let mut found: HashMap<_, _> =
+        load(sql, tasks.iter().copied())?.into_iter().map(|task| (task.id, task)).collect();
+    Ok(tasks.iter().map(|id| found.remove(id)).collect())
+}
+
+/// The tasks of a request whose own list is damaged. It takes a scan.
+pub fn held_by(sql: Sql<'_>, request: RequestId) -> Result<Vec<Task>> {
+    sql.query(select!("request = ?1"), &values![request], decode)
+}
+
+/// Up to `most` ready tasks of a lane, in their order, from a priority down.
+pub fn ready(sql: Sql<'_>, lane: LaneId, priority: u8, most: usize) -> Result<Vec<Task>> {
+    let ready = select!(
+        "lane = ?1 AND priority <= ?2 AND state = 'ready' ORDER BY priority DESC, place LIMIT ?3 + 0"
+    );
+    sql.query(ready, &values![lane, priority, most], decode)
+}
+
+/// The tasks of a lane that wait in their window, in order of arrival.
+pub fn held(sql: Sql<'_>, group: GroupId, lane: LaneId) -> Result<Vec<Task>> {
+    let held = select!("group_id = ?1 AND lane = ?2 AND state = 'held' ORDER BY id");
+    sql.query(held, &values![group, lane], decode)
+}
+
+/// Up to `most` tasks that were to be sent by `now`.
+pub fn overdue(sql: Sql<'_>, now: Millis, most: usize) -> Result<Vec<Task>> {
+    sql.query(
+        select!("expires_at <= ?1 AND request IS NULL LIMIT ?2 + 0"),
+        &values![now, most],
+        decode,
+    )
+}
+
+/// An agent's waiting tasks in a group, each with its place in line.
+pub fn of_agent(sql: Sql<'_>, group: GroupId, agent: &str) -> Result<Vec<(Task, TaskId)>> {
+    let waiting = concat!(
+        "SELECT id, job, priority, ",
+        changing!(),
+        ", place FROM tasks
+         WHERE group_id = ?1 AND agent = ?2 AND finished_at IS NULL AND request IS NULL"
+    );
+    sql.query(waiting, &values![group, agent], |row| (decode(row), row.take()))
+}
+
+pub fn has_audits_under_way(sql: Sql<'_>, lane: LaneId) -> Result<bool> {
+    let any = "SELECT true FROM tasks
+               WHERE lane = ?1 AND audit IS NOT NULL AND state IN ('running', 'delayed') LIMIT 1";
+    Ok(sql.value::<bool>(any, &values![lane])?.is_some())
+}
+
+/// Those of `tasks` that have not ended, each with the request that holds it.
+pub fn unfinished_among(
+    sql: Sql<'_>,
+    tasks: impl IntoIterator<Item = TaskId>,
+) -> Result<Vec<(TaskId, Option<RequestId>)>> {
+    let unfinished = "SELECT id, request FROM tasks WHERE id IN ($rows) AND finished_at IS NULL";
+    sql.query_set(unfinished, &[], ids(tasks), |row| (row.take(), row.take()))
+}
+
+/// The latest answer to each of `memos` that has one.
+pub fn earlier_answers<'a>(
+    sql: Sql<'_>,
+    memos: impl Iterator<Item = &'a String>,
+) -> Result<Vec<(String, EarlierAnswer)>> {
+    let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size
+        FROM wanted JOIN tasks ON id = (
+            SELECT max(id) FROM tasks WHERE memo = wanted.memo AND state = 'done')";
+    let found = sql.query_set(latest, &[], memos.map(|memo| values![memo]), |row| {
+        let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
+        (!row.damaged).then_some(found)
+    })?;
+    Ok(found.into_iter().flatten().collect())
+}
+
+/// What a task is to ask.
+#[derive(Debug)]
+pub struct Input {
+    pub task: TaskId,
+    pub job_key: String,
+    /// In its job.
+    pub index: usize,
+    pub text: String,
+    /// The job whose prompt source `text` has yet to go through.
+    pub source_of: Option<JobId>,
+}
+
+/// The inputs of those `tasks` whose inputs can be read.
+pub fn inputs(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<Vec<Input>> {
+    // An audit must ask the same question, not a template rendered anew.
+    let inputs = "SELECT task, key, task - first_task,
+            CASE WHEN audit IS NULL THEN text ELSE coalesce(rendered, text) END,
+            (SELECT job FROM sources WHERE sources.job = jobs.id AND audit IS NULL)
+        FROM inputs JOIN tasks ON tasks.id = task JOIN jobs ON jobs.id = tasks.job
+        WHERE task IN ($rows)";
+    let found = sql.query_set(inputs, &[], ids(tasks), |row| {
+        let (task, job_key, index) = (row.take(), row.take(), row.take());
+        let input = Input { task, job_key, index, text: row.take(), source_of: row.take() };
+        (!row.damaged).then_some(input)
+    })?;
+    Ok(found.into_iter().flatten().collect())
+}
+
+pub fn save_rendered<'a>(
+    sql: Sql<'_>,
+    prompts: impl Iterator<Item = (TaskId, &'a str)>,
+) -> Result<()> {
+    sql.execute_set(
+        "WITH new (task, prompt) AS ($rows)
+         UPDATE inputs SET rendered = prompt FROM new WHERE inputs.task = new.task",
+        prompts.map(|(task, prompt)| values![task, prompt]),
+    )
+}
+
+/// Waiting tasks that are to become ready together.
+#[derive(Debug, Clone, Copy)]
+pub enum Release<'a> {
+    Window(GroupId),
+    /// The held tasks of one lane, up to a task.
+    Held(GroupId, LaneId, TaskId),
+    /// Those whose delay has ended.
+    Due,
+    Parked(&'a Filter),
+}
+
+/// Puts tasks in line, or parks those whose job is parked. Returns the account of each.
+pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<AccountId>> {
+    let (mut params, mut rows) = (vec![Value::from(now)], Vec::new());
+    let condition = match which {
+        Release::Window(group) => {
+            params.push(group.into());
+            "group_id = ?2 AND state = 'held'"
+        }
+        Release::Held(group, lane, last) => {
+            params.extend(values![group, lane, last]);
+            "group_id = ?2 AND lane = ?3 AND id <= ?4 AND state = 'held'"
+        }
+        Release::Due => "state = 'delayed' AND due_at <= ?1",
+        Release::Parked(filter) => {
+            rows = filter.rows();
+            &format!("state = 'parked' AND {}", filter.condition(&mut params))
+        }
+    };
+    let update = format!(
+        "UPDATE tasks SET due_at = ?1, state = CASE
+            WHEN EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND parked_at IS NOT NULL)
+            THEN 'parked' ELSE 'ready' END
+         WHERE {condition} RETURNING (SELECT account FROM jobs WHERE jobs.id = job)"
+    );
+    let mut accounts = Vec::new();
+    sql.0.run(Statement { sql: &update, params: &params, rows: &rows, width: 1 }, &mut |row| {
+        accounts.push(row.take());
+        Ok(true)
+    })?;
+    Ok(accounts)
+}
+
+/// Parks those of `tasks` that wait.
+pub fn park(sql: Sql<'_>, tasks: RangeInclusive<TaskId>) -> Result<()> {
+    let park = "UPDATE tasks SET state = 'parked'
+                WHERE id BETWEEN ?1 AND ?2 AND state IN ('held', 'ready', 'delayed')";
+    sql.execute(park, &values![*tasks.start(), *tasks.end()]).map(drop)
+}
+
+/// When a window, a delay or a task's time to be sent next ends.
+pub fn next_deadline(sql: Sql<'_>) -> Result<Option<Millis>> {
+    let earliest = "SELECT min(at) FROM (
+        SELECT min(closes_at) AS at FROM groups WHERE closes_at IS NOT NULL
+        UNION ALL SELECT min(due_at) FROM tasks WHERE state = 'delayed'
+        UNION ALL SELECT min(expires_at) FROM tasks WHERE expires_at IS NOT NULL AND request IS NULL
+    ) AS deadlines";
+    sql.value(earliest, &[])
+}
+
+pub fn last_id(sql: Sql<'_>) -> Result<TaskId> {
+    Ok(sql.value("SELECT max(id) FROM tasks", &[])?.unwrap_or(0))
+}
+
+/// The tasks that meet every condition given.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Filter {
+    pub range: RangeInclusive<TaskId>,
+    /// No more than one statement takes.
+    pub ids: Option<Vec<TaskId>>,
+    pub company: Option<String>,
+    pub group: Option<GroupId>,
+    pub label: Option<String>,
+    pub agent: Option<String>,
+    /// Leaves out tasks that had finished before this.
+    pub since: Option<Millis>,
+    pub only_unfinished: bool,
+}
+
+impl Filter {
+    pub fn range(range: RangeInclusive<TaskId>) -> Self {
+        let (ids, company, group, label, agent, since) = Default::default();
+        Self { range, ids, company, group, label, agent, since, only_unfinished: false }
+    }
+
+    pub fn of(job: &Job) -> Self {
+        Self::range(job.first_task..=job.last_task())
+    }
+
+    pub fn unfinished(self) -> Self {
+        Self { only_unfinished: true, since: None, ..self }
+    }
+
+    pub fn starting_at(&self, first: TaskId) -> Self {
+        Self { range: first.max(*self.range.start())..=*self.range.end(), ..self.clone() }
+    }
+
+    /// The condition on `tasks`. Its values are added to `params`.
+    fn condition<'a>(&'a self, params: &mut Vec<Value<'a>>) -> String {
+        let (first, last) = self.range.clone().into_inner();
+        let conditions = [
+            ("id >= ?", (first > 0).then_some(first).into()),
+            ("id <= ?", (last < TaskId::MAX).then_some(last).into()),
+            ("(SELECT company FROM jobs WHERE jobs.id = job) = ?", self.company.as_ref().into()),
+            ("group_id = ?", self.group.into()),
+            ("label = ?", self.label.as_ref().into()),
+            ("agent = ?", self.agent.as_ref().into()),
+            ("coalesce(finished_at, ?) >= ?", Value::from(self.since)),
+        ];
+        let mut parts = vec![String::from("true")];
+        for (condition, value) in conditions.into_iter().filter(|(_, it)| *it != Value::Null) {
+            params.push(value);
+            parts.push(condition.replace('?', &format!("?{}", params.len())));
+        }
+        parts.extend(self.only_unfinished.then(|| "finished_at IS NULL".into()));
+        parts.extend(self.ids.as_ref().map(|_| "id IN ($rows)".into()));
+        parts.join(" AND ")
+    }
+
+    fn rows(&self) -> Vec<Value<'static>> {
+        match self.ids.as_deref() {
+            None => Vec::new(),
+            // A list of values cannot be empty, and no task has this ID.
+            Some([]) => vec![Value::Int(0)],
+            Some(ids) => ids.iter().copied().map(Value::Int).collect(),
+        }
+    }
+
+    /// Runs `start`, this condition and `end` as one statement.
+    fn run(
+        &self,
+        sql: Sql<'_>,
+        [start, end]: [&str; 2],
+        visit: &mut dyn FnMut(&mut Row<'_>) -> Result<bool>,
+    ) -> Result<()> {
+        let (mut params, rows) = (Vec::new(), self.rows());
+        let text = format!("{start} {} {end}", self.condition(&mut params));
+        sql.0.run(Statement { sql: &text, params: &params, rows: &rows, width: 1 }, visit).map(drop)
+    }
+
+    fn column(&self, sql: Sql<'_>, around: [&str; 2]) -> Result<Vec<i64>> {
+        let mut found = Vec::new();
+        self.run(sql, around, &mut |row| {
+            found.extend(row.take::<Option<i64>>());
+            Ok(true)
+        })?;
+        Ok(found)
+    }
+
+    /// Gives `visit` each task and its label, in order, until it returns false.
+    pub fn each(
+        &self,
+        sql: Sql<'_>,
+        mut visit: impl FnMut(Task, Option<String>) -> Result<bool>,
+    ) -> Result<()> {
+        self.run(sql, [select!(""), "ORDER BY id"], &mut |row| visit(decode(row), row.take()))
+    }
+
+    pub fn first(&self, sql: Sql<'_>, most: usize) -> Result<Vec<Task>> {
+        let mut tasks = Vec::new();
+        self.each(sql, |task, _| {
+            tasks.push(task);
+            Ok(tasks.len() < most)
+        })?;
+        Ok(tasks)
+    }
+
+    pub fn last_id(&self, sql: Sql<'_>) -> Result<Option<TaskId>> {
+        Ok(self.column(sql, ["SELECT id FROM tasks WHERE", "ORDER BY id DESC LIMIT 1"])?.pop())
+    }
+
+    pub fn jobs(&self, sql: Sql<'_>) -> Result<Vec<JobId>> {
+        self.column(sql, ["SELECT DISTINCT job FROM tasks WHERE", ""])
+    }
+
+    /// How many are done without having been sent.
+    pub fn count_reused(&self, sql: Sql<'_>) -> Result<i64> {
+        let around = ["SELECT count(*) FROM tasks WHERE", "AND state = 'done' AND sent_at IS NULL"];
+        Ok(self.column(sql, around)?.pop().unwrap_or(0))
+    }
+}
+
+/// The first task of `group` that is unfinished, or has finished `since`.
+pub fn first_recent(sql: Sql<'_>, group: GroupId, since: Millis) -> Result<Option<TaskId>> {
+    // The sum keeps SQLite from walking the whole group in order of ID to find it.
+    let first = "SELECT min(id) FROM (
+        SELECT min(id) AS id FROM tasks WHERE group_id = ?1 AND finished_at IS NULL
+        UNION ALL SELECT min(id + 0) FROM tasks WHERE group_id = ?1 AND finished_at >= ?2
+    ) AS firsts";
+    sql.value(first, &values![group, since])
+}
