@@ -17,6 +17,8 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+          # Earlier releases are built from the history.
+          fetch-depth: 0
       - name: Run every check
         # The runner's conda fetches Ollama, and Node 22 if it has an older one.
         run: PATH=$PATH:$CONDA/condabin .ci/run

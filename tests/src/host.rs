@@ -150,6 +150,17 @@ impl Host {
         tasks
     }
 
+    /// Waits until the first provider's work is held up for a reason that holds `words`, and returns
+    /// the status then. By that time the batcher has sent all that it is going to.
+    #[track_caller]
+    pub fn held_up_by(&self, words: &str) -> Value {
+        crate::eventually(&format!("work waits for `{words}`"), || {
+            let status = self.call("get_status", json!({}));
+            let reason = status["providers"][0]["waiting_reason"].as_str()?;
+            reason.contains(words).then_some(status)
+        })
+    }
+
     /// The parameters of the progress notifications that `call` has had since the last time.
     pub fn take_progress(&self, call: Call) -> Vec<Value> {
         self.inbox.lock().progress.remove(&call.0).unwrap_or_default()

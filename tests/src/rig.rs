@@ -1,6 +1,6 @@
 //! A provider, a configuration that names it and a data directory, all private to one test.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -87,7 +87,12 @@ impl Rig {
 
     /// `program` on this rig's `config.json` and `data`, which flags can override.
     pub fn command(&self, program: Program) -> Command {
-        let mut command = Command::new(program.path());
+        self.command_at(&program.path())
+    }
+
+    /// The same for another build of a program.
+    pub fn command_at(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
         command.current_dir(self.dir.path()).env_clear();
         command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
         for home in ["HOME", "USERPROFILE", "APPDATA", "XDG_CONFIG_HOME", "XDG_DATA_HOME"] {

@@ -122,7 +122,11 @@ fn processes_share_the_limit_on_concurrency() {
     let job = json!({"prompts": prompts, "mode": "separate"});
     let calls = hosts.each_ref().map(|host| host.start("submit_prompts", job.clone()));
     rig.provider.request(2);
-    assert!(!within(ms(400), || rig.provider.count() > 3));
+    until("both jobs are in", || hosts[0].call("get_status", json!({}))["pending"] == 12);
+    for host in &hosts {
+        assert_eq!(host.held_up_by("maxConcurrent")["providers"][0]["in_flight"], 3);
+    }
+    assert_eq!(rig.provider.count(), 3);
     gate.open();
     for (host, call) in hosts.iter().zip(calls) {
         assert_answered(tasks(&host.finish(call)), &prompts);

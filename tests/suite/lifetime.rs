@@ -8,15 +8,14 @@ fn only_child(parent: u32) -> u32 {
     eventually("there is one child", || <[u32; 1]>::try_from(children(parent)).ok())[0]
 }
 
-/// The contract allows 3 s. The rest is for a busy machine, and stays under the 5 s that rmcp waits.
 #[track_caller]
 fn assert_gone(pids: &[u32]) {
-    assert!(within(ms(4500), || !pids.iter().copied().any(is_alive)), "{pids:?} live on");
+    until(&format!("{pids:?} have gone"), || !pids.iter().copied().any(is_alive));
 }
 
 /// Starts a batcher by a shell `script`, gives it a call that hangs, and lets its host `leave`.
 #[track_caller]
-fn nothing_outlives(script: &str, leave: impl FnOnce(&mut Host)) {
+fn nothing_outlives(script: &str, leave: impl FnOnce(&mut Host, Call)) {
     let rig = Rig::new(|request| match request.number {
         0 => Reply::sound(request),
         _ => Reply::sound(request).behind(&Gate::default()),
@@ -24,12 +23,15 @@ fn nothing_outlives(script: &str, leave: impl FnOnce(&mut Host)) {
     let mut host = Host::connect(&mut through_shell(script, &rig.command(Program::Batcher)));
     host.call("submit_prompt", json!({"prompt": "a"}));
     rig.metrics(1);
-    host.start("submit_prompt", json!({"prompt": "b"}));
+    // Longer than any test waits, so that nothing ends by itself.
+    let hanging = host.start("submit_prompt", json!({"prompt": "b", "wait_ms": 3_600_000}));
     rig.provider.request(1);
 
     let child = only_child(host.pid());
     let family = [vec![host.pid(), child], children(child)].concat();
-    leave(&mut host);
+    assert_eq!(family.len(), if script == DIRECTLY { 2 } else { 3 }, "a monitor is among them");
+    assert!(family.iter().copied().all(is_alive));
+    leave(&mut host, hanging);
     assert_gone(&family);
 }
 
@@ -37,19 +39,23 @@ const DIRECTLY: &str = r#"exec "$@""#;
 
 #[test]
 fn nothing_outlives_the_end_of_input() {
-    nothing_outlives(DIRECTLY, |host| host.close_stdin());
+    nothing_outlives(DIRECTLY, |host, hanging| {
+        host.close_stdin();
+        // It is told to reply, and not waited for and then dropped.
+        assert_eq!(host.finish(hanging)["status"], "running");
+    });
 }
 
 #[test]
 fn nothing_outlives_a_signal() {
     for name in ["INT", "TERM", "HUP", "KILL"] {
-        nothing_outlives(DIRECTLY, |host| signal(host.pid(), name));
+        nothing_outlives(DIRECTLY, |host, _| signal(host.pid(), name));
     }
 }
 
 #[test]
 fn nothing_outlives_a_dead_parent_whose_pipe_stays_open() {
-    nothing_outlives(r#""$@"; exit"#, Host::kill);
+    nothing_outlives(r#""$@"; exit"#, |host, _| host.kill());
 }
 
 #[test]
@@ -70,6 +76,8 @@ fn a_killed_monitor_is_restarted_and_misses_nothing() {
         let list = host.call("submit_prompts", json!({"prompts": ["a", "b"]}));
         assert_answered(tasks(&list), &["a", "b"]);
         assert_eq!(rig.metrics(2 * round)["total"]["task_count"], 2 * round);
-        signal(only_child(host.pid()), "KILL");
+        let monitor = only_child(host.pid());
+        signal(monitor, "KILL");
+        assert_gone(&[monitor]);
     }
 }

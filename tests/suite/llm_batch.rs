@@ -98,7 +98,8 @@ fn one_batch_is_in_flight_until_the_first_reply_has_ended() {
     let (host, prompts) = (rig.batcher(), prompts("question", 30));
     let call = host.start("submit_prompts", json!({"prompts": prompts}));
     rig.provider.request(0);
-    assert!(!within(ms(400), || rig.provider.count() > 1));
+    assert_eq!(host.held_up_by("first reply")["providers"][0]["in_flight"], 1);
+    assert_eq!(rig.provider.count(), 1);
     first.open();
     rig.provider.request(2);
     rest.open();

@@ -31,10 +31,12 @@ mod schedule_actions;
 mod schedule_watches;
 mod schedules;
 mod setup;
+mod store_faults;
 #[cfg(target_os = "linux")]
 mod store_files;
 mod stream;
 mod structured;
 mod templates;
 mod timeline;
+mod upgrade;
 mod wire;

@@ -24,10 +24,12 @@ fn five_copies_started_together_share_one_batch() {
 
 #[test]
 fn repeated_kills_lose_no_acknowledged_task_and_count_none_twice() {
-    let rig = Rig::new(|request| Reply::sound(request).then_pause(ms(fastrand::u64(0..40))))
-        // Dead processes hold their slots until their leases end, and a takeover is an attempt.
-        .provider_config(json!({"maxConcurrent": 200}))
-        .batching(json!({"maxTasks": 4, "maxAttempts": 20}));
+    let pause = |seed: usize, below| fastrand::Rng::with_seed(seed as u64).u64(..below);
+    let rig =
+        Rig::new(move |request| Reply::sound(request).then_pause(ms(pause(request.number, 40))))
+            // Dead processes hold their slots until their leases end, and a takeover is an attempt.
+            .provider_config(json!({"maxConcurrent": 200}))
+            .batching(json!({"maxTasks": 4, "maxAttempts": 20}));
     let job = |name: &str, wait_ms| json!({"prompts": prompts(name, 20), "idempotency_key": name, "wait_ms": wait_ms});
     let mut acknowledged = Vec::new();
     for round in 0..12 {
@@ -35,7 +37,7 @@ fn repeated_kills_lose_no_acknowledged_task_and_count_none_twice() {
         let name = format!("acknowledged {round}");
         acknowledged.push((host.call("submit_prompts", job(&name, 0)), name));
         host.start("submit_prompts", job(&format!("unheard {round}"), 0));
-        std::thread::sleep(ms(fastrand::u64(0..20) * round));
+        std::thread::sleep(ms(pause(round, 20) * round as u64));
         host.kill();
     }
 
@@ -77,6 +79,55 @@ fn a_living_peer_takes_over_a_dead_processs_request_but_not_its_stream() {
     assert_answered(tasks(&peer.call("get_results", json!({"label": "plain"}))), &["plain"]);
     assert_failed(&tasks(&peer.call("get_results", json!({"label": "streamed"})))[0], "owner_lost");
     assert_eq!(rig.provider.count(), 3);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_stopped_peer_is_taken_over_and_records_nothing_when_it_goes_on() {
+    let gate = Gate::default();
+    let late = gate.clone();
+    let rig = Rig::first(move |_| Reply::text("too late").behind(&late));
+    let (sleeper, peer) = (rig.batcher(), rig.batcher());
+    peer.call("get_status", json!({}));
+    let call = sleeper.start("submit_prompt", json!({"prompt": "a", "label": "a"}));
+    rig.provider.request(0);
+    // While the test holds the write lock, the sleeper cannot be stopped with it.
+    let lock = crate::store_faults::lock_store(&rig);
+    process::signal(sleeper.pid(), "STOP");
+    drop(lock);
+
+    assert_answered(tasks(&peer.call("get_results", json!({"label": "a"}))), &["a"]);
+    gate.open();
+    process::signal(sleeper.pid(), "CONT");
+    assert_answered(&[sleeper.finish(call)], &["a"]);
+    assert_answered(&[sleeper.call("submit_prompt", json!({"prompt": "b"}))], &["b"]);
+    let total = &rig.metrics(2)["total"];
+    assert_eq!([&total["task_count"], &total["requests_total"]], [2, 3]);
+}
+
+#[test]
+fn a_request_that_keeps_killing_its_process_fails_and_its_neighbours_are_answered() {
+    let is_fatal = |request: &Request| request.texts().contains(&"fatal".into());
+    let rig = Rig::new(move |request| match is_fatal(request) {
+        true => Reply::sound(request).behind(&Gate::default()),
+        false => Reply::sound(request),
+    });
+    let rig = rig.provider_config(json!({"maxConcurrent": 1}));
+    let job = json!({"prompts": ["a", "fatal", "b"], "idempotency_key": "k", "wait_ms": 0});
+    for crash in 1..=5 {
+        let mut host = rig.batcher();
+        host.call("submit_prompts", job.clone());
+        until("it is sent", || {
+            rig.provider.requests().iter().filter(|it| is_fatal(it)).count() == crash
+        });
+        host.kill();
+    }
+    let host = rig.batcher();
+    let job = host.call("submit_prompts", job);
+    let list = host.call("get_results", json!({"job_id": job["job_id"]}));
+    let [a, fatal, b] = tasks(&list) else { panic!("{list}") };
+    assert_answered(&[a.clone(), b.clone()], &["a", "b"]);
+    assert_mentions(assert_failed(fatal, "internal_error"), &["died 5 times"]);
 }
 
 #[test]

@@ -122,7 +122,8 @@ fn an_interrupted_run_writes_what_it_has_and_resumes() {
 
     // The job is paused, so a host that is opened meanwhile spends nothing on it.
     let host = rig.batcher();
-    assert!(!within(ms(500), || rig.provider.count() > 2));
+    assert_eq!(host.call("get_status", json!({}))["pending"], 0);
+    assert_eq!(rig.provider.count(), 2);
     drop(host);
 
     assert_answered(&run(&rig, &["in.txt"]).expect_code(0).json_lines(), &prompts);

@@ -51,9 +51,11 @@ fn six_reads_a_write_and_four_reads_are_six_items() {
 fn a_pause_splits_a_run_only_with_a_gap_limit() {
     let rig = Rig::sound();
     let monitor = rig.monitor();
-    record(&monitor, "ReadFile", 3);
-    std::thread::sleep(ms(2_500));
-    record(&monitor, "ReadFile", 3);
+    let start = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 - 10_000;
+    let calls = [0, 1, 2, 2_502, 2_503, 2_504]
+        .map(|after| json!({"company": "default", "tool": "ReadFile", "at": start + after}));
+    let event = json!({"id": "1", "at": start, "company": "", "type": "tool_calls", "session": "s", "calls": calls});
+    monitor.call("record_events", json!({"events": [event]}));
     assert_eq!(counts(&monitor), json!([6]));
 
     let rig = rig.config(json!({"timeline": {"maxGapMs": 2_000}}));

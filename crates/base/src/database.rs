@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 
 /// How long a writer waits for another process before it gives up. The largest job and a migration
@@ -269,7 +270,9 @@ fn version_at_most(db: &Connection, file: &Path, known: usize) -> Result<usize, 
 }
 
 fn prepare(db: &mut Connection, migrations: &[&str], applied: usize) -> rusqlite::Result<()> {
-    db.set_prepared_statement_cache_capacity(128);
+    db.set_prepared_statement_cache_capacity(256);
+    // Otherwise a statement is planned anew whenever a value that its plan saw has changed.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     if applied == 0 {
         // Lets the file shrink. It is free only before the first page is written.
         db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;

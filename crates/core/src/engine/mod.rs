@@ -65,7 +65,7 @@ impl Engine {
         let setup = Arc::new(setup);
         let (leases, mut leased) = tokio::sync::mpsc::unbounded_channel();
         let send = move |lease| drop(leases.send(lease));
-        let store = Store::start(Arc::clone(&setup), runtime.clone(), send)?;
+        let store = Store::start(Arc::clone(&setup), send)?;
         let engine = Arc::new(Self::new(setup, store));
         let weak = Arc::downgrade(&engine);
         runtime.spawn(async move {
@@ -136,7 +136,7 @@ impl Engine {
         let (caller, reply) = oneshot::channel();
         tokio::spawn(async move {
             let _ = caller.send(submitted.await);
-            let _ = wait(&store, Query::job(&key)).await;
+            let _ = store.wait(Query::job(&key)).await;
             local_jobs.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner).remove(&key)
         });
         reply.await.unwrap_or(Err(Error::Stopped))
@@ -167,7 +167,7 @@ impl Engine {
 
     /// Returns when no task of `query` is unfinished.
     pub async fn wait(&self, query: &Query) -> Result<(), Error> {
-        wait(&self.store, self.confine_query(query.clone())?).await
+        self.store.wait(self.confine_query(query.clone())?).await
     }
 
     /// Gives `read` the tasks of `query`, as they are at one moment.
@@ -299,12 +299,4 @@ impl Engine {
     fn local_jobs(&self) -> MutexGuard<'_, HashMap<String, LocalJob>> {
         self.local_jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-async fn wait(store: &Store, mut query: Query) -> Result<(), Error> {
-    while let Some((task, ended)) = store.watch(query.clone()).await? {
-        let _ = ended.await;
-        query.last = Some(task);
-    }
-    Ok(())
 }

@@ -187,8 +187,7 @@ mod tests {
         let setup = Arc::new(Setup::new(config, dir.path()).unwrap());
         // This test takes the leases, so nothing is sent.
         let (leases, mut leased) = tokio::sync::mpsc::unbounded_channel();
-        let runtime = tokio::runtime::Handle::current();
-        let store = Store::start(Arc::clone(&setup), runtime, move |it| drop(leases.send(it)));
+        let store = Store::start(Arc::clone(&setup), move |it| drop(leases.send(it)));
         let engine = Arc::new(Engine::new(setup, store.unwrap()));
         let entries = ["a", "b"].map(|input| Entry { input: input.into(), label: None });
         let both = Submission::new(Options::default(), PromptSource::Prompts, "", entries.into());

@@ -2,7 +2,7 @@
 //! and saves the changes, inside a [`Transaction`].
 //!
 //! [`Store`] runs them: writes on the one thread of the `writer`, which also dispatches after every
-//! change, and reads beside it, so that neither waits for the other.
+//! change, and reads on the `readers`, so that neither waits for the other.
 
 pub mod control;
 mod dispatch;
@@ -10,6 +10,7 @@ pub mod lease;
 pub mod listing;
 mod process;
 pub mod query;
+mod readers;
 pub mod schedules;
 pub mod settle;
 pub mod status;
@@ -24,40 +25,36 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, mpsc};
 
 use lease::Lease;
-use process::{Process, READERS};
+use process::Process;
 use query::Query;
-use tokio::runtime::Handle;
-use tokio::sync::{Notify, Semaphore, oneshot};
+use readers::Readers;
+use tokio::sync::{Notify, oneshot};
 pub use transaction::Transaction;
 use writer::{Message, Writer};
 
-use crate::queue::TaskId;
 use crate::setup::Setup;
 use crate::storage::Result;
 use crate::task::Error;
+
+/// An operation's result, or its panic.
+type Reply<T> = oneshot::Receiver<std::thread::Result<Result<T>>>;
 
 #[derive(Debug, Clone)]
 pub struct Store {
     process: Arc<Process>,
     writer: mpsc::Sender<Message>,
-    readers: Arc<Semaphore>,
-    runtime: Handle,
+    readers: Readers,
 }
 
 impl Store {
-    /// Starts the writer, which hands `send` each request that this process is to make.
-    pub fn start(
-        setup: Arc<Setup>,
-        runtime: Handle,
-        send: impl Fn(Lease) + Send + 'static,
-    ) -> Result<Self> {
+    /// Starts the threads. The writer hands `send` each request that this process is to make.
+    pub fn start(setup: Arc<Setup>, send: impl Fn(Lease) + Send + 'static) -> Result<Self> {
+        let no_thread = |error| Error::Store(format!("cannot start a thread: {error}"));
         let (process, (writer, inbox)) = (Arc::new(Process::new(setup)), mpsc::channel());
         let thread = Writer::new(Arc::clone(&process), Box::new(send));
-        std::thread::Builder::new()
-            .name("store".into())
-            .spawn(move || thread.run(&inbox))
-            .map_err(|error| Error::Store(format!("cannot start a thread: {error}")))?;
-        Ok(Self { process, writer, readers: Arc::new(Semaphore::new(READERS)), runtime })
+        let named = std::thread::Builder::new().name("store".into());
+        named.spawn(move || thread.run(&inbox)).map_err(no_thread)?;
+        Ok(Self { readers: Readers::start(&process).map_err(no_thread)?, process, writer })
     }
 
     /// Runs `op` and commits it. It is queued at once, whether or not the result is awaited. It
@@ -68,10 +65,7 @@ impl Store {
     ) -> impl Future<Output = Result<T>> + use<T, F> {
         let (message, reply) = Message::write(op);
         let _ = self.writer.send(message);
-        async {
-            let outcome = reply.await.unwrap_or(Ok(Err(Error::Stopped)));
-            outcome.unwrap_or_else(|panic| resume_unwind(panic))
-        }
+        outcome(reply)
     }
 
     /// Runs `op` on a snapshot, which holds every write that has been awaited.
@@ -79,27 +73,32 @@ impl Store {
         &self,
         op: impl FnOnce(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.on_a_reader(|process| process.read(op)).await
+        outcome(self.readers.run(|reader| reader.read(op))).await
     }
 
-    /// The last unfinished task of `query`, and a signal for its end.
-    pub async fn watch(&self, query: Query) -> Result<Option<(TaskId, oneshot::Receiver<()>)>> {
-        let writer = self.writer.clone();
-        self.on_a_reader(move |process| {
-            process.await_start();
-            // The writer holds this while it commits, so no end falls between looking and watching.
-            let mut watchers = process.watchers();
-            let task = process.read(|tx| query::last_unfinished(tx, &query))?;
-            if task.is_some() && watchers.is_empty() {
-                let _ = writer.send(Message::Wake);
-            }
-            Ok(task.map(|task| {
+    /// Returns when no task of `query` is unfinished.
+    pub async fn wait(&self, mut query: Query) -> Result<()> {
+        loop {
+            let (watched, writer) = (query.clone(), self.writer.clone());
+            let watch = self.readers.run(move |reader| {
+                // The writer holds this while it commits, so no end falls between looking and watching.
+                let mut watchers = reader.me.watchers();
+                let Some(last) = reader.read(|tx| query::last_unfinished(tx, &watched))? else {
+                    return Ok(None);
+                };
+                if watchers.is_empty() {
+                    let _ = writer.send(Message::Wake);
+                }
                 let (watcher, ended) = oneshot::channel();
-                watchers.entry(task).or_default().push(watcher);
-                (task, ended)
-            }))
-        })
-        .await
+                watchers.entry(last.task).or_default().push(watcher);
+                Ok(Some((last, ended)))
+            });
+            let Some((last, ended)) = outcome(watch).await? else { return Ok(()) };
+            if ended.await.is_ok() && last.is_only {
+                return Ok(());
+            }
+            query.last = Some(last.task);
+        }
     }
 
     /// Notified when this process has added events to the outbox.
@@ -123,16 +122,9 @@ impl Store {
         let _ = self.writer.send(Message::Close(closed));
         let _ = done.await;
     }
+}
 
-    async fn on_a_reader<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Process) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let turn = Arc::clone(&self.readers).acquire_owned().await;
-        let process = Arc::clone(&self.process);
-        let done = self.runtime.spawn_blocking(move || (work(&process), turn).0).await;
-        done.unwrap_or_else(|error| {
-            error.try_into_panic().map_or(Err(Error::Stopped), |it| resume_unwind(it))
-        })
-    }
+/// A panic goes on in the caller, so that only its own work fails.
+async fn outcome<T>(reply: Reply<T>) -> Result<T> {
+    reply.await.unwrap_or(Ok(Err(Error::Stopped))).unwrap_or_else(|panic| resume_unwind(panic))
 }

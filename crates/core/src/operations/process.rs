@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tokio::sync::{Notify, oneshot};
 
-use super::Transaction;
 use crate::digest::{random, random_id};
 use crate::queue::wait::Wait;
 use crate::queue::{AccountId, LaneId, ProcessId, TaskId};
@@ -23,7 +22,7 @@ const CACHED_SPECS: usize = 512;
 /// Instructions run to megabytes, so those longer than their share of this are weighed too.
 const CACHED_CHARACTERS: usize = 32 << 20;
 
-/// Dropping a watcher wakes it.
+/// A watcher is told when its task has ended here. One that is dropped looks for itself.
 pub type Watchers = HashMap<TaskId, Vec<oneshot::Sender<()>>>;
 
 pub struct Process {
@@ -130,21 +129,9 @@ impl Process {
         Ok(Box::new(Sqlite::open(&self.setup.data_dir, access, Arc::clone(&self.clock))?))
     }
 
-    /// Runs `op` on a snapshot. No more than [`READERS`] may do so at once.
-    pub fn read<T>(&self, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
-        self.await_start();
-        let free = self.readers.iter().find_map(|reader| reader.try_lock().ok());
-        let mut reader = free.unwrap_or_else(|| lock(&self.readers[0]));
-        if self.closed.load(Relaxed) {
-            return Err(Error::Stopped);
-        }
-        let open = reader.take().filter(|db| db.check_in_place().is_ok());
-        let mut db = open.map_or_else(|| self.connect(Access::Read), Ok)?;
-        let moment = db.begin(Access::Read)?.ok_or_else(|| db.blocker())?;
-        let found = op(&mut Transaction::new(&*db, self, moment));
-        db.rollback();
-        *reader = Some(db);
-        found
+    /// A reader's connection, unless the store has been closed. The writer may take it away.
+    pub fn reader(&self, number: usize) -> Option<MutexGuard<'_, Option<Box<dyn Database>>>> {
+        Some(lock(&self.readers[number])).filter(|_| !self.closed.load(Relaxed))
     }
 
     pub fn await_start(&self) {
@@ -181,6 +168,6 @@ impl fmt::Debug for Process {
 }
 
 /// A panic fails only its own operation, and leaves none of these half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -65,12 +65,22 @@ pub fn pin(tx: &Transaction<'_>, query: &Query) -> Result<Query> {
     Ok(Query { first, last: Some(last), ..query.clone() })
 }
 
+#[derive(Debug)]
+pub(super) struct LastUnfinished {
+    pub task: TaskId,
+    /// It is known that there is no other.
+    pub is_only: bool,
+}
+
 /// Tasks mostly end in order, so watching the last wakes a waiter least often.
-pub(super) fn last_unfinished(tx: &Transaction<'_>, query: &Query) -> Result<Option<TaskId>> {
-    match resolve(tx, query)? {
-        (_, Some(job)) if job.pending == 0 => Ok(None),
-        (filter, _) => filter.unfinished().last_id(tx.sql),
-    }
+pub(super) fn last_unfinished(
+    tx: &Transaction<'_>,
+    query: &Query,
+) -> Result<Option<LastUnfinished>> {
+    let (filter, job) = resolve(tx, query)?;
+    let pending = job.map(|job| job.pending);
+    let last = if pending == Some(0) { None } else { filter.unfinished().last_id(tx.sql)? };
+    Ok(last.map(|task| LastUnfinished { task, is_only: pending == Some(1) }))
 }
 
 /// The job that `key` names, if it is the `company`'s.

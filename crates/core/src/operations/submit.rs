@@ -9,8 +9,11 @@ use crate::queue::job::{Job, Ownership, PromptSource};
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
 use crate::storage::tasks::{self, Position, Release};
-use crate::storage::{MOST_ROWS, Result, accounts, jobs, lanes};
+use crate::storage::{Result, accounts, jobs, lanes};
 use crate::task::Error;
+
+/// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
+const INSERT_STEP: usize = 100;
 
 /// Queues `new`, and returns its key; or the key of the job that it repeats.
 pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<String> {
@@ -146,9 +149,8 @@ fn insert_tasks(
         let id = job.first_task + index as TaskId;
         (Task { id, job: job.id, batch_size, ..new.task(index, state, tx.now) }, &new.tasks[index])
     });
-    // A part at a time, so that a large job is not in memory twice.
-    for _ in 0..new.tasks.len().div_ceil(MOST_ROWS) {
-        let part: Vec<_> = tasks.by_ref().take(MOST_ROWS).collect();
+    for _ in 0..new.tasks.len().div_ceil(INSERT_STEP) {
+        let part: Vec<_> = tasks.by_ref().take(INSERT_STEP).collect();
         tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
     }
     Ok(())

@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use super::dispatch::{self, Plan};
 use super::lease::Lease;
 use super::process::Process;
-use super::{Transaction, upkeep};
+use super::{Reply, Transaction, upkeep};
 use crate::queue::TaskId;
 use crate::queue::peers::RENEWAL;
 use crate::storage::{self, Access, Database, Result};
@@ -70,7 +70,7 @@ impl<T: Send, F: Fn(&mut Transaction<'_>) -> Result<T> + Send> Operation for Cal
 impl Message {
     pub fn write<T: Send + 'static>(
         op: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
-    ) -> (Self, oneshot::Receiver<std::thread::Result<Result<T>>>) {
+    ) -> (Self, Reply<T>) {
         let (caller, reply) = oneshot::channel();
         (Self::Write(Box::new(Call { op, value: None, caller })), reply)
     }
@@ -320,7 +320,9 @@ impl Writer {
             .after_commit
             .into_iter()
             .for_each(|action| drop(catch_unwind(AssertUnwindSafe(action))));
-        effects.ended.iter().for_each(|task| drop(watchers.remove(task)));
+        for watcher in effects.ended.iter().filter_map(|task| watchers.remove(task)).flatten() {
+            let _ = watcher.send(());
+        }
         drop(watchers);
         effects.dead.into_iter().for_each(|process| db.forget(process));
         self.owes_shrinking |= effects.purged;

@@ -60,7 +60,7 @@ pub fn warnings(
     most: usize,
 ) -> Result<Vec<Warning>> {
     let warnings = "SELECT DISTINCT company, warning FROM model_profiles
-        WHERE used_at > ?1 AND warning IS NOT NULL AND company = coalesce(?2, company) LIMIT ?3 + 0";
+        WHERE used_at > ?1 AND warning IS NOT NULL AND company = coalesce(?2, company) LIMIT ?3";
     sql.query(warnings, &values![since, company, most], |row| Warning {
         company: row.take(),
         message: row.take(),

@@ -21,7 +21,7 @@ struct OldJob {
 pub fn purge(sql: Sql<'_>, time: Millis, most_tasks: i64) -> Result<i64> {
     let oldest = "SELECT id, first_task, total, spec, lane,
             (SELECT group_id FROM tasks WHERE tasks.id = first_task)
-        FROM jobs WHERE finished_at < ?1 ORDER BY finished_at LIMIT ?2 + 0";
+        FROM jobs WHERE finished_at < ?1 ORDER BY finished_at LIMIT ?2";
     let mut jobs = sql.query(oldest, &values![time, most_tasks], |row| OldJob {
         id: row.take(),
         first_task: row.take(),

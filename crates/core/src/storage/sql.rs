@@ -11,8 +11,7 @@ use crate::policy::savings::Bill;
 /// As many as the largest batch. With the widest row, this stays within what databases bind.
 pub const MOST_ROWS: usize = 1_000;
 
-/// SQL in which `?1`, `?2`… are `params`, and `$rows` is a `VALUES` list of `rows`. A limit is
-/// written `LIMIT ?1 + 0`: SQLite would plan the statement anew for each value of a bare one.
+/// SQL in which `?1`, `?2`… are `params`, and `$rows` is a `VALUES` list of `rows`.
 #[derive(Debug, Clone, Copy)]
 pub struct Statement<'a> {
     pub sql: &'a str,

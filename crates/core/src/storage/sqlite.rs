@@ -18,6 +18,8 @@ use crate::task::Error;
 const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 /// How often a writer asks for the lock before it reports that it is blocked.
 const BUSY_STEPS: i32 = 200;
+/// A statement takes about 150 bytes a value, and there is one for each number of rows.
+const MOST_CACHED_VALUES: usize = 4_000;
 /// Pages given back at a time: 8 MB, which holds the lock for some milliseconds.
 const SHRINK_STEP: u32 = 2_000;
 
@@ -137,6 +139,9 @@ impl Database for Sqlite {
         drop(rows);
         #[cfg(test)]
         self.note_effort(prepared.reset_status(rusqlite::StatementStatus::VmStep));
+        if statement.rows.len() > MOST_CACHED_VALUES {
+            prepared.discard();
+        }
         Ok(self.db.changes() as usize)
     }
 

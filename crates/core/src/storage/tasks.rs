@@ -161,20 +161,23 @@ pub fn insert(
 
 /// Writes all that can change about `tasks`, and deletes the inputs of those that have just ended.
 pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
-    let rows =
-        tasks.iter().map(|task| joined::<21>(values![task.id].into_iter().chain(encode(task))));
+    let rows = tasks.iter().map(|task| {
+        joined::<24>(values![task.id, task.job, task.priority, 0u8].into_iter().chain(encode(task)))
+    });
+    // An insert that always meets its row. For a joined update SQLite would first build a table.
     sql.execute_set(
         concat!(
-            "WITH new (id, ",
+            "INSERT INTO tasks (id, job, priority, place, ",
             changing!(),
-            ") AS ($rows) UPDATE tasks SET state = new.state, request = new.request,
-            finished_at = new.finished_at, error_code = new.error_code, note = new.note,
-            answer = new.answer, tokens = new.tokens, characters = new.characters,
-            attempts = new.attempts, batch_limit = new.batch_limit, allowance = new.allowance,
-            bounded = new.bounded, throttled_for = new.throttled_for, crashes = new.crashes,
-            due_at = new.due_at, expires_at = new.expires_at, sent_at = new.sent_at,
-            batch_size = new.batch_size, bill = new.bill, audit = new.audit
-            FROM new WHERE tasks.id = new.id"
+            ") $rows ON CONFLICT (id) DO UPDATE SET state = excluded.state,
+            request = excluded.request, finished_at = excluded.finished_at,
+            error_code = excluded.error_code, note = excluded.note, answer = excluded.answer,
+            tokens = excluded.tokens, characters = excluded.characters,
+            attempts = excluded.attempts, batch_limit = excluded.batch_limit,
+            allowance = excluded.allowance, bounded = excluded.bounded,
+            throttled_for = excluded.throttled_for, crashes = excluded.crashes,
+            due_at = excluded.due_at, expires_at = excluded.expires_at, sent_at = excluded.sent_at,
+            batch_size = excluded.batch_size, bill = excluded.bill, audit = excluded.audit"
         ),
         rows,
     )?;
@@ -207,7 +210,7 @@ pub fn held_by(sql: Sql<'_>, request: RequestId) -> Result<Vec<Task>> {
 /// Up to `most` ready tasks of a lane, in their order, from a priority down.
 pub fn ready(sql: Sql<'_>, lane: LaneId, priority: u8, most: usize) -> Result<Vec<Task>> {
     let ready = select!(
-        "lane = ?1 AND priority <= ?2 AND state = 'ready' ORDER BY priority DESC, place LIMIT ?3 + 0"
+        "lane = ?1 AND priority <= ?2 AND state = 'ready' ORDER BY priority DESC, place LIMIT ?3"
     );
     sql.query(ready, &values![lane, priority, most], decode)
 }
@@ -220,11 +223,7 @@ pub fn held(sql: Sql<'_>, group: GroupId, lane: LaneId) -> Result<Vec<Task>> {
 
 /// Up to `most` tasks that were to be sent by `now`.
 pub fn overdue(sql: Sql<'_>, now: Millis, most: usize) -> Result<Vec<Task>> {
-    sql.query(
-        select!("expires_at <= ?1 AND request IS NULL LIMIT ?2 + 0"),
-        &values![now, most],
-        decode,
-    )
+    sql.query(select!("expires_at <= ?1 AND request IS NULL LIMIT ?2"), &values![now, most], decode)
 }
 
 /// An agent's waiting tasks in a group, each with its place in line.

@@ -1,0 +1,66 @@
+//! The threads that read the store. They wait for no writer, and hold none up.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, mpsc};
+
+use tokio::sync::oneshot;
+
+use super::process::{Process, READERS, lock};
+use super::{Reply, Transaction};
+use crate::storage::{Access, Result};
+use crate::task::Error;
+
+type Work = Box<dyn FnOnce(&Reader<'_>) + Send>;
+
+#[derive(Debug, Clone)]
+pub struct Readers(mpsc::Sender<Work>);
+
+pub struct Reader<'a> {
+    pub me: &'a Process,
+    number: usize,
+}
+
+impl Readers {
+    /// The threads end when the last clone is dropped.
+    pub fn start(process: &Arc<Process>) -> io::Result<Self> {
+        let (sender, inbox) = mpsc::channel::<Work>();
+        let inbox = Arc::new(Mutex::new(inbox));
+        for number in 0..READERS {
+            let (me, inbox) = (Arc::clone(process), Arc::clone(&inbox));
+            std::thread::Builder::new().name("reader".into()).spawn(move || {
+                me.await_start();
+                let next = || lock(&inbox).recv().ok();
+                std::iter::from_fn(next).for_each(|work| work(&Reader { me: &me, number }));
+            })?;
+        }
+        Ok(Self(sender))
+    }
+
+    pub fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Reader<'_>) -> Result<T> + Send + 'static,
+    ) -> Reply<T> {
+        let (caller, reply) = oneshot::channel();
+        let _ = self.0.send(Box::new(move |reader| {
+            if !caller.is_closed() {
+                let _ = caller.send(catch_unwind(AssertUnwindSafe(|| work(reader))));
+            }
+        }));
+        reply
+    }
+}
+
+impl Reader<'_> {
+    /// Runs `op` on a snapshot.
+    pub fn read<T>(&self, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
+        let mut connection = self.me.reader(self.number).ok_or(Error::Stopped)?;
+        let open = connection.take().filter(|db| db.check_in_place().is_ok());
+        let mut db = open.map_or_else(|| self.me.connect(Access::Read), Ok)?;
+        let moment = db.begin(Access::Read)?.ok_or_else(|| db.blocker())?;
+        let found = op(&mut Transaction::new(&*db, self.me, moment));
+        db.rollback();
+        *connection = Some(db);
+        found
+    }
+}

@@ -1,0 +1,194 @@
+//! What a release has stored opens whole. `tests/stores` holds the stores that each release's own
+//! programs wrote; `scripts/check-upgrade.sh` runs the tests here that need those programs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use llm_batcher_tests::*;
+use serde_json::{Value, json};
+
+use crate::schedules::{SELDOM, cron, finished, run_now, status};
+use crate::store_faults::open;
+
+/// By their commits.
+const RELEASES: [&str; 1] = ["30c0f46"];
+const STORES: [&str; 2] = ["batcher.db", "monitor.db"];
+/// Stands for the configuration's folder in the keys of schedules.
+const FOLDER: &str = "FOLDER";
+
+fn kept(release: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("stores").join(release)
+}
+
+/// Tasks are bound to their provider's URL, so that stays the same and a proxy leads to the script.
+fn rig(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
+    let rig = Rig::new(script);
+    let proxy = rig.provider.url().trim_end_matches("/v1").to_owned();
+    let notes = json!({"command": "no-such-server"});
+    let export = json!({"action": "mcp.call_tool", "args": {"server": "notes", "tool": "export"}});
+    let tasks =
+        [cron("digest", SELDOM, json!({"prompt": "digest"})), cron("export", SELDOM, export)];
+    rig.write("rows.txt", prompts("row", 25).join("\n"));
+    rig.env("HTTP_PROXY", proxy)
+        .provider_config(json!({"baseUrl": "http://provider.invalid/v1"}))
+        .config(json!({"limits": {"retentionDays": 36_500}, "tasks": tasks, "mcpServers": {"notes": notes}}))
+}
+
+/// Refuses one prompt, and never answers another.
+fn as_recorded(request: &Request) -> Reply {
+    match request.prompt.as_str() {
+        "refused" => Reply::error(400, "content_filter", "No."),
+        "in flight" => Reply::sound(request).behind(&Gate::default()),
+        _ => Reply::sound(request),
+    }
+}
+
+fn finished_job() -> Value {
+    json!({"prompts": prompts("finished", 250), "system": "Be brief.", "idempotency_key": "first"})
+}
+
+/// Runs the release's batcher, from the folder that RELEASED_PROGRAMS names.
+fn released(rig: &Rig) -> std::process::Command {
+    let folder = std::env::var_os("RELEASED_PROGRAMS").expect("run scripts/check-upgrade.sh");
+    rig.command_at(&Path::new(&folder).join(Program::Batcher.name()))
+}
+
+/// Leaves some of everything in the stores, and returns the batcher with a request in flight.
+fn fill(rig: &Rig) -> Host {
+    Run::start(released(rig).args(["run", "rows.txt"])).finish().expect_code(0);
+    let host = Host::connect(&mut released(rig));
+    host.call("submit_prompts", finished_job());
+    host.call("submit_prompt", json!({"prompt": "refused", "label": "refused"}));
+    host.call("set_state", json!({"key": "world", "value": {"weather": "rain"}}));
+    host.call("submit_prompts", json!({"prompts": prompts("waiting", 3), "group": "g"}));
+    host.call(
+        "submit_prompt",
+        json!({"template": "It will {{ state.world.weather }}", "group": "g"}),
+    );
+    ["digest", "export"].into_iter().for_each(|id| drop(run_now(&host, id)));
+    host.call("submit_prompt", json!({"prompt": "in flight", "label": "in flight", "wait_ms": 0}));
+    until("it is in flight", || rig.provider.open() == 1);
+    let monitor = rig.monitor();
+    until("the monitor has it all", || {
+        monitor.call("get_timeline", json!({}))["sessions"][0]["calls"] == 8
+    });
+    host
+}
+
+/// All that [`fill`] left is there, and what was finished is not paid for again.
+fn assert_whole(rig: &Rig) {
+    let timeline = rig.monitor().call("get_timeline", json!({}));
+    assert_eq!(timeline["items"][0]["tool"], "submit_prompts");
+    let (host, sent) = (rig.batcher(), rig.provider.count());
+
+    let again = host.call("submit_prompts", finished_job());
+    assert_eq!(
+        (&again["counts"], &again["savings"]["requests_total"]),
+        (&json!({"done": 250}), &json!(25))
+    );
+    assert_answered(&host.all_tasks(&again), &prompts("finished", 250));
+    assert_failed(&tasks(&host.call("get_results", json!({"label": "refused"})))[0], "refused");
+    assert_answered(&finished(&host, "digest", 1), &["digest"]);
+    assert_failed(&finished(&host, "export", 1)[0], "action_failed");
+    let last_runs = ["digest", "export"].map(|id| status(&host, id)["last_status"].clone());
+    assert_eq!(last_runs, ["done", "failed"]);
+    let run = rig.run(Program::Batcher, &["run", "rows.txt"]).expect_code(0);
+    assert_answered(&run.json_lines(), &prompts("row", 25));
+
+    let in_flight = host.call("get_results", json!({"label": "in flight", "resume": true}));
+    assert_answered(tasks(&in_flight), &["in flight"]);
+    let waiting = [prompts("waiting", 3), vec!["It will rain".into()]].concat();
+    assert_answered(tasks(&host.call("flush_group", json!({"group": "g"}))), &waiting);
+    assert_eq!(rig.provider.count() - sent, 2);
+
+    let total = &rig.metrics(283)["total"];
+    assert_eq!([&total["task_count"], &total["requests_total"]], [283, 33]);
+    assert_eq!(host.call("get_status", json!({}))["savings"]["requests_total"], 33);
+    rig.run(Program::Batcher, &["check"]).expect_code(0);
+}
+
+fn rename_schedules(rig: &Rig, from: &str, to: &str) {
+    let db = open(rig, "batcher.db");
+    for (table, column) in [("schedules", "key"), ("firings", "schedule")] {
+        let rename = format!("UPDATE {table} SET {column} = replace({column}, ?, ?)");
+        db.execute(&rename, [from, to]).unwrap();
+    }
+}
+
+fn folder_of(rig: &Rig) -> String {
+    let config = rig.path("config.json").canonicalize().unwrap();
+    config.to_str().unwrap().trim_end_matches("config.json").into()
+}
+
+fn restored(release: &str) -> Rig {
+    let rig = rig(Reply::sound);
+    for store in STORES {
+        rig.write(&format!("data/{store}"), fs::read(kept(release).join(store)).unwrap());
+    }
+    rename_schedules(&rig, FOLDER, &folder_of(&rig));
+    rig
+}
+
+#[test]
+fn the_stores_of_every_release_open_whole() {
+    RELEASES.into_iter().for_each(|release| assert_whole(&restored(release)));
+}
+
+#[test]
+fn a_connection_of_format_1_can_neither_renew_its_lease_nor_take_a_job_after_a_migration() {
+    let rig = restored(RELEASES[0]);
+    let old = open(&rig, "batcher.db");
+    let writes = [
+        "INSERT OR REPLACE INTO processes VALUES (1, 2, 'live')",
+        "UPDATE meta SET unfinished = unfinished + 1",
+    ];
+    let writes = writes.map(|sql| old.prepare(sql).unwrap());
+    rig.batcher().call("get_status", json!({}));
+    for mut write in writes {
+        assert_mentions(&write.execute([]).unwrap_err().to_string(), &["upgraded", "restart"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the programs of a release"]
+fn a_release_that_is_still_running_does_no_harm() {
+    let (late, first) = (Gate::default(), std::sync::Once::new());
+    let gate = late.clone();
+    let rig = rig(move |request| match request.prompt.as_str() {
+        "in flight" if first.is_completed() => Reply::sound(request),
+        "in flight" => {
+            first.call_once(|| ());
+            Reply::text("too late").behind(&gate)
+        }
+        _ => as_recorded(request),
+    });
+    let old = fill(&rig);
+    assert_whole(&rig);
+
+    late.open();
+    until("the old process has its reply", || old.stderr().contains("kept in memory"));
+    assert_mentions(
+        &old.refusal("submit_prompt", json!({"prompt": "a"})),
+        &["upgraded", "restart"],
+    );
+    drop(old);
+    let host = rig.batcher();
+    assert_answered(
+        tasks(&host.call("get_results", json!({"label": "in flight"}))),
+        &["in flight"],
+    );
+    assert_eq!(rig.metrics(283)["total"]["task_count"], 283);
+}
+
+#[test]
+#[ignore = "writes to tests/stores, once for each release"]
+fn record_the_stores_of_a_release() {
+    let (rig, folder) = (rig(as_recorded), kept(&std::env::var("RELEASE").unwrap()));
+    fill(&rig).kill();
+    rename_schedules(&rig, &folder_of(&rig), FOLDER);
+    fs::create_dir_all(&folder).unwrap();
+    for store in STORES {
+        open(&rig, store).execute("VACUUM INTO ?", [folder.join(store).to_str()]).unwrap();
+        assert!(folder.join(store).exists());
+    }
+}
