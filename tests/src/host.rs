@@ -137,6 +137,13 @@ impl Host {
         Ok(structured)
     }
 
+    /// Task `number`, from 1, of the job that gave `list`.
+    #[track_caller]
+    pub fn task_of(&self, list: &Value, number: usize) -> Value {
+        let id = format!("{}-{number}", list["job_id"].as_str().unwrap());
+        crate::tasks(&self.call("get_results", json!({"ids": [id]})))[0].clone()
+    }
+
     /// The tasks of `list` and of all its later pages.
     #[track_caller]
     pub fn all_tasks(&self, list: &Value) -> Vec<Value> {

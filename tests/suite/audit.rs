@@ -185,3 +185,23 @@ fn an_answer_that_an_audit_spoke_against_does_not_stand_when_the_audit_fails() {
     assert_eq!(column(tasks(&list), "answer"), ["north", ""]);
     assert_failed(&tasks(&list)[1], "provider_error");
 }
+
+#[test]
+fn a_slow_trial_batch_holds_up_only_its_own_job() {
+    let rig = Rig::new(|request| {
+        let reply = Reply::each(request, |_| "yes".into());
+        if request.prompt.contains("slow") { reply.behind(&Gate::default()) } else { reply }
+    });
+    let rig = rig.batching(json!({"auditEvery": 20}));
+    let host = rig.batcher();
+    let slow = json!({"prompts": prompts("slow", 200), "choices": ["yes", "no"], "priority": 9, "wait_ms": 0});
+    host.call("submit_prompts", slow);
+    rig.provider.request(0);
+    for priority in [1, 9, 10] {
+        assert_eq!(
+            host.call("submit_prompt", json!({"prompt": "other", "priority": priority}))["answer"],
+            "yes"
+        );
+    }
+    assert_eq!(rig.provider.batch_sizes(), [10, 1, 1, 1]);
+}

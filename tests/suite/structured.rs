@@ -107,3 +107,70 @@ fn a_rejection_after_a_command_is_not_retried() {
     assert_failed(&tasks(&list)[0], "interrupted");
     assert_eq!(rig.provider.count(), 2);
 }
+
+#[test]
+fn a_rejected_schema_is_unenforced_only_for_itself_and_its_company_with_a_warning() {
+    for reason in ["Invalid schema: 'oneOf' is not supported", "Bad request."] {
+        let rig = enforcing(move |request| match enforced_schema(request) {
+            Some(schema) if schema.to_string().contains("awkward") => {
+                Reply::error(400, "invalid_request_error", reason)
+            }
+            Some(schema) => keyed(schema, &json!("yes")),
+            None => Reply::each(request, |_| "yes".into()),
+        });
+        let (host, awkward) = (rig.batcher(), json!(["yes", "awkward"]));
+        let jobs =
+            [("a", &awkward), ("a", &awkward), ("a", &json!(["yes", "no"])), ("b", &awkward)];
+        let warned = jobs.map(|(company, choices)| {
+            let list = ask(&host, 5, json!({"company": company, "choices": choices}));
+            assert_eq!(list["counts"]["yes"], 5);
+            list["warnings"].to_string().contains("rejected a schema")
+        });
+        assert_eq!(warned, [true, true, false, true]);
+        let enforced: Vec<_> =
+            rig.provider.requests().iter().map(|it| enforced_schema(it).is_some()).collect();
+        assert_eq!(enforced, [true, false, false, true, true, false]);
+        assert_mentions(&host.call("get_status", json!({})).to_string(), &["rejected a schema"]);
+    }
+}
+
+#[test]
+fn a_task_that_is_rejected_does_not_turn_enforcement_off() {
+    let rig = enforcing(|request| match enforced_schema(request) {
+        _ if request.prompt.contains("poison") => {
+            Reply::error(400, "invalid_request_error", "Bad request.")
+        }
+        Some(schema) => keyed(schema, &json!("yes")),
+        None => Reply::each(request, |_| "yes".into()),
+    });
+    let host = rig.batcher();
+    let list = host.call(
+        "submit_prompts",
+        json!({"prompts": ["poison", "b", "c", "d"], "choices": ["yes", "no"]}),
+    );
+    assert_eq!((&list["counts"]["yes"], &list["warnings"]), (&json!(3), &Value::Null));
+    ask(&host, 3, json!({"choices": ["yes", "no"]}));
+    assert!(enforced_schema(rig.provider.requests().last().unwrap()).is_some());
+}
+
+#[test]
+fn pydantics_references_are_enforced_and_what_a_vendor_cannot_enforce_is_checked_here() {
+    let score = json!({"type": "object", "properties": {"n": {"type": "integer", "maximum": 5}}, "required": ["n"]});
+    let schema = json!({"$defs": {"Score": score}, "type": "object", "required": ["score"],
+        "properties": {"score": {"$ref": "#/$defs/Score"}}});
+    for (n, status) in [(5, "done"), (6, "failed")] {
+        let rig = enforcing(move |request| match enforced_schema(request) {
+            Some(schema) if !request.is_lone() => keyed(schema, &json!({"score": {"n": n}})),
+            _ => Reply::text(json!({"score": {"n": n}}).to_string()),
+        });
+        let rig = rig.provider_config(json!({"kind": "anthropic"}));
+        assert_eq!(ask(&rig.batcher(), 2, json!({"schema": schema}))["counts"][status], 2);
+        let request = rig.provider.request(0);
+        let sent = enforced_schema(&request).unwrap();
+        let target = sent["properties"][&request.tasks[0].id]["properties"]["score"]["$ref"]
+            .as_str()
+            .unwrap();
+        let n = &sent.pointer(&target[1..]).unwrap()["properties"]["n"];
+        assert_eq!((&n["type"], &n["maximum"]), (&json!("integer"), &Value::Null));
+    }
+}

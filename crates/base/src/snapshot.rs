@@ -69,9 +69,29 @@ pub struct Provider {
     pub paused_for_ms: Option<Millis>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<Trouble>,
     /// Why it cannot be used as it is configured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+}
+
+/// Why a provider's requests have been failing.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Trouble {
+    pub state: TroubleKind,
+    /// In RFC 3339.
+    pub since: String,
+    pub cause: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TroubleKind {
+    /// Its tasks wait, and it is being probed.
+    Down,
+    /// Its tasks have failed. New ones are tried.
+    Unusable,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -206,7 +206,7 @@ fn fill(list: &mut List, tasks: &Listing<'_, '_>, cursor: &Cursor) -> Result<(),
 
 /// Names the tool that ends a task's wait, if one does.
 fn with_remedy(mut task: TaskView) -> TaskView {
-    let remedy = match task.wait {
+    let remedy = match &task.wait {
         Some(Wait::Window { .. }) => "; flush_group sends it now",
         Some(Wait::Parked) => "; get_results with `resume`, or flush_group, sends it",
         _ => "",

@@ -1,9 +1,11 @@
 //! The queue's reasons, in words for users.
 
-use llm_batcher_base::time::{Millis, spell};
+use jiff::Timestamp;
+use llm_batcher_base::time::{Millis, SECOND, spell};
 
 use crate::policy::credits;
-use crate::queue::profile::ModelProfile;
+use crate::queue::profile::{ModelProfile, Profiles};
+use crate::queue::prognosis::{INVALID_ANSWERS, Stop};
 use crate::queue::wait::Wait;
 use crate::spec::Spec;
 use crate::task::{Cause, Code, TaskError};
@@ -37,8 +39,30 @@ impl From<Cause> for TaskError {
     }
 }
 
-/// Why a task for provider `name` waits.
-pub fn waiting(wait: Wait, name: &str, now: Millis) -> String {
+impl From<Stop> for TaskError {
+    fn from(stop: Stop) -> Self {
+        let (why, cause) = match stop {
+            Stop::Account(cause) => ("its requests were all refused".into(), cause),
+            Stop::Settings(cause) => ("requests were rejected whatever their task".into(), cause),
+            Stop::InvalidAnswers(cause) => (
+                format!("its first {INVALID_ANSWERS} tasks had no valid answer. One of them"),
+                cause,
+            ),
+            Stop::Outage(cause, span) => {
+                (format!("the provider had not answered for {}", spell(span)), cause)
+            }
+        };
+        Self { message: format!("the job was stopped, as {why}: {}", cause.message), ..cause }
+    }
+}
+
+/// A time of the wall clock, to the second.
+pub fn timestamp(time: Millis) -> String {
+    Timestamp::from_second(time / SECOND).unwrap_or_default().to_string()
+}
+
+/// Why a task for provider `name` waits. The queue's clock is `skew` ahead of the wall's.
+pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
     let span = spell(wait.until().unwrap_or(now) - now);
     match wait {
         Wait::Window { .. } => format!("the group's window closes in {span}"),
@@ -52,6 +76,17 @@ pub fn waiting(wait: Wait, name: &str, now: Millis) -> String {
         Wait::Trial => {
             "waiting for a trial batch to show whether the model batches these tasks well".into()
         }
+        Wait::Rejections => {
+            "the job's requests have all been rejected, so they go one at a time".into()
+        }
+        Wait::Rendering => {
+            "other templates of this company are slow to render, and must end first".into()
+        }
+        Wait::Outage { since, cause, .. } => format!(
+            "paused for an outage since {} ({}), until the provider answers a probe: {cause}",
+            timestamp(since - skew),
+            spell(now - since)
+        ),
         Wait::Quarantine => {
             "batchers have died while sending it, so it waits until no such task is running".into()
         }
@@ -82,8 +117,19 @@ pub fn waiting(wait: Wait, name: &str, now: Millis) -> String {
 }
 
 /// Why batches of `spec` are smaller than was asked, if they are.
-pub fn warning(profile: &ModelProfile, spec: &Spec) -> Option<String> {
+pub fn batch_warning(profile: &ModelProfile, spec: &Spec) -> Option<String> {
     let audited = profile.audit.warning().filter(|_| spec.audits);
     let warning = audited.or_else(|| profile.sizing.warning(spec.max_tasks))?;
     Some(format!("provider `{}`: {warning}", spec.provider))
+}
+
+/// That the provider does not enforce the schema of `spec`, if it has rejected that.
+pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
+    let words = profiles.schema_rejection(spec)?;
+    let words = if words.is_empty() { "it gave no reason" } else { words };
+    Some(format!(
+        "provider `{}` rejected a schema ({words}), so it is not enforced; answers are still \
+         checked against it here, and more may need a retry",
+        spec.provider
+    ))
 }

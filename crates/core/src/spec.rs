@@ -9,10 +9,11 @@ use serde_json::Value;
 
 use crate::consolidation::constraint::Constraint;
 use crate::consolidation::envelope::Prompt;
-use crate::consolidation::keyed::answer_schema;
+use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
 use crate::policy::packing::{BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack};
+use crate::policy::reasoning::Reasoning;
 use crate::policy::savings::Outlook;
 use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
@@ -60,7 +61,9 @@ pub struct Spec {
     batch_frame: Estimate,
     /// The key of what is learnt of its model under its instructions.
     pub profile: String,
-    pub answer_schema: Option<Value>,
+    pub answer_schema: Option<AnswerSchema>,
+    /// Names its `choices` or `schema`.
+    pub form: String,
     pub audits: bool,
 }
 
@@ -74,7 +77,8 @@ impl Spec {
             lone_frame: Prompt::lone(&body.system, &constraint, "").size(),
             batch_frame: Prompt::batch(&body.system, &constraint, false, []).size(),
             profile: digest([&body.model, &body.system, &form].map(String::as_str)),
-            answer_schema: answer_schema(&constraint),
+            answer_schema: AnswerSchema::of(&constraint),
+            form: digest([form.as_str()]),
             audits: body.audit_every > 0 && constraint.is_comparable(),
             body,
             hash,
@@ -147,6 +151,7 @@ impl Spec {
             charges_credits: terms.multiplexes,
             budget: None,
             terse: self.choices.is_some(),
+            reasoning: Reasoning::NONE,
         }
     }
 }

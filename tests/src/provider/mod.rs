@@ -6,6 +6,7 @@ mod request;
 mod wire;
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use axum::response::Response;
 use axum::routing::post;
 use axum::serve::ListenerExt;
 use futures_util::stream;
+use tokio::net::TcpSocket;
 use tokio::runtime::Runtime;
 
 pub use limit::Limit;
@@ -30,8 +32,17 @@ use reply::Step;
 /// Serves until it is dropped, on a runtime of its own, so that its users can be plain threads.
 pub struct Provider {
     url: String,
+    address: SocketAddr,
     shared: Arc<Shared>,
-    _runtime: Runtime,
+    port: Mutex<Option<Port>>,
+}
+
+enum Port {
+    Open {
+        _runtime: Runtime,
+    },
+    /// Bound, so that no other test takes it, but refusing connections.
+    Closed(TcpSocket),
 }
 
 struct Shared {
@@ -56,23 +67,23 @@ impl Provider {
             most_open: 0.into(),
             tokens: 0.into(),
         });
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let url = format!("http://{}/v1", listener.local_addr().unwrap());
-        let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-        let router = [Wire::OpenAi, Wire::Anthropic, Wire::LlmBatch]
-            .into_iter()
-            .fold(Router::new(), |router, wire| {
-                let handler = move |State(shared), uri, headers, body| {
-                    serve(shared, wire, uri, headers, body)
-                };
-                router.route(wire.path(), post(handler))
-            })
-            .layer(DefaultBodyLimit::disable())
-            .with_state(shared.clone());
-        runtime.spawn(async { axum::serve(listener, router).await });
-        Self { url, shared, _runtime: runtime }
+        let socket = bind(([127, 0, 0, 1], 0).into());
+        let address = socket.local_addr().unwrap();
+        let port = Mutex::new(Some(listen(socket, shared.clone())));
+        Self { url: format!("http://{address}/v1"), address, shared, port }
+    }
+
+    /// Breaks every connection and refuses new ones, until [`Self::come_back`].
+    pub fn go_down(&self) {
+        let mut port = self.port.lock().unwrap();
+        drop(port.take());
+        *port = Some(Port::Closed(bind(self.address)));
+    }
+
+    pub fn come_back(&self) {
+        let mut port = self.port.lock().unwrap();
+        let Some(Port::Closed(socket)) = port.take() else { panic!("it is not down") };
+        *port = Some(listen(socket, self.shared.clone()));
     }
 
     /// The value for `baseUrl`.
@@ -130,6 +141,31 @@ impl Provider {
     pub fn tokens(&self) -> u64 {
         self.shared.tokens.load(SeqCst)
     }
+}
+
+fn bind(address: SocketAddr) -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(address).unwrap();
+    socket
+}
+
+fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
+    let listener = runtime.block_on(async { socket.listen(1_024) }).unwrap();
+    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+    let router = [Wire::OpenAi, Wire::Anthropic, Wire::LlmBatch]
+        .into_iter()
+        .fold(Router::new(), |router, wire| {
+            let handler =
+                move |State(shared), uri, headers, body| serve(shared, wire, uri, headers, body);
+            router.route(wire.path(), post(handler))
+        })
+        .layer(DefaultBodyLimit::disable())
+        .with_state(shared);
+    runtime.spawn(async { axum::serve(listener, router).await });
+    Port::Open { _runtime: runtime }
 }
 
 /// Counts a request as open for as long as it lives.

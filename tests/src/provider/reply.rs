@@ -70,6 +70,7 @@ pub struct Reply {
     ending: Option<Ending>,
     reports_usage: bool,
     usage: Option<Usage>,
+    reasoning: u64,
 }
 
 impl Reply {
@@ -135,6 +136,7 @@ impl Reply {
             ending: None,
             reports_usage: true,
             usage: None,
+            reasoning: 0,
         }
     }
 
@@ -184,6 +186,23 @@ impl Reply {
         Self { usage: Some(usage), ..self }
     }
 
+    /// Spends so many `tokens` on hidden reasoning first. They count against the request's output
+    /// cap, which may cut off the rest, and are billed as output.
+    pub fn reasoning(mut self, request: &Request, tokens: u64) -> Self {
+        let cap = request.max_tokens().unwrap();
+        self.reasoning = tokens.min(cap);
+        let mut room = 4 * (cap - self.reasoning) as usize;
+        for step in &mut self.steps {
+            let Step::Text(text) = step else { continue };
+            if text.len() > room {
+                text.truncate(room);
+                self.ending = Some(Ending::Length);
+            }
+            room -= text.len();
+        }
+        self
+    }
+
     pub fn without_usage(self) -> Self {
         Self { reports_usage: false, ..self }
     }
@@ -197,7 +216,7 @@ impl Reply {
             Step::Text(text) => text.len() as u64,
             _ => 0,
         });
-        let output = written.sum::<u64>().div_ceil(4);
+        let output = written.sum::<u64>().div_ceil(4) + self.reasoning;
         Some(self.usage.unwrap_or(Usage { input: request.input_tokens(), output }))
     }
 
@@ -212,7 +231,7 @@ impl Reply {
             self.steps.extend(match ending {
                 Ending::Eof => None,
                 Ending::Reset => Some(Step::Reset),
-                _ => Some(Step::Bytes(wire.closing(ending, usage).into())),
+                _ => Some(Step::Bytes(wire.closing(ending, usage, self.reasoning).into())),
             });
         }
         self.steps

@@ -62,6 +62,11 @@ impl Request {
         self.tasks.len() == 1
     }
 
+    /// It holds no task, and only asks whether the provider works.
+    pub fn is_probe(&self) -> bool {
+        self.prompt == "Reply with the word OK."
+    }
+
     pub fn texts(&self) -> Vec<String> {
         self.tasks.iter().map(|task| task.text.clone()).collect()
     }

@@ -63,7 +63,7 @@ impl Wire {
         }
     }
 
-    pub(super) fn closing(self, ending: Ending, usage: Option<Usage>) -> String {
+    pub(super) fn closing(self, ending: Ending, usage: Option<Usage>, reasoning: u64) -> String {
         let (finish_reason, stop_reason) = match ending {
             Ending::Length => ("length", "max_tokens"),
             Ending::Blocked => ("content_filter", "refusal"),
@@ -73,7 +73,8 @@ impl Wire {
             Self::OpenAi => {
                 let usage = usage.map(|usage| {
                     let usage =
-                        json!({"prompt_tokens": usage.input, "completion_tokens": usage.output});
+                        json!({"prompt_tokens": usage.input, "completion_tokens": usage.output,
+                        "completion_tokens_details": {"reasoning_tokens": reasoning}});
                     sse(&json!({"choices": [], "usage": usage}))
                 });
                 chunk(json!({}), Some(finish_reason))

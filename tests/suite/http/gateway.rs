@@ -236,5 +236,5 @@ fn a_client_batcher_does_not_multiply_the_servers_attempts() {
     assert_answered(&tasks(&list)[..1], &["fine"]);
     assert_mentions(assert_failed(&tasks(&list)[1], "provider_error"), &["It broke."]);
     assert_mentions(assert_failed(&tasks(&list)[2], "refused"), &["Not that."]);
-    assert_eq!(upstream.provider.count(), 1 + 2 + 1);
+    assert_eq!(upstream.provider.requests().iter().filter(|it| !it.is_probe()).count(), 1 + 2 + 1);
 }

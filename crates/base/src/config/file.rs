@@ -92,12 +92,14 @@ fn repeated_key(value: &ast::Value<'_>) -> Option<String> {
     }
 }
 
-/// Reads `null` as absent and `5.0` as `5`, except in arguments that are meant for another server.
+/// Reads `null` as absent and `5.0` as `5`, except in what is meant for another server.
 fn normalise(value: &mut Value) {
     match value {
         Value::Object(object) => {
             object.retain(|_, value| !value.is_null());
-            let ours = object.iter_mut().filter(|(key, _)| *key != "arguments");
+            let ours = object
+                .iter_mut()
+                .filter(|(key, _)| !["arguments", "extraBody"].contains(&key.as_str()));
             ours.for_each(|(_, value)| normalise(value));
         }
         Value::Array(array) => array.iter_mut().for_each(normalise),

@@ -1,6 +1,7 @@
 //! The configuration file. Both programs read all of it, so that they refuse the same mistakes.
 
 mod file;
+mod header;
 mod schedules;
 mod sections;
 
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub use file::ConfigError;
+pub use header::HeaderValue;
 pub use schedules::{Definition, McpServer, Scheduled, ToolCall};
 pub use sections::*;
 

@@ -5,7 +5,9 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
+use super::header::{self, HeaderValue};
 use crate::time::Millis;
 
 /// A key, and what to do about its value.
@@ -15,7 +17,7 @@ pub(super) fn require(holds: bool, key: &str, advice: &str) -> Result<(), Mistak
     if holds { Ok(()) } else { Err((key.into(), advice.into())) }
 }
 
-fn require_variable_name(name: Option<&str>, key: &str) -> Result<(), Mistake> {
+pub(super) fn require_variable_name(name: Option<&str>, key: &str) -> Result<(), Mistake> {
     let is_name = |name: &str| {
         (1..=64).contains(&name.len())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
@@ -51,13 +53,27 @@ pub struct Provider {
     pub context_tokens: Option<NonZeroU32>,
     pub max_output_tokens: Option<NonZeroU32>,
     pub timeout_ms: Option<NonZeroU32>,
+    pub idle_timeout_ms: Option<NonZeroU32>,
+    pub outage_ms: Option<u32>,
     pub temperature: Option<f64>,
+    pub reasoning_effort: Option<String>,
+    /// Merged into the body of every request.
+    pub extra_body: Map<String, Value>,
+    pub headers: BTreeMap<String, HeaderValue>,
     /// The model's replies begin inside reasoning, without an opening tag.
     pub starts_in_reasoning: bool,
     pub price: Option<Price>,
 }
 
 impl Provider {
+    /// The variables that hold its secrets.
+    pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
+        self.api_key_env
+            .as_deref()
+            .into_iter()
+            .chain(self.headers.values().flat_map(HeaderValue::variables))
+    }
+
     pub(super) fn validate(&self) -> Result<(), Mistake> {
         let is_http = |url: &str| url.starts_with("http://") || url.starts_with("https://");
         let url = self.base_url.as_deref();
@@ -74,6 +90,15 @@ impl Provider {
             let advice = "write a number above 0, or leave it out for no limit";
             require(rate.is_none_or(|rate| rate > 0.0), key, advice)?;
         }
+        for field in ["model", "messages", "system", "requests"] {
+            let advice = "the batcher writes this field itself; remove it";
+            require(!self.extra_body.contains_key(field), &format!("extraBody.{field}"), advice)?;
+        }
+        let is_word =
+            |effort: &str| !effort.is_empty() && effort.chars().all(char::is_alphanumeric);
+        let advice = "write one of the provider's words, such as \"low\", or leave it out";
+        require(self.reasoning_effort.as_deref().is_none_or(is_word), "reasoningEffort", advice)?;
+        self.headers.iter().try_for_each(|(name, value)| header::validate(name, value))?;
         let mut prices =
             self.price.iter().flat_map(|p| [p.input, p.cached(), p.written(), p.output]);
         require(prices.all(|usd| usd >= 0.0), "price", "write prices of 0 or more")

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::database::check_integrity;
-use llm_batcher_base::time::spell;
+use llm_batcher_base::time::{now, spell};
 use llm_batcher_core::internal::{Engine, Setup};
 
 use super::print;
@@ -17,6 +17,7 @@ use crate::schedule::Scheduler;
 const NO_PROVIDER: u8 = 3;
 /// Long enough for a local model to load.
 const PATIENCE: Duration = Duration::from_secs(90);
+const UNPRICED: &str = "; its price is not known, so set `price` to see costs in dollars";
 
 pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
     let engine = Engine::start(Setup { sends_for_peers: false, ..setup })?;
@@ -60,10 +61,11 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
                 match tokio::time::timeout(PATIENCE, engine.try_provider(endpoint)).await {
                     Ok(tried) => tried.map(|took| {
                         format!(
-                            "`{}` at {} answered in {}",
+                            "`{}` at {} answered in {}{}",
                             endpoint.model,
                             endpoint.address(),
-                            spell(took)
+                            spell(took),
+                            if endpoint.terms_at(now()).price.is_none() { UNPRICED } else { "" }
                         )
                     }),
                     Err(_) => Err(format!(

@@ -1,8 +1,11 @@
 //! Shows on stderr how far a job has come: a bar on a terminal, otherwise a line now and then.
 
+use std::collections::HashSet;
+use std::mem::{Discriminant, discriminant};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use llm_batcher_core::internal::{TaskView, Wait};
 
 use super::tell;
 
@@ -15,7 +18,8 @@ pub struct Progress {
     reused: u64,
     started: Instant,
     last_line: Instant,
-    last_reason: Option<String>,
+    /// The kinds of wait that have had a line.
+    told: HashSet<Discriminant<Wait>>,
 }
 
 impl Progress {
@@ -29,12 +33,12 @@ impl Progress {
             reused,
             started: Instant::now(),
             last_line: Instant::now(),
-            last_reason: None,
+            told: HashSet::new(),
         }
     }
 
-    /// `reason` says why the first unfinished task waits, if it does.
-    pub fn show(&mut self, pending: u64, reason: Option<&str>) {
+    /// `first` is the first unfinished task, which says why it waits.
+    pub fn show(&mut self, pending: u64, first: TaskView) {
         let finished = self.total - pending;
         let left = match finished.saturating_sub(self.reused) {
             0 => "starting".into(),
@@ -43,13 +47,13 @@ impl Progress {
                 HumanDuration(self.started.elapsed().mul_f64(pending as f64 / fresh as f64))
             ),
         };
-        let message = reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"));
-        let first_reason = self.last_reason.is_none() && reason.is_some();
-        if self.bar.is_hidden() && (first_reason || self.last_line.elapsed() >= LINE_EVERY) {
+        let message =
+            first.waiting_reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"));
+        let is_news = first.wait.is_some_and(|wait| self.told.insert(discriminant(&wait)));
+        if self.bar.is_hidden() && (is_news || self.last_line.elapsed() >= LINE_EVERY) {
             tell(format_args!("{finished}/{}, {message}", self.total));
             self.last_line = Instant::now();
         }
-        self.last_reason = reason.map(String::from).or(self.last_reason.take());
         self.bar.set_position(finished);
         self.bar.set_message(message);
     }

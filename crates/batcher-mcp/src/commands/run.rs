@@ -190,8 +190,7 @@ async fn follow(
         if last {
             break;
         }
-        let reason = blocker.and_then(|task| task.waiting_reason);
-        progress.show(engine.pending(job).await?.into(), reason.as_deref());
+        progress.show(engine.pending(job).await?.into(), blocker.unwrap_or_default());
     }
     drop(progress);
     output.finish()?;

@@ -5,73 +5,12 @@ use std::fmt;
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
 
 use super::constraint::{Constraint, unfenced};
 use super::scanner::{Element, Scan};
 
 /// The key of a lone task's answer, where that is not an object itself.
 pub const LONE_KEY: &str = "answer";
-/// A longer schema is stated once and referred to, since vendors charge for it as input.
-const LONGEST_REPEATED: usize = 200;
-
-/// The schema of one answer, if it can be enforced.
-pub fn answer_schema(constraint: &Constraint) -> Option<Value> {
-    match constraint {
-        Constraint::Free => None,
-        Constraint::Choices(choices) => Some(json!({"type": "string", "enum": choices})),
-        // References count from the root, which moves when the schema is nested.
-        Constraint::Schema(schema, _) if schema.to_string().contains("\"$ref\"") => None,
-        Constraint::Schema(schema, _) => {
-            let mut schema = schema.clone();
-            schema.as_object_mut()?.retain(|key, _| key != "$schema" && key != "$id");
-            close_objects(&mut schema);
-            Some(schema)
-        }
-    }
-}
-
-/// The schema of a reply with an `answer` under each of `ids`.
-pub fn reply_schema(answer: &Value, ids: &[String], charged: bool) -> Value {
-    let refers = charged && ids.len() > 1 && answer.to_string().len() > LONGEST_REPEATED;
-    let each = if refers { json!({"$ref": "#/$defs/answer"}) } else { answer.clone() };
-    let properties: Map<String, Value> = ids.iter().map(|id| (id.clone(), each.clone())).collect();
-    let mut schema = json!({"type": "object", "properties": properties, "required": ids, "additionalProperties": false});
-    if refers {
-        schema["$defs"] = json!({"answer": answer});
-    }
-    schema
-}
-
-/// Vendors insist that objects allow no other keys. That only narrows what the model may write.
-fn close_objects(schema: &mut Value) {
-    let Some(schema) = schema.as_object_mut() else { return };
-    if let Some(properties) = schema.get_mut("properties").and_then(Value::as_object_mut) {
-        properties.values_mut().for_each(close_objects);
-        schema.entry("additionalProperties").or_insert(false.into());
-    }
-    schema.get_mut("items").into_iter().for_each(close_objects);
-    schema
-        .get_mut("anyOf")
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten()
-        .for_each(close_objects);
-}
-
-/// Whether every object is closed and requires all its keys, as OpenAI's strict mode demands.
-pub fn is_strict(schema: &Value) -> bool {
-    let keys = schema["properties"].as_object().map_or(0, Map::len);
-    let sound = schema["type"] != "object"
-        || schema["additionalProperties"] == false
-            && schema["required"].as_array().map_or(0, Vec::len) == keys;
-    sound
-        && match schema {
-            Value::Object(parts) => parts.values().all(is_strict),
-            Value::Array(parts) => parts.iter().all(is_strict),
-            _ => true,
-        }
-}
 
 /// What `reply` holds under each of `ids`, in the form that the judge takes. `None` if it is not
 /// a JSON object at all. `whole` means that it stopped normally.
@@ -144,14 +83,5 @@ mod tests {
             true,
             [Err(Missing), Err(Missing)],
         );
-    }
-
-    #[test]
-    fn a_schema_is_strict_only_if_it_requires_every_key() {
-        for (required, strict) in [(json!(["n"]), true), (json!([]), false)] {
-            let schema = json!({"type": "object", "properties": {"n": {"type": "integer"}}, "required": required});
-            let answer = answer_schema(&Constraint::new(None, Some(&schema)).unwrap()).unwrap();
-            assert_eq!(is_strict(&reply_schema(&answer, &["a".into()], true)), strict);
-        }
     }
 }

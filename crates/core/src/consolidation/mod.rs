@@ -2,7 +2,7 @@
 //!
 //! [`envelope`] writes the prompt. [`scanner`] reads the reply as it streams, and [`judge`] decides
 //! at its end which answers can be trusted. A task with a prompt of its own has its reply read by
-//! [`lone`], and a reply in JSON that the provider has enforced is read by [`keyed`].
+//! [`lone`], and a reply in JSON that the provider has held to a [`schema`] is read by [`keyed`].
 
 pub mod commands;
 pub mod constraint;
@@ -11,6 +11,7 @@ pub mod judge;
 pub mod keyed;
 pub mod lone;
 pub mod scanner;
+pub mod schema;
 mod tag;
 
 /// Passes on streamed text without its outer white space, which is known only at the end.

@@ -25,7 +25,7 @@ pub(super) fn bill(
     reply: Estimate,
     verdicts: &[Result<String, Setback>],
 ) -> Bill {
-    let (spec, price) = (&lease.spec, lease.endpoint.terms.price);
+    let (spec, price) = (&lease.spec, lease.price);
     match lease.request.layout {
         // Without batching there would have been no audit.
         _ if spec.is_comparison || lease.is_audit() => {

@@ -1,15 +1,16 @@
 //! What a job would take, by the same packing and the same sums as the real thing.
 
 use llm_batcher_base::text::excerpt;
+use llm_batcher_base::time::now;
 use serde::Serialize;
 
 use crate::policy::credits::Credits;
 use crate::policy::packing::{Candidate, Layout, Packed};
 use crate::policy::savings::{Bill, Outlook, Savings, Usage};
-use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
+use crate::provider::Endpoint;
 use crate::queue::admit::{NewJob, NewTask};
-use crate::queue::profile::ModelProfile;
+use crate::queue::profile::Profiles;
 
 /// The length assumed of an answer that is not one of some choices, until some have been seen.
 const USUAL_ANSWER: f64 = 100.0;
@@ -39,14 +40,14 @@ pub struct Forecast {
 pub(super) fn forecast(
     job: &NewJob,
     due: &[&NewTask],
-    terms: &Terms,
-    profile: &ModelProfile,
+    endpoint: &Endpoint,
+    profiles: &Profiles,
 ) -> Forecast {
+    let (terms, profile) = (&endpoint.terms_at(now()), &profiles.own);
     let (spec, price, credits) = (&job.spec, terms.price, Credits::default());
-    let mut limits = spec.limits(terms, &credits, 0);
-    if limits.layout == Layout::Envelope {
-        limits.tasks = profile.batch_limit(spec);
-    }
+    let limits = profiles.limits(spec, terms, &credits, 0);
+    let reasoning = f64::from(limits.reasoning.expected());
+    let with_reasoning = |usage: Usage| Usage { output: usage.output + reasoning, ..usage };
     let answer = match &spec.choices {
         Some(choices) => {
             1.0 + choices.iter().map(|choice| Estimate::of(choice).total()).sum::<f64>()
@@ -84,6 +85,8 @@ pub(super) fn forecast(
         let outlook = spec.outlook(members.len(), text, answer);
         let alone = outlook.alone(price);
         let used = if layout == Layout::Envelope { outlook.consolidated(price) } else { alone };
+        // The bill does not claim that batching saves any reasoning.
+        let (used, alone) = (with_reasoning(used), with_reasoning(alone));
         bill += Bill::new(used, alone, outlook.tasks, price);
         output += used.output;
         if layout == Layout::Envelope && spec.audits {
@@ -95,7 +98,7 @@ pub(super) fn forecast(
             let before: f64 = audits;
             audits += share * outlook.tasks;
             let one = Outlook { tasks: 1.0, text: text / outlook.tasks, ..outlook }.alone(price);
-            bill += Bill::new(one, Usage::default(), 0.0, price)
+            bill += Bill::new(with_reasoning(one), Usage::default(), 0.0, price)
                 .times((audits + 1e-6).floor() - (before + 1e-6).floor());
         }
         // Those passed over stay in line.

@@ -1,14 +1,16 @@
 //! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
 mod billing;
+mod diagnosis;
 mod forecast;
 mod listener;
 mod nesting;
+mod output;
+mod probe;
 mod render;
 mod reply;
 mod request;
 mod schedules;
-mod setback;
 mod submission;
 mod tenancy;
 
@@ -19,7 +21,7 @@ use std::time::Duration;
 pub use forecast::Forecast;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
-use llm_batcher_base::time::{Millis, now};
+use llm_batcher_base::time::Millis;
 pub use render::{PromptFn, Template};
 pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
@@ -27,13 +29,12 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::consolidation::envelope::Prompt;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
 use crate::operations::{Store, control, submit};
 use crate::policy::credits::{Allowance, Cost};
-use crate::provider::{Call, End, Endpoint, Http, Piece};
+use crate::provider::Http;
 use crate::queue::job::Ownership;
 use crate::setup::Setup;
 use crate::storage::events::{self, Outbox, Receipt};
@@ -148,7 +149,9 @@ impl Engine {
         let job = submission.check(&self.setup)?;
         let endpoint = self.setup.endpoints.get(Some(&job.spec.provider))?;
         let (answers, profiles, job) = (self.store)
-            .read(move |tx| Ok((submit::earlier_answers(tx, &job)?, tx.profiles(&job.spec)?, job)))
+            .read(move |tx| {
+                Ok((submit::earlier_answers(tx, &job)?, tx.profiles(&job.spec, &job.company)?, job))
+            })
             .await?;
         let due: Vec<_> = job
             .tasks
@@ -156,7 +159,7 @@ impl Engine {
             .zip(answers)
             .filter_map(|(task, answer)| answer.is_none().then_some(task))
             .collect();
-        Ok(forecast::forecast(&job, &due, &endpoint.terms, &profiles.own))
+        Ok(forecast::forecast(&job, &due, endpoint, &profiles))
     }
 
     /// Checks `query`, and fixes which tasks it means.
@@ -276,24 +279,6 @@ impl Engine {
     /// Returns when this process has put events in the outbox since it last did.
     pub async fn has_events(&self) {
         self.store.events().notified().await;
-    }
-
-    /// Tries a provider with a very small request, and says how long it took or what went wrong.
-    pub async fn try_provider(&self, endpoint: &Endpoint) -> Result<Millis, String> {
-        let prompt = Prompt { user: "Reply with the word OK.".into(), ..Prompt::default() };
-        let (call, started, mut end) =
-            (Call { prompts: vec![prompt], output_cap: 16, schema: None }, now(), None);
-        let limit = self.setup.config.limits.max_event_bytes.get();
-        let mut note_end = |piece| {
-            if let Piece::End(_, found) = piece {
-                end = Some(found);
-            }
-        };
-        let result = self.http.call(endpoint, &call, limit, &mut note_end).await;
-        match reply::final_end(end, &result) {
-            End::Failed(failure) => Err(failure.describe(endpoint, true)),
-            End::Stopped | End::CutOff => Ok(now() - started),
-        }
     }
 
     fn local_jobs(&self) -> MutexGuard<'_, HashMap<String, LocalJob>> {

@@ -4,8 +4,9 @@ use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
 use super::billing::{bill, request_size};
+use super::diagnosis::{self, final_end};
 use super::listener::Tap;
-use super::setback;
+use super::output::Output;
 use crate::consolidation::commands::CommandScanner;
 use crate::consolidation::envelope::Prompt;
 use crate::consolidation::judge::{Doubt, judge};
@@ -15,14 +16,15 @@ use crate::consolidation::scanner::{Scan, Scanner};
 use crate::digest::random;
 use crate::operations::lease::Lease;
 use crate::policy::credits::Report;
+use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
+use crate::policy::reasoning::Spent;
 use crate::policy::retry::Setback;
 use crate::policy::savings::Usage;
 use crate::policy::tokens::Estimate;
-use crate::provider::{Call, Class, End, Failure, Piece};
+use crate::provider::{Call, Class, End, Failure, Piece, redact};
 use crate::queue::TaskId;
-use crate::queue::profile::SchemaLesson;
-use crate::queue::request::Request;
+use crate::queue::profile::Lesson;
 use crate::queue::settle::{Settlement, Verdict};
 use crate::task::Code;
 
@@ -47,6 +49,9 @@ pub(super) struct ReplyReader<'a> {
     replies: Vec<Reply>,
     taps: Vec<Option<Tap>>,
     accepted: bool,
+    /// The model reasoned apart from its text.
+    reasoned: bool,
+    reasoning: Option<Spent>,
     usage: Option<Usage>,
     report: Report,
 }
@@ -65,29 +70,30 @@ impl<'a> ReplyReader<'a> {
             (ids, vec![prompt])
         } else {
             // Vendors enforce only objects, so any other lone answer gets a key too.
-            let ids = answer_schema
-                .filter(|schema| schema["type"] != "object")
-                .map(|_| LONE_KEY.to_owned());
+            let ids =
+                answer_schema.filter(|schema| !schema.is_object()).map(|_| LONE_KEY.to_owned());
             (
                 ids.into_iter().collect(),
                 texts.map(|text| Prompt::lone(&spec.system, &spec.constraint, text)).collect(),
             )
         };
         let charged = lease.endpoint.charges_for_schema();
-        let schema = answer_schema.map(|answer| {
-            if ids.is_empty() { answer.clone() } else { keyed::reply_schema(answer, &ids, charged) }
-        });
+        let schema =
+            answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords(), charged));
         let mut reader = Self {
             lease,
             ids,
             replies: Vec::new(),
             taps,
             accepted: false,
+            reasoned: false,
+            reasoning: None,
             usage: None,
             report: Report::new(),
         };
         reader.replies = prompts.iter().map(|_| reader.empty_reply()).collect();
-        (Call { prompts, output_cap: lease.request.output_cap, schema }, reader)
+        let omitted = lease.request.omitted.clone();
+        (Call { prompts, output_cap: lease.request.cap.total, schema, omitted }, reader)
     }
 
     fn empty_reply(&self) -> Reply {
@@ -103,6 +109,7 @@ impl<'a> ReplyReader<'a> {
     pub fn take(&mut self, piece: Piece) -> Option<(TaskId, String)> {
         match piece {
             Piece::Accepted => self.accepted = true,
+            Piece::Reasoning => self.reasoned = true,
             Piece::Limits(report) => self.report.extend(report),
             Piece::Usage(usage) => self.usage = Some(usage),
             Piece::Text(at, text) => self.read(at, &text, true),
@@ -154,53 +161,105 @@ impl<'a> ReplyReader<'a> {
         call: &Call,
         result: Option<Result<(), Failure>>,
     ) -> (Settlement, Vec<Option<Tap>>) {
-        let overflow = self.silent_overflow(call);
-        let mut outcome = RequestOutcome::Replied;
-        let mut verdicts = Vec::new();
-        for at in 0..self.replies.len() {
-            let mut end =
-                final_end(self.replies[at].end.clone(), result.as_ref().unwrap_or(&Ok(())));
-            if let Some(failure) = &overflow {
-                self.replies[at] = self.empty_reply();
-                end = End::Failed(failure.clone());
-            }
-            outcome = match &end {
-                End::Failed(_) if result.is_none() => RequestOutcome::Abandoned,
-                End::Failed(failure) if failure.class == Class::Throttled => {
-                    RequestOutcome::Throttled
-                }
-                End::Failed(_) => RequestOutcome::Failed,
-                _ => outcome,
-            };
-            verdicts.extend(self.verdicts_of(at, &end));
-        }
-        let schema_lesson = self.schema_lesson(result.as_ref(), &verdicts);
-        if result.is_none()
-            || matches!(schema_lesson, Some(SchemaLesson::Rejected | SchemaLesson::Unsupported))
+        let mut ends = self.ends(call, result.as_ref().unwrap_or(&Ok(())));
+        let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
+        let used = self.used(call, reply);
+        self.weigh_reasoning(&mut ends[0], used, reply);
+        let mut verdicts: Vec<Verdict> =
+            ends.iter().enumerate().flat_map(|(at, end)| self.verdicts_of(at, end)).collect();
+
+        let failures = || {
+            ends.iter().filter_map(|end| if let End::Failed(it) = end { Some(it) } else { None })
+        };
+        let outcome = match failures().next_back() {
+            Some(_) if result.is_none() => RequestOutcome::Abandoned,
+            failure => failure.map_or(RequestOutcome::Replied, diagnosis::outcome),
+        };
+        let (signal, lesson) = match failures().next().filter(|_| failures().count() == ends.len())
         {
+            _ if result.is_none() => (Signal::Nothing, None),
+            Some(failure) => self.diagnose(failure, call),
+            None => {
+                (Signal::Answered, self.needs_schema(&verdicts).then_some(Lesson::SchemaNeeded))
+            }
+        };
+        if result.is_none() || lesson.as_ref().is_some_and(Lesson::mends_request) {
             verdicts
                 .iter_mut()
                 // What is final may have emitted a command.
                 .filter(|verdict| !matches!(verdict, Ok(_) | Err(Setback::Final(_))))
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
-        let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
-        let used = self.used(call, reply);
-        let bill = bill(self.lease, call, used, reply, &verdicts);
-        let (used, reported) = (self.accepted.then_some(used), self.usage.is_some());
-        (
-            Settlement {
-                verdicts,
-                outcome,
-                used,
-                reported,
-                bill,
-                report: self.report,
-                schema_lesson,
-                jitter: (random() % 1_000) as f64 / 1_000.0,
-            },
-            self.taps,
-        )
+        let settlement = Settlement {
+            bill: bill(self.lease, call, used, reply, &verdicts),
+            verdicts,
+            outcome,
+            used: self.accepted.then_some(used),
+            reported: self.usage.is_some(),
+            report: self.report,
+            signal,
+            lesson,
+            reasoning: self.reasoning,
+            jitter: (random() % 1_000) as f64 / 1_000.0,
+        };
+        (settlement, self.taps)
+    }
+
+    /// How each prompt's reply ended. A failure quotes no task that its reader may not see.
+    fn ends(&mut self, call: &Call, result: &Result<(), Failure>) -> Vec<End> {
+        let (overflow, is_shared) = (self.silent_overflow(call), self.lease.tasks.len() > 1);
+        let mut ends = Vec::new();
+        for at in 0..self.replies.len() {
+            let mut end = final_end(self.replies[at].end.clone(), result);
+            if let Some(failure) = &overflow {
+                self.replies[at] = self.empty_reply();
+                end = End::Failed(failure.clone());
+            }
+            if let (End::Failed(Failure { quote, settled: false, .. }), true) =
+                (&mut end, is_shared)
+            {
+                *quote = redact::prompts(quote, self.prompts());
+            }
+            ends.push(end);
+        }
+        ends
+    }
+
+    fn prompts(&self) -> impl Iterator<Item = &str> {
+        self.lease.tasks.iter().map(|task| task.input.as_str())
+    }
+
+    /// Notes what the model spent on reasoning, and cuts off an answer that took its room.
+    fn weigh_reasoning(&mut self, end: &mut End, used: Usage, whole: Estimate) {
+        let (request, text) = (&self.lease.request, &self.replies[0].text);
+        if request.layout == Layout::Multiplexed || matches!(end, End::Failed(_)) {
+            return;
+        }
+        let mut reply = LoneReply::new(self.lease.endpoint.starts_in_reasoning);
+        reply.push(text);
+        let answer = reply.answer(&[]);
+        let is_inline = answer.len() < text.trim().len();
+        let output = Output {
+            answer: if is_inline { Estimate::of(answer) } else { whole },
+            used,
+            shows_reasoning: self.reasoned || is_inline || answer.is_empty(),
+            is_cut_off: *end == End::CutOff,
+        };
+        self.reasoning = Some(output.reasoning(request.cap));
+        if request.layout == Layout::Alone && output.overruns(request.cap) {
+            *end = End::CutOff;
+        }
+    }
+
+    /// What a failure of the whole request shows of the provider, and of how to ask it.
+    fn diagnose(&self, failure: &Failure, call: &Call) -> (Signal, Option<Lesson>) {
+        let (endpoint, system) = (&self.lease.endpoint, self.lease.spec.system.as_str());
+        let quote = redact::prompts(&failure.quote, self.prompts().chain([system]));
+        let failure = Failure { quote, ..failure.clone() };
+        match diagnosis::lesson(&failure, call, endpoint).filter(|_| !self.accepted) {
+            Some(lesson) if lesson.mends_request() => (Signal::Responded, Some(lesson)),
+            lesson => (diagnosis::signal(&failure, endpoint), lesson),
+        }
     }
 
     /// The verdicts on the tasks of one prompt.
@@ -266,16 +325,26 @@ impl<'a> ReplyReader<'a> {
     }
 
     fn setback(&self, end: &End, doubt: String) -> Setback {
+        let cap = self.lease.request.cap;
         match end {
             End::Stopped => Setback::Doubt(doubt),
-            End::CutOff => Setback::CutOff(format!(
-                "the answer was cut off at its allowance of {} tokens; raise `max_tokens`, or the \
-                 provider's `maxOutputTokens`",
-                self.lease.request.output_cap
-            )),
-            End::Failed(failure) => {
-                setback::of(failure, &self.lease.endpoint, self.lease.tasks.len() == 1)
-            }
+            End::CutOff => match self.reasoning.filter(|spent| spent.cut_off) {
+                // The next request leaves more room.
+                Some(_) if cap.can_grow => Setback::Returned,
+                Some(spent) => Setback::CutOff(format!(
+                    "the model's reasoning took {} of the {} output tokens that a request may have, \
+                     and cut off the answer; raise the provider's `maxOutputTokens` or the limit \
+                     that is lower, or lower its `reasoningEffort`",
+                    spent.tokens.round(),
+                    cap.total
+                )),
+                None => Setback::CutOff(format!(
+                    "the answer was cut off at its allowance of {} tokens; raise `max_tokens`, or \
+                     the provider's `maxOutputTokens`",
+                    cap.answers
+                )),
+            },
+            End::Failed(failure) => diagnosis::setback(failure, &self.lease.endpoint),
         }
     }
 
@@ -314,31 +383,12 @@ impl<'a> ReplyReader<'a> {
         used
     }
 
-    /// What the reply says about enforcing schemas on this model.
-    fn schema_lesson(
-        &self,
-        result: Option<&Result<(), Failure>>,
-        verdicts: &[Verdict],
-    ) -> Option<SchemaLesson> {
-        let (Request { enforced, layout, .. }, spec) = (&self.lease.request, &self.lease.spec);
-        let Some(Err(failure)) = result.filter(|_| *enforced) else {
-            let invalid = *layout == Layout::Alone
-                && matches!(verdicts, [Err(Setback::Doubt(_))])
-                && !self.replies[0].text.is_empty();
-            return (invalid && spec.answer_schema.is_some()).then_some(SchemaLesson::Needed);
-        };
-        let quote = failure.quote.to_lowercase();
-        let named = ["format", "schema", "output_config", "structured", "grammar"]
-            .iter()
-            .any(|word| quote.contains(word));
-        match failure.class {
-            Class::BadRequest | Class::Server if named && !self.accepted => {
-                let own_fault = spec.schema.is_some() && !quote.contains("support");
-                Some(if own_fault { SchemaLesson::Rejected } else { SchemaLesson::Unsupported })
-            }
-            Class::BadRequest => Some(SchemaLesson::Rejected),
-            _ => None,
-        }
+    /// Whether a lone answer was invalid, which an enforced schema could have prevented.
+    fn needs_schema(&self, verdicts: &[Verdict]) -> bool {
+        self.lease.request.layout == Layout::Alone
+            && matches!(verdicts, [Err(Setback::Doubt(_))])
+            && !self.replies[0].text.is_empty()
+            && self.lease.spec.answer_schema.is_some()
     }
 
     /// The reply of an enforced request, if it is the JSON object that was asked for.
@@ -357,12 +407,6 @@ impl<'a> ReplyReader<'a> {
 
 const EMPTY_REPLY: &str = "the model's reply was empty; if the prompt is long, the model's context \
     size may be too small for it (see `contextTokens`)";
-
-/// How a prompt's reply ended, given how the whole call did.
-pub(super) fn final_end(own: Option<End>, call: &Result<(), Failure>) -> End {
-    let early = || Failure::new(Class::Broken, "the stream ended early");
-    own.unwrap_or_else(|| End::Failed(call.clone().err().unwrap_or_else(early)))
-}
 
 /// A task that has emitted a command is never asked again: the command may have been acted on.
 fn final_after_command(setback: Setback, end: &End) -> Setback {

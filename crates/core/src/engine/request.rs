@@ -17,11 +17,13 @@ use crate::policy::packing::Size;
 use crate::provider::Piece;
 use crate::queue::RequestId;
 use crate::queue::recover::Interruption;
+use crate::queue::request::Purpose;
 use crate::queue::settle::{Fate, Settlement};
 use crate::task::Error;
 
 /// How often a request checks that a peer has not cancelled all its tasks.
 const RECHECK: Duration = Duration::from_secs(2);
+const SLOT_RETRY: Duration = Duration::from_millis(50);
 const STORE_RETRY: Duration = Duration::from_secs(1);
 
 pub(super) async fn send(engine: Arc<Engine>, lease: Lease) {
@@ -40,6 +42,13 @@ async fn guard<T>(engine: &Engine, request: RequestId, work: impl Future<Output 
 }
 
 async fn exchange(engine: &Engine, lease: Arc<Lease>) {
+    if lease.request.purpose == Purpose::Probe {
+        let settlement = engine.probe(&lease).await;
+        return record(engine, lease, settlement, Vec::new()).await;
+    }
+    if lease.awaits_slot && await_slot(engine, &lease).await.is_none() {
+        return;
+    }
     let taps = lease.tasks.iter().map(|task| {
         let listener = engine.local_jobs().get(&task.job)?.listener.upgrade()?;
         Some(Tap::new(listener, task.index))
@@ -60,6 +69,17 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
     };
     let (settlement, taps) = reader.conclude(&call, result);
     record(engine, lease, settlement, taps).await;
+}
+
+/// `None` if the request is no longer ours to send.
+async fn await_slot(engine: &Engine, lease: &Arc<Lease>) -> Option<()> {
+    loop {
+        let lease = Arc::clone(lease);
+        if persist(engine, move |tx| lease::take_slot(tx, &lease)).await?? {
+            return Some(());
+        }
+        tokio::time::sleep(SLOT_RETRY).await;
+    }
 }
 
 async fn record(
@@ -123,7 +143,7 @@ fn pass_on_limits(engine: &Engine, lease: &Arc<Lease>, piece: &Piece) {
     let (report, accepted) = match piece {
         Piece::Limits(report) if !report.is_empty() => (report.clone(), false),
         // An `llm-batch` provider may tell its credits as late as the end of its reply.
-        Piece::Accepted if lease.is_probe && !lease.endpoint.terms.multiplexes => {
+        Piece::Accepted if lease.tests_limits && !lease.endpoint.terms.multiplexes => {
             (Default::default(), true)
         }
         _ => return,

@@ -11,15 +11,17 @@ use super::process::Waits;
 use super::{Transaction, control};
 use crate::policy::packing::Layout;
 use crate::queue::LaneId;
-use crate::queue::choose::{Choice, Head, Planner, Turn, next_turn, take_members};
-use crate::queue::request::{InFlight, Purpose};
+use crate::queue::choose::{Choice, Head, Planner, Recourse, Turn, next_turn, take_members};
+use crate::queue::job::Job;
+use crate::queue::request::{InFlight, Phase, Purpose, slots_taken};
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::wait::{Reach, Wait};
 use crate::queue::{AccountId, audit};
+use crate::spec::Spec;
 use crate::storage::lanes::{self, Contender};
 use crate::storage::tasks::{self, Filter, Release};
-use crate::storage::{MOST_ROWS, Result, requests};
-use crate::task::Cause;
+use crate::storage::{MOST_ROWS, Result, jobs, requests};
+use crate::task::{Cause, TaskError};
 
 /// Steps in one transaction, so that a long run of failing tasks does not hold the lock.
 const MOST_STEPS: usize = 512;
@@ -55,6 +57,11 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         Dispatch { tx, plan, pool, in_flight, passed: Vec::new(), charged: false }
             .run(max_concurrent)?;
     }
+    let started =
+        plan.leases.iter().filter(|it| it.request.rendering).map(|_| Phase::Rendering(tx.now));
+    let lapses =
+        in_flight.iter().map(|it| it.phase).chain(started).filter_map(Phase::slot_lapses_at);
+    plan.alarm = lapses.filter(|at| *at > tx.now).fold(plan.alarm, Millis::min);
     Ok(plan)
 }
 
@@ -109,8 +116,8 @@ struct Company {
 impl Dispatch<'_, '_> {
     fn run(mut self, max_concurrent: u32) -> Result<()> {
         for _ in 0..MOST_STEPS {
-            let in_flight = self.in_flight.iter().filter(|other| other.pool == self.pool).count();
-            let is_full = in_flight >= max_concurrent as usize;
+            let is_full =
+                slots_taken(self.in_flight, self.pool, self.tx.now) >= max_concurrent as usize;
             match if is_full { Step::Wait(Wait::Slot { max_concurrent }) } else { self.step()? } {
                 Step::Moved => {}
                 Step::Idle => return Ok(()),
@@ -201,6 +208,9 @@ impl Dispatch<'_, '_> {
         else {
             return fail_damaged(tx, Filter::range(head.task..=job.last_task().max(head.task)));
         };
+        if let Some(error) = &job.stopped {
+            return fail_stopped(tx, &job, &spec, &head, error);
+        }
         let Some(endpoint) = tx.me.setup.endpoints.on_route(&spec.route, &spec.provider) else {
             return Ok(Step::Wait(Wait::NoRoute));
         };
@@ -208,13 +218,29 @@ impl Dispatch<'_, '_> {
             behind: company.behind || turn.outranked,
             ..lease::planner(tx, &spec, endpoint, accounts, self.in_flight)?
         };
+        if let Some(recourse) = planner.face_outage() {
+            let mut probes = Vec::new();
+            match recourse {
+                Recourse::Wait(wait) => return Ok(Step::Wait(wait)),
+                Recourse::GiveUp(why) => tx.stop_jobs(self.pool, why)?,
+                Recourse::Probe(probe) => {
+                    probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
+                }
+            }
+            tx.save_accounts(planner.accounts);
+            self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes)?);
+            return Ok(Step::Moved);
+        }
+        if planner.is_slow_to_render() && !jobs::sources(tx.sql, [job.id])?.is_empty() {
+            return Ok(Step::Wait(Wait::Rendering));
+        }
         let batches = match planner.free_slots() {
             Ok(free) if company.unrivalled => free,
             Ok(_) => 1,
             Err(wait) => return Ok(Step::Wait(wait)),
         };
         // Twice a batch, since retries and fresh tasks do not mix.
-        let alone = spec.layout(planner.terms) == Layout::Alone;
+        let alone = spec.layout(&planner.terms) == Layout::Alone;
         let (batch, reach) =
             if alone { (1, 1) } else { (spec.max_tasks as usize, 2 * spec.max_tasks as usize) };
         let wanted = reach + ((batches - 1) * batch).min(MOST_ROWS);
@@ -223,6 +249,10 @@ impl Dispatch<'_, '_> {
         if let Some(task) = front.iter().find(|task| task.damaged).map(|task| task.id).or(misplaced)
         {
             return fail_damaged(tx, Filter::range(task..=task));
+        }
+        let spent = planner.review(&mut front);
+        if !spent.is_empty() {
+            return tx.save_tasks(spent).map(|()| Step::Moved);
         }
         let mut auditing =
             planner.is_on_trial(&job) && tasks::has_audits_under_way(tx.sql, head.lane)?;
@@ -280,6 +310,27 @@ fn front_of_lane(
         front.append(&mut held);
     }
     Ok((front, is_whole))
+}
+
+/// Fails the ready tasks of a job that has been stopped, from `head` on. The others follow when they
+/// are ready, and those in flight may yet be answered.
+fn fail_stopped(
+    tx: &mut Transaction<'_>,
+    job: &Job,
+    spec: &Spec,
+    head: &Head,
+    error: &TaskError,
+) -> Result<Step> {
+    let mut tasks = tasks::ready(tx.sql, head.lane, head.level.priority, MOST_ROWS)?;
+    tasks.retain(|task| task.job == job.id);
+    if tasks.is_empty() {
+        return fail_damaged(tx, Filter::range(head.task..=head.task));
+    }
+    let mut findings = tx.profiles(spec, &job.company)?.own.audit;
+    for task in &mut tasks {
+        audit::give_up(task, error.clone(), spec, &mut findings, tx.now);
+    }
+    tx.save_tasks(tasks).map(|()| Step::Moved)
 }
 
 fn fail_damaged(tx: &mut Transaction<'_>, tasks: Filter) -> Result<Step> {

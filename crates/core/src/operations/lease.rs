@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use llm_batcher_base::config::Price;
+
 use super::Transaction;
 use crate::digest::random_id;
 use crate::policy::packing::Size;
@@ -11,7 +13,7 @@ use crate::queue::TaskId;
 use crate::queue::accounts::Accounts;
 use crate::queue::choose::{self, Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
-use crate::queue::request::{InFlight, Purpose, Request};
+use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
@@ -25,7 +27,11 @@ pub struct Lease {
     pub endpoint: Arc<Endpoint>,
     pub spec: Arc<Spec>,
     /// The pool is waiting to hear that the provider accepts requests.
-    pub is_probe: bool,
+    pub tests_limits: bool,
+    /// It may not be sent before [`take_slot`] says so.
+    pub awaits_slot: bool,
+    /// As it was when the request left.
+    pub price: Option<Price>,
     pub tasks: Vec<Leased>,
 }
 
@@ -59,7 +65,7 @@ pub struct Rendered {
 pub(super) struct Reserved {
     request: Request,
     in_flight: InFlight,
-    is_probe: bool,
+    tests_limits: bool,
     tasks: Vec<Task>,
 }
 
@@ -70,24 +76,24 @@ impl Reserved {
         batch: &Batch,
         mut tasks: Vec<Task>,
     ) -> Self {
-        let (is_probe, serial) = (!planner.knows_limits(), tx.me.number_wire_ids(tasks.len()));
+        let (tests_limits, serial) = (!planner.knows_limits(), tx.me.number_wire_ids(tasks.len()));
         let (request, in_flight) = planner.reserve(random_id(), serial, batch, &mut tasks);
-        Self { request, in_flight, is_probe, tasks }
+        Self { request, in_flight, tests_limits, tasks }
     }
 }
 
 pub(super) fn planner<'a>(
     tx: &mut Transaction<'_>,
     spec: &'a Spec,
-    endpoint: &'a Endpoint,
+    endpoint: &Endpoint,
     accounts: Accounts,
     in_flight: &'a mut Vec<InFlight>,
 ) -> Result<Planner<'a>> {
     let configured = tx.me.setup.config.companies.get(&accounts.company.company);
     Ok(Planner {
         spec,
-        terms: &endpoint.terms,
-        profiles: tx.profiles(spec)?,
+        terms: endpoint.terms_at(tx.wall),
+        profiles: tx.profiles(spec, &accounts.company.company)?,
         daily_tokens: configured.map_or(spec.daily_tokens, |company| company.daily_tokens),
         accounts,
         in_flight,
@@ -106,20 +112,25 @@ pub(super) fn grant(
 ) -> Result<Vec<Lease>> {
     let mut inputs = load_inputs(tx, reserved.iter().flat_map(|it| &it.tasks))?;
     let mut leases = Vec::new();
-    for Reserved { request, is_probe, tasks, .. } in &mut reserved {
+    for Reserved { request, in_flight, tests_limits, tasks } in &mut reserved {
         let leased = |task: &Task| {
             inputs.remove(&task.id).unwrap_or(Leased { id: task.id, ..Leased::default() })
         };
         let tasks: Vec<Leased> = tasks.iter().map(leased).collect();
         request.rendering =
             tasks.iter().any(|it| it.source.as_deref() != Some(&PromptSource::Prompts));
+        if request.rendering {
+            in_flight.phase = Phase::Rendering(tx.now);
+        }
         (request.provider, request.group) = (endpoint.name.clone(), job.group.clone());
         leases.push(Lease {
             request: request.clone(),
             company: job.company.clone(),
             endpoint: Arc::clone(&endpoint),
             spec: Arc::clone(spec),
-            is_probe: *is_probe,
+            tests_limits: *tests_limits,
+            awaits_slot: false,
+            price: endpoint.terms_at(tx.wall).price,
             tasks,
         });
     }
@@ -177,6 +188,8 @@ pub fn refit(
     let mut accounts = tx.accounts(lease.request.account)?.unwrap_or_default();
     choose::withdraw(&lease.request, &mut accounts, tx.now);
     let mut in_flight = requests::in_flight(tx.sql)?;
+    let has_slot = slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
+        < lease.endpoint.terms.max_concurrent as usize;
     let mut planner = planner(tx, &lease.spec, &lease.endpoint, accounts, &mut in_flight)?;
     let going = planner.refit(&mut fitting, lease.request.purpose);
     let reserved = going.map(|(batch, tasks)| Reserved::new(tx, &mut planner, &batch, tasks));
@@ -187,6 +200,9 @@ pub fn refit(
     let Some(mut reserved) = reserved else { return Ok(None) };
     let Request { provider, group, .. } = lease.request.clone();
     reserved.request = Request { provider, group, ..reserved.request };
+    if !has_slot {
+        reserved.in_flight.phase = Phase::AwaitingSlot;
+    }
     let going = lease.tasks.iter().filter(|task| reserved.request.tasks.contains(&task.id));
     let tasks: Vec<Leased> = going.cloned().collect();
     if lease.spec.audits && tasks.len() > 1 {
@@ -197,8 +213,22 @@ pub fn refit(
         company: lease.company.clone(),
         endpoint: Arc::clone(&lease.endpoint),
         spec: Arc::clone(&lease.spec),
-        is_probe: reserved.is_probe,
+        tests_limits: reserved.tests_limits,
+        awaits_slot: !has_slot,
+        price: lease.price,
         tasks,
     };
     store(tx, vec![reserved]).map(|()| Some(refitted))
+}
+
+/// Gives a slot to a request that awaits one, if one is free. `None` if it has been taken over.
+pub fn take_slot(tx: &mut Transaction<'_>, lease: &Lease) -> Result<Option<bool>> {
+    let mut in_flight = requests::in_flight(tx.sql)?;
+    in_flight.retain(|other| other.phase != Phase::AwaitingSlot);
+    if slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
+        >= lease.endpoint.terms.max_concurrent as usize
+    {
+        return Ok(Some(false));
+    }
+    Ok(requests::mark_sent(tx.sql, lease.request.id)?.then_some(true))
 }

@@ -115,7 +115,9 @@ impl<'a, 'tx> Listing<'a, 'tx> {
                     if let Some(spec) =
                         spec.filter(|it| has_room && profiles.insert(it.profile.clone()))
                     {
-                        tally.warnings.extend(messages::warning(&tx.profiles(&spec)?.own, &spec));
+                        let profiles = tx.profiles(&spec, &job.company)?;
+                        tally.warnings.extend(messages::batch_warning(&profiles.own, &spec));
+                        tally.warnings.extend(messages::schema_warning(&profiles, &spec));
                     }
                     if job.counts.is_some() && covers(filter, &job) {
                         next = Some(job.last_task() + 1);
@@ -204,10 +206,15 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
             let waits = &outlook.waits;
             let own = job.lane.and_then(|lane| waits.lanes.get(&lane));
             let company = job.account.and_then(|account| waits.accounts.get(&account));
-            own.or(company).or(waits.pools.get(&spec.pool)).copied().unwrap_or(Wait::NextInLine)
+            own.or(company).or(waits.pools.get(&spec.pool)).cloned().unwrap_or(Wait::NextInLine)
         }
     };
-    let reason = messages::waiting(wait, spec.as_ref().map_or("", |spec| &spec.provider), tx.now);
+    let reason = messages::waiting(
+        &wait,
+        spec.as_ref().map_or("", |spec| &spec.provider),
+        tx.now,
+        tx.skew(),
+    );
     Ok(match (&outlook.trouble, &task.note) {
         (Some(trouble), _) => (Wait::NextInLine, trouble.to_string()),
         (_, Some(note)) if task.state == State::Delayed => (wait, format!("{reason}: {note}")),

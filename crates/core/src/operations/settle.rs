@@ -1,14 +1,16 @@
 //! Records how a request ended: answers, retries, credits and the bill, in one transaction.
 
+use std::collections::BTreeMap;
+
 use llm_batcher_base::event::Fact;
 
 use super::Transaction;
 use crate::policy::credits::Report;
 use crate::queue::recover::{self, Interruption};
-use crate::queue::request::Request;
+use crate::queue::request::{Purpose, Request};
 use crate::queue::settle::{Fate, Settlement, Settling};
-use crate::queue::task::Ending;
-use crate::queue::{RequestId, TaskId};
+use crate::queue::task::{Ending, Task};
+use crate::queue::{JobId, RequestId, TaskId};
 use crate::storage::{Result, requests, tasks};
 
 /// Returns the fate of each task; or none, if a peer has taken the request over.
@@ -23,21 +25,41 @@ pub fn settle(
         return take_back(tx, &request, Interruption::Left).map(|()| Vec::new());
     };
     let mut tasks = tasks::load_in_order(tx.sql, &request.tasks)?;
-    let mut profiles = tx.profiles(&spec)?;
-    let (fates, fact) = Settling {
+    let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
+    let mut profiles = tx.profiles(&spec, &company)?;
+    let mut settling = Settling {
         request: &request,
         spec: &spec,
         accounts: &mut accounts,
         profiles: &mut profiles,
         report: on_queue_clock(tx, &settlement.report),
         now: tx.now,
-    }
-    .settle(&mut tasks, settlement);
+    };
+    let hopeless = settling.observe_health(&settlement.signal);
+    let (fates, fact) = settling.settle(&mut tasks, settlement);
 
-    tx.emit(&accounts.company.company, Fact::Request(fact));
-    tx.save_profiles(&spec, &accounts.company.company, profiles);
+    tx.emit(&company, Fact::Request(fact));
+    tx.save_profiles(&spec, &company, profiles);
     tx.save_accounts(accounts);
-    tx.save_tasks(tasks.into_iter().flatten().collect()).map(|()| fates)
+    prognose(tx, &tasks, settlement)?;
+    tx.save_tasks(tasks.into_iter().flatten().collect())?;
+    hopeless.map_or(Ok(()), |why| tx.stop_jobs(&pool, why)).map(|()| fates)
+}
+
+fn prognose(
+    tx: &mut Transaction<'_>,
+    tasks: &[Option<Task>],
+    settlement: &Settlement,
+) -> Result<()> {
+    let mut has_answer: BTreeMap<JobId, bool> = BTreeMap::new();
+    for (task, verdict) in tasks.iter().zip(&settlement.verdicts) {
+        task.iter().for_each(|task| *has_answer.entry(task.job).or_default() |= verdict.is_ok());
+    }
+    tx.load_jobs(has_answer.keys().copied())?;
+    for (job, has_answer) in has_answer {
+        tx.prognose(job, |it| it.observe(&settlement.signal, tasks.len() == 1, has_answer));
+    }
+    Ok(())
 }
 
 /// Records an answer that is complete while others of its request are still being written.
@@ -89,7 +111,7 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         tx.emit(&accounts.company.company, Fact::Request(fact));
         tx.save_accounts(accounts);
     }
-    let mut tasks = match request.tasks.is_empty() {
+    let mut tasks = match request.tasks.is_empty() && request.purpose != Purpose::Probe {
         true => tasks::held_by(tx.sql, request.id)?,
         false => tasks::load(tx.sql, request.tasks.iter().copied())?,
     };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use llm_batcher_base::snapshot::{Balance, Budget, Provider, Queue, Warning};
+use llm_batcher_base::snapshot::{Balance, Budget, Provider, Queue, Trouble, TroubleKind, Warning};
 use llm_batcher_base::time::{DAY, Millis};
 use serde::Serialize;
 use serde_json::json;
@@ -10,8 +10,11 @@ use serde_json::json;
 use super::Transaction;
 use crate::messages;
 use crate::policy::credits::{Allowance, Cost, Meter};
+use crate::policy::health::{Condition, Outage};
 use crate::policy::savings::Savings;
 use crate::provider::Endpoint;
+use crate::queue::accounts::Pool;
+use crate::queue::request::slots_taken;
 use crate::queue::wait::Wait;
 use crate::storage::{Result, accounts, jobs, lanes, profiles, requests};
 
@@ -107,26 +110,37 @@ fn queues(tx: &Transaction<'_>, company: Option<&str>) -> Result<Vec<Queue>> {
 }
 
 fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
-    let credits = accounts::pool(tx.sql, &endpoint.pool)?.credits;
+    let Pool { credits, health, .. } = accounts::pool(tx.sql, &endpoint.pool)?;
+    let trouble = match health.condition {
+        Condition::Healthy => None,
+        Condition::Down(Outage { since, cause, .. }) => Some((TroubleKind::Down, since, cause)),
+        Condition::Unusable { since, cause } => Some((TroubleKind::Unusable, since, cause)),
+    };
+    let trouble = trouble.map(|(state, since, cause)| Trouble {
+        state,
+        since: messages::timestamp(since - tx.skew()),
+        cause: cause.message,
+    });
     let balance = |(meter, (available, limit)): (Meter, (f64, Option<f64>))| {
         let (available, limit) = (available.max(0.0) as i64, limit.map(|limit| limit as i64));
         (json!(meter).as_str().unwrap_or_default().to_owned(), Balance { available, limit })
     };
-    let mut wait = tx.me.outlook().waits.pools.get(&endpoint.pool).copied();
+    let mut wait = tx.me.outlook().waits.pools.get(&endpoint.pool).cloned();
     // Dispatch does not look whether anything waits once the slots are taken.
     if matches!(wait, Some(Wait::Slot { .. })) {
         let first = lanes::next_contender(tx.sql, &endpoint.pool, None)?;
         wait = wait.filter(|_| first.is_some_and(|it| !it.is_alone || !it.heads.is_empty()));
     }
-    let in_flight = requests::in_flight(tx.sql)?.into_iter().filter(|it| it.pool == endpoint.pool);
     Ok(Provider {
         name: endpoint.name.clone(),
         model: endpoint.model.clone(),
-        in_flight: in_flight.count() as u32,
+        in_flight: slots_taken(&requests::in_flight(tx.sql)?, &endpoint.pool, tx.now) as u32,
         max_concurrent: endpoint.terms.max_concurrent,
         credits: credits.balances(endpoint.terms.quota, tx.now).into_iter().map(balance).collect(),
         paused_for_ms: credits.pause(tx.now),
-        waiting_reason: wait.map(|wait| messages::waiting(wait, &endpoint.name, tx.now)),
+        waiting_reason: wait
+            .map(|wait| messages::waiting(&wait, &endpoint.name, tx.now, tx.skew())),
+        trouble,
         error: None,
     })
 }

@@ -6,6 +6,7 @@ use super::query::Query;
 use super::{Transaction, control};
 use crate::queue::admit::{self, EarlierAnswer, NewJob, Window};
 use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
 use crate::storage::tasks::{self, Position, Release};
@@ -71,6 +72,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
         submitted_at: tx.now,
         finished_at: (pending == 0).then_some(tx.now),
         counts: new.counts(&answers, tx.now),
+        prognosis: Prognosis::new(pending < answers.len()),
         ..Job::default()
     };
     jobs::insert(tx.sql, &job, new.priority, new.idempotency.as_ref())?;

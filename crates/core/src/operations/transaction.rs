@@ -16,6 +16,7 @@ use crate::policy::savings::Bill;
 use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
 use crate::queue::job::Job;
 use crate::queue::profile::Profiles;
+use crate::queue::prognosis::{Prognosis, Stop};
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::{AccountId, JobId, ProcessId, TaskId};
 use crate::spec::Spec;
@@ -184,31 +185,53 @@ impl<'a> Transaction<'a> {
         self.unflushed_tasks
     }
 
-    pub fn profiles(&mut self, spec: &Spec) -> Result<Profiles> {
-        let keys = [&spec.profile, &spec.model];
+    pub fn profiles(&mut self, spec: &Spec, company: &str) -> Result<Profiles> {
+        let keys = profile_keys(spec, company);
         if keys.iter().any(|key| self.profiles.get(key).is_none()) {
-            let found = storage::profiles::load(self.sql, keys.map(String::as_str))?;
-            let unknown = keys.map(|key| (key.clone(), StoredProfile::default()));
+            let found = storage::profiles::load(self.sql, keys.each_ref().map(String::as_str))?;
+            let unknown = keys.clone().map(|key| (key, StoredProfile::default()));
             found.into_iter().chain(unknown).for_each(|(key, it)| self.profiles.keep(key, it));
         }
-        let [own, model] =
-            keys.map(|key| self.profiles.get(key).map(|it| it.profile.clone()).unwrap_or_default());
-        Ok(Profiles { own, model })
+        let [own, model, company] = keys
+            .map(|key| self.profiles.get(&key).map(|it| it.profile.clone()).unwrap_or_default());
+        Ok(Profiles { own, model, company })
     }
 
     pub(super) fn save_profiles(&mut self, spec: &Spec, company: &str, profiles: Profiles) {
-        let warning = messages::warning(&profiles.own, spec);
-        for (key, profile, warning) in
-            [(&spec.profile, profiles.own, warning), (&spec.model, profiles.model, None)]
-        {
-            let before = self.profiles.get(key).cloned().unwrap_or_default();
-            let is_fresh = self.now - before.used_at < PROFILE_REFRESH || *key == spec.model;
-            if profile != before.profile || warning != before.warning || !is_fresh {
+        let warnings = [
+            messages::batch_warning(&profiles.own, spec),
+            None,
+            messages::schema_warning(&profiles, spec),
+        ];
+        let changed = [profiles.own, profiles.model, profiles.company].into_iter().zip(warnings);
+        for (key, (profile, warning)) in profile_keys(spec, company).into_iter().zip(changed) {
+            let before = self.profiles.get(&key).cloned().unwrap_or_default();
+            // What a provider rejects is tried again in time, however much it is used.
+            let is_stale = key == spec.profile
+                && (self.now - before.used_at >= PROFILE_REFRESH || warning != before.warning);
+            if profile != before.profile || is_stale {
                 let (company, used_at) = (company.into(), self.now);
-                self.profiles
-                    .set(key.clone(), StoredProfile { profile, company, warning, used_at });
+                self.profiles.set(key, StoredProfile { profile, company, warning, used_at });
             }
         }
+    }
+
+    /// Tells a job how a request for it ended, which may stop it.
+    pub(super) fn prognose(
+        &mut self,
+        job: JobId,
+        observe: impl FnOnce(&mut Prognosis) -> Option<Stop>,
+    ) {
+        if let Some(job) = self.jobs.change(&job) {
+            let why = observe(&mut job.prognosis);
+            job.stop(why);
+        }
+    }
+
+    /// Stops every job that waits for `pool`.
+    pub(super) fn stop_jobs(&mut self, pool: &str, why: Stop) -> Result<()> {
+        self.flush_jobs()?;
+        storage::jobs::stop_all(self.sql, pool, &why.into())
     }
 
     /// The one way that loaded tasks are written: their jobs, accounts and the monitor follow.
@@ -303,6 +326,11 @@ impl<'a> Transaction<'a> {
         storage::events::insert(sql, &self.me.event_source, first, &self.events)?;
         Ok(Effects { events: !self.events.is_empty(), ..self.effects })
     }
+}
+
+/// Those of the own, the model's and the company's profile.
+fn profile_keys(spec: &Spec, company: &str) -> [String; 3] {
+    [spec.profile.clone(), spec.model.clone(), format!("{}/{company}", spec.model)]
 }
 
 /// Rows by their keys, each with whether it differs from the stored one.

@@ -2,8 +2,11 @@
 
 pub mod audit;
 pub mod credits;
+pub mod dialect;
 pub mod fairness;
+pub mod health;
 pub mod packing;
+pub mod reasoning;
 pub mod retry;
 pub mod savings;
 pub mod sizing;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::credits::{CHARACTERS_PER_CREDIT, Cost};
+use super::reasoning::Reasoning;
 use super::tokens::Estimate;
 use crate::task::{Code, TaskError};
 
@@ -16,6 +17,8 @@ const LEAST_OUTPUT: u32 = 32;
 /// money, but rate limiters charge the whole cap. 4,000 is within what older models accept.
 const OPEN_CAP: u32 = 4_000;
 const METERED_CAP: u32 = 512;
+/// Enough for a word, and within what a reasoning model insists on. It does not matter if it is hit.
+pub const PROBE_CAP: u32 = 16;
 
 /// How the tasks of a request are laid out.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +76,7 @@ pub struct BatchLimits {
     pub budget: Option<u32>,
     /// Answers are a word or two, so a generous cap would only let a weak model ramble.
     pub terse: bool,
+    pub reasoning: Reasoning,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -80,8 +84,34 @@ pub struct Packed {
     /// Positions among the candidates.
     pub members: Vec<usize>,
     pub layout: Layout,
-    pub output_cap: u32,
+    pub cap: Cap,
     pub cost: Cost,
+}
+
+impl Packed {
+    /// A request that holds no task, and asks for a word.
+    pub fn probe() -> Self {
+        let cost = Cost {
+            requests: 1.0,
+            input: 2.0 * f64::from(CHAT_TOKENS),
+            output: PROBE_CAP.into(),
+            credits: 0.0,
+        };
+        let cap = Cap { total: PROBE_CAP, answers: PROBE_CAP, ..Cap::default() };
+        Self { members: Vec::new(), layout: Layout::Alone, cap, cost }
+    }
+}
+
+/// The bound on a request's output.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cap {
+    pub total: u32,
+    /// The part of it that is meant for the answers. The rest is for reasoning.
+    pub answers: u32,
+    /// `answers` is what the callers allow, not a guess.
+    pub is_bound: bool,
+    /// No limit keeps `total` from being larger next time.
+    pub can_grow: bool,
 }
 
 /// Why the first candidate cannot be sent even alone.
@@ -142,15 +172,14 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
         None if !limits.terse => expected.max(OPEN_CAP),
         _ => expected.max(METERED_CAP),
     };
-    let output_cap = wanted.min(limits.output_beside(input, layout));
+    let most = limits.output_beside(input, layout);
+    let total = wanted.saturating_add(limits.reasoning.room()).min(most);
+    let cap =
+        Cap { total, answers: wanted.min(most), is_bound: !load.guessed, can_grow: total < most };
     let credits = if limits.charges_credits { load.credits(limits) } else { 0 };
-    let cost = Cost {
-        requests: 1.0,
-        input: input.into(),
-        output: output_cap.into(),
-        credits: credits.into(),
-    };
-    Ok(Packed { members, layout, output_cap, cost })
+    let cost =
+        Cost { requests: 1.0, input: input.into(), output: total.into(), credits: credits.into() };
+    Ok(Packed { members, layout, cap, cost })
 }
 
 impl BatchLimits {
@@ -172,7 +201,10 @@ impl BatchLimits {
 
     fn holds(&self, load: &Load) -> bool {
         let input = load.input(self);
-        load.output(self) <= self.output_beside(input, self.layout)
+        let output = self.output_beside(input, self.layout);
+        // Some is always left to the answers: smaller batches would only reason more often.
+        let reasoning = self.reasoning.expected().min(output / 4 * 3);
+        load.output(self) <= output - reasoning
             && self.input_per_minute.is_none_or(|limit| input <= limit)
             && self.credits.is_none_or(|limit| load.credits(self) <= limit)
     }
@@ -262,6 +294,7 @@ mod tests {
         charges_credits: false,
         budget: None,
         terse: false,
+        reasoning: Reasoning::NONE,
     };
 
     fn task(tokens: u32, allowance: u32) -> Candidate {
@@ -317,7 +350,7 @@ mod tests {
             if let Ok(packed) = pack(&tasks, &BatchLimits { context, output, tokens_per_minute: rate, ..ROOM }) {
                 let total = (packed.cost.input + packed.cost.output) as u32;
                 prop_assert!(packed.members[0] == 0 && packed.members.len() <= 10);
-                prop_assert!((1..=output).contains(&packed.output_cap));
+                prop_assert!((1..=output).contains(&packed.cap.total));
                 prop_assert!(total <= context.min(rate.unwrap_or(u32::MAX)));
             }
         }

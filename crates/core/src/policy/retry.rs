@@ -1,14 +1,19 @@
 //! What becomes of a task whose request brought no answer.
 
 use llm_batcher_base::time::{MINUTE, Millis, SECOND, spell};
+use serde::{Deserialize, Serialize};
 
 use super::credits::LONGEST_PAUSE;
+use super::health::{Blame, Health};
 use crate::task::{Code, TaskError};
 
 /// How long a task puts up with nothing but 429s.
 pub const THROTTLE_PATIENCE: Millis = 10 * MINUTE;
 /// An output cap is not shrunk below this to please a provider.
 const SMALLEST_CAP: u32 = 256;
+/// Outages after which a task gets its attempts back. More may be its own doing, if it crashes a
+/// server that restarts.
+const MOST_PARDONS: u32 = 5;
 
 /// Why a task has no answer. The texts are fit for its caller to read.
 #[derive(Debug, Clone, PartialEq)]
@@ -17,12 +22,11 @@ pub enum Setback {
     Doubt(String),
     /// The reply reached its output cap before this answer ended.
     CutOff(String),
-    /// A 5xx, a timeout or a broken stream.
+    /// A refused connection, a 5xx, a timeout or a broken stream.
     Transient {
         cause: String,
         delay: Option<Millis>,
     },
-    Unreachable(String),
     Throttled {
         delay: Option<Millis>,
     },
@@ -30,6 +34,8 @@ pub enum Setback {
     Oversized(String),
     /// Refused for its content or form, which may be the fault of one task.
     Rejected(TaskError),
+    /// Rejected for no cause that was given, which may be its enforced schema.
+    SchemaDoubted,
     /// Asking again cannot help.
     Final(TaskError),
     /// It was not sent, or its sender went away. No fault of the task's.
@@ -44,8 +50,28 @@ pub struct History {
     pub allowance: Option<u32>,
     /// The allowance is the caller's or the provider's bound, and may not grow.
     pub bounded: bool,
+    pub troubles: Troubles,
+}
+
+/// What few tasks ever have to carry.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Troubles {
     /// How long it has had nothing but 429s.
-    pub throttled_for: Option<Millis>,
+    throttled_for: Option<Millis>,
+    /// When the provider last failed to answer it.
+    pub failed_at: Option<Millis>,
+    pardons: u32,
+    unless_outage: Option<Sequel>,
+    /// It goes without an enforced schema, to see whether that is what was rejected.
+    pub tests_schema: bool,
+}
+
+/// What follows a task's last attempt, if a probe shows that the provider was not down.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Sequel {
+    TryAlone,
+    Fail,
 }
 
 /// The request that failed.
@@ -55,30 +81,48 @@ pub struct Attempt {
     /// The tasks shared one prompt.
     pub consolidated: bool,
     pub input: u32,
+    /// Without any room for reasoning.
     pub output_cap: u32,
     pub max_attempts: u32,
     /// Since the task was last made ready.
     pub since_last: Millis,
+    pub blame: Blame,
+    pub now: Millis,
     /// From 0 to 1. The same for the whole batch, so that it comes back together.
     pub jitter: f64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Next {
-    Retry { after: Millis, note: Option<String> },
+    Retry {
+        after: Millis,
+        note: Option<String>,
+    },
     Fail(TaskError),
+    /// It would fail, but a probe must first show that the provider is not down.
+    AwaitProbe {
+        note: String,
+    },
 }
 
 impl History {
     pub fn on_failure(&mut self, setback: Setback, attempt: &Attempt) -> Next {
         let at_once = Next::Retry { after: 0, note: None };
-        let throttled_for = self.throttled_for.take();
+        let throttled_for = self.troubles.throttled_for.take();
+        self.troubles.tests_schema &=
+            matches!(setback, Setback::Returned | Setback::Throttled { .. });
         match setback {
             Setback::Returned => at_once,
+            Setback::SchemaDoubted => {
+                // The limit keeps the batch together.
+                (self.troubles.tests_schema, self.batch_limit) = (true, Some(attempt.tasks));
+                at_once
+            }
             Setback::Throttled { delay } => {
                 // A longer gap than a 429 explains was a sleeping machine, or a paused job.
                 let gap = attempt.since_last.clamp(0, delay.unwrap_or(0).max(LONGEST_PAUSE));
-                let so_far = *self.throttled_for.insert(throttled_for.map_or(0, |span| span + gap));
+                let so_far =
+                    *self.troubles.throttled_for.insert(throttled_for.map_or(0, |span| span + gap));
                 give_up_throttled(delay, so_far).map_or(at_once, Next::Fail)
             }
             Setback::Oversized(_) | Setback::Rejected(_) if attempt.tasks > 1 => {
@@ -101,15 +145,34 @@ impl History {
                 }
                 self.doubt(cause, attempt)
             }
-            Setback::Unreachable(cause) => self.back_off(cause, None, attempt),
             Setback::Transient { cause, delay } => {
                 // One task can be what breaks a server, so the last attempt is alone here too.
-                if self.attempts + 2 >= attempt.max_attempts {
+                if self.attempts + 2 >= attempt.max_attempts && attempt.blame == Blame::Task {
                     self.batch_limit = Some(1);
                 }
                 self.back_off(cause, delay, attempt)
             }
         }
+    }
+
+    /// Judges its last failure, now that the provider works. If that fell into an outage, its
+    /// attempts are given back. Returns whether it may go on.
+    pub fn review(&mut self, health: &Health) -> bool {
+        let troubles = &mut self.troubles;
+        let was_outage = troubles.failed_at.is_some_and(|at| health.was_down_at(at));
+        match troubles.unless_outage.take() {
+            _ if was_outage && troubles.pardons < MOST_PARDONS => {
+                (self.attempts, troubles.failed_at) = (0, None);
+                troubles.pardons += 1;
+            }
+            Some(Sequel::TryAlone) => self.batch_limit = Some(1),
+            Some(Sequel::Fail) => {
+                self.attempts += 1;
+                return false;
+            }
+            None => {}
+        }
+        true
     }
 
     fn fail(&mut self, error: TaskError) -> Next {
@@ -129,8 +192,20 @@ impl History {
     }
 
     fn back_off(&mut self, cause: String, asked: Option<Millis>, attempt: &Attempt) -> Next {
+        let has_failed_before = self.troubles.failed_at.replace(attempt.now).is_some();
         if self.attempts + 1 >= attempt.max_attempts {
-            return self.fail(Code::ProviderError.because(cause));
+            // It stayed in its batch while the provider was in doubt.
+            let is_owed_a_try_alone = has_failed_before && attempt.tasks > 1;
+            if attempt.blame == Blame::Unclear && self.troubles.pardons < MOST_PARDONS {
+                self.troubles.unless_outage =
+                    Some(if is_owed_a_try_alone { Sequel::TryAlone } else { Sequel::Fail });
+                return Next::AwaitProbe { note: cause };
+            }
+            if !is_owed_a_try_alone {
+                return self.fail(Code::ProviderError.because(cause));
+            }
+            self.batch_limit = Some(1);
+            return Next::Retry { after: 0, note: Some(cause) };
         }
         let backoff = ((SECOND / 2) << self.attempts.min(6)) as f64 * (1.0 - attempt.jitter / 4.0);
         self.attempts += 1;
@@ -172,6 +247,8 @@ mod tests {
                 output_cap: 500,
                 max_attempts,
                 since_last: DAY,
+                blame: Blame::Task,
+                now: 0,
                 jitter: 0.0,
             };
             if let Next::Fail(error) = history.on_failure(setback.clone(), &attempt) {

@@ -62,7 +62,7 @@ impl Sizing {
         }
     }
 
-    /// Learns that a task used about so many `tokens` of output, reasoning included.
+    /// Learns that a task used about so many `tokens` of output, less any reasoning.
     pub fn observe_output(&mut self, tokens: f64) {
         self.output = Some(
             self.output.map_or(tokens, |before| tokens.max(0.7 * before + 0.3 * tokens)).round(),

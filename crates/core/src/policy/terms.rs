@@ -1,6 +1,7 @@
 //! What a provider allows and charges, as far as planning cares.
 
 use llm_batcher_base::config::Price;
+use llm_batcher_base::time::Millis;
 
 use super::credits::Quota;
 
@@ -10,6 +11,8 @@ pub struct Terms {
     pub max_concurrent: u32,
     pub context_tokens: u32,
     pub max_output_tokens: u32,
+    /// How long an outage is waited out.
+    pub outage_ms: Millis,
     pub price: Option<Price>,
     /// It takes several prompts in one request, and charges `llm-batch` credits.
     pub multiplexes: bool,

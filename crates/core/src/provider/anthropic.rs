@@ -4,6 +4,7 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count};
+use crate::policy::dialect::Optional;
 use crate::policy::savings::Usage;
 
 /// The version that imitators know too, and under which `temperature` is still accepted.
@@ -18,10 +19,10 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     let mut body = json!({
         "model": endpoint.model,
         "max_tokens": call.output_cap,
-        "stream": true,
+        "stream": call.has(Optional::Streaming),
         "messages": [{"role": "user", "content": prompt.user}],
     });
-    match super::marked_for_cache(prompt, "cache_control", json!({"type": "ephemeral"})) {
+    match super::marked_for_cache(call, "cache_control", json!({"type": "ephemeral"})) {
         Some(blocks) => body["system"] = blocks.into(),
         None if prompt.instructions().trim().is_empty() => {}
         None => body["system"] = prompt.instructions().into(),
@@ -31,6 +32,9 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     }
     if let Some(temperature) = endpoint.temperature {
         body["temperature"] = temperature.into();
+    }
+    if let Some(effort) = &endpoint.reasoning_effort {
+        body["output_config"]["effort"] = effort.as_str().into();
     }
     body
 }
@@ -91,6 +95,8 @@ impl Stream {
         ] {
             *total = count(&reported[name]).filter(|count| *count > 0.0).unwrap_or(*total);
         }
+        let thinking = count(&reported["output_tokens_details"]["thinking_tokens"]);
+        self.usage.reasoning = thinking.unwrap_or(self.usage.reasoning);
         self.usage.input = self.fresh + self.usage.cached + self.usage.written;
         if self.usage.input > 0.0 {
             piece(Piece::Usage(self.usage));
@@ -115,6 +121,9 @@ impl Stream {
 
 /// Thinking comes under other names, and is left out.
 fn text(block: &Value, piece: &mut dyn FnMut(Piece)) {
+    if matches!(block["type"].as_str(), Some("thinking" | "redacted_thinking")) {
+        piece(Piece::Reasoning);
+    }
     if let Some(text) = block["text"].as_str().filter(|text| !text.is_empty()) {
         piece(Piece::Text(0, text.into()));
     }

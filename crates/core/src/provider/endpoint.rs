@@ -5,17 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::{Config, Provider, ProviderKind};
+use llm_batcher_base::time::{HOUR, Millis};
 use llm_batcher_base::{files, places, text};
 use reqwest::Url;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
+use serde_json::{Map, Value};
 
-use super::{key_owner, prices};
+use super::idle::Activity;
+use super::prices::{self, Listing};
+use super::{key_owner, redact};
+use crate::consolidation::schema::Keywords;
 use crate::digest::digest;
 use crate::policy::credits::Quota;
 use crate::policy::terms::Terms;
 use crate::task::Error;
 
 const OLLAMA_PORT: u16 = 11_434;
+/// Both as in Anthropic's SDK. A model that hides its reasoning is silent for as long as that takes.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
+const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -30,9 +39,18 @@ pub struct Endpoint {
     pub key: Option<SecretString>,
     /// Where the key is set, for messages.
     pub key_source: String,
+    pub headers: HeaderMap,
+    /// The values of the variables in `headers`.
+    header_secrets: Vec<SecretString>,
+    /// With a price only if one is configured; see [`Self::terms_at`].
     pub terms: Terms,
+    listing: Option<Listing>,
     pub timeout: Duration,
+    pub idle_timeout: Duration,
+    pub activity: Activity,
     pub temperature: Option<f64>,
+    pub reasoning_effort: Option<String>,
+    pub extra_body: Map<String, Value>,
     pub starts_in_reasoning: bool,
     /// Equal for processes that share credits: the same URL, model and key.
     pub pool: String,
@@ -77,6 +95,12 @@ impl Endpoint {
         format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
     }
 
+    /// Whether it is plain HTTP on this machine, which needs neither certificates nor a proxy.
+    pub fn is_local(&self) -> bool {
+        self.url.scheme() == "http"
+            && matches!(self.url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
+    }
+
     /// Whether it might answer a prompt that is too long by ignoring part of it, as Ollama does.
     pub fn may_drop_input(&self) -> bool {
         self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
@@ -87,18 +111,33 @@ impl Endpoint {
         self.vendor != Vendor::Other
     }
 
+    /// How much of a schema it can enforce. Claude is Claude behind any gateway.
+    pub fn keywords(&self) -> Keywords {
+        let is_claude = self.kind == ProviderKind::Anthropic || self.model.contains("claude");
+        if is_claude || self.vendor == Vendor::Azure {
+            Keywords::Structure
+        } else {
+            Keywords::Bounds
+        }
+    }
+
+    /// Its terms, with the price that holds at this time of the wall clock.
+    pub fn terms_at(&self, time: Millis) -> Terms {
+        Terms {
+            price: self.terms.price.or_else(|| self.listing.as_ref()?.price_at(time)),
+            ..self.terms
+        }
+    }
+
     /// `text` without any of this endpoint's secrets.
     pub fn redact(&self, text: &str) -> String {
         let query: Vec<_> =
             self.url.query_pairs().filter(|(name, _)| name != "api-version").collect();
-        let key = self.key.as_ref().map(ExposeSecret::expose_secret);
-        let secrets = key
-            .into_iter()
-            .chain(self.url.password())
-            .chain(query.iter().map(|(_, value)| &**value));
-        secrets
-            .filter(|secret| secret.len() > 3)
-            .fold(text.into(), |text: String, secret| text.replace(secret, "[key]"))
+        let secrets =
+            (self.key.iter().chain(&self.header_secrets).map(ExposeSecret::expose_secret))
+                .chain(self.url.password())
+                .chain(query.iter().map(|(_, value)| &**value));
+        secrets.fold(text.into(), |text, secret| redact::secret(&text, secret))
     }
 
     fn new(
@@ -127,7 +166,11 @@ impl Endpoint {
             }
         };
         let (key, key_source) = read_key(provider, env)?;
-        let pool = digest([url.as_str(), &model, key.as_deref().unwrap_or_default()]);
+        let (headers, header_secrets) = read_headers(provider, env)?;
+        let account = [url.as_str(), &model, key.as_deref().unwrap_or_default()];
+        let pool = digest(account.into_iter().chain(header_secrets.iter().map(String::as_str)));
+        let timeout =
+            provider.timeout_ms.map_or(USUAL_TIMEOUT, |ms| Duration::from_millis(ms.get().into()));
         let (vendor, listing) =
             (Vendor::of(&url), prices::look_up(url.host_str().unwrap_or_default(), &model));
         let enforces = matches!(vendor, Vendor::OpenAi | Vendor::Azure | Vendor::Anthropic)
@@ -147,15 +190,28 @@ impl Endpoint {
                 context_tokens: provider
                     .context_tokens
                     .map(Into::into)
-                    .or(listing.and_then(|listing| listing.context_tokens))
+                    .or(listing.as_ref().and_then(|listing| listing.context_tokens))
                     .unwrap_or(128_000),
                 max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
                 structured_output: provider.kind != ProviderKind::LlmBatch
                     && provider.structured_output.unwrap_or(enforces),
-                price: provider.price.or(listing.map(|listing| listing.price)),
+                outage_ms: provider.outage_ms.map_or(HOUR, Millis::from),
+                price: provider.price,
                 multiplexes: provider.kind == ProviderKind::LlmBatch,
             },
-            timeout: Duration::from_millis(provider.timeout_ms.map_or(600_000, u32::from).into()),
+            listing,
+            headers,
+            header_secrets: header_secrets.into_iter().map(SecretString::from).collect(),
+            timeout,
+            // Whoever has raised the timeout has a model that is slower still.
+            idle_timeout: provider
+                .idle_timeout_ms
+                .map_or(USUAL_IDLE_TIMEOUT.max(timeout / 2), |ms| {
+                    Duration::from_millis(ms.get().into())
+                }),
+            activity: Activity::default(),
+            reasoning_effort: provider.reasoning_effort.clone(),
+            extra_body: provider.extra_body.clone(),
             temperature: provider.temperature,
             starts_in_reasoning: provider.starts_in_reasoning,
             route: digest([pool.as_str(), roots]),
@@ -164,6 +220,27 @@ impl Endpoint {
             url,
         })
     }
+}
+
+/// The extra headers, and the values of the variables in them.
+fn read_headers(
+    provider: &Provider,
+    env: Environment<'_>,
+) -> Result<(HeaderMap, Vec<String>), String> {
+    let (mut headers, mut secrets) = (HeaderMap::new(), Vec::new());
+    for (name, written) in &provider.headers {
+        let text = written.resolve(env).map_err(|variable| {
+            format!("its header `{name}` needs {variable}, which is not set. Set it where the batcher starts")
+        })?;
+        let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(text).ok());
+        let (name, mut value) = header.ok_or_else(|| {
+            format!("no header can carry the value of `{name}`; keep it to one line")
+        })?;
+        value.set_sensitive(written.variables().next().is_some());
+        secrets.extend(written.variables().filter_map(env));
+        headers.insert(name, value);
+    }
+    Ok((headers, secrets))
 }
 
 fn read_key(provider: &Provider, env: Environment<'_>) -> Result<(Option<String>, String), String> {

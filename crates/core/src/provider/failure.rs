@@ -2,22 +2,35 @@
 
 use std::error::Error as _;
 
+use llm_batcher_base::places;
 use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::Millis;
 use serde_json::Value;
 
 use super::Endpoint;
+use crate::policy::dialect::Optional;
+
+/// Of a provider's words: what is kept to sort them by, and what is shown.
+const LONGEST_QUOTE: usize = 4_000;
+const LONGEST_SHOWN: usize = 500;
+const PROXY_VARIABLES: [&str; 6] =
+    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Unreachable,
+    /// Its certificate is not one that this machine trusts.
+    Untrusted,
     Timeout,
+    Idle,
     Broken,
     Server,
     Throttled,
     DailyQuota,
     Billing,
     Unauthorised,
+    /// The key is known, but may not do this: from here, or with this model.
+    Forbidden,
     NotFound,
     Oversized,
     Content,
@@ -31,14 +44,14 @@ pub struct Failure {
     pub class: Class,
     /// Our own account, which anyone may read.
     pub summary: String,
-    /// The provider's words, which may quote any task of the request.
+    /// The provider's words, which may quote the key and any task of the request.
     pub quote: String,
     pub delay: Option<Millis>,
     /// Another batcher has made its own attempts at this one prompt, and `quote` is its verdict.
     pub settled: bool,
 }
 
-const BILLING: [&str; 7] = [
+const BILLING: &[&str] = &[
     "insufficient_quota",
     "credit_balance",
     "credit balance",
@@ -47,7 +60,18 @@ const BILLING: [&str; 7] = [
     "quota_exhausted",
     "budget_exceeded",
 ];
-const OVERSIZED: [&str; 12] = [
+/// Anthropic's and xAI's, which come with no code of their own.
+const BILLING_PROSE: &[&str] = &[
+    "your credit balance",
+    "api usage limits",
+    "all available credits",
+    "have any credits",
+    "monthly spending limit",
+];
+const BAD_KEY: &[&str] = &["api_key_invalid", "invalid_api_key", "authentication"];
+/// Gemini's and xAI's, which come with a 400.
+const BAD_KEY_PROSE: &[&str] = &["api key not valid", "api key expired", "incorrect api key"];
+const OVERSIZED: &[&str] = &[
     "context_length",
     "context length",
     "context size",
@@ -61,7 +85,37 @@ const OVERSIZED: [&str; 12] = [
     "maximum allowed number of output tokens",
     "input length",
 ];
-const CONTENT: [&str; 4] = ["content_filter", "content_policy", "invalid_prompt", "refused"];
+const CONTENT: &[&str] = &["content_filter", "content_policy", "invalid_prompt", "refused"];
+const UNKNOWN_FIELD: &[&str] = &[
+    "unsupported",
+    "not support",
+    "unrecognized",
+    "unknown",
+    "unexpected",
+    "extra_forbidden",
+    "not permitted",
+    "not allowed",
+    "unavailable",
+    "invalid parameter",
+    "must be verified",
+];
+/// In this order, since `stream_options` is also about streams.
+const OPTIONAL_FIELDS: [(Optional, &[&str]); 4] = [
+    (Optional::StreamUsage, &["stream_options", "include_usage"]),
+    (Optional::CacheMarks, &["prompt_cache_", "cache_control"]),
+    (Optional::CapName, &["max_tokens", "max_completion_tokens"]),
+    (Optional::Streaming, &["'stream'", "\"stream\"", "`stream`", "streaming"]),
+];
+const SCHEMA_FIELDS: &[&str] = &["response_format", "json_schema", "output_config", "structured"];
+
+/// What a rejection finds fault with.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Objection {
+    Field(Optional),
+    /// Any enforced schema.
+    Schemas,
+    ThisSchema,
+}
 
 impl Failure {
     pub fn new(class: Class, summary: impl Into<String>) -> Self {
@@ -70,11 +124,7 @@ impl Failure {
 
     /// From an `error` value, which came with an HTTP `status` or else inside a stream.
     pub fn reported(status: Option<u16>, error: &Value) -> Self {
-        let quote = match error {
-            Value::String(text) => text.clone(),
-            Value::Null => String::new(),
-            _ => error["message"].as_str().map_or_else(|| error.to_string(), String::from),
-        };
+        let quote = excerpt(&words(error), LONGEST_QUOTE).into_owned();
         let code = error["code"].as_u64().or_else(|| error["code"].as_str()?.parse().ok());
         let class = classify(status.map(u64::from).or(code), error, &quote.to_lowercase());
         let summary =
@@ -83,10 +133,31 @@ impl Failure {
     }
 
     pub fn transport(error: reqwest::Error) -> Self {
-        let class = if error.is_connect() { Class::Unreachable } else { Class::Broken };
-        let error = error.without_url();
+        let (is_connect, error) = (error.is_connect(), error.without_url());
         let root = std::iter::successors(error.source(), |cause| (*cause).source()).last();
-        Self::new(class, root.map_or_else(|| error.to_string(), ToString::to_string))
+        let summary = root.map_or_else(|| error.to_string(), ToString::to_string);
+        let class = match is_connect {
+            true if summary.contains("certificate") => Class::Untrusted,
+            true => Class::Unreachable,
+            false => Class::Broken,
+        };
+        Self::new(class, summary)
+    }
+
+    /// The part of the request that it names as the cause, if any. Take the prompts out of `quote`
+    /// first, or a task that is quoted could speak for the provider.
+    pub fn objection(&self) -> Option<Objection> {
+        let quote = self.quote.to_lowercase();
+        let is_unknown = any(&quote, UNKNOWN_FIELD);
+        let field = OPTIONAL_FIELDS.into_iter().find(|(_, names)| any(&quote, names));
+        let names_schema = any(&quote.replace("json_schema", ""), &["schema", "grammar"]);
+        match field.filter(|_| is_unknown && self.class == Class::BadRequest) {
+            _ if !matches!(self.class, Class::BadRequest | Class::Server) => None,
+            _ if names_schema => Some(Objection::ThisSchema),
+            _ if any(&quote, SCHEMA_FIELDS) && is_unknown => Some(Objection::Schemas),
+            _ if any(&quote, SCHEMA_FIELDS) => Some(Objection::ThisSchema),
+            field => field.map(|(field, _)| Objection::Field(field)),
+        }
     }
 
     /// The verdict of the batcher that has [settled](Self::settled) it.
@@ -95,16 +166,28 @@ impl Failure {
         format!("provider `{}` reports: {}", endpoint.name, excerpt(&quote, 800))
     }
 
-    /// The cause and the remedy. The provider is quoted only to a task that was `alone`.
-    pub fn describe(&self, endpoint: &Endpoint, alone: bool) -> String {
+    /// The cause, with the provider's words less any key, and the remedy.
+    pub fn describe(&self, endpoint: &Endpoint) -> String {
         let Endpoint { name, model, key_source, .. } = endpoint;
         let address = endpoint.address();
+        let proxy = PROXY_VARIABLES.into_iter().find(|name| places::variable(name).is_some());
         let (what, remedy): (&str, &str) = match self.class {
             Class::Unreachable => (
                 &format!("cannot be reached at {address}"),
-                "check that it is running and that `baseUrl` is right, then submit again",
+                &match proxy.filter(|_| !endpoint.is_local()) {
+                    Some(proxy) => {
+                        format!("check the proxy in {proxy}, and that `baseUrl` is right")
+                    }
+                    None => "check that it is running and that `baseUrl` is right".into(),
+                },
+            ),
+            Class::Untrusted => (
+                &format!("shows a certificate at {address} that is not trusted"),
+                "if your network or the server has its own certificate authority, install it, or on \
+                 Linux name its PEM file in SSL_CERT_FILE",
             ),
             Class::Timeout => ("timed out", "try again, or raise its `timeoutMs`"),
+            Class::Idle => ("was silent", "if the model is that slow, raise its `idleTimeoutMs`"),
             Class::Broken => {
                 ("sent no complete reply", "try again; if it lasts, check its `baseUrl` and `kind`")
             }
@@ -120,6 +203,10 @@ impl Failure {
             Class::Unauthorised => {
                 ("refused the API key", &format!("set one that may use this model in {key_source}"))
             }
+            Class::Forbidden => (
+                "denied access",
+                &format!("check what the account, and the key in {key_source}, may use"),
+            ),
             Class::NotFound => {
                 (&format!("has no model `{model}` at {address}"), "check its `model` and `baseUrl`")
             }
@@ -131,42 +218,70 @@ impl Failure {
             ),
             Class::Content => ("refused the content", "reword the prompt"),
             Class::BadRequest => {
-                ("rejected the request", "check the prompt and the provider's settings")
+                ("rejected the request", "check the provider's settings and the prompt")
             }
         };
-        // A refusal of a key tends to quote part of it.
-        let quote = match alone && !self.quote.is_empty() && self.class != Class::Unauthorised {
-            true => format!(": {}", excerpt(&endpoint.redact(&self.quote), 400)),
-            false => String::new(),
-        };
-        format!("provider `{name}` {what} ({}{quote}); {remedy}", self.summary)
+        let quote = endpoint.redact(&self.quote);
+        let gap = if quote.is_empty() { "" } else { ": " };
+        format!(
+            "provider `{name}` {what} ({}{gap}{}); {remedy}",
+            self.summary,
+            excerpt(&quote, LONGEST_SHOWN)
+        )
     }
+}
+
+/// All that `error` says of its cause.
+fn words(error: &Value) -> String {
+    let text = |value: &Value| match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    };
+    let Some(mut words) = error["message"].as_str().map(String::from) else { return text(error) };
+    if let Some(param) = error["param"].as_str().filter(|param| !words.contains(param)) {
+        words += &format!(" (`{param}`)");
+    }
+    // OpenRouter's own message is only "Provider returned error".
+    let raw = &error["metadata"]["raw"];
+    let inner = raw.as_str().and_then(|raw| serde_json::from_str::<Value>(raw).ok());
+    let upstream = inner.as_ref().unwrap_or(raw)["error"]["message"].as_str();
+    match upstream.map_or_else(|| text(raw), String::from) {
+        cause if cause.is_empty() => words,
+        cause => format!("{words}: {cause}"),
+    }
+}
+
+fn any(text: &str, signs: &[&str]) -> bool {
+    signs.iter().any(|sign| text.contains(sign))
 }
 
 /// Codes are trusted before prose, which may quote a prompt and says "billing" all too readily.
 fn classify(status: Option<u64>, error: &Value, prose: &str) -> Class {
-    let fields =
-        [&error["type"], &error["code"], &error["details"], &error["metadata"]["error_type"]];
+    let metadata = &error["metadata"];
+    let fields = [&error["type"], &error["code"], &error["details"], &metadata["error_type"]];
     let codes = fields.map(Value::to_string).concat().to_lowercase();
-    let any = |text: &str, signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
+    let is_flagged = !metadata["flagged_input"].is_null() || metadata["reasons"].is_array();
     match status {
-        Some(401 | 403) => Class::Unauthorised,
-        _ if status == Some(402) || any(&codes, &BILLING) => Class::Billing,
-        Some(400) if prose.starts_with("your credit balance") => Class::Billing,
+        Some(401) => Class::Unauthorised,
+        _ if status == Some(402) || any(&codes, BILLING) => Class::Billing,
+        Some(400 | 403) if is_flagged || any(&codes, CONTENT) => Class::Content,
+        Some(400 | 403 | 429) if any(prose, BILLING_PROSE) => Class::Billing,
+        Some(400 | 403) if any(&codes, BAD_KEY) || any(prose, BAD_KEY_PROSE) => Class::Unauthorised,
+        Some(403) => Class::Forbidden,
         Some(429) if prose.contains("request too large") => Class::Oversized,
         Some(429) if codes.contains("perday") => Class::DailyQuota,
         Some(429) => Class::Throttled,
-        _ if status == Some(413) || any(&codes, &OVERSIZED) || any(prose, &OVERSIZED) => {
+        _ if status == Some(413) || any(&codes, OVERSIZED) || any(prose, OVERSIZED) => {
             Class::Oversized
         }
         Some(408 | 409 | 500..) => Class::Server,
-        _ if any(&codes, &CONTENT) => Class::Content,
+        _ if any(&codes, CONTENT) => Class::Content,
         Some(300..400 | 404 | 405) => Class::NotFound,
         Some(400..) => Class::BadRequest,
         _ if any(&codes, &["rate_limit", "slow_down", "insufficient_credits"]) => Class::Throttled,
-        _ if any(&codes, &["authentication", "permission", "invalid_api_key"]) => {
-            Class::Unauthorised
-        }
+        _ if any(&codes, BAD_KEY) => Class::Unauthorised,
+        _ if codes.contains("permission") => Class::Forbidden,
         _ if any(&codes, &["invalid_request", "invalid_answer"]) => Class::BadRequest,
         _ => Class::Server,
     }

@@ -11,7 +11,7 @@ pub fn owner(key: &str, model: &str, has_server: bool) -> Result<ProviderKind, S
     // Neither message quotes the model, in case the two fields were swapped.
     let meant = meant.ok_or(
         "the model's name does not say whose key this is. Write it in full, as in \
-         `claude-haiku-4-5` or `gpt-5-mini`, or give the server's address (OPENAI_BASE_URL)",
+         `claude-haiku-4-5` or `gpt-6-luna`, or give the server's address (OPENAI_BASE_URL)",
     )?;
     match (key.starts_with("sk-ant-"), key.starts_with("sk-proj-"), meant) {
         (true, _, ProviderKind::Openai) => Err("the key is Anthropic's, and would go to someone \
@@ -47,13 +47,13 @@ mod tests {
     fn a_key_goes_where_the_models_name_says_or_nowhere() {
         for (key, model, has_server, expected) in [
             ("sk-ant-x", "Claude-Haiku-4-5", false, Some(Anthropic)),
-            ("sk-proj-x", "gpt-5-mini", false, Some(Openai)),
+            ("sk-proj-x", "gpt-6-luna", false, Some(Openai)),
             ("sk-x", "ft:o4-mini:acme", false, Some(Openai)),
             ("sk-or-x", "claude-haiku-4-5", true, Some(Openai)),
             ("x", "haiku", false, None),
             ("x", "olmo2", false, None),
             ("x", "gpt-oss-20b", false, None),
-            ("sk-ant-x", "gpt-5-mini", false, None),
+            ("sk-ant-x", "gpt-6-luna", false, None),
             ("sk-ant-x", "llama3.2", true, None),
             ("sk-proj-x", "claude-haiku-4-5", false, None),
         ] {

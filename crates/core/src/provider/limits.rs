@@ -22,9 +22,11 @@ pub fn report(headers: &HeaderMap, now: Millis) -> Report {
         (Meter::OutputTokens, "output-tokens"),
     ];
     let read = |(meter, name): (Meter, &str)| {
+        let mistrals = if meter == Meter::Requests { "req" } else { name };
         let field = |field: &str| {
             header(headers, &format!("x-ratelimit-{field}-{name}"))
                 .or_else(|| header(headers, &format!("anthropic-ratelimit-{name}-{field}")))
+                .or_else(|| header(headers, &format!("x-ratelimit-{field}-{mistrals}-minute")))
         };
         let limit = field("limit").and_then(amount).filter(|limit| *limit > 0.0);
         let remaining = field("remaining").and_then(amount);
@@ -34,35 +36,34 @@ pub fn report(headers: &HeaderMap, now: Millis) -> Report {
     meters.into_iter().filter_map(read).collect()
 }
 
-/// Most limits refill steadily over a minute, and `reset` is the time until they are full. When
-/// the figures do not fit that, assume the worst: nothing comes back until the reset.
+/// Most limits refill steadily, over a minute or (Groq's requests) a day, and `reset` is the time
+/// until they are full. When the figures fit neither, assume the worst: nothing comes back until then.
 fn reading(
     limit: Option<f64>,
     remaining: Option<f64>,
     reset: Option<Millis>,
     now: Millis,
 ) -> MeterReport {
-    let steady = match (limit, remaining, reset) {
+    let fits = |period: &Millis| match (limit, remaining, reset) {
         (Some(limit), Some(remaining), Some(reset)) => {
-            let expected = (limit - remaining) / limit * MINUTE as f64;
+            let expected = (limit - remaining) / limit * *period as f64;
             (expected - reset as f64).abs() <= SECOND as f64 + expected / 10.0
         }
-        _ => limit.is_some(),
+        _ => true,
     };
-    let rate = limit.filter(|_| steady).map(|limit| limit / 60.0);
-    MeterReport {
-        limit,
-        remaining,
-        rate,
-        resets_at: reset.filter(|_| !steady).map(|reset| now + reset),
-    }
+    let period = [MINUTE, DAY].into_iter().find(fits);
+    let rate = limit.zip(period).map(|(limit, period)| limit / (period / SECOND) as f64);
+    let resets_at = reset.filter(|_| rate.is_none()).map(|reset| now + reset);
+    MeterReport { limit, remaining, rate, resets_at }
 }
 
 /// How long a provider asked us to wait, if it did and made sense.
 pub fn retry_delay(headers: &HeaderMap, error: &Value, now: Millis) -> Option<Millis> {
     let in_body =
         || error["details"].as_array()?.iter().find_map(|detail| detail["retryDelay"].as_str());
-    let in_ms = header(headers, "retry-after-ms").and_then(amount).map(whole);
+    // Azure sends a zero beside the real delay.
+    let is_wait = |delay: &Millis| *delay > 0;
+    let in_ms = header(headers, "retry-after-ms").and_then(amount).map(whole).filter(is_wait);
     in_ms.or_else(|| {
         let reset = error["metadata"]["headers"]["X-RateLimit-Reset"].as_str();
         let texts = [
@@ -71,7 +72,7 @@ pub fn retry_delay(headers: &HeaderMap, error: &Value, now: Millis) -> Option<Mi
             header(headers, "x-ratelimit-reset"),
             reset,
         ];
-        texts.into_iter().flatten().find_map(|text| span(text, now))
+        texts.into_iter().flatten().find_map(|text| span(text, now).filter(is_wait))
     })
 }
 
@@ -156,10 +157,11 @@ mod tests {
     }
 
     #[test]
-    fn only_figures_that_fit_a_minute_refill_steadily() {
+    fn only_figures_that_fit_a_minute_or_a_day_refill_steadily() {
         assert_eq!(reading(Some(600.0), Some(300.0), Some(30_000), NOW).rate, Some(10.0));
-        let daily = reading(Some(1_000.0), Some(0.0), Some(DAY), NOW);
-        assert_eq!((daily.rate, daily.resets_at), (None, Some(NOW + DAY)));
+        assert_eq!(reading(Some(8_640.0), Some(0.0), Some(DAY), NOW).rate, Some(0.1));
+        let fixed = reading(Some(1_000.0), Some(0.0), Some(HOUR), NOW);
+        assert_eq!((fixed.rate, fixed.resets_at), (None, Some(NOW + HOUR)));
     }
 
     proptest! {

@@ -3,27 +3,31 @@
 mod anthropic;
 mod endpoint;
 mod failure;
+mod idle;
 mod key_owner;
 mod limits;
 mod llm_batch;
 mod openai;
 mod prices;
+pub mod redact;
 mod sse;
 
 use std::sync::OnceLock;
 use std::time::Duration;
 
 pub use endpoint::{Endpoint, Endpoints};
-pub use failure::{Class, Failure};
+pub use failure::{Class, Failure, Objection};
 use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::time::{now, spell};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
 use reqwest::{Client, RequestBuilder, Response};
 use secrecy::ExposeSecret;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
+use crate::policy::dialect::{Omitted, Optional};
+use crate::policy::packing::PROBE_CAP;
 use crate::policy::savings::{CACHEABLE_TOKENS, Usage};
 use crate::policy::tokens::Estimate;
 
@@ -37,6 +41,19 @@ pub struct Call {
     pub output_cap: u32,
     /// A JSON Schema for the provider to enforce on the reply.
     pub schema: Option<Value>,
+    pub omitted: Omitted,
+}
+
+impl Call {
+    /// A very small request that holds no task.
+    pub fn probe(omitted: Omitted) -> Self {
+        let prompt = Prompt { user: "Reply with the word OK.".into(), ..Prompt::default() };
+        Self { prompts: vec![prompt], output_cap: PROBE_CAP, schema: None, omitted }
+    }
+
+    fn has(&self, part: Optional) -> bool {
+        !self.omitted.contains(&part)
+    }
 }
 
 /// Part of a reply. Numbers are positions among the call's prompts.
@@ -46,6 +63,8 @@ pub enum Piece {
     Accepted,
     Limits(Report),
     Text(usize, String),
+    /// The model reasons apart from its text.
+    Reasoning,
     /// The whole text, in place of the pieces so far.
     Whole(usize, String),
     /// The totals so far.
@@ -76,7 +95,6 @@ trait Decoder: Send {
 /// Connection pools. Each is made on first use, because loading certificates takes a while.
 #[derive(Debug, Default)]
 pub struct Http {
-    /// For plain HTTP on this machine, which needs neither certificates nor a proxy.
     local: OnceLock<Result<Client, Failure>>,
     remote: OnceLock<Result<Client, Failure>>,
 }
@@ -92,7 +110,7 @@ impl Http {
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
         let request = self.client(endpoint)?.post(endpoint.url.clone());
-        let (request, body, mut decoder): (_, _, Box<dyn Decoder>) = match endpoint.kind {
+        let (request, mut body, mut decoder): (_, _, Box<dyn Decoder>) = match endpoint.kind {
             ProviderKind::Openai => (
                 openai::sign(request, endpoint),
                 openai::body(endpoint, call),
@@ -111,15 +129,21 @@ impl Http {
         };
         let request =
             request.header(CONTENT_TYPE, "application/json").header(ACCEPT, "text/event-stream");
+        merge(&mut body, &endpoint.extra_body);
+        let request = request.headers(endpoint.headers.clone()).body(body.to_string());
+        let mut watch = endpoint.activity.watch(endpoint.idle_timeout);
         let exchange = async {
-            let response =
-                request.body(body.to_string()).send().await.map_err(Failure::transport)?;
+            let response = watch.next(request.send()).await.ok_or_else(|| silent(endpoint))?;
+            let response = response.map_err(Failure::transport)?;
             piece(Piece::Limits(limits::report(response.headers(), now())));
             if !response.status().is_success() {
-                return Err(refusal(response).await);
+                return Err(watch
+                    .next(refusal(response))
+                    .await
+                    .unwrap_or_else(|| silent(endpoint)));
             }
             piece(Piece::Accepted);
-            read(response, decoder.as_mut(), byte_limit, piece).await
+            read(response, endpoint, watch, decoder.as_mut(), byte_limit, piece).await
         };
         let late = || {
             Failure::new(
@@ -131,8 +155,7 @@ impl Http {
     }
 
     fn client(&self, endpoint: &Endpoint) -> Result<&Client, Failure> {
-        let local = endpoint.url.scheme() == "http"
-            && matches!(endpoint.url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        let local = endpoint.is_local();
         let build = || {
             // An error means that the embedding program has made its own choice.
             #[expect(deprecated, reason = "only for lacking post-quantum key exchange")]
@@ -154,6 +177,8 @@ impl Http {
 
 async fn read(
     mut response: Response,
+    endpoint: &Endpoint,
+    mut watch: idle::Watch<'_>,
     decoder: &mut dyn Decoder,
     byte_limit: usize,
     piece: &mut (dyn FnMut(Piece) + Send),
@@ -165,7 +190,8 @@ async fn read(
     // Counted apart, since a whole text repeats its deltas.
     let (mut text_bytes, mut whole_bytes) = (0, 0);
     loop {
-        let chunk = response.chunk().await.map_err(Failure::transport)?;
+        let chunk = watch.next(response.chunk()).await.ok_or_else(|| silent(endpoint))?;
+        let chunk = chunk.map_err(Failure::transport)?;
         let mut event = |data: &[u8]| {
             if flow == Ok(Flow::More) {
                 flow = decoder.decode(data, &mut |found| {
@@ -197,6 +223,22 @@ async fn read(
     }
 }
 
+fn silent(endpoint: &Endpoint) -> Failure {
+    Failure::new(Class::Idle, format!("for {}", spell(endpoint.idle_timeout.as_millis() as i64)))
+}
+
+/// Merges objects key by key. A null removes its key.
+fn merge(target: &mut Value, patch: &Map<String, Value>) {
+    let Some(target) = target.as_object_mut() else { return };
+    for (key, value) in patch {
+        match (target.get_mut(key), value) {
+            (_, Value::Null) => drop(target.shift_remove(key)),
+            (Some(inner @ Value::Object(_)), Value::Object(patch)) => merge(inner, patch),
+            _ => drop(target.insert(key.clone(), value.clone())),
+        }
+    }
+}
+
 async fn refusal(mut response: Response) -> Failure {
     let mut bytes = Vec::new();
     while let (true, Ok(Some(chunk))) = (bytes.len() < LONGEST_ERROR, response.chunk().await) {
@@ -222,7 +264,8 @@ async fn refusal(mut response: Response) -> Failure {
 
 /// A prompt's instructions as text blocks, with `marker` where the part worth caching ends; `None`
 /// if there is no such part. The caller's own text is preferred, since lone requests share it too.
-fn marked_for_cache(prompt: &Prompt, marker: &str, value: Value) -> Option<Vec<Value>> {
+fn marked_for_cache(call: &Call, marker: &str, value: Value) -> Option<Vec<Value>> {
+    let prompt = call.prompts.first().filter(|_| call.has(Optional::CacheMarks))?;
     let is_long = |text: &str| {
         text.len() as f64 >= CACHEABLE_TOKENS
             && f64::from(Estimate::of(text).at_most()) >= CACHEABLE_TOKENS

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::endpoint::Vendor;
 use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count, marked_for_cache};
-use crate::consolidation::keyed::is_strict;
+use crate::consolidation::schema::is_strict;
+use crate::policy::dialect::Optional;
 use crate::policy::savings::Usage;
 
 pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
@@ -18,13 +19,15 @@ pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
 
 pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     let prompt = &call.prompts[0];
-    let marks_cache = endpoint.vendor == Vendor::OpenAi && pays_for_cache_writes(&endpoint.model);
+    let marks_cache = endpoint.vendor == Vendor::OpenAi
+        && call.has(Optional::CacheMarks)
+        && pays_for_cache_writes(&endpoint.model);
     let marked = match endpoint.vendor {
         _ if marks_cache => {
-            marked_for_cache(prompt, "prompt_cache_breakpoint", json!({"mode": "explicit"}))
+            marked_for_cache(call, "prompt_cache_breakpoint", json!({"mode": "explicit"}))
         }
         Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => {
-            marked_for_cache(prompt, "cache_control", json!({"type": "ephemeral"}))
+            marked_for_cache(call, "cache_control", json!({"type": "ephemeral"}))
         }
         _ => None,
     };
@@ -36,10 +39,15 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         .into_iter()
         .chain([json!({"role": "user", "content": prompt.user})])
         .collect();
-    let mut body =
-        json!({"model": endpoint.model, "stream": true, "stream_options": {"include_usage": true}});
+    let mut body = json!({"model": endpoint.model});
+    if call.has(Optional::Streaming) {
+        body["stream"] = true.into();
+    }
+    if call.has(Optional::Streaming) && call.has(Optional::StreamUsage) {
+        body["stream_options"] = json!({"include_usage": true});
+    }
     body["messages"] = messages.into();
-    body[cap_field(endpoint)] = call.output_cap.into();
+    body[cap_field(endpoint, call)] = call.output_cap.into();
     if marks_cache {
         // Otherwise tasks that never recur would be written to the cache, at a premium.
         body["prompt_cache_options"] = json!({"mode": "explicit"});
@@ -50,6 +58,9 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     }
     if let Some(temperature) = endpoint.temperature {
         body["temperature"] = temperature.into();
+    }
+    if let Some(effort) = &endpoint.reasoning_effort {
+        body["reasoning_effort"] = effort.as_str().into();
     }
     body
 }
@@ -63,12 +74,12 @@ fn pays_for_cache_writes(model: &str) -> bool {
 }
 
 /// OpenAI's reasoning models reject the old name, even behind a gateway. Ollama ignores the new.
-fn cap_field(endpoint: &Endpoint) -> &'static str {
+fn cap_field(endpoint: &Endpoint, call: &Call) -> &'static str {
     let reasons = matches!(
         endpoint.model.as_bytes(),
         [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..]
     );
-    if endpoint.vendor == Vendor::Other && !reasons {
+    if (endpoint.vendor == Vendor::Other && !reasons) == call.has(Optional::CapName) {
         "max_tokens"
     } else {
         "max_completion_tokens"
@@ -94,8 +105,28 @@ struct Choice {
 
 #[derive(Deserialize)]
 struct Message {
-    content: Option<String>,
+    /// Text; or from Mistral, a list of parts.
+    #[serde(default)]
+    content: Value,
     refusal: Option<String>,
+    /// Servers differ in the name, and some send both.
+    #[serde(default)]
+    reasoning: Value,
+    #[serde(default)]
+    reasoning_content: Value,
+}
+
+fn content(content: Value, piece: &mut dyn FnMut(Piece)) {
+    match content {
+        Value::String(text) if !text.is_empty() => piece(Piece::Text(0, text)),
+        Value::Array(parts) => parts.into_iter().for_each(|part| self::content(part, piece)),
+        Value::Object(mut part) => match part.get("type").and_then(Value::as_str) {
+            Some("text") => self::content(part.remove("text").unwrap_or_default(), piece),
+            Some("thinking") => piece(Piece::Reasoning),
+            _ => {}
+        },
+        _ => {}
+    }
 }
 
 #[derive(Default)]
@@ -131,9 +162,11 @@ impl Decoder for Stream {
         };
         let blocked = || End::Failed(Failure::new(Class::Content, "the model declined to answer"));
         if let Some(message) = choice.delta.or(choice.message) {
-            if let Some(text) = message.content.filter(|text| !text.is_empty()) {
-                piece(Piece::Text(0, text));
+            let is_text = |field: &Value| field.as_str().is_some_and(|text| !text.is_empty());
+            if is_text(&message.reasoning) || is_text(&message.reasoning_content) {
+                piece(Piece::Reasoning);
             }
+            content(message.content, piece);
             if message.refusal.is_some_and(|text| !text.is_empty()) {
                 self.end(blocked(), piece);
             }

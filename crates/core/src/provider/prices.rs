@@ -1,6 +1,7 @@
 //! Prices and context sizes of the main models. `scripts/update-prices.py` writes the table.
 
 use llm_batcher_base::config::Price;
+use llm_batcher_base::time::{DAY, Millis};
 
 const TABLE: &str = include_str!("prices.tsv");
 
@@ -14,10 +15,32 @@ const HOSTS: [(&str, &str); 7] = [
     ("generativelanguage.googleapis.com", "google"),
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Listing {
-    pub price: Price,
+    /// Of those that hold at a time, the last counts.
+    prices: Vec<(When, Price)>,
     pub context_tokens: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum When {
+    Always,
+    From(Millis),
+    /// From one time of the day in UTC to another.
+    Daily(Millis, Millis),
+}
+
+impl Listing {
+    pub fn price_at(&self, time: Millis) -> Option<Price> {
+        let holds = |when: When| match when {
+            When::Always => true,
+            When::From(start) => start <= time,
+            When::Daily(start, end) => {
+                (time - start).rem_euclid(DAY) < (end - start).rem_euclid(DAY)
+            }
+        };
+        self.prices.iter().rfind(|(when, _)| holds(*when)).map(|(_, price)| *price)
+    }
 }
 
 /// What the table says of `model` at `host`. A near miss is no match: `gpt-5-pro` is not `gpt-5`.
@@ -25,13 +48,20 @@ pub fn look_up(host: &str, model: &str) -> Option<Listing> {
     let known = HOSTS.into_iter().find(|(known, _)| *known == host).map(|(_, vendor)| vendor);
     let short = plain(model.rsplit('/').next().unwrap_or(model));
     let vendor = known.or_else(|| sole_seller(&short))?;
+    let rows = TABLE
+        .lines()
+        .filter_map(|line| line.strip_prefix(vendor)?.strip_prefix('\t')?.split_once('\t'));
     let names = [plain(model), short.clone(), undated(&short).to_owned()];
-    names.iter().find_map(|name| {
-        let mut rows = TABLE
-            .lines()
-            .filter_map(|line| line.strip_prefix(vendor)?.strip_prefix('\t')?.split_once('\t'));
-        listing(rows.find(|(id, _)| plain(id) == *name)?.1)
-    })
+    // A model's own name comes first in its row, and before another's alias.
+    let find = |name: &String, most: usize| {
+        rows.clone().find(|(ids, _)| ids.split(' ').take(most).any(|id| plain(id) == *name))
+    };
+    let (ids, _) =
+        names.iter().find_map(|name| find(name, 1).or_else(|| find(name, usize::MAX)))?;
+    let own: Vec<_> =
+        rows.filter(|(other, _)| *other == ids).filter_map(|(_, it)| row(it)).collect();
+    let context_tokens = own.first()?.context_tokens;
+    Some(Listing { prices: own.iter().map(|row| (row.when, row.price)).collect(), context_tokens })
 }
 
 /// Behind a gateway, a closed model still has its maker's price. An open one could be anybody's.
@@ -61,12 +91,26 @@ fn undated(model: &str) -> &str {
     model.rsplit_once("-20").filter(|(_, date)| is_date(date)).map_or(model, |(name, _)| name)
 }
 
-fn listing(figures: &str) -> Option<Listing> {
+struct Row {
+    when: When,
+    context_tokens: Option<u32>,
+    price: Price,
+}
+
+fn row(text: &str) -> Option<Row> {
+    let (when, figures) = text.split_once('\t')?;
+    let moment = |text: String| text.parse::<jiff::Timestamp>().ok().map(|it| it.as_millisecond());
+    let time_of_day = |time: &str| moment(format!("1970-01-01T{time}:00Z"));
+    let when = match when.split_once(' ') {
+        None => When::Always,
+        Some(("from", date)) => When::From(moment(format!("{date}T00:00:00Z"))?),
+        Some((start, end)) => When::Daily(time_of_day(start)?, time_of_day(end)?),
+    };
     let mut figures = figures.split('\t').map(|figure| figure.parse::<f64>().ok());
     let [context, input, cached_input, cache_write, output] =
         std::array::from_fn(|_| figures.next().flatten());
     let price = Price { input: input?, cached_input, cache_write, output: output? };
-    Some(Listing { price, context_tokens: context.map(|tokens| tokens as u32) })
+    Some(Row { when, context_tokens: context.map(|tokens| tokens as u32), price })
 }
 
 #[cfg(test)]
@@ -76,7 +120,7 @@ mod tests {
     #[test]
     fn snapshots_and_gateways_find_their_model() {
         let haiku = look_up("api.anthropic.com", "claude-haiku-4-5").unwrap();
-        assert_eq!(look_up("127.0.0.1", "claude-haiku-4-5-20251001"), Some(haiku));
+        assert_eq!(look_up("127.0.0.1", "claude-haiku-4-5-20251001"), Some(haiku.clone()));
         assert_eq!(look_up("openrouter.ai", "anthropic/claude-haiku-4.5"), Some(haiku));
         assert_eq!(
             look_up("gateway", "gpt-5-mini-2025-08-07"),
@@ -92,9 +136,30 @@ mod tests {
     }
 
     #[test]
+    fn an_alias_has_the_price_of_its_model() {
+        for (alias, model) in
+            [("gpt-5.6", "gpt-5.6-sol"), ("gemini-flash-latest", "gemini-3.8-flash")]
+        {
+            assert_eq!(look_up("gateway", alias).unwrap(), look_up("gateway", model).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_price_follows_the_date_and_the_hour() {
+        let input = |host, model, time: &str| {
+            let time = time.parse::<jiff::Timestamp>().unwrap().as_millisecond();
+            look_up(host, model).unwrap().price_at(time).unwrap().input
+        };
+        let gemini = |time| input("gateway", "gemini-3.8-flash", time);
+        assert_eq!(["2026-12-31T23:59:59Z", "2027-01-01T00:00:00Z"].map(gemini), [0.75, 1.5]);
+        let deepseek = |time| input("api.deepseek.com", "deepseek-flash", time);
+        assert_eq!(["2027-01-05T09:59:59Z", "2027-01-05T10:00:00Z"].map(deepseek), [0.3, 0.15]);
+    }
+
+    #[test]
     fn every_row_can_be_read() {
-        for row in TABLE.lines().filter(|line| !line.starts_with('#')) {
-            assert!(row.splitn(3, '\t').nth(2).and_then(listing).is_some(), "{row}");
+        for line in TABLE.lines().filter(|line| !line.starts_with('#')) {
+            assert!(line.splitn(3, '\t').nth(2).and_then(row).is_some(), "{line}");
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::AccountId;
 use crate::policy::credits::Credits;
 use crate::policy::fairness::Turns;
+use crate::policy::health::Health;
 use crate::policy::savings::Bill;
 
 /// One account at a provider: a URL, a model and a key.
@@ -10,6 +11,7 @@ use crate::policy::savings::Bill;
 pub struct Pool {
     pub key: String,
     pub credits: Credits,
+    pub health: Health,
     /// The service of the company that was served last.
     pub clock: f64,
     pub unfinished: i64,

@@ -5,20 +5,26 @@ use std::cmp::Reverse;
 use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
+use super::audit;
 use super::job::Job;
 use super::profile::Profiles;
+use super::prognosis::Stop;
 use super::recover;
-use super::request::{InFlight, Purpose, Request};
+use super::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use super::task::{State, Task};
 use super::wait::Wait;
 use super::{GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
 use crate::consolidation::envelope::task_id;
 use crate::policy::credits::Cost;
 use crate::policy::fairness::{self, Level, Turns};
+use crate::policy::health::{Course, Outage};
 use crate::policy::packing::{Layout, Misfit, Packed};
 use crate::policy::savings::Usage;
 use crate::policy::terms::Terms;
 use crate::spec::Spec;
+use crate::task::Code;
+
+const MOST_SLOW_RENDERINGS: usize = 2;
 
 /// The first ready task of one priority in one sender queue.
 #[derive(Debug, Clone, Copy)]
@@ -69,11 +75,19 @@ pub struct Batch {
     pub purpose: Purpose,
 }
 
+/// What is done in place of sending tasks to a provider that is down.
+#[derive(Debug)]
+pub enum Recourse {
+    Probe(Batch),
+    Wait(Wait),
+    GiveUp(Stop),
+}
+
 /// All that decides what a lane may send now.
 #[derive(Debug)]
 pub struct Planner<'a> {
     pub spec: &'a Spec,
-    pub terms: &'a Terms,
+    pub terms: Terms,
     pub accounts: Accounts,
     pub profiles: Profiles,
     pub in_flight: &'a mut Vec<InFlight>,
@@ -87,7 +101,7 @@ impl Planner<'_> {
     /// How many more requests may be in flight.
     pub fn free_slots(&self) -> Result<usize, Wait> {
         let (pool, max_concurrent) = (&self.accounts.pool, self.terms.max_concurrent);
-        let in_flight = self.in_flight.iter().filter(|other| other.pool == pool.key).count();
+        let in_flight = slots_taken(self.in_flight, &pool.key, self.now);
         match (max_concurrent as usize).saturating_sub(in_flight) {
             _ if self.terms.multiplexes && in_flight > 0 && !self.knows_limits() => {
                 Err(Wait::FirstReply)
@@ -96,6 +110,51 @@ impl Planner<'_> {
             1 if self.behind => Err(Wait::PeersTurn),
             free => Ok(free),
         }
+    }
+
+    /// Whether so many of the company's templates are slow that it may start no more.
+    pub fn is_slow_to_render(&self) -> bool {
+        let own = self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
+        own.filter(|it| it.phase.is_slow_to_render(self.now)).count() >= MOST_SLOW_RENDERINGS
+    }
+
+    /// What to do about a provider that is down, if it is.
+    pub fn face_outage(&mut self) -> Option<Recourse> {
+        let (health, now) = (&self.accounts.pool.health, self.now);
+        let recourse = match health.course(self.terms.outage_ms, now) {
+            Course::Work => return None,
+            Course::Wait(next_probe_at, Outage { since, cause, .. }) => {
+                Recourse::Wait(Wait::Outage {
+                    since: *since,
+                    cause: cause.message.as_str().into(),
+                    next_probe_at,
+                })
+            }
+            Course::GiveUp(cause, span) => {
+                self.accounts.pool.health.give_up(&cause, now);
+                Recourse::GiveUp(Stop::Outage(cause, span))
+            }
+            Course::Probe => match self.lacks_credits(Packed::probe().cost) {
+                Some(wait) => Recourse::Wait(wait),
+                None => {
+                    self.accounts.pool.health.start_probe(now);
+                    Recourse::Probe(Batch { packed: Packed::probe(), purpose: Purpose::Probe })
+                }
+            },
+        };
+        Some(recourse)
+    }
+
+    /// Reviews the failures of `tasks` now that the provider works. Takes out those that must fail.
+    pub fn review(&self, tasks: &mut Vec<Task>) -> Vec<Task> {
+        let health = &self.accounts.pool.health;
+        let mut failed: Vec<Task> =
+            tasks.extract_if(.., |task| !task.history.review(health)).collect();
+        for task in &mut failed {
+            let error = Code::ProviderError.because(task.note.take().unwrap_or_default());
+            audit::give_up(task, error, self.spec, &mut self.profiles.own.audit.clone(), self.now);
+        }
+        failed
     }
 
     pub fn knows_limits(&self) -> bool {
@@ -124,13 +183,19 @@ impl Planner<'_> {
         let is_like_ours = |other: &InFlight| other.profile.as_ref() == Some(&self.spec.profile);
         let awaits_evidence = match purpose {
             Purpose::Trial => auditing || self.in_flight.iter().any(is_like_ours),
-            _ if consolidated && self.profiles.own.sizing.is_wary() => {
+            _ if consolidated
+                && (self.profiles.own.sizing.is_wary()
+                    || self.profiles.own.reasoning.is_wary()) =>
+            {
                 self.in_flight.iter().any(is_like_ours)
             }
             _ => false,
         };
         if awaits_evidence {
             return Choice::Wait(Wait::Trial);
+        }
+        if job.prognosis.is_doubtful() && self.in_flight.iter().any(|other| other.job == job.id) {
+            return Choice::Wait(Wait::Rejections);
         }
         if recover::is_suspect(&tasks[0]) && self.in_flight.iter().any(|other| other.suspect) {
             return Choice::Wait(Wait::Quarantine);
@@ -144,20 +209,17 @@ impl Planner<'_> {
         let (spec, profile, credits) = (self.spec, &self.profiles.own, &self.accounts.pool.credits);
         let allowance = profile.allowance(spec);
         let candidates: Vec<_> = tasks.iter().map(|task| task.candidate(allowance)).collect();
-        let mut limits = spec.limits(self.terms, credits, self.now);
-        if limits.layout == Layout::Envelope {
-            limits.tasks = profile.batch_limit(spec);
-        }
+        let mut limits = self.profiles.limits(spec, &self.terms, credits, self.now);
         let requests_bind = |requests| credits.is_short_of(self.terms.quota, requests, self.now);
         let Some(daily) = self.daily_tokens else {
-            return Ok(spec.pack(&candidates, &limits, self.terms, requests_bind));
+            return Ok(spec.pack(&candidates, &limits, &self.terms, requests_bind));
         };
         let left = daily as f64 - self.accounts.today.tokens;
         let own = self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
         let reserved: f64 = own.map(|request| request.tokens).sum();
         let [at_best, at_worst] = [left, left - reserved].map(|left| {
             limits.budget = Some(left as u32);
-            spec.pack(&candidates, &limits, self.terms, requests_bind)
+            spec.pack(&candidates, &limits, &self.terms, requests_bind)
         });
         if at_best == at_worst { Ok(at_best) } else { Err(Wait::Budget) }
     }
@@ -176,8 +238,8 @@ impl Planner<'_> {
         batch: &Batch,
         tasks: &mut [Task],
     ) -> (Request, InFlight) {
-        let Batch { packed: Packed { layout, output_cap, cost, .. }, purpose } = *batch;
-        let (spec, terms, now) = (self.spec, self.terms, self.now);
+        let Batch { packed: Packed { layout, cap, cost, .. }, purpose } = *batch;
+        let (spec, terms, now) = (self.spec, &self.terms, self.now);
         let Accounts { pool, company, .. } = &mut self.accounts;
         let ticket = pool.credits.reserve(terms.quota, cost, now);
         let worth = pool.credits.worth(terms.quota, cost);
@@ -193,11 +255,18 @@ impl Planner<'_> {
             company: company.company.clone(),
             tokens: cost.input + cost.output,
             profile: consolidated.then(|| spec.profile.clone()),
-            suspect: recover::is_suspect(&tasks[0]),
+            suspect: tasks.first().is_some_and(recover::is_suspect),
+            job: tasks.first().map_or(0, |task| task.job),
+            phase: if purpose == Purpose::Probe { Phase::Probe } else { Phase::Sent },
         };
         self.in_flight.push(in_flight.clone());
-        let alone = purpose == Purpose::Audit || spec.layout(terms) == Layout::Alone;
+        let alone = matches!(purpose, Purpose::Audit | Purpose::Probe)
+            || spec.layout(terms) == Layout::Alone;
         let input = Usage { input: cost.input, ..Usage::default() };
+        let can_enforce =
+            terms.structured_output && count > 0 && self.profiles.enforces(spec, layout);
+        let tests_schema =
+            can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
         let request = Request {
             id,
             account: company.id,
@@ -206,12 +275,14 @@ impl Planner<'_> {
             wire_ids: (serial..serial + count).filter(|_| consolidated).map(task_id).collect(),
             layout,
             purpose,
-            output_cap,
-            enforced: terms.structured_output && self.profiles.enforces(spec, layout),
+            cap,
+            omitted: self.profiles.model.omitted.clone(),
+            enforced: can_enforce && !tests_schema,
+            tests_schema,
             ticket,
             quota: terms.quota,
             service: worth / spec.weight,
-            capacity: if alone { 1 } else { spec.max_tasks },
+            capacity: if alone { count as u32 } else { spec.max_tasks },
             input_usd: terms.price.map(|price| input.usd(price)),
             ..Request::default()
         };

@@ -7,9 +7,11 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::prognosis::{Prognosis, Stop};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
 use crate::policy::savings::Bill;
+use crate::task::TaskError;
 
 /// How a job's inputs become prompts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,6 +62,9 @@ pub struct Job {
     pub finished_at: Option<Millis>,
     /// Kept up to date for a job that is too large to count for every page of results.
     pub counts: Option<Counts>,
+    pub prognosis: Prognosis,
+    /// What its tasks fail with, in place of being sent.
+    pub stopped: Option<TaskError>,
 }
 
 /// Sums over tasks.
@@ -95,6 +100,11 @@ impl Job {
         self.first_task + TaskId::from(self.total) - 1
     }
 
+    /// The first cause stands.
+    pub fn stop(&mut self, why: Option<Stop>) {
+        self.stopped = self.stopped.take().or_else(|| why.map(TaskError::from));
+    }
+
     /// Takes in the news of one of its tasks.
     pub fn follow(&mut self, task: &mut Task, now: Millis) {
         // It was in flight when the others were parked.
@@ -108,6 +118,10 @@ impl Job {
             self.counts.iter_mut().for_each(|counts| counts.count(&task.state));
             self.pending = self.pending.saturating_sub(1);
             self.finished_at = (self.pending == 0).then_some(now);
+            if let State::Ended(Ending::Failed(error), _) = &task.state {
+                let why = self.prognosis.observe_failure(error);
+                self.stop(why);
+            }
         }
     }
 

@@ -10,6 +10,7 @@ pub mod choose;
 pub mod job;
 pub mod peers;
 pub mod profile;
+pub mod prognosis;
 pub mod recover;
 pub mod request;
 pub mod schedules;

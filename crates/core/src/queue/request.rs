@@ -1,11 +1,13 @@
 //! A request in flight. It is stored whole, so that any process can settle it from its ID.
 
 use llm_batcher_base::event;
+use llm_batcher_base::time::{Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
-use super::{AccountId, RequestId, TaskId};
+use super::{AccountId, JobId, RequestId, TaskId};
 use crate::policy::credits::{Quota, Ticket};
-use crate::policy::packing::Layout;
+use crate::policy::dialect::Omitted;
+use crate::policy::packing::{Cap, Layout};
 use crate::policy::savings::Bill;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -23,9 +25,12 @@ pub struct Request {
     pub wire_ids: Vec<String>,
     pub layout: Layout,
     pub purpose: Purpose,
-    pub output_cap: u32,
+    pub cap: Cap,
+    pub omitted: Omitted,
     /// The provider is to enforce the answers' schema.
     pub enforced: bool,
+    /// It goes unenforced, to see whether the schema is why it was rejected before.
+    pub tests_schema: bool,
     /// Its prompts are yet to be rendered, so nothing has been sent.
     pub rendering: bool,
     pub ticket: Ticket,
@@ -47,6 +52,8 @@ pub enum Purpose {
     Trial,
     /// Its one task has a batched answer already, and is asked again for comparison.
     Audit,
+    /// It holds no task, and asks whether the provider works.
+    Probe,
 }
 
 /// What a request in flight takes from others.
@@ -59,6 +66,43 @@ pub struct InFlight {
     pub profile: Option<String>,
     /// It holds a task that is suspected of crashing processes.
     pub suspect: bool,
+    /// That of its first task.
+    pub job: JobId,
+    pub phase: Phase,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Phase {
+    /// Since then.
+    Rendering(Millis),
+    /// It gave up its slot while it was rendering, and gets the next.
+    AwaitingSlot,
+    #[default]
+    Sent,
+    Probe,
+}
+
+impl Phase {
+    /// When it gives up its slot, so that slow templates cannot keep others from the provider.
+    pub fn slot_lapses_at(self) -> Option<Millis> {
+        match self {
+            Self::Rendering(since) => Some(since + SECOND),
+            _ => None,
+        }
+    }
+
+    pub fn is_slow_to_render(self, now: Millis) -> bool {
+        self.slot_lapses_at().is_some_and(|at| at <= now)
+    }
+
+    pub fn takes_slot(self, now: Millis) -> bool {
+        self != Self::Probe && !self.is_slow_to_render(now)
+    }
+}
+
+/// How many of the slots of `pool` are taken or promised.
+pub fn slots_taken(in_flight: &[InFlight], pool: &str, now: Millis) -> usize {
+    in_flight.iter().filter(|it| it.pool == pool && it.phase.takes_slot(now)).count()
 }
 
 impl Request {

@@ -5,11 +5,14 @@ use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
 use super::audit;
-use super::profile::{Profiles, SchemaLesson};
-use super::request::Request;
+use super::profile::{Lesson, Profiles};
+use super::prognosis::Stop;
+use super::request::{Purpose, Request};
 use super::task::{Ending, State, Task};
 use crate::policy::credits::{Cost, Report};
+use crate::policy::health::{Blame, Signal};
 use crate::policy::packing::Layout;
+use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
 use crate::policy::savings::{Bill, Usage};
 use crate::spec::Spec;
@@ -28,7 +31,10 @@ pub struct Settlement {
     pub reported: bool,
     pub bill: Bill,
     pub report: Report,
-    pub schema_lesson: Option<SchemaLesson>,
+    pub signal: Signal,
+    pub lesson: Option<Lesson>,
+    /// `None` if the model wrote nothing.
+    pub reasoning: Option<Spent>,
     /// From 0 to 1, to spread retries.
     pub jitter: f64,
 }
@@ -57,6 +63,19 @@ pub struct Settling<'a> {
 }
 
 impl Settling<'_> {
+    /// Tells the pool how the provider is. Returns why no task can succeed, if a probe shows that.
+    pub fn observe_health(&mut self, signal: &Signal) -> Option<Stop> {
+        let (health, sent_at) = (&mut self.accounts.pool.health, self.request.ticket.at);
+        if self.request.purpose == Purpose::Probe {
+            return health.observe_probe(signal, sent_at, self.now).map(Stop::Settings);
+        }
+        // Its task has been accepted before, in a batch.
+        let is_odd =
+            self.request.purpose == Purpose::Audit && matches!(signal, Signal::Rejected(_));
+        health.observe(if is_odd { &Signal::Responded } else { signal }, sent_at, self.now);
+        None
+    }
+
     /// Applies `settlement` to the request's `tasks`. Returns their fates, and the monitor's fact.
     pub fn settle(
         &mut self,
@@ -74,7 +93,7 @@ impl Settling<'_> {
             if !task.is_held_by(self.request.id) {
                 return Fate::Over;
             }
-            self.settle_task(task, verdict, settlement.jitter)
+            self.settle_task(task, verdict, settlement)
         };
         let fates: Vec<Fate> = tasks.iter_mut().zip(&settlement.verdicts).map(settle).collect();
         let fact = event::Request {
@@ -101,13 +120,30 @@ impl Settling<'_> {
         match throttled {
             // A longer wait fails the tasks, and must not shut out an account that is topped up.
             Some(delay) => credits.throttle(ticket, delay.map(|it| it.min(THROTTLE_PATIENCE)), now),
-            None => credits.on_accepted(ticket, &Report::new(), now),
+            None if settlement.used.is_some() => credits.on_accepted(ticket, &Report::new(), now),
+            None => {}
         }
         self.accounts.company.service += credits.worth(*quota, used) / self.spec.weight - service;
     }
 
     fn learn(&mut self, settlement: &Settlement) {
-        settlement.schema_lesson.into_iter().for_each(|lesson| self.profiles.learn(lesson));
+        let (request, profiles) = (self.request, &mut *self.profiles);
+        let is_answered = settlement.signal == Signal::Answered;
+        let unexplained =
+            (request.tests_schema && is_answered).then(|| Lesson::SchemaRejected(String::new()));
+        for lesson in settlement.lesson.clone().into_iter().chain(unexplained) {
+            profiles.learn(lesson, self.spec);
+        }
+        profiles.own.schema_has_worked |= request.enforced && is_answered;
+        if let Some(spent) = settlement.reasoning {
+            profiles.own.reasoning = profiles.reasoning();
+            profiles.own.reasoning.observe(spent);
+            profiles.model.reasoning.observe(spent);
+        }
+        self.learn_sizes(settlement);
+    }
+
+    fn learn_sizes(&mut self, settlement: &Settlement) {
         let count = |kind: fn(&Verdict) -> bool| {
             settlement.verdicts.iter().filter(|verdict| kind(verdict)).count() as u32
         };
@@ -115,19 +151,23 @@ impl Settling<'_> {
         let cut_off = count(|verdict| matches!(verdict, Err(Setback::CutOff(_))));
         let failed = cut_off + count(|verdict| matches!(verdict, Err(Setback::Doubt(_))));
         // Outages and refusals say nothing of the model.
-        if answered + failed < tasks || self.request.layout == Layout::Multiplexed {
+        if answered + failed < tasks.max(1) || self.request.layout == Layout::Multiplexed {
             return;
         }
         let sizing = &mut self.profiles.own.sizing;
         sizing.observe(tasks, failed, self.spec.max_tasks);
         if let Some(used) = settlement.used.filter(|_| failed == 0 || cut_off > 0 && answered > 0) {
-            sizing.observe_output(used.output / f64::from(answered));
+            let reasoning = settlement.reasoning.map_or(0.0, |spent| spent.tokens);
+            sizing.observe_output((used.output - reasoning).max(0.0) / f64::from(answered));
         }
     }
 
-    fn settle_task(&mut self, task: &mut Task, verdict: &Verdict, jitter: f64) -> Fate {
+    fn settle_task(&mut self, task: &mut Task, verdict: &Verdict, settlement: &Settlement) -> Fate {
         let (request, spec, now) = (self.request, self.spec, self.now);
-        let findings = &mut self.profiles.own.audit;
+        let doubts_schema = matches!(settlement.signal, Signal::Rejected(_))
+            && request.enforced
+            && !self.profiles.own.schema_has_worked;
+        let (findings, health) = (&mut self.profiles.own.audit, &mut self.accounts.pool.health);
         match verdict {
             Ok(answer) => audit::accept(task, answer, request, spec, findings, now),
             Err(setback) => {
@@ -135,12 +175,23 @@ impl Settling<'_> {
                     tasks: request.tasks.len() as u32,
                     consolidated: request.layout == Layout::Envelope,
                     input: request.ticket.cost.input as u32,
-                    output_cap: request.output_cap,
+                    output_cap: request.cap.answers,
                     max_attempts: spec.max_attempts,
                     since_last: now - task.due_at,
-                    jitter,
+                    blame: match settlement.signal {
+                        Signal::Silent(_) => {
+                            health.blame(request.ticket.at, task.history.troubles.failed_at)
+                        }
+                        _ => Blame::Task,
+                    },
+                    now,
+                    jitter: settlement.jitter,
                 };
-                let next = task.history.on_failure(setback.clone(), &attempt);
+                let setback = match setback {
+                    Setback::Rejected(_) if doubts_schema => Setback::SchemaDoubted,
+                    other => other.clone(),
+                };
+                let next = task.history.on_failure(setback, &attempt);
                 // Once it has been sent in earnest, a task no longer expires.
                 task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
                 match next {
@@ -148,6 +199,14 @@ impl Settling<'_> {
                     Next::Retry { after, note } => {
                         task.note = note.or(task.note.take());
                         task.requeue(after, now);
+                        return Fate::Retried;
+                    }
+                    Next::AwaitProbe { note } => {
+                        if let Signal::Silent(cause) = &settlement.signal {
+                            health.doubt(cause, request.ticket.at, now);
+                        }
+                        task.note = Some(note);
+                        task.requeue(0, now);
                         return Fate::Retried;
                     }
                 }

@@ -1,10 +1,12 @@
 //! Why a task is not being sent.
 
+use std::sync::Arc;
+
 use llm_batcher_base::time::Millis;
 
 use crate::policy::credits;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Wait {
     Window {
         closes_at: Millis,
@@ -18,6 +20,10 @@ pub enum Wait {
     NextInLine,
     /// A trial batch, or the audits of one, must end first.
     Trial,
+    /// Its job's requests have only been rejected, so they go one at a time.
+    Rejections,
+    /// Other templates of its company are slow to render.
+    Rendering,
     /// It is suspected of crashing processes, and another such task is running.
     Quarantine,
     /// The company's requests in flight may use up its budget.
@@ -30,6 +36,12 @@ pub enum Wait {
     /// The last slot is left to a peer whose batch comes first.
     PeersTurn,
     Credits(credits::Wait),
+    /// The provider is down, and is being probed.
+    Outage {
+        since: Millis,
+        cause: Arc<str>,
+        next_probe_at: Millis,
+    },
 }
 
 /// Whom a wait holds up.
@@ -41,20 +53,24 @@ pub enum Reach {
 }
 
 impl Wait {
-    pub fn reach(self) -> Reach {
+    pub fn reach(&self) -> Reach {
         match self {
-            Self::FirstReply | Self::Slot { .. } | Self::PeersTurn | Self::Credits(_) => {
-                Reach::Pool
-            }
+            Self::FirstReply
+            | Self::Slot { .. }
+            | Self::PeersTurn
+            | Self::Credits(_)
+            | Self::Outage { .. } => Reach::Pool,
             Self::Budget => Reach::Company,
             _ => Reach::Lane,
         }
     }
 
     /// When to look again, if no request ends before then.
-    pub fn until(self) -> Option<Millis> {
+    pub fn until(&self) -> Option<Millis> {
         match self {
-            Self::Window { closes_at: at } | Self::Retry { at } => Some(at),
+            Self::Window { closes_at: at }
+            | Self::Retry { at }
+            | Self::Outage { next_probe_at: at, .. } => Some(*at),
             Self::Credits(wait) => Some(wait.until),
             _ => None,
         }

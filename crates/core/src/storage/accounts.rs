@@ -6,11 +6,12 @@ use crate::policy::savings::Bill;
 use crate::queue::AccountId;
 use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
 
-/// Credits and turns that cannot be read start afresh.
+/// Credits, health and turns that cannot be read start afresh.
 fn decode_pool(row: &mut Row<'_>) -> Pool {
     Pool {
         key: row.take(),
         credits: row.json().unwrap_or_default(),
+        health: row.json().unwrap_or_default(),
         clock: row.take(),
         unfinished: row.take(),
     }
@@ -18,7 +19,7 @@ fn decode_pool(row: &mut Row<'_>) -> Pool {
 
 /// The company's account `id`, with its pool and its bill of `day`.
 pub fn load(sql: Sql<'_>, id: AccountId, day: i64) -> Result<Option<Accounts>> {
-    let accounts = "SELECT key, credits, clock, pool.unfinished,
+    let accounts = "SELECT key, credits, health, clock, pool.unfinished,
             account.company, service, turns, busy, account.unfinished, bill
         FROM company_accounts AS account JOIN provider_pools AS pool ON key = account.pool
         LEFT JOIN ledger ON ledger.company = account.company AND day = ?2 WHERE id = ?1";
@@ -38,7 +39,7 @@ pub fn load(sql: Sql<'_>, id: AccountId, day: i64) -> Result<Option<Accounts>> {
 }
 
 pub fn pool(sql: Sql<'_>, key: &str) -> Result<Pool> {
-    let pool = "SELECT key, credits, clock, unfinished FROM provider_pools WHERE key = ?1";
+    let pool = "SELECT key, credits, health, clock, unfinished FROM provider_pools WHERE key = ?1";
     Ok(sql.one(pool, &values![key], decode_pool)?.unwrap_or_default())
 }
 
@@ -58,9 +59,12 @@ pub fn find_or_open(sql: Sql<'_>, pool: &str, company: &str) -> Result<AccountId
 
 pub fn save_pools<'a>(sql: Sql<'_>, pools: impl Iterator<Item = &'a Pool>) -> Result<()> {
     sql.execute_set(
-        "INSERT INTO provider_pools (key, credits, clock, unfinished) $rows ON CONFLICT (key) DO UPDATE
-         SET credits = excluded.credits, clock = excluded.clock, unfinished = excluded.unfinished",
-        pools.map(|pool| values![&pool.key, Json(&pool.credits), pool.clock, pool.unfinished]),
+        "INSERT INTO provider_pools (key, credits, health, clock, unfinished) $rows
+         ON CONFLICT (key) DO UPDATE SET credits = excluded.credits, health = excluded.health,
+            clock = excluded.clock, unfinished = excluded.unfinished",
+        pools.map(|pool| {
+            values![&pool.key, Json(&pool.credits), Json(&pool.health), pool.clock, pool.unfinished]
+        }),
     )
 }
 

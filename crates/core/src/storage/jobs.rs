@@ -6,8 +6,10 @@ use super::sql::{Json, ids, values};
 use super::{Result, Row, Sql};
 use crate::queue::admit::Idempotency;
 use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::prognosis::Prognosis;
 use crate::queue::{JobId, ProcessId, TaskId};
 use crate::spec::{Spec, SpecBody};
+use crate::task::TaskError;
 
 const OWNERSHIPS: [(Ownership, &str); 3] = [
     (Ownership::Shared, "shared"),
@@ -19,8 +21,8 @@ macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter, adopter,
-                parked_at IS NOT NULL, first_task, total, pending, submitted_at, finished_at, counts
-             FROM jobs WHERE ",
+                parked_at IS NOT NULL, first_task, total, pending, submitted_at, finished_at, counts,
+                prognosis, stopped FROM jobs WHERE ",
             $rest
         )
     };
@@ -46,6 +48,8 @@ fn decode(row: &mut Row<'_>) -> Job {
         submitted_at: row.take(),
         finished_at: row.take(),
         counts: row.json(),
+        prognosis: row.json().unwrap_or_default(),
+        stopped: row.json(),
     }
 }
 
@@ -99,22 +103,40 @@ pub fn insert(
         job.submitted_at,
         job.finished_at,
         job.counts.as_ref().map(Json),
+        prognosis(job),
     ];
     sql.execute_set(
         "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
             submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
-            finished_at, counts) $rows",
+            finished_at, counts, prognosis) $rows",
         [row],
     )
 }
 
 pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
-        "WITH new (id, pending, finished_at, counts) AS ($rows)
-         UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts
+        "WITH new (id, pending, finished_at, counts, prognosis, stopped) AS ($rows)
+         UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
+            prognosis = new.prognosis, stopped = new.stopped
          FROM new WHERE jobs.id = new.id",
-        jobs.map(|it| values![it.id, it.pending, it.finished_at, it.counts.as_ref().map(Json)]),
+        jobs.map(|job| {
+            let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
+            values![job.id, job.pending, job.finished_at, counts, prognosis(job), stopped]
+        }),
     )
+}
+
+/// Most jobs never have one that is worth storing.
+fn prognosis(job: &Job) -> Option<Json<&Prognosis>> {
+    (job.pending > 0 && job.prognosis != Prognosis::default()).then_some(Json(&job.prognosis))
+}
+
+/// Stops the jobs that wait for `pool`.
+pub fn stop_all(sql: Sql<'_>, pool: &str, error: &TaskError) -> Result<()> {
+    let stop = "UPDATE jobs SET stopped = ?2
+        WHERE finished_at IS NULL AND parked_at IS NULL AND stopped IS NULL
+            AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";
+    sql.execute(stop, &values![pool, Json(error)]).map(drop)
 }
 
 pub fn load(sql: Sql<'_>, jobs: impl IntoIterator<Item = JobId>) -> Result<Vec<Job>> {

@@ -17,9 +17,10 @@ pub struct StoredProfile {
 }
 
 /// Those of `keys` that are known. A profile that cannot be read starts afresh.
-pub fn load(sql: Sql<'_>, keys: [&str; 2]) -> Result<Vec<(String, StoredProfile)>> {
+pub fn load(sql: Sql<'_>, keys: [&str; 3]) -> Result<Vec<(String, StoredProfile)>> {
     let profiles = "SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?1
-        UNION ALL SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?2";
+        UNION ALL SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?2
+        UNION ALL SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?3";
     sql.query(profiles, &keys.map(Into::into), |row| {
         let (key, profile) = (row.take(), row.json().unwrap_or_default());
         (

@@ -2,7 +2,7 @@
 
 use super::sql::{Json, values};
 use super::{Result, Sql};
-use crate::queue::request::{InFlight, Request};
+use crate::queue::request::{InFlight, Phase, Request};
 use crate::queue::{ProcessId, RequestId, TaskId};
 
 pub fn insert<'a>(
@@ -11,12 +11,28 @@ pub fn insert<'a>(
     requests: impl Iterator<Item = (&'a Request, &'a InFlight)>,
 ) -> Result<()> {
     sql.execute_set(
-        "INSERT INTO requests (id, process, pool, company, tokens, profile, suspect, body) $rows",
-        requests.map(|(request, InFlight { pool, company, tokens, profile, suspect })| {
+        "INSERT INTO requests (id, process, pool, company, tokens, profile, suspect, job, phase,
+            rendering_since, body) $rows",
+        requests.map(|(request, it)| {
+            let (phase, since) = match it.phase {
+                Phase::Rendering(since) => ("rendering", Some(since)),
+                Phase::AwaitingSlot => ("awaiting_slot", None),
+                Phase::Sent => ("sent", None),
+                Phase::Probe => ("probe", None),
+            };
+            let InFlight { pool, company, tokens, profile, suspect, job, .. } = it;
             let (profile, body) = (profile.as_ref(), Json(request));
-            values![request.id, process, pool, company, *tokens, profile, *suspect, body]
+            values![
+                request.id, process, pool, company, *tokens, profile, *suspect, *job, phase, since,
+                body
+            ]
         }),
     )
+}
+
+/// False if the request is gone.
+pub fn mark_sent(sql: Sql<'_>, id: RequestId) -> Result<bool> {
+    Ok(sql.execute("UPDATE requests SET phase = 'sent' WHERE id = ?1", &values![id])? > 0)
 }
 
 /// Deletes a request and returns it, unless someone has done so before. One whose row is damaged
@@ -33,12 +49,21 @@ pub fn of_process(sql: Sql<'_>, process: ProcessId) -> Result<Vec<RequestId>> {
 }
 
 pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
-    sql.query("SELECT pool, company, tokens, profile, suspect FROM requests", &[], |row| InFlight {
+    let all =
+        "SELECT pool, company, tokens, profile, suspect, job, phase, rendering_since FROM requests";
+    sql.query(all, &[], |row| InFlight {
         pool: row.take(),
         company: row.take(),
         tokens: row.take(),
         profile: row.take(),
         suspect: row.take(),
+        job: row.take(),
+        phase: match (row.take::<String>().as_str(), row.take()) {
+            ("rendering", Some(since)) => Phase::Rendering(since),
+            ("awaiting_slot", _) => Phase::AwaitingSlot,
+            ("probe", _) => Phase::Probe,
+            _ => Phase::Sent,
+        },
     })
 }
 

@@ -7,6 +7,7 @@ use llm_batcher_base::time::Millis;
 
 use super::sql::{Json, Value, ids, values};
 use super::{Result, Row, Sql, Statement};
+use crate::policy::retry::Troubles;
 use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Task};
@@ -17,7 +18,7 @@ use crate::task::{Cause, TaskError};
 macro_rules! changing {
     () => {
         "state, request, finished_at, error_code, note, answer, tokens, characters, attempts,
-         batch_limit, allowance, bounded, throttled_for, crashes, due_at, expires_at, sent_at,
+         batch_limit, allowance, bounded, troubles, crashes, due_at, expires_at, sent_at,
          batch_size, bill, audit"
     };
 }
@@ -57,7 +58,7 @@ fn encode(task: &Task) -> [Value<'_>; 20] {
         task.history.batch_limit,
         task.history.allowance,
         task.history.bounded,
-        task.history.throttled_for,
+        Some(&task.history.troubles).filter(|it| **it != Troubles::default()).map(Json),
         task.crashes,
         task.due_at,
         task.expires_at,
@@ -76,7 +77,7 @@ fn decode(row: &mut Row<'_>) -> Task {
     let history = &mut task.history;
     (history.attempts, history.batch_limit) = (row.take(), row.take());
     (history.allowance, history.bounded) = (row.take(), row.take());
-    (history.throttled_for, task.crashes) = (row.take(), row.take());
+    (history.troubles, task.crashes) = (row.json().unwrap_or_default(), row.take());
     (task.due_at, task.expires_at, task.sent_at) = (row.take(), row.take(), row.take());
     (task.batch_size, task.bill, task.audit) = (row.take(), row.take(), row.json());
     Task { damaged: row.damaged, ..task }
@@ -175,7 +176,7 @@ pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
             tokens = excluded.tokens, characters = excluded.characters,
             attempts = excluded.attempts, batch_limit = excluded.batch_limit,
             allowance = excluded.allowance, bounded = excluded.bounded,
-            throttled_for = excluded.throttled_for, crashes = excluded.crashes,
+            troubles = excluded.troubles, crashes = excluded.crashes,
             due_at = excluded.due_at, expires_at = excluded.expires_at, sent_at = excluded.sent_at,
             batch_size = excluded.batch_size, bill = excluded.bill, audit = excluded.audit"
         ),

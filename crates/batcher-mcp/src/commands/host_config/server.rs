@@ -79,7 +79,7 @@ fn key_variables(setup: &Setup) -> BTreeSet<String> {
         let with_keys = setup.endpoints.usable().filter(|endpoint| endpoint.key.is_some());
         return with_keys.map(|endpoint| endpoint.key_source.clone()).collect();
     }
-    providers.values().filter_map(|provider| provider.api_key_env.clone()).collect()
+    providers.values().flat_map(|provider| provider.secret_variables()).map(String::from).collect()
 }
 
 fn absolute(path: impl AsRef<Path>) -> Result<String, Failure> {

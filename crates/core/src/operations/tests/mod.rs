@@ -3,6 +3,7 @@
 mod cost;
 mod faults;
 mod lifetimes;
+mod outages;
 mod planner;
 mod schedules;
 
@@ -20,6 +21,8 @@ use super::process::Process;
 use super::query::Query;
 use super::{Transaction, dispatch, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
+use crate::policy::health::Signal;
+use crate::policy::retry::Setback;
 use crate::policy::savings::Usage;
 use crate::queue::TaskId;
 use crate::queue::job::PromptSource;
@@ -27,7 +30,7 @@ use crate::queue::settle::{Settlement, Verdict};
 use crate::setup::Setup;
 use crate::storage::sqlite::Sqlite;
 use crate::storage::{Access, Database, Moment, Result, Statement};
-use crate::task::Options;
+use crate::task::{Code, Options};
 
 const START: Millis = 20_000 * DAY + 9 * HOUR;
 
@@ -92,7 +95,7 @@ impl World {
         self.db.commit().unwrap();
         (self.alarm, me.outlook().waits) = (plan.alarm, plan.waits);
         for lease in plan.leases {
-            let ends_at = self.now + 20 + lease.tasks[0].id * 37 % 400;
+            let ends_at = self.now + 20 + lease.tasks.first().map_or(0, |task| task.id) * 37 % 400;
             self.in_flight.push((ends_at, process, lease.clone()));
             self.sent.push(lease);
         }
@@ -119,7 +122,15 @@ impl World {
         let (_, process, lease) = self.in_flight.remove(at);
         let cost = lease.request.ticket.cost;
         let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
+        let signal = match &verdict {
+            Ok(_) => Signal::Answered,
+            Err(Setback::Transient { cause, .. }) => {
+                Signal::Silent(Code::ProviderError.because(cause))
+            }
+            Err(_) => Signal::Responded,
+        };
         let settlement = Settlement {
+            signal,
             verdicts: vec![verdict; lease.tasks.len()],
             used: Some(used),
             bill: crate::policy::savings::Bill::new(used, used, 1.0, None),

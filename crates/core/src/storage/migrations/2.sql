@@ -51,7 +51,9 @@ CREATE TABLE jobs (
     fingerprint TEXT,
     submitted_at INTEGER NOT NULL,
     finished_at INTEGER,
-    counts TEXT -- of its finished tasks, if it is large
+    counts TEXT, -- of its finished tasks, if it is large
+    prognosis TEXT,
+    stopped TEXT -- the error that its unsent tasks fail with
 );
 -- Format 1 did not note when a job was parked: no sooner than ten minutes after it last moved.
 INSERT INTO jobs
@@ -65,7 +67,8 @@ SELECT job.id, key, company, group_name,
     CASE WHEN parked AND job.finished_at IS NULL THEN 600000 + (
         SELECT max(max(due_at, coalesce(finished_at, 0))) FROM old_tasks
         WHERE id BETWEEN first_task AND first_task + total - 1) END,
-    first_task, total, pending, idempotency_key, fingerprint, submitted_at, job.finished_at, NULL
+    first_task, total, pending, idempotency_key, fingerprint, submitted_at, job.finished_at, NULL,
+    CASE WHEN pending < total THEN '{"has_answer":true}' END, NULL
 FROM old_jobs AS job LEFT JOIN old_tasks AS first ON first.id = first_task;
 DELETE FROM specs WHERE hash NOT IN (SELECT spec FROM jobs WHERE spec IS NOT NULL);
 DELETE FROM lanes WHERE id NOT IN (SELECT lane FROM jobs WHERE lane IS NOT NULL);
@@ -101,7 +104,7 @@ CREATE TABLE tasks (
     batch_limit INTEGER,
     allowance INTEGER,
     bounded INTEGER NOT NULL,
-    throttled_for INTEGER,
+    troubles TEXT,
     crashes INTEGER NOT NULL,
     due_at INTEGER NOT NULL,
     expires_at INTEGER,
@@ -138,11 +141,13 @@ LEFT JOIN (SELECT account, sum(pending) AS unfinished FROM jobs GROUP BY 1) ON a
 CREATE TABLE provider_pools (
     key TEXT PRIMARY KEY,
     credits TEXT NOT NULL DEFAULT '{}',
+    health TEXT NOT NULL DEFAULT '{}',
     clock REAL NOT NULL DEFAULT 0,
     unfinished INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 INSERT INTO provider_pools
-SELECT key, credits, clock, (SELECT coalesce(sum(unfinished), 0) FROM company_accounts WHERE pool = key)
+SELECT key, credits, '{}', clock,
+    (SELECT coalesce(sum(unfinished), 0) FROM company_accounts WHERE pool = key)
 FROM pools;
 
 -- Requests in flight. `body` holds all that is needed to settle one.
@@ -154,10 +159,13 @@ CREATE TABLE requests (
     tokens REAL NOT NULL,
     profile TEXT, -- of a consolidated request
     suspect INTEGER NOT NULL,
+    job INTEGER NOT NULL, -- of its first task
+    phase TEXT NOT NULL, -- rendering, awaiting_slot, sent or probe
+    rendering_since INTEGER,
     body TEXT NOT NULL
 );
 INSERT INTO requests
-SELECT id, process, pool, company, tokens, habit, false,
+SELECT id, process, pool, company, tokens, habit, false, 0, 'sent', NULL,
     CASE WHEN json_valid(reservation) THEN json_set(reservation,
         '$.account', reservation -> 'share', '$.input_usd', reservation -> 'usd',
         '$.provider', reservation -> '$.event.provider', '$.group', reservation -> '$.event.group',

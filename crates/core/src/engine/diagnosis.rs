@@ -1,0 +1,76 @@
+//! What a provider's failure means: for the tasks of the request, for the account, and for the
+//! requests to come.
+
+use llm_batcher_base::event::RequestOutcome;
+use llm_batcher_base::text::excerpt;
+
+use crate::policy::dialect::Optional;
+use crate::policy::health::Signal;
+use crate::policy::retry::Setback;
+use crate::provider::{Call, Class, End, Endpoint, Failure, Objection};
+use crate::queue::profile::Lesson;
+use crate::task::{Code, TaskError};
+
+/// How a prompt's reply ended, given how the whole call did.
+pub(super) fn final_end(own: Option<End>, call: &Result<(), Failure>) -> End {
+    let early = || Failure::new(Class::Broken, "the stream ended early");
+    own.unwrap_or_else(|| End::Failed(call.clone().err().unwrap_or_else(early)))
+}
+
+pub(super) fn outcome(failure: &Failure) -> RequestOutcome {
+    match failure.class {
+        Class::Throttled => RequestOutcome::Throttled,
+        _ => RequestOutcome::Failed,
+    }
+}
+
+pub(super) fn setback(failure: &Failure, endpoint: &Endpoint) -> Setback {
+    let (error, delay) = (error(failure, endpoint), failure.delay);
+    match failure.class {
+        _ if failure.settled => Setback::Final(error),
+        Class::Throttled => Setback::Throttled { delay },
+        Class::Oversized => Setback::Oversized(error.message),
+        Class::Content | Class::BadRequest => Setback::Rejected(error),
+        class if is_silence(class) => Setback::Transient { cause: error.message, delay },
+        _ => Setback::Final(error),
+    }
+}
+
+/// Every company is shown a signal's cause, so `failure` must quote no prompt.
+pub(super) fn signal(failure: &Failure, endpoint: &Endpoint) -> Signal {
+    match failure.class {
+        _ if failure.settled => Signal::Responded,
+        Class::Throttled | Class::Oversized | Class::Content => Signal::Responded,
+        Class::BadRequest => Signal::Rejected(error(failure, endpoint)),
+        class if is_silence(class) => Signal::Silent(error(failure, endpoint)),
+        _ => Signal::Refused(error(failure, endpoint)),
+    }
+}
+
+/// What to change after `call` was turned down. `failure` must quote no prompt.
+pub(super) fn lesson(failure: &Failure, call: &Call, endpoint: &Endpoint) -> Option<Lesson> {
+    let words = || excerpt(&endpoint.redact(&failure.quote), 300).into_owned();
+    match failure.objection()? {
+        Objection::Field(part) if !call.omitted.contains(&part) => Some(Lesson::Omit(part)),
+        Objection::Field(Optional::CapName) => Some(Lesson::Restore(Optional::CapName)),
+        Objection::Field(_) => None,
+        Objection::Schemas => call.schema.as_ref().map(|_| Lesson::SchemasUnsupported(words())),
+        Objection::ThisSchema => call.schema.as_ref().map(|_| Lesson::SchemaRejected(words())),
+    }
+}
+
+fn is_silence(class: Class) -> bool {
+    use Class::{Broken, Idle, Server, Timeout, Unreachable, Untrusted};
+    matches!(class, Unreachable | Untrusted | Timeout | Idle | Broken | Server)
+}
+
+fn error(failure: &Failure, endpoint: &Endpoint) -> TaskError {
+    let code = match failure.class {
+        Class::DailyQuota | Class::Billing => Code::QuotaExhausted,
+        Class::Throttled => Code::RateLimited,
+        Class::Oversized => Code::TooLarge,
+        Class::Content => Code::Refused,
+        _ => Code::ProviderError,
+    };
+    code.because(if failure.settled { failure.relay(endpoint) } else { failure.describe(endpoint) })
+}

@@ -1,0 +1,81 @@
+//! Requests that hold no task, and only ask whether a provider works.
+
+use std::time::Duration;
+
+use llm_batcher_base::time::{Millis, now};
+
+use super::{Engine, diagnosis};
+use crate::operations::lease::Lease;
+use crate::policy::dialect::Omitted;
+use crate::policy::health::Signal;
+use crate::policy::savings::{Bill, Usage};
+use crate::provider::{Call, Class, End, Endpoint, Failure, Piece};
+use crate::queue::profile::Lesson;
+use crate::queue::settle::Settlement;
+
+/// Long enough for a local model to load. Later probes do not wait for this one.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+impl Engine {
+    /// Tries a provider, and says how long it took or what went wrong.
+    pub async fn try_provider(&self, endpoint: &Endpoint) -> Result<Millis, String> {
+        let mut omitted = Omitted::new();
+        loop {
+            let (call, started) = (Call::probe(omitted.clone()), now());
+            let Err(failure) = self.call_probe(endpoint, &call, &mut Settlement::default()).await
+            else {
+                return Ok(now() - started);
+            };
+            match diagnosis::lesson(&failure, &call, endpoint) {
+                Some(Lesson::Omit(part)) => omitted.insert(part),
+                _ => return Err(failure.describe(endpoint)),
+            };
+        }
+    }
+
+    /// Probes a provider that is down. What that costs is a loss, and is billed as one.
+    pub(super) async fn probe(&self, lease: &Lease) -> Settlement {
+        let (endpoint, call) = (&*lease.endpoint, Call::probe(lease.request.omitted.clone()));
+        let mut settlement = Settlement { signal: Signal::Answered, ..Settlement::default() };
+        let result =
+            tokio::time::timeout(PATIENCE, self.call_probe(endpoint, &call, &mut settlement)).await;
+        if let Err(failure) =
+            result.unwrap_or_else(|_| Err(Failure::new(Class::Timeout, "on a probe")))
+        {
+            settlement.outcome = diagnosis::outcome(&failure);
+            settlement.lesson = diagnosis::lesson(&failure, &call, endpoint);
+            settlement.signal = match &settlement.lesson {
+                Some(Lesson::Omit(_)) => Signal::Responded,
+                _ => diagnosis::signal(&failure, endpoint),
+            };
+        }
+        let bill =
+            Bill::new(settlement.used.unwrap_or_default(), Usage::default(), 0.0, lease.price);
+        Settlement { bill, ..settlement }
+    }
+
+    async fn call_probe(
+        &self,
+        endpoint: &Endpoint,
+        call: &Call,
+        settlement: &mut Settlement,
+    ) -> Result<(), Failure> {
+        let mut end = None;
+        let mut take = |piece| match piece {
+            Piece::Accepted => {
+                settlement.used =
+                    Some(Usage { input: call.prompts[0].size().total(), ..Usage::default() });
+            }
+            Piece::Usage(usage) => (settlement.used, settlement.reported) = (Some(usage), true),
+            Piece::Limits(report) => settlement.report.extend(report),
+            Piece::End(_, found) => end = Some(found),
+            Piece::Text(..) | Piece::Whole(..) | Piece::Reasoning => {}
+        };
+        let byte_limit = self.setup.config.limits.max_event_bytes.get();
+        let result = self.http.call(endpoint, call, byte_limit, &mut take).await;
+        match diagnosis::final_end(end, &result) {
+            End::Failed(failure) => Err(failure),
+            End::Stopped | End::CutOff => Ok(()),
+        }
+    }
+}

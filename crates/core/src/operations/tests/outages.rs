@@ -1,0 +1,81 @@
+//! Providers that are down, and requests that are slow to render.
+
+use llm_batcher_base::time::{MINUTE, SECOND};
+
+use super::*;
+use crate::operations::lease::{self, Rendered};
+use crate::policy::packing::Size;
+use crate::queue::request::Purpose;
+use crate::queue::task::Status;
+
+fn unanswered(_: &Lease) -> Verdict {
+    Err(Setback::Transient { cause: "HTTP 503".into(), delay: None })
+}
+
+/// A job of 5,000 tasks that has been under way for two seconds.
+fn under_way(provider: Value) -> (World, String) {
+    let mut world = World::new(provider, json!({}), 1);
+    let job = world.submit(0, of("a"), 5_000, 5);
+    world.run_until(START + 2 * SECOND, answered);
+    (world, job)
+}
+
+#[test]
+fn a_job_lives_through_two_minutes_of_outage_and_wastes_few_requests() {
+    for max_concurrent in [1, 8, 32] {
+        let (mut world, job) = under_way(json!({"maxConcurrent": max_concurrent}));
+        world.run_until(world.now + 2 * MINUTE, unanswered);
+        world.run_until(world.now + 10 * MINUTE, answered);
+
+        assert_eq!(world.tally(&job).count(Status::Done), 5_000);
+        assert!(world.tasks(&job).iter().all(|task| task.attempts == Some(1)));
+        assert!(world.sent.len() - 500 < 100, "{} requests", world.sent.len());
+    }
+}
+
+#[test]
+fn probes_are_at_most_ten_seconds_apart_and_end_after_an_hour() {
+    let (mut world, job) = under_way(json!({}));
+    world.run_until(world.now + 59 * MINUTE, unanswered);
+    assert_eq!(world.tally(&job).count(Status::Failed), 0);
+    world.run_until(world.now + 2 * MINUTE, unanswered);
+    assert_eq!(world.tally(&job).pending(), 0);
+
+    let probes = world.sent.iter().filter(|it| it.request.purpose == Purpose::Probe);
+    let times: Vec<Millis> = probes.map(|it| it.request.ticket.at).collect();
+    assert!(times.len() > 360 && times.windows(2).all(|pair| pair[1] - pair[0] <= 10 * SECOND));
+}
+
+#[test]
+fn a_provider_that_last_answered_over_ten_minutes_ago_is_not_waited_for() {
+    for (quiet, failed) in [(9 * MINUTE, 0), (11 * MINUTE, 1_000)] {
+        let mut world = World::plain(1);
+        world.submit(0, of("a"), 1, 5);
+        world.run_until(START + quiet, answered);
+        let job = world.submit(0, of("a"), 1_000, 5);
+        world.run_until(world.now + 10 * SECOND, unanswered);
+        assert_eq!(world.tally(&job).count(Status::Failed), failed);
+    }
+}
+
+#[test]
+fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_done() {
+    let mut world = World::new(json!({"maxConcurrent": 2}), json!({}), 1);
+    world.submit(0, of("a"), 1, 5);
+    world.run_until(START + SECOND, answered);
+    let source = PromptSource::Template { source: "slow".into(), vars: json!({}) };
+    let entries = vec![Entry { input: "1".into(), label: None }; 100];
+    world.submit_as(0, Submission::new(of("a"), source, "items", entries));
+    let rendering: Vec<Lease> = world.in_flight.drain(..).map(|(.., lease)| lease).collect();
+    world.submit(0, of("b"), 20, 5);
+    assert_eq!((rendering.len(), world.in_flight.len()), (2, 0));
+
+    world.run_until(world.now + SECOND, answered);
+    assert_eq!(world.in_flight.iter().map(|it| &it.2.company).collect::<Vec<_>>(), ["b", "b"]);
+    let sizes = vec![Ok(Rendered { size: Size::of("slow"), alone: false }); 10];
+    let ready = world.act(0, |tx| lease::refit(tx, &rendering[0], &sizes)).unwrap();
+    assert!(ready.awaits_slot);
+    assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), Some(false));
+    world.land(0, Ok("answer".into()));
+    assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), Some(true));
+}

@@ -1,0 +1,256 @@
+//! Whether a provider account works, as all processes see it.
+//!
+//! A failure alone does not tell an outage from a task that breaks the server. So a run of failures
+//! pauses the account, and a probe decides: a tiny request that holds no task. If the first probe is
+//! answered, the tasks were at fault and their attempts stand. Otherwise those are given back.
+
+use llm_batcher_base::time::{MINUTE, Millis, SECOND};
+use serde::{Deserialize, Serialize};
+
+use crate::task::TaskError;
+
+/// A provider that has answered this recently is known to be configured rightly.
+const RECENT: Millis = 10 * MINUTE;
+/// Failures in a row that pause a provider which has answered recently and now does not.
+const SILENCES: u32 = 3;
+/// The same for any other failures. It is more than one bad task takes to be split from its batch.
+const FAILURES: u32 = 8;
+/// How long to probe a provider that has not answered recently: most likely its URL is wrong.
+const COLD_PATIENCE: Millis = 3 * SECOND;
+/// The gap between probes doubles from the first to the second, which leaves them under 10 s apart.
+const FIRST_GAP: Millis = SECOND / 2;
+const LONGEST_GAP: Millis = 8 * SECOND;
+
+/// What the end of a request shows of its provider. A cause holds no task's text.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Signal {
+    /// We hung up.
+    #[default]
+    Nothing,
+    Answered,
+    /// It is there, and turned this request down for a reason of the request's own, or for now.
+    Responded,
+    /// A refused connection, a 5xx, a timeout or a broken stream.
+    Silent(TaskError),
+    /// It found the request invalid: because of a task, or of a setting.
+    Rejected(TaskError),
+    /// It turned the account down: its key, its credit or its model.
+    Refused(TaskError),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum Condition {
+    #[default]
+    Healthy,
+    /// Only probes are sent.
+    Down(Outage),
+    /// New work is still tried, since the account may have been mended.
+    Unusable { since: Millis, cause: TaskError },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Outage {
+    pub since: Millis,
+    pub cause: TaskError,
+    /// The provider had answered recently, and so is waited for.
+    is_expected_back: bool,
+    /// The failures were rejections, so a probe that is rejected too shows that no task is to blame.
+    is_of_rejections: bool,
+    /// A probe has failed.
+    is_confirmed: bool,
+    probes: u32,
+    first_probe_at: Millis,
+    last_probe_at: Millis,
+    /// The time that it has been probed, which leaves out sleep and times without work.
+    lasted: Millis,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Health {
+    pub condition: Condition,
+    answered_at: Option<Millis>,
+    /// When the latest request left that the provider has responded to.
+    reached_at: Millis,
+    /// When the first request failed, of those since then.
+    failing_since: Option<Millis>,
+    failures_in_a_row: u32,
+    /// The start and the end of the last outage that was confirmed.
+    last_outage: Option<(Millis, Millis)>,
+}
+
+/// What may be sent.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Course<'a> {
+    Work,
+    Probe,
+    /// Until the next probe is due.
+    Wait(Millis, &'a Outage),
+    /// It has been down for this long, and its waiting tasks are to fail.
+    GiveUp(TaskError, Millis),
+}
+
+/// What is known of the provider, for judging a task whose request it did not answer.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Blame {
+    /// It has never answered, or has answered others since the task last failed.
+    #[default]
+    Task,
+    /// It was working until now, and may have gone down.
+    Unclear,
+}
+
+impl Health {
+    /// Takes in the end of a request that left at `sent_at`.
+    pub fn observe(&mut self, signal: &Signal, sent_at: Millis, now: Millis) {
+        match signal {
+            Signal::Nothing => {}
+            Signal::Answered | Signal::Responded => {
+                self.reach(sent_at, now);
+                if *signal == Signal::Answered {
+                    self.answered_at = Some(now);
+                    if matches!(self.condition, Condition::Unusable { .. }) {
+                        self.condition = Condition::Healthy;
+                    }
+                }
+            }
+            Signal::Refused(cause) => {
+                self.reach(sent_at, now);
+                self.become_unusable(cause, now);
+            }
+            Signal::Silent(cause) | Signal::Rejected(cause) => {
+                self.failing_since.get_or_insert(now);
+                self.failures_in_a_row += 1;
+                let is_rejection = matches!(signal, Signal::Rejected(_));
+                let is_sudden = !is_rejection && self.has_answered_before(sent_at);
+                if self.failures_in_a_row >= if is_sudden { SILENCES } else { FAILURES } {
+                    self.pause(cause, is_rejection, sent_at, now);
+                }
+            }
+        }
+    }
+
+    /// Takes in the end of a probe. Returns the cause if it shows that no task can succeed.
+    pub fn observe_probe(
+        &mut self,
+        signal: &Signal,
+        sent_at: Millis,
+        now: Millis,
+    ) -> Option<TaskError> {
+        let Condition::Down(outage) = &mut self.condition else { return None };
+        match signal {
+            _ if sent_at < outage.since => {}
+            Signal::Nothing => {}
+            Signal::Silent(cause) => (outage.cause, outage.is_confirmed) = (cause.clone(), true),
+            Signal::Rejected(cause) | Signal::Refused(cause) if outage.is_of_rejections => {
+                self.become_unusable(cause, now);
+                return Some(cause.clone());
+            }
+            _ => {
+                // The first probe is still hanging.
+                outage.is_confirmed |= sent_at > outage.first_probe_at && !outage.is_of_rejections;
+                let is_answer = *signal == Signal::Answered;
+                self.observe(if is_answer { signal } else { &Signal::Responded }, sent_at, now);
+            }
+        }
+        None
+    }
+
+    /// What to do now that there is work, where an outage is waited out for `patience`.
+    pub fn course(&self, patience: Millis, now: Millis) -> Course<'_> {
+        let Condition::Down(outage) = &self.condition else { return Course::Work };
+        let patience = if outage.is_expected_back { patience } else { patience.min(COLD_PATIENCE) };
+        let next_probe_at = outage.last_probe_at + outage.gap();
+        match () {
+            () if outage.is_confirmed && outage.lasted >= patience => {
+                Course::GiveUp(outage.cause.clone(), now - outage.since)
+            }
+            () if next_probe_at <= now => Course::Probe,
+            () => Course::Wait(next_probe_at, outage),
+        }
+    }
+
+    pub fn start_probe(&mut self, now: Millis) {
+        let Condition::Down(outage) = &mut self.condition else { return };
+        if outage.probes == 0 {
+            outage.first_probe_at = now;
+        }
+        outage.lasted += (now - outage.last_probe_at).min(2 * LONGEST_GAP);
+        (outage.probes, outage.last_probe_at) = (outage.probes + 1, now);
+    }
+
+    /// Ends the wait for an outage. Until the provider answers again, its failures are final.
+    pub fn give_up(&mut self, cause: &TaskError, now: Millis) {
+        self.become_unusable(cause, now);
+        self.answered_at = None;
+    }
+
+    /// Whom to blame for the failure of a request that left at `sent_at`, if its task last failed
+    /// at `failed_at`.
+    pub fn blame(&self, sent_at: Millis, failed_at: Option<Millis>) -> Blame {
+        let is_unclear = match &self.condition {
+            Condition::Down(outage) => outage.is_expected_back,
+            _ => {
+                self.has_answered_before(sent_at) && failed_at.is_none_or(|at| self.reached_at < at)
+            }
+        };
+        if is_unclear { Blame::Unclear } else { Blame::Task }
+    }
+
+    /// Pauses at once, because a task is about to fail and the blame is unclear.
+    pub fn doubt(&mut self, cause: &TaskError, sent_at: Millis, now: Millis) {
+        self.pause(cause, false, sent_at, now);
+    }
+
+    pub fn was_down_at(&self, time: Millis) -> bool {
+        self.last_outage.is_some_and(|(start, end)| (start..=end).contains(&time))
+    }
+
+    fn has_answered_before(&self, sent_at: Millis) -> bool {
+        self.answered_at.is_some_and(|at| sent_at - at <= RECENT)
+    }
+
+    fn reach(&mut self, sent_at: Millis, now: Millis) {
+        (self.reached_at, self.failures_in_a_row) = (self.reached_at.max(sent_at), 0);
+        // A request that was under way when the failures began says nothing of them.
+        if self.failing_since.take_if(|since| *since <= sent_at).is_some()
+            && let Condition::Down(outage) = &self.condition
+        {
+            if outage.is_confirmed {
+                self.last_outage = Some((outage.since, now));
+            }
+            self.condition = Condition::Healthy;
+        }
+    }
+
+    fn pause(&mut self, cause: &TaskError, is_of_rejections: bool, sent_at: Millis, now: Millis) {
+        if !matches!(self.condition, Condition::Down(_)) {
+            self.condition = Condition::Down(Outage {
+                since: *self.failing_since.get_or_insert(now),
+                cause: cause.clone(),
+                is_expected_back: self.has_answered_before(sent_at),
+                is_of_rejections,
+                is_confirmed: false,
+                probes: 0,
+                first_probe_at: now,
+                last_probe_at: now,
+                lasted: 0,
+            });
+        }
+    }
+
+    fn become_unusable(&mut self, cause: &TaskError, now: Millis) {
+        let since = match self.condition {
+            Condition::Down(Outage { since, .. }) | Condition::Unusable { since, .. } => since,
+            Condition::Healthy => now,
+        };
+        self.condition = Condition::Unusable { since, cause: cause.clone() };
+        (self.failing_since, self.failures_in_a_row) = (None, 0);
+    }
+}
+
+impl Outage {
+    fn gap(&self) -> Millis {
+        self.probes.checked_sub(1).map_or(0, |more| (FIRST_GAP << more.min(8)).min(LONGEST_GAP))
+    }
+}
