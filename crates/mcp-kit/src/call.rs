@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::request::Parts;
 use rmcp::model::{ProgressNotificationParam, ProgressToken};
 use rmcp::service::RequestContext;
 use rmcp::{Peer, RoleServer};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+
+use crate::http::Line;
 
 /// Hosts that read a notification and the reply together may handle the reply first. They then
 /// take the notification for one about an unknown call, and some hang up.
@@ -19,6 +22,8 @@ const PAUSE_BEFORE_REPLY: Duration = Duration::from_millis(10);
 pub struct Call {
     interrupted: CancellationToken,
     progress: Option<Arc<Progress>>,
+    /// Over HTTP only.
+    line: Option<Arc<Line>>,
 }
 
 struct Progress {
@@ -37,9 +42,10 @@ struct Sent {
 
 impl Call {
     pub(crate) fn new(context: RequestContext<RoleServer>) -> Self {
-        let RequestContext { ct, peer, meta, .. } = context;
+        let RequestContext { ct, peer, meta, extensions, .. } = context;
         let progress = |token| Arc::new(Progress { peer, token, sent: Mutex::default() });
-        Self { interrupted: ct, progress: meta.get_progress_token().map(progress) }
+        let line = extensions.get::<Parts>().and_then(|head| head.extensions.get()).cloned();
+        Self { interrupted: ct, progress: meta.get_progress_token().map(progress), line }
     }
 
     /// Resolves when the call is cancelled or the host is leaving: reply now with what there is.
@@ -51,6 +57,15 @@ impl Call {
     pub(crate) fn interruptible(self) -> (Self, CancellationToken) {
         let interrupted = self.interrupted.child_token();
         (Self { interrupted: interrupted.clone(), ..self }, interrupted)
+    }
+
+    /// Resolves when the caller has hung up, and cannot come back for the reply.
+    pub(crate) async fn abandoned(&self) {
+        let Some(line) = &self.line else { return std::future::pending().await };
+        // The lock is held only while an event is being sent.
+        let has_sent =
+            |progress: &Progress| !matches!(progress.sent.try_lock(), Ok(sent) if sent.count == 0);
+        line.abandoned(|| self.progress.as_deref().is_some_and(has_sent)).await;
     }
 
     /// Sends a progress notification, if the caller asked for them and has no reply yet.

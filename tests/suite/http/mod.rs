@@ -1,6 +1,8 @@
 //! `batcher-mcp serve --listen`: one batcher for a team.
 
 mod budgets;
+#[cfg(target_os = "linux")]
+mod crowding;
 #[cfg(unix)]
 mod drain;
 mod gateway;

@@ -12,7 +12,7 @@ use llm_batcher_core::internal::{
     Engine, Entry, Listener, Ownership, PromptSource, Query, Status, Submission, TaskView,
 };
 use llm_batcher_core::{Error, Event, Mode, Options};
-use llm_batcher_mcp_kit::http::refusal;
+use llm_batcher_mcp_kit::http::{Admission, refusal};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -23,14 +23,22 @@ use super::request::{self, Request};
 /// A client that reads slowly is then held up in the listener, which bounds what it keeps.
 const EVENTS_AHEAD: usize = 64;
 
-pub fn answer(engine: Arc<Engine>, body: Bytes, interrupt: CancellationToken) -> Response {
+pub fn answer(
+    engine: Arc<Engine>,
+    body: Bytes,
+    admission: Admission,
+    interrupt: CancellationToken,
+) -> Response {
     let requests = match request::parse(&body, engine.setup.config.limits.max_prompt_bytes.get()) {
         Ok(requests) => requests,
         Err(problem) => return refusal(StatusCode::BAD_REQUEST, "invalid_request", problem),
     };
     let (client, mut events) = mpsc::channel(EVENTS_AHEAD);
     // A task of its own, which outlives the connection in order to cancel what is left.
-    tokio::spawn(serve(engine, requests, Client(client), interrupt));
+    tokio::spawn(async move {
+        serve(engine, requests, Client(client), interrupt).await;
+        drop(admission);
+    });
     let events = stream::poll_fn(move |context| events.poll_recv(context))
         .map(|event: Value| sse::Event::default().json_data(event));
     let events = Sse::new(events).keep_alive(KeepAlive::default());

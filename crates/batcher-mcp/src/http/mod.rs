@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use llm_batcher_core::internal::Engine;
-use llm_batcher_mcp_kit::http::{self, Caller, Listener, refusal};
+use llm_batcher_mcp_kit::http::{self, Admission, Caller, Listener, refusal};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -53,10 +53,12 @@ fn guarded(service: &Arc<Service>, interrupt: &CancellationToken) -> Router {
     };
     let mcp = http::mcp(service_for.clone(), interrupt.clone());
     let interrupt = interrupt.clone();
-    let llm_batch = post(async move |Extension(caller): Extension<Caller>, body| {
-        llm_batch::answer(Arc::clone(&service_for(&caller).engine), body, interrupt)
-    });
-    Router::new().route("/mcp", mcp).route("/llm/batch", llm_batch).fallback(async || {
+    let llm_batch = async move |caller: Extension<Caller>,
+                                admission: Extension<Admission>,
+                                body| {
+        llm_batch::answer(Arc::clone(&service_for(&caller).engine), body, admission.0, interrupt)
+    };
+    Router::new().route("/mcp", mcp).route("/llm/batch", post(llm_batch)).fallback(async || {
         let message = "nothing is served here; use /mcp, /llm/batch or /health";
         refusal(StatusCode::NOT_FOUND, "not_found", message)
     })

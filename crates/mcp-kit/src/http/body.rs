@@ -9,9 +9,13 @@ use http_body_util::BodyExt;
 use llm_batcher_base::config::Limits;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::shares::{Claim, Shortage};
+
 /// What has arrived earns more time, so that a large body can cross a slow line and a trickle
 /// cannot hold a connection.
 const SLOWEST_BYTES_PER_SECOND: f64 = 65_536.0;
+/// A body up to this length needs no room reserved, so long ones never hold up an ordinary call.
+pub const SHORT_BYTES: usize = 64 << 10;
 
 pub struct Intake {
     max_bytes: usize,
@@ -22,6 +26,7 @@ pub enum Mistake {
     TooLarge { limit: usize },
     TooSlow,
     Broken,
+    NoRoom(Shortage),
 }
 
 impl Intake {
@@ -30,20 +35,40 @@ impl Intake {
         Self { max_bytes: limits.max_message_bytes.get(), patience }
     }
 
-    pub async fn read(&self, mut body: Body) -> Result<Bytes, Mistake> {
-        let start = Instant::now();
+    pub async fn read(&self, mut body: Body, claim: &mut Claim<'_>) -> Result<Bytes, Mistake> {
+        let outcome = self.collect(&mut body, claim).await;
+        if let Err(Mistake::TooLarge { .. } | Mistake::NoRoom(_)) = outcome {
+            self.discard(body);
+        }
+        outcome
+    }
+
+    async fn collect(&self, body: &mut Body, claim: &mut Claim<'_>) -> Result<Bytes, Mistake> {
+        let mut deadline = Instant::now() + self.patience;
         let mut bytes = Vec::new();
+        let mut reserved = false;
         loop {
             // The hint is what `Content-Length` still promises.
-            if body.size_hint().lower().saturating_add(bytes.len() as u64) > self.max_bytes as u64 {
-                self.discard(body);
+            let promised = body.size_hint();
+            let length = promised.lower().saturating_add(bytes.len() as u64);
+            if length > self.max_bytes as u64 {
                 return Err(Mistake::TooLarge { limit: self.max_bytes });
             }
-            let earned = Duration::from_secs_f64(bytes.len() as f64 / SLOWEST_BYTES_PER_SECOND);
-            let next = timeout_at(start + self.patience + earned, body.frame()).await;
+            if bytes.len() > SHORT_BYTES && !reserved {
+                let room = promised.exact().map_or(self.max_bytes, |_| length as usize);
+                let asked = Instant::now();
+                claim.reserve(room).await.map_err(Mistake::NoRoom)?;
+                reserved = true;
+                // Growing by doubling could take twice the room.
+                let _ = bytes.try_reserve_exact(room - bytes.len());
+                // The wait was not the client's doing.
+                deadline += asked.elapsed();
+            }
+            let next = timeout_at(deadline, body.frame()).await;
             let Some(frame) = next.map_err(|_| Mistake::TooSlow)? else { return Ok(bytes.into()) };
             if let Some(data) = frame.map_err(|_| Mistake::Broken)?.data_ref() {
                 bytes.extend_from_slice(data);
+                deadline += Duration::from_secs_f64(data.len() as f64 / SLOWEST_BYTES_PER_SECOND);
             }
         }
     }
@@ -80,6 +105,7 @@ impl IntoResponse for Mistake {
                 "invalid_request",
                 "the request's body broke off; send it again",
             ),
+            Self::NoRoom(shortage) => shortage.into_response(),
         }
     }
 }

@@ -13,6 +13,7 @@ use axum::http::{HeaderMap, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any};
 use axum::{Extension, Json};
+use rmcp::model::{ClientJsonRpcMessage, ClientRequest};
 use rmcp::transport::streamable_http_server::session::SessionManager;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
@@ -20,6 +21,8 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::Caller;
+use super::body::{SHORT_BYTES, holding};
+use super::line::Lines;
 use crate::stdio::{Line, Verdict, judge};
 use crate::{Arguments, Call, Refusal, Server, Tool, Tools};
 
@@ -48,6 +51,7 @@ struct Endpoint<T> {
     service: StreamableHttpService<Server<Interruptible<T>>, LocalSessionManager>,
     sessions: Arc<LocalSessionManager>,
     last_used: Mutex<HashMap<Arc<str>, Instant>>,
+    lines: Lines,
 }
 
 impl<T: Tools> Endpoint<T> {
@@ -56,6 +60,8 @@ impl<T: Tools> Endpoint<T> {
         sessions.session_config.keep_alive = Some(SESSION_IDLE);
         // The event that carries this hint has no data, which older clients fail to parse.
         sessions.session_config.sse_retry = None;
+        // rmcp would keep every reply for a minute, delivered or not. `get_results` repeats any.
+        sessions.session_config.completed_cache_ttl = Duration::ZERO;
         let config = StreamableHttpServerConfig::default()
             .with_sse_retry(None)
             // The guard has seen to these.
@@ -64,10 +70,11 @@ impl<T: Tools> Endpoint<T> {
         let (server, sessions) = (Server(Arc::new(tools)), Arc::new(sessions));
         let service =
             StreamableHttpService::new(move || Ok(server.clone()), Arc::clone(&sessions), config);
-        Self { service, sessions, last_used: Mutex::default() }
+        Self { service, sessions, last_used: Mutex::default(), lines: Lines::new() }
     }
 
-    async fn handle(self: Arc<Self>, head: Parts, body: Bytes) -> Response {
+    async fn handle(self: Arc<Self>, mut head: Parts, body: Bytes) -> Response {
+        let is_long = body.len() > SHORT_BYTES;
         let body = match head.method {
             // We only ever answer, so a stream for other messages would just use up a connection.
             Method::GET if !head.headers.contains_key("last-event-id") => {
@@ -81,6 +88,14 @@ impl<T: Tools> Endpoint<T> {
             }
             // The same leniency and the same errors as over stdio.
             Method::POST => match judge(Line::Whole(body.into())) {
+                // A session keeps its greeting for as long as it lasts.
+                Verdict::Pass(message) if is_long && is_greeting(&message) => {
+                    let remedy = format!(
+                        "`initialize` is longer than {SHORT_BYTES} bytes; shorten its \
+                         `clientInfo` and `capabilities`"
+                    );
+                    return super::refusal(StatusCode::PAYLOAD_TOO_LARGE, "too_large", remedy);
+                }
                 Verdict::Pass(message) => serde_json::to_vec(&message).unwrap_or_default(),
                 Verdict::Ignore => return StatusCode::ACCEPTED.into_response(),
                 Verdict::Reject(rejection) => return rejected(rejection.replies().collect()),
@@ -90,11 +105,13 @@ impl<T: Tools> Endpoint<T> {
         if let Some(session) = session_in(&head.headers) {
             self.last_used().entry(session).and_modify(|used| *used = Instant::now());
         }
+        let (line, hang_up) = self.lines.open(head.extensions.remove());
+        head.extensions.insert(line);
         let reply = self.service.handle(Request::from_parts(head, Body::from(body))).await;
         if let Some(stale) = session_in(reply.headers()).and_then(|new| self.make_room_for(new)) {
             let _ = self.sessions.close_session(&stale).await;
         }
-        reply.into_response()
+        reply.into_response().map(|body| holding(body, hang_up))
     }
 
     /// Returns the session that must end.
@@ -118,12 +135,18 @@ fn session_in(headers: &HeaderMap) -> Option<Arc<str>> {
     Some(headers.get("mcp-session-id")?.to_str().ok()?.into())
 }
 
+fn is_greeting(message: &ClientJsonRpcMessage) -> bool {
+    matches!(message, ClientJsonRpcMessage::Request(message)
+        if matches!(message.request, ClientRequest::InitializeRequest(_)))
+}
+
 fn rejected(mut replies: Vec<Value>) -> Response {
     let body = if replies.len() == 1 { replies.remove(0) } else { replies.into() };
     (StatusCode::BAD_REQUEST, Json(body)).into_response()
 }
 
-/// rmcp's own way to stop would also cut off the replies.
+/// Cuts a call's wait short when the server stops or the caller has gone. rmcp's own way to stop
+/// would also cut off the replies.
 struct Interruptible<T> {
     tools: Arc<T>,
     interrupt: CancellationToken,
@@ -140,9 +163,11 @@ impl<T: Tools> Tools for Interruptible<T> {
 
     async fn call(&self, name: &str, arguments: Arguments, call: Call) -> Result<Value, Refusal> {
         let (call, interrupt) = call.interruptible();
-        let mut work = std::pin::pin!(self.tools.call(name, arguments, call));
-        if let Some(result) = self.interrupt.run_until_cancelled(work.as_mut()).await {
-            return result;
+        let mut work = std::pin::pin!(self.tools.call(name, arguments, call.clone()));
+        tokio::select! {
+            result = work.as_mut() => return result,
+            () = self.interrupt.cancelled() => {}
+            () = call.abandoned() => {}
         }
         interrupt.cancel();
         work.await

@@ -1,13 +1,17 @@
 //! The guard that stands before every HTTP route of both servers.
 //!
-//! A request passes three checks, the cheapest first: it is addressed to this server (`names`),
-//! it has a company's token (`tokens`), and its body arrives whole and in time (`body`). Only
-//! then does it reach a route, which learns who is asking from [`Caller`].
+//! A request passes four checks, the cheapest first: it is addressed to this server (`names`),
+//! it has a company's token (`tokens`), there is room for it (`shares`), and its body arrives whole
+//! and in time (`body`). Only then does it reach a route, which learns who is asking from
+//! [`Caller`].
 
 mod body;
 mod connections;
+mod line;
 mod mcp;
 mod names;
+mod pool;
+mod shares;
 mod socket;
 mod tokens;
 
@@ -22,13 +26,16 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use llm_batcher_base::config::Config;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::{TcpListener, lookup_host};
 
 use self::body::Intake;
 use self::connections::Connection;
+pub(crate) use self::line::Line;
 pub use self::mcp::mcp;
 use self::names::Names;
+pub use self::shares::Admission;
+use self::shares::Shares;
 pub use self::tokens::Caller;
 use self::tokens::Tokens;
 
@@ -43,6 +50,7 @@ pub struct Listener {
 struct Guard {
     names: Names,
     tokens: Tokens,
+    shares: Shares,
     intake: Intake,
 }
 
@@ -59,11 +67,13 @@ impl Listener {
             ));
         }
         let failed = |error| format!("cannot listen on {wanted}: {error}; choose another --listen");
-        let socket = TcpListener::bind(wanted).await.map_err(failed)?;
+        let socket = connections::listen(wanted).map_err(failed)?;
         let address = socket.local_addr().map_err(failed)?;
         let _ = writeln!(io::stderr(), "listening on http://{address}");
 
-        let guard = Guard { names: Names::new(config), tokens, intake: Intake::new(config.limits) };
+        let shares = Shares::new(config.limits, tokens.companies());
+        let guard =
+            Guard { names: Names::new(config), tokens, shares, intake: Intake::new(config.limits) };
         let max_connections = config.limits.max_connections.get();
         Ok(Self { socket, address, guard: Arc::new(guard), max_connections })
     }
@@ -74,8 +84,8 @@ impl Listener {
 
     /// Serves until `stop` resolves, and then gives the replies under way `grace` to end.
     ///
-    /// Routes in `guarded` can extract `Extension<Caller>`. Those in `open` need no token, and
-    /// get neither a caller nor a body.
+    /// Routes in `guarded` can extract `Extension<Caller>` and `Extension<Admission>`. Those in
+    /// `open` need neither a token nor a seat, and get no body.
     pub async fn serve(
         self,
         guarded: Router,
@@ -91,7 +101,7 @@ impl Listener {
             .fallback_service(guarded)
             .layer(from_fn_with_state(Arc::clone(&self.guard), refuse_foreign));
         let bounds = connections::Bounds {
-            count: self.max_connections,
+            seats: self.max_connections,
             patience: self.guard.intake.patience,
             grace,
         };
@@ -110,7 +120,11 @@ async fn resolve(address: &str) -> Result<SocketAddr, String> {
 
 /// An error reply, in the shape that LLM providers use: `{"error": {"code", "message"}}`.
 pub fn refusal(status: StatusCode, code: &str, message: impl Into<String>) -> Response {
-    (status, Json(json!({"error": {"code": code, "message": message.into()}}))).into_response()
+    (status, Json(error_body(code, &message.into()))).into_response()
+}
+
+fn error_body(code: &str, message: &str) -> Value {
+    json!({"error": {"code": code, "message": message}})
 }
 
 async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
@@ -124,23 +138,23 @@ async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next:
     }
 }
 
-async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
-    let (mut head, body) = request.into_parts();
-    let (caller, seat) = match guard.tokens.admit(&mut head.headers) {
-        Ok(admitted) => admitted,
-        Err(denial) => {
-            guard.intake.discard(body);
-            return denial.into_response();
-        }
-    };
-    head.extensions.insert(caller);
-    let body = match guard.intake.read(body).await {
-        Ok(body) => body,
-        Err(mistake) => return mistake.into_response(),
-    };
+async fn admit(
+    State(guard): State<Arc<Guard>>,
+    request: Request,
+    next: Next,
+) -> axum::response::Result<Response> {
+    let (mut head, mut body) = request.into_parts();
+    let mut discard = || guard.intake.discard(std::mem::take(&mut body));
+    let caller = guard.tokens.identify(&mut head.headers).inspect_err(|_| discard())?;
+    let mut claim = guard.shares.claim(&caller).inspect_err(|_| discard())?;
+    let body = guard.intake.read(body, &mut claim).await?;
+    let admission = claim.admit(body.len())?;
+
     let busy = head.extensions.get::<Connection>().map(Connection::busy);
+    head.extensions.insert(caller);
+    head.extensions.insert(admission.clone());
     let reply = next.run(Request::from_parts(head, body.into())).await;
-    reply.map(|body| body::holding(body, (busy, seat)))
+    Ok(reply.map(|body| body::holding(body, (busy, admission))))
 }
 
 async fn admit_without_body(
@@ -149,5 +163,6 @@ async fn admit_without_body(
     next: Next,
 ) -> Response {
     guard.intake.discard(std::mem::take(request.body_mut()));
+    let _busy = request.extensions().get::<Connection>().map(Connection::busy);
     next.run(request).await
 }

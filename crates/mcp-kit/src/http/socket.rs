@@ -13,13 +13,24 @@ pub struct Socket {
     stream: TcpStream,
     patience: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
+    heard: bool,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream, patience: Duration) -> Self {
         // Events are small, and each would otherwise wait for the last one's acknowledgement.
         let _ = stream.set_nodelay(true);
-        Self { stream, patience, stalled: None }
+        Self { stream, patience, stalled: None, heard: false }
+    }
+
+    /// Whether anything has been read from the client.
+    pub fn heard(&self) -> bool {
+        self.heard
+    }
+
+    /// Writes what fits without waiting, and closes.
+    pub fn close_with(self, last_words: &str) {
+        let _ = self.stream.try_write(last_words.as_bytes());
     }
 }
 
@@ -29,7 +40,9 @@ impl AsyncRead for Socket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        self.heard |= read.is_ready();
+        read
     }
 }
 

@@ -3,14 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use axum::http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use llm_batcher_base::config::{Config, ConfigError};
 use llm_batcher_base::places;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Who is asking.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -30,14 +29,10 @@ struct Holder {
     /// Digests are all of one length, and cannot leak a token.
     digest: [u8; 32],
     company: Arc<str>,
-    /// One for each request that the company may have open.
-    seats: Arc<Semaphore>,
 }
 
-pub enum Denial {
-    Unknown,
-    Crowded,
-}
+/// The request has no known token.
+pub struct Stranger;
 
 impl Tokens {
     pub fn from_environment(config: &Config) -> Result<Self, ConfigError> {
@@ -45,8 +40,6 @@ impl Tokens {
         let variables: Vec<_> = (config.companies.iter())
             .filter_map(|(company, settings)| Some((company, settings.token_env.as_ref()?)))
             .collect();
-        // No company can take every connection from the others.
-        let seats = config.limits.max_connections.get().div_ceil(variables.len().clamp(1, 2));
         let mut holders: Vec<Holder> = Vec::new();
         for (company, variable) in variables {
             let mistake =
@@ -65,8 +58,7 @@ impl Tokens {
                 let remedy = "give each company its own";
                 return Err(mistake(format!("company `{company}` has the same token; {remedy}")));
             }
-            let seats = Arc::new(Semaphore::new(seats.min(Semaphore::MAX_PERMITS)));
-            holders.push(Holder { digest, company: company.as_str().into(), seats });
+            holders.push(Holder { digest, company: company.as_str().into() });
         }
         Ok(Self(holders))
     }
@@ -75,19 +67,17 @@ impl Tokens {
         !self.0.is_empty()
     }
 
-    /// The caller, and the seat that its request holds. The token is removed from `headers`, so
-    /// that no route can log or keep it.
-    pub fn admit(
-        &self,
-        headers: &mut HeaderMap,
-    ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Denial> {
+    pub fn companies(&self) -> Vec<Caller> {
+        self.0.iter().map(Holder::caller).collect()
+    }
+
+    /// The token is removed from `headers`, so that no route can log or keep it.
+    pub fn identify(&self, headers: &mut HeaderMap) -> Result<Caller, Stranger> {
         let header = headers.remove(AUTHORIZATION);
         if !self.required() {
-            return Ok((Caller(None), None));
+            return Ok(Caller(None));
         }
-        let holder = header.and_then(|header| self.holder(&header)).ok_or(Denial::Unknown)?;
-        let seat = Arc::clone(&holder.seats).try_acquire_owned().map_err(|_| Denial::Crowded)?;
-        Ok((Caller(Some(Arc::clone(&holder.company))), Some(seat)))
+        header.and_then(|header| self.holder(&header)).map(Holder::caller).ok_or(Stranger)
     }
 
     fn holder(&self, header: &HeaderValue) -> Option<&Holder> {
@@ -97,32 +87,24 @@ impl Tokens {
     }
 }
 
+impl Holder {
+    fn caller(&self) -> Caller {
+        Caller(Some(Arc::clone(&self.company)))
+    }
+}
+
 fn digest(token: &str) -> [u8; 32] {
     Sha256::digest(token.trim()).into()
 }
 
-impl IntoResponse for Denial {
+impl IntoResponse for Stranger {
     fn into_response(self) -> Response {
-        let (header, reply) = match self {
-            Self::Unknown => (
-                (WWW_AUTHENTICATE, "Bearer"),
-                super::refusal(
-                    StatusCode::UNAUTHORIZED,
-                    "unauthorized",
-                    "the token is missing or unknown; send your company's token in the header \
-                     `Authorization: Bearer TOKEN`",
-                ),
-            ),
-            Self::Crowded => (
-                (RETRY_AFTER, "1"),
-                super::refusal(
-                    StatusCode::TOO_MANY_REQUESTS,
-                    "rate_limited",
-                    "your company has too many requests open; wait for one to end, or raise \
-                     limits.maxConnections in the configuration",
-                ),
-            ),
-        };
-        ([header], reply).into_response()
+        let reply = super::refusal(
+            StatusCode::UNAUTHORIZED,
+            "unauthorized",
+            "the token is missing or unknown; send your company's token in the header \
+             `Authorization: Bearer TOKEN`",
+        );
+        ([(WWW_AUTHENTICATE, "Bearer")], reply).into_response()
     }
 }

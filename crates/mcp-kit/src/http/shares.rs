@@ -1,0 +1,149 @@
+//! Divides the server among its callers: seats for open requests, and room for long bodies.
+//!
+//! Each is bounded twice. The total protects the server, and a company's share protects the other
+//! companies.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::http::header::{CONNECTION, RETRY_AFTER};
+use axum::http::{HeaderName, StatusCode};
+use axum::response::{IntoResponse, Response};
+use llm_batcher_base::config::Limits;
+
+use super::Caller;
+use super::pool::{Lease, Pool};
+
+/// The room for long bodies, in messages of the greatest length.
+const MESSAGES: usize = 8;
+
+pub struct Shares {
+    total: Share,
+    /// Empty unless there are several, as a lone caller may use everything.
+    companies: HashMap<Caller, Share>,
+}
+
+struct Share {
+    seats: Pool,
+    bytes: Pool,
+}
+
+/// What a request holds. Work that outlives its connection keeps a clone, so that hanging up is no
+/// way round the bounds.
+#[derive(Clone)]
+pub struct Admission {
+    _leases: Arc<[Lease]>,
+}
+
+/// What a request has been given so far.
+pub struct Claim<'a> {
+    total: &'a Share,
+    own: Option<&'a Share>,
+    seats: Vec<Lease>,
+    bytes: Vec<Lease>,
+}
+
+/// What has run out.
+#[derive(Clone, Copy)]
+pub enum Shortage {
+    OwnSeats,
+    OwnBytes,
+    Seats,
+    Bytes,
+}
+
+impl Shares {
+    pub fn new(limits: Limits, companies: Vec<Caller>) -> Self {
+        let seats = limits.max_connections.get();
+        let bytes = limits.max_message_bytes.get().saturating_mul(MESSAGES);
+        let count = companies.len();
+        let share = || Share {
+            seats: Pool::new(seats.div_ceil(2)),
+            bytes: Pool::new(bytes / count.min(MESSAGES)),
+        };
+        let several = companies.into_iter().filter(|_| count > 1);
+        Self {
+            total: Share { seats: Pool::new(seats), bytes: Pool::new(bytes) },
+            companies: several.map(|company| (company, share())).collect(),
+        }
+    }
+
+    /// Takes one of the company's seats for a request whose head has come.
+    pub fn claim(&self, caller: &Caller) -> Result<Claim<'_>, Shortage> {
+        let own = self.companies.get(caller);
+        let seat = own.map(|own| own.seats.take(1).ok_or(Shortage::OwnSeats)).transpose()?;
+        Ok(Claim { total: &self.total, own, seats: Vec::from_iter(seat), bytes: Vec::new() })
+    }
+}
+
+impl Claim<'_> {
+    /// Takes room for a whole body at once. Bodies that took it bit by bit could all get stuck
+    /// half way.
+    pub async fn reserve(&mut self, bytes: usize) -> Result<(), Shortage> {
+        if let Some(own) = self.own {
+            self.bytes.push(own.bytes.take_in_turn(bytes).await.ok_or(Shortage::OwnBytes)?);
+        }
+        self.bytes.push(self.total.bytes.take_in_turn(bytes).await.ok_or(Shortage::Bytes)?);
+        Ok(())
+    }
+
+    /// Takes one of the server's seats, once the body has come and proved to be `length` long. Any
+    /// sooner, and bodies that never come could fill them all.
+    pub fn admit(mut self, length: usize) -> Result<Admission, Shortage> {
+        self.seats.push(self.total.seats.take(1).ok_or(Shortage::Seats)?);
+        self.bytes.iter_mut().for_each(|lease| lease.shrink_to(length));
+        Ok(Admission { _leases: self.seats.into_iter().chain(self.bytes).collect() })
+    }
+}
+
+impl Shortage {
+    /// A refused caller gives up its connection, which the next newcomer needs.
+    const HEADERS: [(HeaderName, &str); 2] = [(RETRY_AFTER, "1"), (CONNECTION, "close")];
+
+    fn status_and_code(self) -> (StatusCode, &'static str) {
+        match self {
+            Self::OwnSeats | Self::OwnBytes => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
+            Self::Seats | Self::Bytes => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        }
+    }
+
+    fn message(self) -> &'static str {
+        match self {
+            Self::OwnSeats => {
+                "your company has too many requests open; wait for one to end, or raise \
+                 limits.maxConnections in the configuration"
+            }
+            Self::OwnBytes => {
+                "your company has too many long requests open; wait for one to end, send less at \
+                 a time, or raise limits.maxMessageBytes in the configuration"
+            }
+            Self::Seats => {
+                "the server has too many requests open; try again shortly, or raise \
+                 limits.maxConnections in the configuration"
+            }
+            Self::Bytes => {
+                "the server has too many long requests open; try again shortly, send less at a \
+                 time, or raise limits.maxMessageBytes in the configuration"
+            }
+        }
+    }
+
+    /// The reply as it is sent, for a connection that hyper has let go of.
+    pub fn to_http(self) -> String {
+        let (status, code) = self.status_and_code();
+        let body = super::error_body(code, self.message()).to_string();
+        let headers = Self::HEADERS.map(|(name, value)| format!("{name}: {value}\r\n")).concat();
+        format!(
+            "HTTP/1.1 {status}\r\n{headers}content-type: application/json\r\n\
+             content-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+    }
+}
+
+impl IntoResponse for Shortage {
+    fn into_response(self) -> Response {
+        let (status, code) = self.status_and_code();
+        (Self::HEADERS, super::refusal(status, code, self.message())).into_response()
+    }
+}
