@@ -14,7 +14,6 @@ const WITH_SESSIONS: &str = "2025-11-25";
 #[track_caller]
 fn assert_peak_below(server: &Served, megabytes: f64) {
     let peak = usage::peak_memory(server.pid());
-    println!("peak memory: {peak:.0} MB");
     assert!(peak < megabytes, "the server took {peak:.0} MB");
 }
 
@@ -22,7 +21,6 @@ fn assert_peak_below(server: &Served, megabytes: f64) {
 fn assert_healthy(server: &Served) {
     let start = Instant::now();
     server.get("/health", None).with_status(200);
-    println!("/health: {:?}", start.elapsed());
     assert!(start.elapsed() < PROMPT, "/health took {:?}", start.elapsed());
 }
 
@@ -222,4 +220,37 @@ fn a_stream_that_broke_off_can_be_resumed() {
     let resumed = server.request("GET /mcp", &headers, "").with_status(200);
     gate.open();
     assert_eq!(resumed.last().unwrap()["result"]["structuredContent"]["answer"], "Go north");
+}
+
+#[test]
+fn a_company_s_waiting_batches_do_not_delay_another() {
+    let rig = team(Rig::new(|request| Reply::sound(request).after(ms(200))));
+    let server = Served::start(&rig);
+    let bearer = format!("Bearer {}", ACME.unwrap());
+    let request = |id| json!({"request_id": id, "prompt": "one of many"});
+    let body = json!({"requests": (0..10).map(request).collect::<Value>()}).to_string();
+    let send = |_| server.send("POST /llm/batch", &[("Authorization", &bearer)], &body);
+    let mut batches: Vec<_> = (0..600).map(send).collect();
+    assert_healthy(&server);
+    assert_answers(&server, GLOBEX);
+    assert_told_to_retry(Exchange::read(batches.remove(599)), 429, "limits.maxConnections");
+    assert_peak_below(&server, 200.0);
+}
+
+#[test]
+fn answers_that_are_not_read_stay_in_the_store() {
+    let rig = team(Rig::new(|request| match request.prompt.as_str() {
+        "long" => Reply::text("word ".repeat(100_000)),
+        _ => Reply::sound(request),
+    }));
+    let server = Served::start(&rig);
+    let request = |id| json!({"request_id": id, "prompt": "long", "stream": false});
+    assert_answers(&server, GLOBEX);
+    let before = usage::peak_memory(server.pid());
+    let unread = server.batch_of(ACME, (0..200).map(request).collect());
+    rig.provider.request(200);
+    until("all are answered", || rig.provider.open() == 0);
+    assert_answers(&server, GLOBEX);
+    assert_peak_below(&server, before + 65.0);
+    assert_eq!(unread.filter(|event| event["type"] == "complete").count(), 200);
 }

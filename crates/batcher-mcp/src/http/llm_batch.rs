@@ -1,13 +1,15 @@
 //! The server side of the `llm-batch` protocol: each request becomes a task, and their events go
 //! back interleaved.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use futures_util::TryFutureExt;
+use futures_util::stream::{self, FuturesUnordered, StreamExt, TryStreamExt};
 use llm_batcher_core::internal::{
     Engine, Entry, Listener, Ownership, PromptSource, Query, Status, Submission, TaskView,
 };
@@ -22,6 +24,10 @@ use super::request::{self, Request};
 
 /// A client that reads slowly is then held up in the listener, which bounds what it keeps.
 const EVENTS_AHEAD: usize = 64;
+/// The rest of a slow client's answers wait in the store.
+const ANSWERS_AHEAD: usize = 4;
+/// A longer answer is sent only to a client that has caught up.
+const SHORT_ANSWER_BYTES: usize = 16 << 10;
 
 pub fn answer(
     engine: Arc<Engine>,
@@ -80,6 +86,10 @@ impl Client {
     /// A client that has hung up is noticed elsewhere.
     async fn send(&self, event: Value) {
         let _ = self.0.send(event).await;
+    }
+
+    async fn caught_up(&self) {
+        let _ = self.0.reserve_many(EVENTS_AHEAD).await;
     }
 
     async fn delta(&self, id: &Value, text: &str) {
@@ -169,8 +179,10 @@ impl Relay<'_> {
         listener: &Listener,
         open: &mut [Option<Open>],
     ) -> Result<(), Error> {
-        let mut endings: FuturesUnordered<_> =
+        let endings: FuturesUnordered<_> =
             (0..open.len()).map(|index| self.ending(job, index)).collect();
+        let read = |(index, query)| self.engine.task(query).map_ok(move |task| (index, task));
+        let mut endings = pin!(endings.map_ok(read).try_buffer_unordered(ANSWERS_AHEAD));
         loop {
             tokio::select! {
                 biased;
@@ -186,10 +198,10 @@ impl Relay<'_> {
         }
     }
 
-    async fn ending(&self, job: &str, index: usize) -> Result<(usize, TaskView), Error> {
+    async fn ending(&self, job: &str, index: usize) -> Result<(usize, Query), Error> {
         let query = Query { ids: Some(vec![format!("{job}-{}", index + 1)]), ..Query::default() };
         self.engine.wait(&query).await?;
-        Ok((index, self.engine.task(query).await?))
+        Ok((index, query))
     }
 
     async fn pass_on(&self, request: &mut Option<Open>, event: Event) {
@@ -208,6 +220,9 @@ impl Relay<'_> {
     async fn conclude(&self, Open { id, said, live }: &Open, task: TaskView) {
         match (task.answer, task.error) {
             (Some(text), _) => {
+                if text.len() > SHORT_ANSWER_BYTES {
+                    self.client.caught_up().await;
+                }
                 let streamed = *live || !said.is_empty();
                 if let Some(rest) = text.strip_prefix(said).filter(|_| streamed) {
                     self.client.delta(id, rest).await;
