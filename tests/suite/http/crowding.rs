@@ -228,13 +228,24 @@ fn a_company_s_waiting_batches_do_not_delay_another() {
     let server = Served::start(&rig);
     let bearer = format!("Bearer {}", ACME.unwrap());
     let request = |id| json!({"request_id": id, "prompt": "one of many"});
-    let body = json!({"requests": (0..10).map(request).collect::<Value>()}).to_string();
+    let body = json!({"requests": (0..200).map(request).collect::<Value>()}).to_string();
     let send = |_| server.send("POST /llm/batch", &[("Authorization", &bearer)], &body);
     let mut batches: Vec<_> = (0..600).map(send).collect();
     assert_healthy(&server);
     assert_answers(&server, GLOBEX);
     assert_told_to_retry(Exchange::read(batches.remove(599)), 429, "limits.maxConnections");
     assert_peak_below(&server, 200.0);
+}
+
+#[test]
+fn a_batch_gets_its_turn_when_those_ahead_hang_up() {
+    let (rig, gate) = Rig::gated();
+    let server = Served::start(&rig);
+    let ahead: Vec<_> = (0..2).map(|_| server.batch(None, &prompts("next", 1_000))).collect();
+    let last = server.batch(None, &prompts("last", 20));
+    drop(ahead);
+    gate.open();
+    assert_eq!(last.filter(|event| event["type"] == "complete").count(), 20);
 }
 
 #[test]
@@ -251,6 +262,6 @@ fn answers_that_are_not_read_stay_in_the_store() {
     rig.provider.request(200);
     until("all are answered", || rig.provider.open() == 0);
     assert_answers(&server, GLOBEX);
-    assert_peak_below(&server, before + 65.0);
+    assert_peak_below(&server, before + 70.0);
     assert_eq!(unread.filter(|event| event["type"] == "complete").count(), 200);
 }

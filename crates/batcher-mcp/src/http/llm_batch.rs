@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::credits::Demand;
 use super::request::{self, Request};
+use super::turns::Turnstile;
 
 /// A client that reads slowly is then held up in the listener, which bounds what it keeps.
 const EVENTS_AHEAD: usize = 64;
@@ -33,6 +34,7 @@ pub fn answer(
     engine: Arc<Engine>,
     body: Bytes,
     admission: Admission,
+    turnstile: Turnstile,
     interrupt: CancellationToken,
 ) -> Response {
     let requests = match request::parse(&body, engine.setup.config.limits.max_prompt_bytes.get()) {
@@ -42,7 +44,7 @@ pub fn answer(
     let (client, mut events) = mpsc::channel(EVENTS_AHEAD);
     // A task of its own, which outlives the connection in order to cancel what is left.
     tokio::spawn(async move {
-        serve(engine, requests, Client(client), interrupt).await;
+        serve(engine, requests, Client(client), turnstile, interrupt).await;
         drop(admission);
     });
     let events = stream::poll_fn(move |context| events.poll_recv(context))
@@ -56,6 +58,7 @@ async fn serve(
     engine: Arc<Engine>,
     requests: Vec<Request>,
     client: Client,
+    turnstile: Turnstile,
     interrupt: CancellationToken,
 ) {
     let mut demand =
@@ -71,6 +74,16 @@ async fn serve(
         }
     }
     let relay = Relay { engine: &engine, client: &client, interrupt: &interrupt };
+    let _turn = tokio::select! {
+        biased;
+        turn = turnstile.enter(streamed.len() + whole.len()) => turn,
+        () = relay.stopped() => {
+            for (id, _) in streamed.drain(..).chain(whole.drain(..)) {
+                client.error(&id, "unavailable", &Error::Stopped.to_string()).await;
+            }
+            None
+        }
+    };
     if let (Some(first), Some(second)) =
         tokio::join!(relay.run(streamed, true), relay.run(whole, false))
         && first + second > 0
@@ -125,6 +138,11 @@ struct Relay<'a> {
 }
 
 impl Relay<'_> {
+    /// Resolves when the client has hung up, or the server can wait no longer.
+    async fn stopped(&self) {
+        self.interrupt.run_until_cancelled(self.client.0.closed()).await;
+    }
+
     /// Ends every request, and returns the tokens they took if all were answered.
     async fn run(&self, requests: Vec<(Value, String)>, live: bool) -> Option<i64> {
         if requests.is_empty() {
@@ -161,8 +179,7 @@ impl Relay<'_> {
 
         let followed = tokio::select! {
             followed = self.follow(&job, &listener, open) => followed,
-            () = self.client.0.closed() => Err(Error::Stopped),
-            () = self.interrupt.cancelled() => Err(Error::Stopped),
+            () = self.stopped() => Err(Error::Stopped),
         };
         if let Err(error) = followed {
             self.engine.cancel(Query::job(&job)).await?;

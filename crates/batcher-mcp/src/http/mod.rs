@@ -3,6 +3,7 @@
 mod credits;
 mod llm_batch;
 mod request;
+mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,11 +14,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use llm_batcher_core::internal::Engine;
-use llm_batcher_mcp_kit::http::{self, Admission, Caller, Listener, refusal};
+use llm_batcher_mcp_kit::http::{self, Caller, Listener, refusal};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use self::turns::Turns;
 use crate::service::Service;
 
 /// For replies that the drain did not finish to say how far they got.
@@ -53,10 +55,10 @@ fn guarded(service: &Arc<Service>, interrupt: &CancellationToken) -> Router {
     };
     let mcp = http::mcp(service_for.clone(), interrupt.clone());
     let interrupt = interrupt.clone();
-    let llm_batch = async move |caller: Extension<Caller>,
-                                admission: Extension<Admission>,
-                                body| {
-        llm_batch::answer(Arc::clone(&service_for(&caller).engine), body, admission.0, interrupt)
+    let turns = Turns::default();
+    let llm_batch = async move |Extension(caller), Extension(admission), body| {
+        let engine = Arc::clone(&service_for(&caller).engine);
+        llm_batch::answer(engine, body, admission, turns.of(caller), interrupt)
     };
     Router::new().route("/mcp", mcp).route("/llm/batch", post(llm_batch)).fallback(async || {
         let message = "nothing is served here; use /mcp, /llm/batch or /health";

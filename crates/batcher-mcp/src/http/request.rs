@@ -6,7 +6,7 @@ use llm_batcher_base::text::excerpt;
 use serde_json::Value;
 
 /// As many as the largest `maxTasks` of a client.
-const MOST_REQUESTS: usize = 1_000;
+pub const MOST_REQUESTS: usize = 1_000;
 const SHAPE: &str = r#"send {"requests": [{"request_id": "r1", "prompt": "…"}]}"#;
 
 pub struct Request {
