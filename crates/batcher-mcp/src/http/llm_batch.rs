@@ -1,36 +1,52 @@
 //! The server side of the `llm-batch` protocol: each request becomes a task, and their events go
 //! back interleaved.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use futures_util::TryFutureExt;
+use futures_util::stream::{self, FuturesUnordered, StreamExt, TryStreamExt};
 use llm_batcher_core::internal::{
     Engine, Entry, Listener, Ownership, PromptSource, Query, Status, Submission, TaskView,
 };
 use llm_batcher_core::{Error, Event, Mode, Options};
-use llm_batcher_mcp_kit::http::refusal;
+use llm_batcher_mcp_kit::http::{Admission, refusal};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::credits::Demand;
 use super::request::{self, Request};
+use super::turns::Turnstile;
 
 /// A client that reads slowly is then held up in the listener, which bounds what it keeps.
 const EVENTS_AHEAD: usize = 64;
+/// The rest of a slow client's answers wait in the store.
+const ANSWERS_AHEAD: usize = 4;
+/// A longer answer is sent only to a client that has caught up.
+const SHORT_ANSWER_BYTES: usize = 16 << 10;
 
-pub fn answer(engine: Arc<Engine>, body: Bytes, interrupt: CancellationToken) -> Response {
+pub fn answer(
+    engine: Arc<Engine>,
+    body: Bytes,
+    admission: Admission,
+    turnstile: Turnstile,
+    interrupt: CancellationToken,
+) -> Response {
     let requests = match request::parse(&body, engine.setup.config.limits.max_prompt_bytes.get()) {
         Ok(requests) => requests,
         Err(problem) => return refusal(StatusCode::BAD_REQUEST, "invalid_request", problem),
     };
     let (client, mut events) = mpsc::channel(EVENTS_AHEAD);
     // A task of its own, which outlives the connection in order to cancel what is left.
-    tokio::spawn(serve(engine, requests, Client(client), interrupt));
+    tokio::spawn(async move {
+        serve(engine, requests, Client(client), turnstile, interrupt).await;
+        drop(admission);
+    });
     let events = stream::poll_fn(move |context| events.poll_recv(context))
         .map(|event: Value| sse::Event::default().json_data(event));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
@@ -42,6 +58,7 @@ async fn serve(
     engine: Arc<Engine>,
     requests: Vec<Request>,
     client: Client,
+    turnstile: Turnstile,
     interrupt: CancellationToken,
 ) {
     let mut demand =
@@ -57,6 +74,16 @@ async fn serve(
         }
     }
     let relay = Relay { engine: &engine, client: &client, interrupt: &interrupt };
+    let _turn = tokio::select! {
+        biased;
+        turn = turnstile.enter(streamed.len() + whole.len()) => turn,
+        () = relay.stopped() => {
+            for (id, _) in streamed.drain(..).chain(whole.drain(..)) {
+                client.error(&id, "unavailable", &Error::Stopped.to_string()).await;
+            }
+            None
+        }
+    };
     if let (Some(first), Some(second)) =
         tokio::join!(relay.run(streamed, true), relay.run(whole, false))
         && first + second > 0
@@ -72,6 +99,10 @@ impl Client {
     /// A client that has hung up is noticed elsewhere.
     async fn send(&self, event: Value) {
         let _ = self.0.send(event).await;
+    }
+
+    async fn caught_up(&self) {
+        let _ = self.0.reserve_many(EVENTS_AHEAD).await;
     }
 
     async fn delta(&self, id: &Value, text: &str) {
@@ -107,6 +138,11 @@ struct Relay<'a> {
 }
 
 impl Relay<'_> {
+    /// Resolves when the client has hung up, or the server can wait no longer.
+    async fn stopped(&self) {
+        self.interrupt.run_until_cancelled(self.client.0.closed()).await;
+    }
+
     /// Ends every request, and returns the tokens they took if all were answered.
     async fn run(&self, requests: Vec<(Value, String)>, live: bool) -> Option<i64> {
         if requests.is_empty() {
@@ -143,8 +179,7 @@ impl Relay<'_> {
 
         let followed = tokio::select! {
             followed = self.follow(&job, &listener, open) => followed,
-            () = self.client.0.closed() => Err(Error::Stopped),
-            () = self.interrupt.cancelled() => Err(Error::Stopped),
+            () = self.stopped() => Err(Error::Stopped),
         };
         if let Err(error) = followed {
             self.engine.cancel(Query::job(&job)).await?;
@@ -161,8 +196,10 @@ impl Relay<'_> {
         listener: &Listener,
         open: &mut [Option<Open>],
     ) -> Result<(), Error> {
-        let mut endings: FuturesUnordered<_> =
+        let endings: FuturesUnordered<_> =
             (0..open.len()).map(|index| self.ending(job, index)).collect();
+        let read = |(index, query)| self.engine.task(query).map_ok(move |task| (index, task));
+        let mut endings = pin!(endings.map_ok(read).try_buffer_unordered(ANSWERS_AHEAD));
         loop {
             tokio::select! {
                 biased;
@@ -178,10 +215,10 @@ impl Relay<'_> {
         }
     }
 
-    async fn ending(&self, job: &str, index: usize) -> Result<(usize, TaskView), Error> {
+    async fn ending(&self, job: &str, index: usize) -> Result<(usize, Query), Error> {
         let query = Query { ids: Some(vec![format!("{job}-{}", index + 1)]), ..Query::default() };
         self.engine.wait(&query).await?;
-        Ok((index, self.engine.task(query).await?))
+        Ok((index, query))
     }
 
     async fn pass_on(&self, request: &mut Option<Open>, event: Event) {
@@ -200,6 +237,9 @@ impl Relay<'_> {
     async fn conclude(&self, Open { id, said, live }: &Open, task: TaskView) {
         match (task.answer, task.error) {
             (Some(text), _) => {
+                if text.len() > SHORT_ANSWER_BYTES {
+                    self.client.caught_up().await;
+                }
                 let streamed = *live || !said.is_empty();
                 if let Some(rest) = text.strip_prefix(said).filter(|_| streamed) {
                     self.client.delta(id, rest).await;
