@@ -36,6 +36,8 @@ mod store_faults;
 mod store_files;
 mod stream;
 mod structured;
+#[cfg(target_os = "linux")]
+mod template_limits;
 mod templates;
 mod timeline;
 mod upgrade;

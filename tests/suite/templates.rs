@@ -202,22 +202,15 @@ fn a_template_that_never_ends_gives_up_its_slot() {
 }
 
 #[test]
-fn a_template_that_crashes_its_process_does_not_crash_every_peer() {
+fn a_template_that_overflows_the_stack_leaves_its_batch_whole() {
     let rig = Rig::sound().provider_config(json!({"maxConcurrent": 1}));
     let cycle = "{% set n = namespace(x=1) %}{% set n.x = n %}{{ n }}";
-    let mut host = rig.batcher();
+    let host = rig.batcher();
     for template in ["first", cycle, "last"] {
         host.call("submit_prompt", json!({"template": template, "group": "g"}));
     }
-    // Once in its batch, and twice alone.
-    host.start("flush_group", json!({"group": "g"}));
-    host.exit_code();
-    for _ in 0..2 {
-        Host::spawn(&mut rig.command(Program::Batcher)).exit_code();
-    }
-
-    let list = rig.batcher().call("flush_group", json!({"group": "g"}));
+    let list = host.call("flush_group", json!({"group": "g"}));
     assert_eq!(column(tasks(&list), "status"), ["done", "failed", "done"]);
-    assert_failed(&tasks(&list)[1], "render_failed");
-    assert_eq!(rig.metrics(3)["total"]["requests_total"], 2);
+    assert_mentions(assert_failed(&tasks(&list)[1], "render_failed"), &["stack"]);
+    assert_eq!(rig.provider.count(), 1);
 }

@@ -1,9 +1,9 @@
 //! Turns the sources that people have, such as rows and files, into a job's entries.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, PromptSource, Template};
+use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, Flaw, PromptSource, Template};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
@@ -26,7 +26,7 @@ pub fn numbered(inputs: impl IntoIterator<Item = String>) -> Vec<Entry> {
         .collect()
 }
 
-/// Runs `work`, which reads files or renders templates, where it holds up no other call.
+/// Runs `work`, which reads files, where it holds up no other call.
 pub async fn blocking<T: Send + 'static>(
     engine: &Arc<Engine>,
     work: impl FnOnce(&Engine) -> Result<T, Failure> + Send + 'static,
@@ -36,16 +36,16 @@ pub async fn blocking<T: Send + 'static>(
 }
 
 /// The template of `form`, if it has one.
-pub fn compile(
-    engine: &Engine,
+pub async fn compile(
+    engine: &Arc<Engine>,
     company: Option<&str>,
     form: &PromptSource,
 ) -> Result<Option<Template>, Failure> {
-    let (PromptSource::Template { source, vars } | PromptSource::Files { source, vars }) = form
-    else {
+    if *form == PromptSource::Prompts {
         return Ok(None);
-    };
-    let template = engine.template(&engine.company(company.map(String::from))?, source, vars);
+    }
+    let company = engine.company(company.map(String::from))?;
+    let template = engine.template(&company, form.clone()).await;
     Ok(Some(template.map_err(|problem| format!("`template` is broken: {problem}"))?))
 }
 
@@ -57,31 +57,28 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    pub fn read(
-        engine: &Engine,
-        file: &Path,
+    /// The sheet, and an entry for each row: the `item` for `template`, or else its `prompt` column.
+    pub async fn read(
+        engine: &Arc<Engine>,
+        file: PathBuf,
         template: Option<&Template>,
-    ) -> Result<Self, Failure> {
-        let wanted = template.map_or_else(|| vec!["prompt".into()], Template::item_fields);
-        let table = rows::read(file, &wanted, &engine.setup.config.limits)?;
-        Ok(Self { table, name: file.display().to_string(), wanted })
+    ) -> Result<(Self, Vec<Entry>), Failure> {
+        let fields = template.map(|template| template.item_fields.clone());
+        blocking(engine, move |engine| {
+            let has_template = fields.is_some();
+            let wanted = fields.unwrap_or_else(|| vec!["prompt".into()]);
+            let table = rows::read(&file, &wanted, &engine.setup.config.limits)?;
+            let sheet = Self { table, name: file.display().to_string(), wanted };
+            let input = |row| if has_template { Ok(sheet.item(row)) } else { sheet.prompt(row) };
+            let inputs: Result<Vec<_>, _> = sheet.table.rows.iter().map(input).collect();
+            Ok((sheet, numbered(inputs?)))
+        })
+        .await
     }
 
-    /// Each row as the `item` of a template.
-    pub fn items(&self) -> Vec<Entry> {
-        numbered(self.table.rows.iter().map(|row| self.item(row).to_string()))
-    }
-
-    /// Each row's prompt: what `template` makes of it, or else its `prompt` column.
-    pub fn prompts(&self, template: Option<&Template>) -> Result<Vec<Entry>, Failure> {
-        let prompts: Result<Vec<String>, Failure> =
-            self.table.rows.iter().map(|row| self.prompt(row, template)).collect();
-        Ok(numbered(prompts?))
-    }
-
-    /// Refuses a sheet with a row that `template` cannot render.
-    pub fn check(&self, template: &Template) -> Result<(), Failure> {
-        self.table.rows.iter().try_for_each(|row| self.prompt(row, Some(template)).map(drop))
+    /// Names the row that a template has failed on.
+    pub fn locate(&self, flaw: Flaw) -> Failure {
+        self.failure(&self.table.rows[flaw.index], &flaw.problem)
     }
 
     /// Says so if some rows have nothing in any column that the template names. They may be meant,
@@ -102,26 +99,23 @@ impl Sheet {
         ))
     }
 
-    fn item(&self, row: &Row) -> Value {
-        self.table.item(row, &self.wanted).into()
+    fn item(&self, row: &Row) -> String {
+        Value::from(self.table.item(row, &self.wanted)).to_string()
     }
 
-    fn prompt(&self, row: &Row, template: Option<&Template>) -> Result<String, Failure> {
-        let prompt = match template {
-            Some(template) => template.render(Some(&self.item(row))),
-            None => match row.cells.get(self.table.column("prompt")?) {
-                Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
-                Some(Value::Number(number)) => Ok(number.to_string()),
-                _ => Err("its `prompt` is blank or not text; fill it in, or remove the row".into()),
-            },
-        };
-        prompt.map_err(|problem| {
-            match self.wanted.iter().find_map(|name| self.table.column(name).err()) {
-                Some(missing) => {
-                    format!("the template fails at line {} of {missing}", row.line).into()
-                }
-                None => format!("{}, line {}: {problem}", self.name, row.line).into(),
-            }
-        })
+    fn prompt(&self, row: &Row) -> Result<String, Failure> {
+        match row.cells.get(self.table.column("prompt")?) {
+            Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
+            Some(Value::Number(number)) => Ok(number.to_string()),
+            _ => Err(self
+                .failure(row, "its `prompt` is blank or not text; fill it in, or remove the row")),
+        }
+    }
+
+    fn failure(&self, row: &Row, problem: &str) -> Failure {
+        match self.wanted.iter().find_map(|name| self.table.column(name).err()) {
+            Some(missing) => format!("the template fails at line {} of {missing}", row.line).into(),
+            None => format!("{}, line {}: {problem}", self.name, row.line).into(),
+        }
     }
 }

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use llm_batcher_base::places;
-use llm_batcher_core::internal::Setup;
+use llm_batcher_core::internal::{Setup, WORKER_COMMAND, run_worker};
 use llm_batcher_mcp_kit::Locations;
 
 /// Sends many small LLM prompts as few requests. Without a command, serves MCP over stdio.
@@ -56,6 +56,10 @@ enum Command {
 const BAD_INPUT: u8 = 2;
 
 fn main() -> ExitCode {
+    // Not a command for people, and it needs neither a configuration nor a runtime.
+    if std::env::args_os().nth(1).is_some_and(|command| command == WORKER_COMMAND) {
+        return run_worker();
+    }
     let cli = Cli::parse();
     llm_batcher_mcp_kit::run(async {
         start(cli).await.unwrap_or_else(|error| {
@@ -65,11 +69,23 @@ fn main() -> ExitCode {
     })
 }
 
+/// On Linux, a path that still leads to this very program after an upgrade has replaced its file.
+fn own_program() -> Option<PathBuf> {
+    let running = PathBuf::from("/proc/self/exe");
+    if cfg!(target_os = "linux") && running.exists() {
+        return Some(running);
+    }
+    std::env::current_exe().ok()
+}
+
 async fn start(cli: Cli) -> Result<ExitCode, failure::Failure> {
     let (mut config, data_dir) = cli.locations.load()?;
     config.roots.extend(cli.roots.iter().filter(|root| places::is_set(root)).map(PathBuf::from));
-    let setup =
-        Setup { has_monitor: monitor::locate().is_some(), ..Setup::new(config, &data_dir)? };
+    let setup = Setup {
+        has_monitor: monitor::locate().is_some(),
+        render_worker: own_program(),
+        ..Setup::new(config, &data_dir)?
+    };
     match cli.command {
         None => commands::stdio::serve(setup).await,
         Some(Command::Run(args)) => commands::run::run(setup, *args).await,

@@ -47,7 +47,10 @@ pub use task::{Error, Event, Options, Outcome, TaskError};
 /// What `batcher-mcp` is built on. Not part of the API: it changes with that program.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::engine::{Engine, Entry, Forecast, Listener, Reuse, Submission, Template};
+    pub use crate::engine::{
+        Engine, Entry, Flaw, Forecast, Listener, Reuse, Submission, Template, WORKER_COMMAND,
+        run_worker,
+    };
     pub use crate::operations::listing::{Listing, Tally, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};

@@ -17,7 +17,7 @@ impl From<Cause> for TaskError {
             ),
             Cause::Stalled => Code::RenderFailed.because(
                 "building the prompt outlasted the provider's `timeoutMs`, or its process, three \
-                 times; simplify the template or closure, and submit again",
+                 times; simplify the closure or keep the batcher running, and submit again",
             ),
             Cause::Crashed(times) => Code::InternalError.because(format!(
                 "the batcher died {times} times while this task was being sent, so it may be the \

@@ -22,6 +22,8 @@ pub struct Setup {
     pub sends_for_peers: bool,
     /// Without one nothing empties the outbox, so its events go when their jobs do.
     pub has_monitor: bool,
+    /// The program that renders templates when it is started with `WORKER_COMMAND`.
+    pub render_worker: Option<PathBuf>,
     /// The only company in reach, for a caller whose token fixes it.
     pub tenant: Option<String>,
 }
@@ -38,6 +40,7 @@ impl Setup {
             roots,
             sends_for_peers: true,
             has_monitor: false,
+            render_worker: None,
             tenant: None,
         })
     }

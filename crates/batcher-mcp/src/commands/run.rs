@@ -84,14 +84,13 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
         vars: job::vars(vars),
     });
 
-    let (company, file) = (options.company.clone(), args.file.clone());
-    let (sheet, entries) = job::blocking(engine, move |engine| {
-        let template = job::compile(engine, company.as_deref(), &form)?;
-        let sheet = Sheet::read(engine, &file, template.as_ref())?;
-        let entries = sheet.prompts(template.as_ref())?;
-        Ok((sheet, entries))
-    })
-    .await?;
+    let template = job::compile(engine, options.company.as_deref(), &form).await?;
+    let (sheet, mut entries) = Sheet::read(engine, args.file.clone(), template.as_ref()).await?;
+    // A dry run only measures the prompts.
+    if let Some(template) = template.as_ref().filter(|_| !args.dry_run) {
+        let prompts = template.prompts(&entries).await.map_err(|flaw| sheet.locate(flaw))?;
+        entries = job::numbered(prompts);
+    }
     if let Some(warning) = sheet.blank_rows_warning() {
         tell(format_args!("Warning: {warning}"));
     }
@@ -107,7 +106,13 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
     submission.ownership = Ownership::Private;
     submission.reuse = if args.fresh { Reuse::Remember } else { Reuse::Recall };
     if args.dry_run {
-        print(serde_json::to_string(&engine.forecast(submission).await?)?);
+        let forecast = match template {
+            Some(template) => {
+                template.forecast(submission).await?.map_err(|it| sheet.locate(it))?
+            }
+            None => engine.forecast(submission).await?,
+        };
+        print(serde_json::to_string(&forecast)?);
         return Ok(ExitCode::SUCCESS);
     }
     let total = sheet.table.rows.len() as u64;

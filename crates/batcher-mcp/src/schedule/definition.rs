@@ -34,6 +34,7 @@ pub struct Schedule {
 /// Every schedule of `config`, or the first mistake.
 pub fn load(engine: &Engine, config: &Config) -> Result<Vec<Arc<Schedule>>, ConfigError> {
     let written = config.schedules()?;
+    check_templates(engine, &written)?;
     let schedules = written.iter().map(|task| Schedule::new(engine, task).map(Arc::new));
     let schedules = schedules.collect::<Result<Vec<_>, _>>()?;
     let own = own_paths(engine, &schedules);
@@ -45,6 +46,15 @@ pub fn load(engine: &Engine, config: &Config) -> Result<Vec<Arc<Schedule>>, Conf
         }
     }
     Ok(schedules)
+}
+
+fn check_templates(engine: &Engine, written: &[Scheduled]) -> Result<(), ConfigError> {
+    let (tasks, templates): (Vec<_>, Vec<_>) = written
+        .iter()
+        .filter_map(|task| Some((task, task.definition.template.as_deref()?)))
+        .unzip();
+    let checked = engine.check_templates(&templates);
+    checked.map_err(|flaw| tasks[flaw.index].mistake("template", flaw.problem))
 }
 
 /// What the batcher itself writes.
@@ -76,11 +86,7 @@ impl Schedule {
 
     /// That no provider can be used yet is no mistake of the definition's.
     fn check_prompt(&self, engine: &Engine) -> Result<(), (&'static str, String)> {
-        let Definition { template, provider, .. } = &self.definition;
-        if let Some(source) = template {
-            let compiled = engine.template(&self.company(), source, &job::vars(None));
-            compiled.map_err(|problem| ("template", problem))?;
-        }
+        let provider = &self.definition.provider;
         match self.work(engine, None) {
             Err(Error::Argument { name: "provider", .. }) if provider.is_none() => Ok(()),
             Err(Error::Argument { name: "group", problem }) => Err(("batchingGroup", problem)),

@@ -1,8 +1,11 @@
 //! `submit_prompt` and `submit_prompts`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use llm_batcher_core::internal::{Engine, Entry, Listener, PromptSource, Query, Submission};
+use llm_batcher_core::internal::{
+    Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission, Template,
+};
 use llm_batcher_core::{Error, Options};
 use llm_batcher_mcp_kit::{Call, Refusal};
 use schemars::JsonSchema;
@@ -17,6 +20,8 @@ use crate::{files, page};
 
 /// A larger job's answers would crowd the caller's context.
 const MOST_INLINE: usize = 100;
+/// A host that is leaving may still read a reply that comes this soon.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize, JsonSchema)]
 pub struct One {
@@ -86,21 +91,29 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     results::single(engine, query).await
 }
 
-pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
-    let dry_run = args.dry_run.unwrap_or(false);
-    let (args, submission) = job::blocking(engine, move |engine| {
-        let mut args = args;
-        let submission = args.submission(engine)?;
-        Ok((args, if dry_run { rendered(engine, submission)? } else { submission }))
-    })
-    .await
-    .map_err(Refusal::new)?;
-    if dry_run {
-        return Ok(serde_json::to_value(engine.forecast(submission).await?)?);
+pub async fn many(engine: &Arc<Engine>, mut args: Many, call: &Call) -> Reply {
+    let submission = while_wanted(call, args.submission(engine)).await?;
+    if args.dry_run.unwrap_or(false) {
+        return Ok(serde_json::to_value(while_wanted(call, forecast(engine, submission)).await?)?);
     }
     let inline = submission.entries.len() <= MOST_INLINE;
     let query = submit(engine, submission, &args.common, call).await?;
     Ok(serde_json::to_value(page::list(engine, query.into(), inline).await?)?)
+}
+
+/// Drops `work`, and with it any template's worker, once the caller has gone.
+async fn while_wanted<T>(
+    call: &Call,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Refusal> {
+    let gone = async {
+        call.interrupted().await;
+        tokio::time::sleep(LAST_CHANCE).await;
+    };
+    tokio::select! {
+        done = work => done.map_err(Refusal::new),
+        () = gone => Err(Refusal::new("the call was interrupted, and nothing was queued; call again")),
+    }
 }
 
 /// Queues the job, and waits as long as the caller wants.
@@ -130,32 +143,29 @@ async fn submit(
 
 impl Many {
     /// Takes the tasks out of the arguments. This may read files.
-    fn submission(&mut self, engine: &Engine) -> Result<Submission, Failure> {
+    async fn submission(&mut self, engine: &Arc<Engine>) -> Result<Submission, Failure> {
         let options = Options::from(&self.common.options);
-        let (vars, roots) = (job::vars(self.vars.take()), &engine.setup.roots);
+        let vars = job::vars(self.vars.take());
         let sources =
             (self.prompts.take(), self.items.take(), named(&self.items_file), named(&self.files));
         let (argument, form, entries) = match (named(&self.template), sources) {
             (None, (Some(prompts), None, None, None)) => {
                 ("prompts", PromptSource::Prompts, job::numbered(prompts))
             }
-            (Some(source), (None, Some(items), None, None)) => (
-                "items",
-                PromptSource::Template { source, vars },
-                job::numbered(items.iter().map(Value::to_string)),
-            ),
+            (Some(source), (None, Some(items), None, None)) => {
+                let spell = move |_: &Engine| Ok(job::numbered(items.iter().map(Value::to_string)));
+                (
+                    "items",
+                    PromptSource::Template { source, vars },
+                    job::blocking(engine, spell).await?,
+                )
+            }
             (template, (None, None, Some(path), None)) => {
                 let form = template.map_or(PromptSource::Prompts, |source| {
                     PromptSource::Template { source, vars }
                 });
-                let template = job::compile(engine, options.company.as_deref(), &form)?;
-                let entries = roots.file(&path).map_err(Failure::from).and_then(|file| {
-                    let sheet = Sheet::read(engine, &file, template.as_ref())?;
-                    template.as_ref().map_or_else(
-                        || sheet.prompts(None),
-                        |template| sheet.check(template).map(|()| sheet.items()),
-                    )
-                });
+                let template = job::compile(engine, options.company.as_deref(), &form).await?;
+                let entries = rows(engine, path, template.as_ref()).await;
                 (
                     "items_file",
                     form,
@@ -166,8 +176,11 @@ impl Many {
             }
             (Some(source), (None, None, None, Some(glob))) => {
                 let most = engine.setup.config.limits.max_job_tasks.get().saturating_add(1);
-                let paths = files::matching(roots, &glob, most)
-                    .map_err(|problem| Error::argument("files", problem))?;
+                let search = move |engine: &Engine| {
+                    let paths = files::matching(&engine.setup.roots, &glob, most);
+                    Ok(paths.map_err(|problem| Error::argument("files", problem))?)
+                };
+                let paths = job::blocking(engine, search).await?;
                 let entries =
                     paths.into_iter().map(|path| Entry { label: Some(path.clone()), input: path });
                 ("files", PromptSource::Files { source, vars }, entries.collect())
@@ -181,18 +194,29 @@ impl Many {
     }
 }
 
-/// `submission` with the prompts that its template would make now.
-fn rendered(engine: &Engine, mut submission: Submission) -> Result<Submission, Failure> {
-    let Some(template) =
-        job::compile(engine, submission.options.company.as_deref(), &submission.prompt_source)?
-    else {
-        return Ok(submission);
-    };
-    for entry in &mut submission.entries {
-        let prompt = template.render_input(&submission.prompt_source, &entry.input);
-        let label = entry.label.as_deref().unwrap_or_default();
-        entry.input =
-            prompt.map_err(|problem| format!("`template` fails for task {label}: {problem}"))?;
+/// The entries of a file of rows. It is refused if `template` cannot render one of them.
+async fn rows(
+    engine: &Arc<Engine>,
+    path: String,
+    template: Option<&Template>,
+) -> Result<Vec<Entry>, Failure> {
+    let file = job::blocking(engine, move |engine| Ok(engine.setup.roots.file(&path)?)).await?;
+    let (sheet, entries) = Sheet::read(engine, file, template).await?;
+    if let Some(template) = template {
+        template.check(&entries).await.map_err(|flaw| sheet.locate(flaw))?;
     }
-    Ok(Submission { prompt_source: PromptSource::Prompts, ..submission })
+    Ok(entries)
+}
+
+/// What `submission` would take, with the prompts that its template makes now.
+async fn forecast(engine: &Arc<Engine>, submission: Submission) -> Result<Forecast, Failure> {
+    let company = submission.options.company.as_deref();
+    let Some(template) = job::compile(engine, company, &submission.prompt_source).await? else {
+        return Ok(engine.forecast(submission).await?);
+    };
+    let labels: Vec<_> = submission.entries.iter().map(|entry| entry.label.clone()).collect();
+    template.forecast(submission).await?.map_err(|Flaw { index, problem }| {
+        let label = labels[index].as_deref().unwrap_or_default();
+        format!("`template` fails for task {label}: {problem}").into()
+    })
 }

@@ -13,7 +13,7 @@ use crate::queue::profile::ModelProfile;
 
 /// The length assumed of an answer that is not one of some choices, until some have been seen.
 const USUAL_ANSWER: f64 = 100.0;
-const SHOWN_CHARACTERS: usize = 2_000;
+pub(super) const SHOWN_CHARACTERS: usize = 2_000;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Forecast {
@@ -80,7 +80,9 @@ pub(super) fn forecast(
             (too_large, start) = (too_large + 1, start + 1);
             continue;
         };
-        let text = members.iter().map(|&at| Estimate::of(&front[at].input).total()).sum();
+        let tokens =
+            |task: &NewTask| task.estimate.unwrap_or_else(|| Estimate::of(&task.input).total());
+        let text = members.iter().map(|&at| tokens(front[at])).sum();
         let outlook = spec.outlook(members.len(), text, answer);
         let alone = outlook.alone(price);
         let used = if layout == Layout::Envelope { outlook.consolidated(price) } else { alone };

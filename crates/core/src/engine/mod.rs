@@ -3,7 +3,6 @@
 mod billing;
 mod forecast;
 mod listener;
-mod nesting;
 mod render;
 mod reply;
 mod request;
@@ -20,7 +19,7 @@ pub use forecast::Forecast;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{Millis, now};
-pub use render::{PromptFn, Template};
+pub use render::{Flaw, PromptFn, Template, WORKER_COMMAND, run_worker};
 pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -34,6 +33,7 @@ use crate::operations::status::{self, Overview};
 use crate::operations::{Store, control, submit};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::{Call, End, Endpoint, Http, Piece};
+use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
 use crate::setup::Setup;
 use crate::storage::events::{self, Outbox, Receipt};
@@ -53,6 +53,7 @@ pub struct Engine {
     http: Arc<Http>,
     /// By their keys.
     local_jobs: Arc<Mutex<HashMap<String, LocalJob>>>,
+    workers: Arc<render::Pool>,
     requests: TaskTracker,
     stopped: CancellationToken,
 }
@@ -78,8 +79,8 @@ impl Engine {
     }
 
     fn new(setup: Arc<Setup>, store: Store) -> Self {
-        let (http, local_jobs, requests, stopped) = Default::default();
-        Self { setup, store, http, local_jobs, requests, stopped }
+        let (http, local_jobs, workers, requests, stopped) = Default::default();
+        Self { setup, store, http, local_jobs, workers, requests, stopped }
     }
 
     /// Sends nothing more, and gives requests in flight `grace` to end.
@@ -145,7 +146,10 @@ impl Engine {
     /// What `submission`, whose entries must be prompts, would take. Nothing is sent.
     pub async fn forecast(&self, mut submission: Submission) -> Result<Forecast, Error> {
         submission.options.company = self.confine(submission.options.company)?;
-        let job = submission.check(&self.setup)?;
+        self.forecast_job(submission.check(&self.setup)?).await
+    }
+
+    async fn forecast_job(&self, job: NewJob) -> Result<Forecast, Error> {
         let endpoint = self.setup.endpoints.get(Some(&job.spec.provider))?;
         let (answers, profiles, job) = (self.store)
             .read(move |tx| Ok((submit::earlier_answers(tx, &job)?, tx.profiles(&job.spec)?, job)))

@@ -5,15 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use llm_batcher_base::config::Mode;
 
 use super::Engine;
 use super::listener::Tap;
+use super::render::batch::{self, Built};
 use super::reply::ReplyReader;
-use crate::consolidation::envelope::mentions_envelope;
-use crate::operations::lease::{self, Lease, Leased, Rendered};
+use crate::operations::lease::{self, Lease};
 use crate::operations::{Transaction, settle};
-use crate::policy::packing::Size;
 use crate::provider::Piece;
 use crate::queue::RequestId;
 use crate::queue::recover::Interruption;
@@ -95,27 +93,19 @@ async fn render(engine: &Arc<Engine>, mut lease: Lease) -> Option<Lease> {
     if !lease.request.rendering {
         return Some(lease);
     }
-    let (renderer, request, patience) =
-        (Arc::clone(engine), lease.request.id, lease.endpoint.timeout);
-    let rendering = tokio::task::spawn_blocking(move || {
-        let prompts = renderer.render(&lease);
-        let enveloped = lease.spec.mode != Mode::Separate;
-        let measure = |(task, prompt): (&mut Leased, Result<String, _>)| {
-            task.input = prompt?;
-            Ok(Rendered {
-                size: Size::of(&task.input),
-                alone: enveloped && mentions_envelope(&task.input),
-            })
+    loop {
+        let request = lease.request.id;
+        let Some(Built { lease: built, sizes, put_off }) = batch::build(engine, lease).await else {
+            // A closure cannot be stopped, but the slot and the other tasks need not wait for it.
+            persist(engine, move |tx| settle::abandon(tx, request, Interruption::Stalled)).await;
+            return None;
         };
-        let sizes: Vec<_> = lease.tasks.iter_mut().zip(prompts).map(measure).collect();
-        (lease, sizes)
-    });
-    let Ok(Ok((lease, sizes))) = tokio::time::timeout(patience, rendering).await else {
-        // The thread cannot be stopped, but the slot and the other tasks need not wait for it.
-        persist(engine, move |tx| settle::abandon(tx, request, Interruption::Stalled)).await;
-        return None;
-    };
-    persist(engine, move |tx| lease::refit(tx, &lease, &sizes)).await?
+        lease = persist(engine, move |tx| lease::refit(tx, &built, &sizes)).await??;
+        // A task that was put off comes up, alone, if all before it have failed.
+        if !lease.tasks.iter().any(|task| put_off.contains(&task.id)) {
+            return Some(lease);
+        }
+    }
 }
 
 /// Tells the pool at once what others should know before this reply has ended.

@@ -20,6 +20,9 @@ use crate::task::{DEFAULT_PRIORITY, Error, Options};
 const LONGEST_NAME: usize = 1_000;
 /// Well within what the store's JSON reader takes: a job that it cannot read back would fail.
 const DEEPEST_JSON: usize = 64;
+/// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
+/// whereas too large a guess could fail a task that fits.
+pub(super) const UNRENDERED: Size = Size { tokens: 16, characters: 64 };
 
 /// The tasks of one call.
 pub struct Submission {
@@ -54,6 +57,29 @@ pub struct Entry {
     pub label: Option<String>,
 }
 
+/// Names the prompts of one job, so that a later job can reuse their answers.
+pub(super) struct Memos {
+    /// What decides an answer, less the prompt. `None` if nothing is to be remembered.
+    pub question: Option<String>,
+    occurrences: HashMap<String, u32>,
+}
+
+impl Memos {
+    pub fn digest(question: &str, prompt: &str) -> String {
+        digest([question, prompt])
+    }
+
+    /// Tells equal prompts apart, as each has an answer of its own.
+    pub fn number(&mut self, digest: String) -> String {
+        let count = self.occurrences.entry(digest.clone()).and_modify(|count| *count += 1);
+        format!("{digest}{}", count.or_default())
+    }
+
+    fn of(&mut self, prompt: &str) -> Option<String> {
+        Some(self.number(Self::digest(self.question.as_deref()?, prompt)))
+    }
+}
+
 impl Submission {
     pub fn new(
         options: Options,
@@ -76,7 +102,31 @@ impl Submission {
 
     pub(crate) fn check(self, setup: &Setup) -> Result<NewJob, Error> {
         self.check_options(setup)?;
+        self.check_count(setup)?;
         self.check_entries(setup)?;
+        let usual_label = self.options.label.clone();
+        let (job, entries, mut memos) = self.into_parts(setup)?;
+        let (is_plain, consolidates) =
+            (job.source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
+        let task = |Entry { input, label }| NewTask {
+            size: if is_plain { Size::of(&input) } else { UNRENDERED },
+            alone: consolidates && is_plain && mentions_envelope(&input),
+            memo: memos.of(&input),
+            label: label.or_else(|| usual_label.clone()),
+            estimate: None,
+            input,
+        };
+        Ok(NewJob { tasks: entries.into_iter().map(task).collect(), ..job })
+    }
+
+    /// The job without its tasks, for a forecast that makes those from the entries.
+    pub(super) fn outline(self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, Memos), Error> {
+        self.check_options(setup)?;
+        self.check_count(setup)?;
+        self.into_parts(setup)
+    }
+
+    fn into_parts(self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, Memos), Error> {
         let spec = Arc::new(spec(&self, setup)?);
         let idempotency = self
             .idempotency_key
@@ -85,7 +135,7 @@ impl Submission {
         let Self { options, prompt_source, entries, ownership, reuse, .. } = self;
         let company = options.company.unwrap_or(DEFAULT_COMPANY.into());
 
-        // What decides an answer, less the prompt. A new key or other batch settings do not.
+        // A new key or other batch settings do not change an answer.
         let endpoint = setup.endpoints.get(Some(&spec.provider))?;
         let question = (reuse != Reuse::Never).then(|| {
             let terms =
@@ -95,25 +145,8 @@ impl Submission {
                     .map(String::as_str),
             )
         });
-        let mut occurrences: HashMap<String, u32> = HashMap::new();
-        let mut memo = |input: &str| {
-            let name = digest([question.as_deref()?, input]);
-            let count =
-                occurrences.entry(name.clone()).and_modify(|count| *count += 1).or_default();
-            Some(format!("{name}{count}"))
-        };
-        let consolidates = spec.mode != Mode::Separate;
-        let task = |Entry { input, label }| NewTask {
-            size: size_before_rendering(&prompt_source, &input),
-            alone: consolidates
-                && prompt_source == PromptSource::Prompts
-                && mentions_envelope(&input),
-            memo: memo(&input),
-            label: label.or_else(|| options.label.clone()),
-            input,
-        };
-        Ok(NewJob {
-            tasks: entries.into_iter().map(task).collect(),
+        let job = NewJob {
+            tasks: Vec::new(),
             key: random_name(),
             window: setup.config.batching_for(options.group.as_deref()).window_ms(),
             ownership,
@@ -130,7 +163,8 @@ impl Submission {
             spec,
             source: prompt_source,
             idempotency,
-        })
+        };
+        Ok((job, entries, Memos { question, occurrences: HashMap::new() }))
     }
 
     fn check_options(&self, setup: &Setup) -> Result<(), Error> {
@@ -162,7 +196,7 @@ impl Submission {
         }
     }
 
-    fn check_entries(&self, setup: &Setup) -> Result<(), Error> {
+    fn check_count(&self, setup: &Setup) -> Result<(), Error> {
         let (argument, count, limit) =
             (self.argument, self.entries.len(), setup.config.limits.max_job_tasks);
         if count == 0 {
@@ -174,6 +208,11 @@ impl Submission {
             );
             return Err(Error::argument(argument, problem));
         }
+        Ok(())
+    }
+
+    fn check_entries(&self, setup: &Setup) -> Result<(), Error> {
+        let (argument, count) = (self.argument, self.entries.len());
         if let PromptSource::Template { source, vars } | PromptSource::Files { source, vars } =
             &self.prompt_source
         {
@@ -241,15 +280,6 @@ fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
         tenant: setup.tenant.clone(),
         system: options.system.clone().or(batching.system).unwrap_or_default(),
     })
-}
-
-/// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
-/// whereas too large a guess could fail a task that fits.
-fn size_before_rendering(prompt_source: &PromptSource, input: &str) -> Size {
-    match prompt_source {
-        PromptSource::Prompts => Size::of(input),
-        _ => Size { tokens: 16, characters: 64 },
-    }
 }
 
 fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {

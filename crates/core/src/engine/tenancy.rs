@@ -18,6 +18,7 @@ impl Engine {
             store: self.store.clone(),
             http: Arc::clone(&self.http),
             local_jobs: Arc::clone(&self.local_jobs),
+            workers: Arc::clone(&self.workers),
             requests: self.requests.clone(),
             stopped: self.stopped.clone(),
         })

@@ -53,6 +53,8 @@ pub struct NewTask {
     pub size: Size,
     /// Its text holds one of the envelope's tags.
     pub alone: bool,
+    /// The tokens of its prompt, in a forecast that has kept at most the beginning as `input`.
+    pub estimate: Option<f64>,
 }
 
 #[derive(Debug, Clone)]

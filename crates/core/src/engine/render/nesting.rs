@@ -1,4 +1,4 @@
-//! Refuses a template that would overflow the stack, which ends the whole process.
+//! Refuses a template whose compiling would overflow the stack, with a message that names the line.
 //!
 //! The template compiler bounds brackets and blocks. But it also recurses once for each link of a
 //! chain such as `a + b + …`, `a.b.…` or `elif … elif …`, and does not count those.

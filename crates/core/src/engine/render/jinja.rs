@@ -1,0 +1,192 @@
+//! Compiles and renders a template. Only a worker may, as either can end the process.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use llm_batcher_base::text::excerpt;
+use minijinja::value::{Enumerator, Object, Serde};
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, context};
+
+use super::limits::Limits;
+use super::wire::{Form, Kind};
+use super::{nesting, too_long, usable};
+use crate::queue::job::PromptSource;
+
+const NAME: &str = "template";
+/// In characters: more than any key or path has.
+const LONGEST_QUESTION: usize = 40_000;
+/// In bytes of JSON.
+const MOST_STATE_KEPT: usize = 32 << 20;
+
+/// Puts a question to the parent, which alone has the store and the roots.
+pub type Ask = fn(Kind, &str) -> Result<String, String>;
+
+/// A compiled template, with what it may see.
+pub struct Compiled {
+    environment: Environment<'static>,
+    state: Arc<State>,
+    vars: Value,
+    reads_files: bool,
+    prompt_bytes: usize,
+}
+
+impl Compiled {
+    pub fn new(form: &Form<'_>, limits: Limits, state: Arc<State>) -> Result<Self, String> {
+        let (PromptSource::Template { source, vars } | PromptSource::Files { source, vars }) =
+            &*form.source
+        else {
+            return Err("there is no template; give one".into());
+        };
+        let mut environment = Environment::new();
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(limits.fuel));
+        environment.set_recursion_limit(100);
+        // Release builds would otherwise not say which name is undefined.
+        environment.set_debug(true);
+        if form.confined {
+            // It is the short way to a value that holds itself, and so to a worker's end.
+            environment.remove_global("namespace");
+        }
+        nesting::check(source, &environment)?;
+        let ask = state.ask;
+        environment.add_function("file", move |path: &str| {
+            let text = ask(Kind::File, &excerpt(path, LONGEST_QUESTION));
+            text.map_err(|problem| minijinja::Error::new(ErrorKind::InvalidOperation, problem))
+        });
+        environment
+            .add_template_owned(NAME, source.to_owned())
+            .map_err(|error| explain(&error, source))?;
+        Ok(Self {
+            environment,
+            state,
+            vars: Serde(vars).into(),
+            reads_files: matches!(*form.source, PromptSource::Files { .. }),
+            prompt_bytes: limits.prompt_bytes,
+        })
+    }
+
+    /// The fields of `item` that it names.
+    pub fn item_fields(&self) -> Vec<String> {
+        let Ok(template) = self.environment.get_template(NAME) else { return Vec::new() };
+        let names = template.undeclared_variables(true);
+        let dotted = names.iter().filter_map(|name| name.strip_prefix("item.")?.split('.').next());
+        let quoted = template.source().split("item[").skip(1).filter_map(|rest| {
+            let quote = rest.trim_start().chars().next().filter(|c| matches!(c, '"' | '\''))?;
+            rest.split(quote).nth(1)
+        });
+        dotted.chain(quoted).map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The prompt for one input of its job.
+    pub fn render(&self, input: &str) -> Result<String, String> {
+        let item = if self.reads_files {
+            let text = (self.state.ask)(Kind::File, input)?;
+            Some(serde_json::json!({"path": input, "text": text}))
+        } else {
+            serde_json::from_str(input).ok()
+        };
+        self.state.forget_if_large();
+        let limit = self.prompt_bytes;
+        let template = self.environment.get_template(NAME).map_err(|error| error.to_string())?;
+        let context = context! {
+            vars => self.vars.clone(),
+            state => Value::from_dyn_object(Arc::clone(&self.state)),
+            item => item.map_or(Value::UNDEFINED, |item| Serde(&item).into()),
+        };
+        let mut output = Bounded { bytes: Vec::new(), limit };
+        match template.render_captured_to(context, &mut output) {
+            Ok(_) => usable(String::from_utf8_lossy(&output.bytes).into_owned(), limit),
+            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_long(limit)),
+            Err(error) => Err(explain(&error, template.source())),
+        }
+    }
+}
+
+fn explain(error: &minijinja::Error, source: &str) -> String {
+    let spot = error.range().and_then(|range| source.get(range)).unwrap_or_default();
+    let spot = excerpt(spot, 80);
+    let remedy = match error.kind() {
+        ErrorKind::OutOfFuel => {
+            "it ran too long; shorten its loops, or raise `limits.templateFuel`"
+        }
+        ErrorKind::UndefinedError => {
+            "a template sees `vars`, `state` and `item`; supply the value, or use `| default(…)`"
+        }
+        _ => "correct the template",
+    };
+    // It may quote a value of any size.
+    let error = error.to_string();
+    let error = excerpt(&error, 2_000);
+    format!("{error} at `{spot}`; {remedy}")
+}
+
+struct Bounded {
+    bytes: Vec<u8>,
+    limit: usize,
+}
+
+impl Write for Bounded {
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        if self.bytes.len() + more.len() > self.limit {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.bytes.write(more)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A company's state. Each key is fetched when first used, then holds still for the whole batch.
+#[derive(Debug)]
+pub struct State {
+    ask: Ask,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Debug, Default)]
+struct Seen {
+    values: HashMap<String, Option<Value>>,
+    bytes: usize,
+}
+
+impl State {
+    pub fn new(ask: Ask) -> Arc<Self> {
+        Arc::new(Self { ask, seen: Mutex::default() })
+    }
+
+    /// So that prompts which each read another value do not add up.
+    fn forget_if_large(&self) {
+        let mut seen = self.seen();
+        if seen.bytes > MOST_STATE_KEPT {
+            *seen = Seen::default();
+        }
+    }
+
+    fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Object for State {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        // Spelling out a list could take any amount of memory, and no fuel.
+        let key = (key.as_str().is_some() || key.is_number()).then(|| key.to_string())?;
+        let Seen { values, bytes } = &mut *self.seen();
+        let load = |key: &String| {
+            let json = (self.ask)(Kind::State, &excerpt(key, LONGEST_QUESTION)).ok()?;
+            *bytes += json.len();
+            Some(Serde(serde_json::from_str::<serde_json::Value>(&json).ok()?).into())
+        };
+        values.entry(key).or_insert_with_key(load).clone()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        let json = (self.ask)(Kind::Keys, "").unwrap_or_default();
+        let keys: Vec<String> = serde_json::from_str(&json).unwrap_or_default();
+        Enumerator::Values(keys.into_iter().map(Value::from).collect())
+    }
+}

@@ -1,0 +1,255 @@
+//! Has one company's templates rendered: borrows a worker, answers its questions, and replaces it
+//! when it is lost. Dropping a future of this module kills the worker that it was waiting for.
+
+use std::borrow::Cow;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::child::{Child, Loss};
+use super::limits::Limits;
+use super::pool::{Pool, Turn};
+use super::wire::{self, Form, Frame, Kind, Wanted};
+use super::worker::SLICE;
+use crate::operations::Store;
+use crate::queue::job::PromptSource;
+use crate::setup::Setup;
+use crate::storage::state;
+
+/// A worker is sent this many inputs at once, or as many as first reach these bytes.
+const MOST_INPUTS: usize = 500;
+const MOST_INPUT_BYTES: usize = 256 << 10;
+/// What a frame may hold beyond a prompt.
+const SLACK: usize = 16 << 20;
+
+pub type Outcome = Result<String, String>;
+
+pub struct Renderer {
+    pool: Arc<Pool>,
+    setup: Arc<Setup>,
+    store: Store,
+    company: String,
+    limits: Limits,
+    /// How long one prompt may take.
+    patience: Duration,
+    /// Between exchanges only. Whoever talks to the worker owns it.
+    seat: Option<Seat>,
+}
+
+struct Seat {
+    child: Child,
+    turn: Turn,
+}
+
+/// Why a template has not been compiled.
+enum Trouble {
+    Broken(String),
+    Lost(Loss),
+}
+
+impl Renderer {
+    pub fn new(pool: &Arc<Pool>, setup: &Arc<Setup>, store: &Store, company: &str) -> Self {
+        let limits = Limits::new(&setup.config.limits);
+        Self {
+            pool: Arc::clone(pool),
+            setup: Arc::clone(setup),
+            store: store.clone(),
+            company: company.into(),
+            patience: limits.patience(),
+            limits,
+            seat: None,
+        }
+    }
+
+    pub fn wait_at_most(&mut self, timeout: Duration) {
+        self.patience = self.patience.min(timeout);
+    }
+
+    /// Compiles `source`, and returns the fields of `item` that it names.
+    pub async fn compile(&mut self, source: &PromptSource) -> Result<Vec<String>, String> {
+        let fields = self.load(&self.form(source), false).await?;
+        Ok(serde_json::from_str(&fields).unwrap_or_default())
+    }
+
+    /// Gives `take` the outcome of each input in order, until it breaks.
+    pub async fn render(
+        &mut self,
+        source: &PromptSource,
+        mut inputs: &[&str],
+        wanted: &Wanted,
+        mut take: impl FnMut(Outcome) -> ControlFlow<()>,
+    ) {
+        let (form, wanted) = (self.form(source), wire::json(wanted));
+        let (mut is_loaded, mut is_retry) = (false, false);
+        while !inputs.is_empty() {
+            if self
+                .seat
+                .as_ref()
+                .is_some_and(|it| it.turn.began.elapsed() > SLICE && it.turn.is_scarce())
+            {
+                self.give_back();
+            }
+            let Some(mut seat) = self.seat.take_if(|_| is_loaded) else {
+                if let Err(problem) = self.load(&form, is_retry).await {
+                    let _ = inputs.iter().try_for_each(|_| take(Err(problem.clone())));
+                    return;
+                }
+                is_loaded = true;
+                // A turn lasts for at least one prompt, however long the compiling took.
+                self.seat.iter_mut().for_each(|it| it.turn.began = tokio::time::Instant::now());
+                continue;
+            };
+            order(&mut seat.child, inputs, &wanted);
+            loop {
+                let outcome = match self.next(&mut seat.child).await {
+                    Ok((Kind::End, _)) => break self.seat = Some(seat),
+                    _ if inputs.is_empty() => return,
+                    Ok((Kind::Done, text)) => Ok(Ok(text)),
+                    Ok((_, problem)) => Ok(Err(problem)),
+                    Err(loss) if !is_retry && is_excused(&loss, &seat.child) => {
+                        break is_retry = true;
+                    }
+                    Err(loss) => Err(self.explain(&loss)),
+                };
+                let is_lost = outcome.is_err();
+                (inputs, is_retry) = (&inputs[1..], false);
+                seat.child.is_used = true;
+                if take(outcome.flatten()).is_break() {
+                    return;
+                }
+                if is_lost {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn form(&self, source: &PromptSource) -> String {
+        wire::json(&Form { source: Cow::Borrowed(source), confined: self.setup.tenant.is_some() })
+    }
+
+    /// Takes a seat, and has its worker compile `form`.
+    async fn load(&mut self, form: &str, needs_new: bool) -> Outcome {
+        let loaded = match self.try_load(form, needs_new).await {
+            // An idle worker may have been killed long ago.
+            Err(Trouble::Lost(loss)) if loss != Loss::OutOfTime => self.try_load(form, true).await,
+            loaded => loaded,
+        };
+        loaded.map_err(|trouble| match trouble {
+            Trouble::Broken(problem) => problem,
+            Trouble::Lost(loss) => self.explain(&loss),
+        })
+    }
+
+    async fn try_load(&mut self, form: &str, needs_new: bool) -> Result<String, Trouble> {
+        let mut seat = match self.seat.take() {
+            Some(seat) => seat,
+            None => self.take_seat(needs_new).await.map_err(Trouble::Lost)?,
+        };
+        seat.child.tell(Kind::Compile, form);
+        let (kind, text) = self.next(&mut seat.child).await.map_err(Trouble::Lost)?;
+        self.seat = Some(seat);
+        if kind == Kind::Done { Ok(text) } else { Err(Trouble::Broken(text)) }
+    }
+
+    async fn take_seat(&self, needs_new: bool) -> Result<Seat, Loss> {
+        let program = self.setup.render_worker.as_deref();
+        let program = program.ok_or(Loss::Unstarted("its program was not found".into()))?;
+        let turn = self.pool.turn(&self.company).await;
+        let mut child = match (!needs_new).then(|| self.pool.take_idle()).flatten() {
+            Some(child) => child,
+            None => Child::start(program).await.map_err(|it| Loss::Unstarted(it.to_string()))?,
+        };
+        child.tell(Kind::Begin, &wire::json(&self.limits));
+        Ok(Seat { child, turn })
+    }
+
+    fn give_back(&mut self) {
+        if let Some(seat) = self.seat.take() {
+            self.pool.keep(seat.child);
+        }
+    }
+
+    /// The worker's next frame that is no question.
+    async fn next(&self, child: &mut Child) -> Result<Frame, Loss> {
+        let listen = async {
+            loop {
+                let answer =
+                    match child.hear(self.limits.prompt_bytes.saturating_add(SLACK)).await? {
+                        (Kind::State, key) => self.state(Some(key)).await.ok_or_else(String::new),
+                        (Kind::Keys, _) => self.state(None).await.ok_or_else(String::new),
+                        (Kind::File, path) => self.file(path).await,
+                        frame => return Ok(frame),
+                    };
+                match answer {
+                    Ok(text) => child.tell(Kind::Done, &text),
+                    Err(problem) => child.tell(Kind::Failed, &problem),
+                }
+            }
+        };
+        tokio::time::timeout(self.patience, listen).await.unwrap_or(Err(Loss::OutOfTime))
+    }
+
+    /// The value of `key` as JSON, or without one the list of keys.
+    async fn state(&self, key: Option<String>) -> Option<String> {
+        let company = self.company.clone();
+        let read = self.store.read(move |tx| match key {
+            Some(key) => state::get(tx.sql, &company, &key),
+            None => Ok(Some(wire::json(&state::keys(tx.sql, &company)?))),
+        });
+        read.await.ok()?
+    }
+
+    async fn file(&self, path: String) -> Outcome {
+        let (setup, most) = (Arc::clone(&self.setup), self.limits.prompt_bytes);
+        let read = tokio::task::spawn_blocking(move || setup.roots.read(&path, most));
+        read.await.map_err(|error| error.to_string())?
+    }
+
+    fn explain(&self, loss: &Loss) -> String {
+        let Limits { seconds, memory, .. } = self.limits;
+        match loss {
+            Loss::OutOfTime => format!(
+                "the template ran for over {seconds} s, or past the provider's `timeoutMs`; \
+                 simplify it"
+            ),
+            Loss::Crashed => format!(
+                "the template ran out of stack, or of memory ({} MiB at most); nest its values \
+                 less deeply, and build smaller ones",
+                memory >> 20
+            ),
+            Loss::Killed => "the process that rendered the template was killed twice, perhaps for \
+                want of memory; free some or build smaller values, and submit again"
+                .into(),
+            Loss::Unstarted(why) => format!(
+                "no process could be started to render the template ({why}); check the limits on \
+                 processes and open files, or restart the batcher"
+            ),
+        }
+    }
+}
+
+impl Drop for Renderer {
+    fn drop(&mut self) {
+        self.give_back();
+    }
+}
+
+/// Asks for the first of `inputs`.
+fn order(child: &mut Child, inputs: &[&str], wanted: &str) {
+    let mut bytes = 0;
+    for input in inputs.iter().take(MOST_INPUTS) {
+        child.tell(Kind::Input, input);
+        bytes += input.len();
+        if bytes >= MOST_INPUT_BYTES {
+            break;
+        }
+    }
+    child.tell(Kind::Render, wanted);
+}
+
+/// Whether the prompt in hand may not be to blame, and so gets another try in a new worker.
+fn is_excused(loss: &Loss, child: &Child) -> bool {
+    // A value that holds itself is never freed, so earlier prompts can use up the memory.
+    *loss == Loss::Killed || (*loss == Loss::Crashed && child.is_used)
+}

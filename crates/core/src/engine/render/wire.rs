@@ -1,0 +1,94 @@
+//! What a worker and its parent say to each other, in frames of a kind, a length and some text.
+//!
+//! The parent writes only while the worker waits to read, so that neither blocks on a full pipe.
+
+use std::borrow::Cow;
+use std::io::{self, Read};
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::queue::job::PromptSource;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// A worker's first word, with its [`VERSION`].
+    Ready,
+    /// The limits for a new borrower, who must see nothing of the last one's.
+    Begin,
+    /// A [`Form`]. It is `Done` with the fields of `item` that it names, or has `Failed`.
+    Compile,
+    /// One more input for the next `Render`.
+    Input,
+    /// What is [`Wanted`] of the inputs. Each is `Done` or has `Failed`, in order, until `End`.
+    Render,
+    /// The worker has dropped the inputs that it did not get to.
+    End,
+    /// The worker asks for a value of the state, all its keys, or a file.
+    State,
+    Keys,
+    File,
+    /// Either side's replies.
+    Done,
+    Failed,
+}
+
+const KINDS: [Kind; 11] = {
+    use Kind::*;
+    [Ready, Begin, Compile, Input, Render, End, State, Keys, File, Done, Failed]
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct Form<'a> {
+    pub source: Cow<'a, PromptSource>,
+    /// It comes from a caller with a company's token.
+    pub confined: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Wanted {
+    Prompts,
+    /// Only whether they can be rendered.
+    Verdicts,
+    /// With digests, if there is a question to remember the answers by.
+    Measures {
+        question: Option<String>,
+    },
+}
+
+pub type Frame = (Kind, String);
+
+pub fn put(buffer: &mut Vec<u8>, kind: Kind, text: &str) {
+    buffer.push(kind as u8);
+    buffer.extend_from_slice(&(text.len() as u64).to_le_bytes());
+    buffer.extend_from_slice(text.as_bytes());
+}
+
+pub fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+pub fn read(pipe: &mut impl Read) -> io::Result<Frame> {
+    let mut head = [0; 9];
+    pipe.read_exact(&mut head)?;
+    let (kind, mut body) = open(head, usize::MAX)?;
+    pipe.read_exact(&mut body)?;
+    Ok((kind, String::from_utf8(body).map_err(io::Error::other)?))
+}
+
+pub async fn receive(pipe: &mut (impl AsyncRead + Unpin), longest: usize) -> io::Result<Frame> {
+    let mut head = [0; 9];
+    pipe.read_exact(&mut head).await?;
+    let (kind, mut body) = open(head, longest)?;
+    pipe.read_exact(&mut body).await?;
+    Ok((kind, String::from_utf8(body).map_err(io::Error::other)?))
+}
+
+/// A frame's kind, and room for its text.
+fn open([kind, length @ ..]: [u8; 9], longest: usize) -> io::Result<(Kind, Vec<u8>)> {
+    let length = usize::try_from(u64::from_le_bytes(length)).ok().filter(|it| *it <= longest);
+    let opened = KINDS.get(usize::from(kind)).zip(length);
+    opened.map(|(kind, length)| (*kind, vec![0; length])).ok_or(io::ErrorKind::InvalidData.into())
+}
