@@ -1,5 +1,5 @@
-//! Templates that would crash, fill or occupy a process. The server's memory is capped, and it must
-//! go on answering another company.
+//! Templates that would crash, fill or occupy a process. The server's memory is capped or
+//! measured, and it must go on answering another company.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -185,12 +185,14 @@ fn a_request_holds_only_some_of_its_large_prompts_at_once() {
     job["template"] = "{{ state.big.text * item.n }}.".into();
     job["items"] = [vec![json!({"n": 1}); 90], vec![json!({"n": 0}); 2]].concat().into();
     job["max_tokens"] = 1.into();
+    assert_globex_is_served(&server);
+    let before = usage::peak_memory(server.pid());
 
     let list = acme.call("submit_prompts", job);
     assert_eq!(list["counts"], json!({"done": 2, "failed": 90}));
-    assert_eq!(rig.provider.texts(), [".", "."]);
-    let peak = usage::peak_memory(server.pid());
-    assert!(peak < 110.0, "90 MB of prompts took {peak} MB");
+    assert_eq!(rig.provider.texts(), ["2", ".", "."]);
+    let growth = usage::peak_memory(server.pid()) - before;
+    assert!(growth < 60.0, "90 MB of prompts took {growth} MB");
 }
 
 #[test]

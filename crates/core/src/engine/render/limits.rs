@@ -5,6 +5,8 @@ use std::time::Duration;
 use llm_batcher_base::config;
 use serde::{Deserialize, Serialize};
 
+use crate::setup::Setup;
+
 const USUAL_SECONDS: u64 = 5;
 const USUAL_MEMORY: u64 = 512 << 20;
 /// A worker yields to other programs, so its processor time may take this many times as long.
@@ -17,12 +19,14 @@ pub struct Limits {
     /// Of processor time, for one prompt.
     pub seconds: u64,
     pub memory: u64,
+    /// Its parent serves others, who come first. A lone `run` would only be slowed.
+    pub yields: bool,
 }
 
 impl Limits {
     /// Time and memory grow with the configured limits, so that raising those has its effect.
-    pub fn new(configured: &config::Limits) -> Self {
-        let usual = config::Limits::default();
+    pub fn new(setup: &Setup) -> Self {
+        let (configured, usual) = (setup.config.limits, config::Limits::default());
         let (fuel, prompt_bytes) =
             (configured.template_fuel.get(), configured.max_prompt_bytes.get());
         let scale = usize::max(
@@ -31,7 +35,7 @@ impl Limits {
         );
         let scale = scale.min(1 << 20) as u64;
         let (seconds, memory) = (USUAL_SECONDS * scale, USUAL_MEMORY * scale);
-        Self { fuel: fuel as u64, prompt_bytes, seconds, memory }
+        Self { fuel: fuel as u64, prompt_bytes, seconds, memory, yields: setup.sends_for_peers }
     }
 
     /// How long the parent waits for one prompt. This holds on every system.
@@ -40,17 +44,18 @@ impl Limits {
     }
 }
 
-pub use platform::{allow_memory, allow_seconds, step_back};
+pub use platform::{allow_memory, allow_seconds, lower_priority, step_back};
 
 /// Each call may be refused, as in a sandbox. The worker is then still a process of its own.
 #[cfg(unix)]
 mod platform {
-    use rustix::process::{Resource, Rlimit, getrlimit, nice, setrlimit};
+    use rustix::process::{
+        Resource, Rlimit, getpriority_process, getrlimit, setpriority_process, setrlimit,
+    };
     use rustix::time::{ClockId, clock_gettime};
 
-    /// Makes this process the first to wait and to be killed, and one that leaves nothing behind.
+    /// Makes this process the first to be killed, and one that leaves nothing behind.
     pub fn step_back() {
-        let _ = nice(5);
         limit(Resource::Core, 0);
         #[cfg(target_os = "linux")]
         {
@@ -60,6 +65,10 @@ mod platform {
             // A crash reporter is handed a core whatever its limit.
             let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
         }
+    }
+
+    pub fn lower_priority() {
+        let _ = getpriority_process(None).and_then(|now| setpriority_process(None, now.max(5)));
     }
 
     /// Never more than the parent was given.
@@ -84,6 +93,8 @@ mod platform {
 #[cfg(not(unix))]
 mod platform {
     pub fn step_back() {}
+
+    pub fn lower_priority() {}
 
     pub fn allow_memory(_: u64) {}
 

@@ -49,7 +49,7 @@ enum Trouble {
 
 impl Renderer {
     pub fn new(pool: &Arc<Pool>, setup: &Arc<Setup>, store: &Store, company: &str) -> Self {
-        let limits = Limits::new(&setup.config.limits);
+        let limits = Limits::new(setup);
         Self {
             pool: Arc::clone(pool),
             setup: Arc::clone(setup),

@@ -33,6 +33,9 @@ fn serve() -> io::Result<()> {
             (Kind::Begin, _) => {
                 (limits, state, template) = (serde_json::from_str(&text)?, State::new(ask), None);
                 limits::allow_memory(limits.memory);
+                if limits.yields {
+                    limits::lower_priority();
+                }
             }
             (Kind::Compile, _) => {
                 limits::allow_seconds(limits.seconds);
