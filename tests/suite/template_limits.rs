@@ -4,6 +4,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use llm_batcher_core::{Batcher, Options, Outcome};
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
@@ -271,4 +272,23 @@ fn templates_are_rendered_after_the_program_has_been_replaced() {
     std::fs::remove_file(&program).unwrap();
     rig.write("batcher-mcp", "something else");
     assert_answered(&[host.call("submit_prompt", json!({"template": "{{ 1 + 1 }}"}))], &["2"]);
+}
+
+#[test]
+fn a_library_leaves_a_peers_template_to_the_programs() {
+    let rig = rig();
+    let mut host = rig.batcher();
+    host.call("submit_prompt", json!({"template": deep(), "group": "g"}));
+    host.kill();
+
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let config = rig.path("config.json");
+        let batcher = Batcher::open(Some(&config), &rig.path("data")).await.unwrap();
+        assert_eq!(batcher.flush(None, "g").await, Ok(1));
+        let own = batcher.enqueue(Options::default(), || Ok("own".into())).await.unwrap();
+        assert!(matches!(own.outcome().await, Ok(Outcome::Done(_))));
+        batcher.shutdown(PROMPTLY).await;
+    });
+    let list = rig.batcher().call("flush_group", json!({"group": "g"}));
+    assert_mentions(assert_failed(&tasks(&list)[0], "render_failed"), &["stack"]);
 }

@@ -8,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::child::Child;
+use super::worker::SLICE;
 
 const BUSY_FOR_A_COMPANY: usize = 2;
 /// Without tokens, a caller can make up any number of companies.
@@ -32,13 +33,14 @@ struct State {
 /// The right to keep one worker busy.
 pub struct Turn {
     seats: [Option<OwnedSemaphorePermit>; 2],
-    pub began: Instant,
+    began: Instant,
 }
 
 impl Turn {
-    /// Whether another may be waiting for it.
-    pub fn is_scarce(&self) -> bool {
-        self.seats.iter().flatten().any(|seat| seat.semaphore().available_permits() == 0)
+    /// It has had its time, and another may be waiting.
+    pub fn is_over(&self) -> bool {
+        let is_last = |seat: &OwnedSemaphorePermit| seat.semaphore().available_permits() == 0;
+        self.began.elapsed() > SLICE && self.seats.iter().flatten().any(is_last)
     }
 }
 

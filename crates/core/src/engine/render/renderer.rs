@@ -10,7 +10,6 @@ use super::child::{Child, Loss};
 use super::limits::Limits;
 use super::pool::{Pool, Turn};
 use super::wire::{self, Form, Frame, Kind, Wanted};
-use super::worker::SLICE;
 use crate::operations::Store;
 use crate::queue::job::PromptSource;
 use crate::setup::Setup;
@@ -82,43 +81,40 @@ impl Renderer {
         let (form, wanted) = (self.form(source), wire::json(wanted));
         let (mut is_loaded, mut is_retry) = (false, false);
         while !inputs.is_empty() {
-            if self
-                .seat
-                .as_ref()
-                .is_some_and(|it| it.turn.began.elapsed() > SLICE && it.turn.is_scarce())
-            {
+            if self.seat.as_ref().is_some_and(|seat| seat.turn.is_over()) {
                 self.give_back();
             }
-            let Some(mut seat) = self.seat.take_if(|_| is_loaded) else {
-                if let Err(problem) = self.load(&form, is_retry).await {
-                    let _ = inputs.iter().try_for_each(|_| take(Err(problem.clone())));
-                    return;
-                }
-                is_loaded = true;
-                // A turn lasts for at least one prompt, however long the compiling took.
-                self.seat.iter_mut().for_each(|it| it.turn.began = tokio::time::Instant::now());
-                continue;
-            };
+            if (!is_loaded || self.seat.is_none())
+                && let Err(problem) = self.load(&form, is_retry).await
+            {
+                let _ = inputs.iter().try_for_each(|_| take(Err(problem.clone())));
+                return;
+            }
+            is_loaded = true;
+            let Some(mut seat) = self.seat.take() else { continue };
             order(&mut seat.child, inputs, &wanted);
-            loop {
+            let mut is_lost = false;
+            while !is_lost {
                 let outcome = match self.next(&mut seat.child).await {
-                    Ok((Kind::End, _)) => break self.seat = Some(seat),
-                    _ if inputs.is_empty() => return,
-                    Ok((Kind::Done, text)) => Ok(Ok(text)),
-                    Ok((_, problem)) => Ok(Err(problem)),
-                    Err(loss) if !is_retry && is_excused(&loss, &seat.child) => {
-                        break is_retry = true;
+                    Ok((Kind::End, _)) => {
+                        self.seat = Some(seat);
+                        break;
                     }
-                    Err(loss) => Err(self.explain(&loss)),
+                    _ if inputs.is_empty() => return,
+                    Ok((Kind::Done, text)) => Ok(text),
+                    Ok((_, problem)) => Err(problem),
+                    Err(loss) if !is_retry && is_excused(&loss, &seat.child) => {
+                        is_retry = true;
+                        break;
+                    }
+                    Err(loss) => {
+                        is_lost = true;
+                        Err(self.explain(&loss))
+                    }
                 };
-                let is_lost = outcome.is_err();
-                (inputs, is_retry) = (&inputs[1..], false);
-                seat.child.is_used = true;
-                if take(outcome.flatten()).is_break() {
+                (inputs, is_retry, seat.child.is_used) = (&inputs[1..], false, true);
+                if take(outcome).is_break() {
                     return;
-                }
-                if is_lost {
-                    break;
                 }
             }
         }

@@ -47,8 +47,10 @@ impl Template {
 
     /// What `submission` would take with the prompts that its entries make now. Only the worker
     /// sees those, one at a time.
-    pub async fn forecast(&self, submission: Submission) -> Result<Result<Forecast, Flaw>, Error> {
-        let mut submission = submission;
+    pub async fn forecast(
+        &self,
+        mut submission: Submission,
+    ) -> Result<Result<Forecast, Flaw>, Error> {
         submission.options.company = self.engine.confine(submission.options.company)?;
         let (mut job, entries, mut memos) = submission.outline(&self.engine.setup)?;
         let consolidates = job.spec.mode != Mode::Separate;
