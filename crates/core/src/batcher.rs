@@ -16,8 +16,7 @@ use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::task::{Error, Event, Options, Outcome};
 
 /// A queue of prompts. Clones share it; so does every other process on the same data directory,
-/// `batcher-mcp` included, and they all draw on one set of rate limits. It sends only the
-/// tasks that were queued through it.
+/// `batcher-mcp` included, and they all draw on one set of rate limits.
 #[derive(Clone)]
 pub struct Batcher {
     engine: Arc<Engine>,
@@ -29,9 +28,7 @@ impl Batcher {
     pub async fn open(config_file: Option<&Path>, data_dir: &Path) -> Result<Self, Error> {
         files::protect_stores(data_dir);
         let config = Config::load(config_file).map_err(|error| Error::Setup(error.to_string()))?;
-        // Peers' tasks may hold templates, and this program cannot be started as their worker.
-        let setup = Setup { sends_for_peers: false, ..Setup::new(config, data_dir)? };
-        let engine = Engine::start(setup)?;
+        let engine = Engine::start(Setup::new(config, data_dir)?)?;
         engine.ready().await?;
         Ok(Self { engine })
     }

@@ -138,10 +138,16 @@ impl Submission {
         // A new key or other batch settings do not change an answer.
         let endpoint = setup.endpoints.get(Some(&spec.provider))?;
         let question = (reuse != Reuse::Never).then(|| {
-            let terms =
-                serde_json::json!([spec.mode, spec.choices, spec.schema, options.max_tokens]);
+            let mut terms =
+                serde_json::json!([spec.mode, spec.choices, spec.schema, options.max_tokens])
+                    .to_string();
+            // Only when set, so that the answers of earlier releases are still found.
+            if endpoint.reasoning_effort.is_some() || !endpoint.extra_body.is_empty() {
+                terms += &serde_json::json!([endpoint.reasoning_effort, endpoint.extra_body])
+                    .to_string();
+            }
             digest(
-                [&company, &endpoint.address(), &endpoint.model, &spec.system, &terms.to_string()]
+                [&company, &endpoint.address(), &endpoint.model, &spec.system, &terms]
                     .map(String::as_str),
             )
         });

@@ -1,7 +1,7 @@
 //! Does what has come due, then leases whatever can be sent: for the company with the least
 //! service first. Every step is an index lookup, so a backlog costs nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use llm_batcher_base::time::Millis;
@@ -12,7 +12,7 @@ use super::{Transaction, control};
 use crate::policy::packing::Layout;
 use crate::queue::LaneId;
 use crate::queue::choose::{Choice, Head, Planner, Recourse, Turn, next_turn, take_members};
-use crate::queue::job::Job;
+use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, slots_taken};
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::wait::{Reach, Wait};
@@ -134,9 +134,11 @@ impl Dispatch<'_, '_> {
 
     fn step(&mut self) -> Result<Step> {
         self.tx.flush_line(std::mem::take(&mut self.charged))?;
-        let (mut last, mut behind) = (None::<Contender>, false);
+        let (mut last, mut behind, mut seen) = (None::<Contender>, false, BTreeSet::new());
         while !last.as_ref().is_some_and(|last| last.is_alone)
             && let Some(contender) = lanes::next_contender(self.tx.sql, self.pool, last.as_ref())?
+            // One whose service is damaged would come round for ever.
+            && seen.insert(contender.account)
         {
             if contender.heads.is_empty() {
                 self.tx.set_busy(contender.account, false)?;
@@ -250,6 +252,9 @@ impl Dispatch<'_, '_> {
         {
             return fail_damaged(tx, Filter::range(task..=task));
         }
+        if tx.me.setup.render_worker.is_none() && !leave_templates(tx, &mut front)? {
+            return Ok(Step::Wait(Wait::NoRoute));
+        }
         let spent = planner.review(&mut front);
         if !spent.is_empty() {
             return tx.save_tasks(spent).map(|()| Step::Moved);
@@ -310,6 +315,17 @@ fn front_of_lane(
         front.append(&mut held);
     }
     Ok((front, is_whole))
+}
+
+/// Takes out the tasks that have a template, which only a peer can render. False if the first has.
+fn leave_templates(tx: &Transaction<'_>, front: &mut Vec<Task>) -> Result<bool> {
+    let mut sources =
+        jobs::sources(tx.sql, front.iter().map(|task| task.job).collect::<BTreeSet<_>>())?;
+    sources.retain(|(_, source)| *source != PromptSource::Closure);
+    let has_template = |task: &Task| sources.iter().any(|(job, _)| *job == task.job);
+    let can_start = !has_template(&front[0]);
+    front.retain(|task| !has_template(task));
+    Ok(can_start)
 }
 
 /// Fails the ready tasks of a job that has been stopped, from `head` on. The others follow when they

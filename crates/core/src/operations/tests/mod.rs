@@ -54,7 +54,8 @@ fn process(mut config: Value) -> Process {
         provider["model"] = "simulated".into();
     }
     let config = Config::parse(&config.to_string(), Path::new("simulated.json")).unwrap();
-    Process::new(Arc::new(Setup::new(config, Path::new("no-such-folder")).unwrap()))
+    let setup = Setup::new(config, Path::new("no-such-folder")).unwrap();
+    Process::new(Arc::new(Setup { render_worker: Some("never-started".into()), ..setup }))
 }
 
 impl World {
