@@ -135,6 +135,19 @@ fn the_stores_of_every_release_open_whole() {
 }
 
 #[test]
+fn a_stuck_writer_that_blocks_the_migration_is_named_and_work_goes_on_after_it() {
+    let rig = restored(RELEASES[0]);
+    let lock = crate::store_faults::lock_store(&rig);
+    let host = rig.batcher();
+    assert_mentions(&host.refusal("get_status", json!({})), &["locked by"]);
+    // Had the refusal taken as long as a write waits, this one would be refused too.
+    let blocked = host.start("submit_prompt", json!({"prompt": "during"}));
+    assert_mentions(&host.refusal("get_status", json!({})), &["locked by"]);
+    drop(lock);
+    assert_answered(&[host.finish(blocked)], &["during"]);
+}
+
+#[test]
 fn a_connection_of_format_1_can_neither_renew_its_lease_nor_take_a_job_after_a_migration() {
     let rig = restored(RELEASES[0]);
     let old = open(&rig, "batcher.db");

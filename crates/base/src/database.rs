@@ -81,19 +81,29 @@ impl Database {
     /// Opens or creates `file` and brings it up to date. Its format version is the number of
     /// `migrations` applied, so a released migration must never change.
     pub fn open(file: &Path, migrations: &[&str]) -> Result<Self, StoreError> {
+        Self::open_within(file, migrations, LOCK_PATIENCE)
+    }
+
+    /// The same, waiting no longer than `patience` for a lock that another process holds.
+    pub fn open_within(
+        file: &Path,
+        migrations: &[&str],
+        patience: Duration,
+    ) -> Result<Self, StoreError> {
         let unwritable = |error: io::Error| StoreError::unwritable(file, error);
         let explain = |error: rusqlite::Error| StoreError::explain(file, &error);
 
-        let mut turn = take_turn(file)?;
+        let mut turn = take_turn(file, patience)?;
         set_stale_log_aside(file, &mut turn).map_err(unwritable)?;
         // Only when new: closing any descriptor of an open database drops this process's locks on it.
         if !file.exists() {
             private_file(file).map_err(unwritable)?;
         }
         let mut connection = Connection::open(file).map_err(explain)?;
-        connection.busy_handler(Some(wait_for_writer)).map_err(explain)?;
+        connection.busy_timeout(patience).map_err(explain)?;
         let applied = version_at_most(&connection, file, migrations.len())?;
         prepare(&mut connection, migrations, applied).map_err(explain)?;
+        connection.busy_handler(Some(wait_for_writer)).map_err(explain)?;
 
         let parts = ["", "-wal", "-shm"].map(|suffix| {
             let path = beside(file, suffix);
@@ -196,7 +206,7 @@ fn beside(file: &Path, suffix: &str) -> PathBuf {
 }
 
 /// Switching to WAL ignores the busy handler, so processes that start together take turns.
-fn take_turn(file: &Path) -> Result<File, StoreError> {
+fn take_turn(file: &Path, patience: Duration) -> Result<File, StoreError> {
     let unwritable = |error: io::Error| StoreError::unwritable(file, error);
     let (turn, start) =
         (private_file(&file.with_extension("lock")).map_err(unwritable)?, Instant::now());
@@ -204,7 +214,7 @@ fn take_turn(file: &Path) -> Result<File, StoreError> {
         match turn.try_lock() {
             Ok(()) => return Ok(turn),
             Err(TryLockError::Error(error)) => return Err(unwritable(error)),
-            Err(_) if start.elapsed() > LOCK_PATIENCE => return Err(StoreError::busy(file)),
+            Err(_) if start.elapsed() > patience => return Err(StoreError::busy(file)),
             Err(_) => std::thread::sleep(BUSY_STEP),
         }
     }

@@ -7,7 +7,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
-    Engine, Listing, Query, Savings, Status, Tally, TaskId, TaskView, Wait,
+    Census, Engine, Listing, Query, Savings, Status, Tally, TaskId, TaskView, Wait,
 };
 use serde::{Deserialize, Serialize};
 
@@ -17,12 +17,10 @@ const PAGE_BYTES: usize = 43_000;
 const LEAST_ROOM: usize = 4_000;
 /// Of the counts by choice, so that they leave room for tasks.
 const MOST_COUNT_BYTES: usize = 10_000;
-/// A tally that took more tasks than this to make is kept for the list's later pages.
-const COSTLY_TALLY: usize = 1_000;
-const KEPT_TALLIES: usize = 16;
+const KEPT_CENSUSES: usize = 16;
 
-/// Only of lists whose tasks have all ended, which no longer change.
-static TALLIES: Mutex<VecDeque<(Query, Tally)>> = Mutex::new(VecDeque::new());
+/// Of long lists, so that their later pages need not count them again.
+static CENSUSES: Mutex<VecDeque<(Query, Census)>> = Mutex::new(VecDeque::new());
 
 /// A place in a list.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -100,7 +98,7 @@ pub struct Part {
 
 /// One page of tasks, with figures over all of them. Without `inline`, only a cursor to them.
 pub async fn list(engine: &Engine, cursor: Cursor, inline: bool) -> Result<List, Error> {
-    // The key of a kept tally, which must not reach another company.
+    // The key of a kept census, which must not reach another company.
     let company = engine.tenant().map(String::from).or(cursor.query.company.clone());
     let key = Query { company, ..cursor.query.clone() };
     let list = engine.list(cursor.query.clone(), move |tasks| {
@@ -147,15 +145,14 @@ pub async fn read(
 }
 
 fn tally(tasks: &mut Listing<'_, '_>, key: Query, is_later_page: bool) -> Result<Tally, Error> {
-    let kept = || TALLIES.lock().unwrap_or_else(PoisonError::into_inner);
-    if is_later_page && let Some((_, tally)) = kept().iter().find(|(query, _)| *query == key) {
-        return Ok(tally.clone());
-    }
-    let tally = tasks.tally()?;
-    if tally.tasks_read > COSTLY_TALLY && tally.pending() == 0 {
+    let kept = || CENSUSES.lock().unwrap_or_else(PoisonError::into_inner);
+    let earlier = kept().iter().find(|(query, _)| is_later_page && *query == key).cloned();
+    let (tally, census) = tasks.tally_after(earlier.map(|(_, census)| census))?;
+    if census.is_worth_keeping() {
         let mut kept = kept();
-        kept.push_front((key, tally.clone()));
-        kept.truncate(KEPT_TALLIES);
+        kept.retain(|(query, _)| *query != key);
+        kept.push_front((key, census));
+        kept.truncate(KEPT_CENSUSES);
     }
     Ok(tally)
 }

@@ -51,8 +51,9 @@ pub mod internal {
         Engine, Entry, Flaw, Forecast, Listener, Reuse, Submission, Template, WORKER_COMMAND,
         run_worker,
     };
-    pub use crate::operations::listing::{Listing, Tally, TaskView};
+    pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
+    pub use crate::operations::tally::{Census, Tally};
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
     pub use crate::policy::savings::Savings;
     pub use crate::queue::TaskId;

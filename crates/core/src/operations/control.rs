@@ -1,11 +1,9 @@
 //! What callers can do to tasks that are already queued.
 
-use std::collections::HashMap;
-
 use super::Transaction;
 use super::query::{self, Query};
 use crate::queue::GroupId;
-use crate::queue::job::{Job, Ownership};
+use crate::queue::job::Ownership;
 use crate::queue::task::Ending;
 use crate::storage::tasks::Release;
 use crate::storage::{Result, jobs, lanes};
@@ -27,23 +25,13 @@ pub fn resume(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
     tx.flush_jobs()?;
     let mut jobs = jobs::load(tx.sql, filter.jobs(tx.sql)?)?;
     jobs.retain(|job| job.ownership == Ownership::Shared);
-
-    let mut gone = HashMap::new();
-    let mut needs_adopter = |job: &&Job| {
-        let has_gone =
-            |other| *gone.entry(other).or_insert_with(|| tx.sql.0.exists(other) != Some(true));
-        job.submitter != me
-            && job.adopter != Some(me)
-            && (job.parked || job.adopter.is_none_or(has_gone))
-    };
-    jobs::set_adopter(
-        tx.sql,
-        jobs.iter().filter(&mut needs_adopter).map(|job| job.id).collect(),
-        me,
-    )?;
-    jobs.retain(|job| job.parked);
-    jobs::set_parked(tx.sql, &jobs, None)?;
-    tx.release(Release::Parked(&filter))
+    jobs::adopt(tx.sql, jobs.iter().filter(|job| job.submitter != me).map(|job| job.id), me)?;
+    jobs::unpark(tx.sql, &jobs)?;
+    let released = tx.release(Release::Parked(&filter))?;
+    if released > 0 || jobs.iter().any(|job| job.parked) {
+        jobs::renew_parking(tx.sql, &jobs, tx.now)?;
+    }
+    Ok(released)
 }
 
 pub fn cancel(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {

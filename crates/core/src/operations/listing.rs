@@ -1,23 +1,17 @@
-//! Shows tasks as callers see them, one by one and in sum.
-
-use std::collections::{BTreeMap, HashSet};
+//! Shows tasks as callers see them.
 
 use serde::Serialize;
 
 use super::Transaction;
 use super::query::{self, Query};
 use crate::messages;
-use crate::policy::savings::{Bill, Savings};
 use crate::queue::TaskId;
-use crate::queue::job::{Counts, Job};
+use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::wait::Wait;
-use crate::storage::tasks::{self, Filter};
-use crate::storage::{Result, jobs, lanes, requests};
+use crate::storage::tasks::Filter;
+use crate::storage::{Result, jobs, lanes};
 use crate::task::TaskError;
-
-/// A group can hold any number of instructions, and a result must stay short.
-const MOST_WARNINGS: usize = 5;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct TaskView {
@@ -39,31 +33,10 @@ pub struct TaskView {
     pub attempts: Option<u32>,
 }
 
-/// Figures over all the tasks of a query.
-#[derive(Debug, Clone, Default)]
-pub struct Tally {
-    pub statuses: BTreeMap<Status, u64>,
-    pub choices: BTreeMap<String, u64>,
-    pub savings: Option<Savings>,
-    pub warnings: Vec<String>,
-    /// How many tasks had to be read for this.
-    pub tasks_read: usize,
-}
-
-impl Tally {
-    pub fn count(&self, status: Status) -> u64 {
-        self.statuses.get(&status).copied().unwrap_or(0)
-    }
-
-    pub fn pending(&self) -> u64 {
-        self.count(Status::Queued) + self.count(Status::Running)
-    }
-}
-
 /// The tasks of a query, in one snapshot.
 pub struct Listing<'a, 'tx> {
-    tx: &'a mut Transaction<'tx>,
-    filter: Filter,
+    pub(super) tx: &'a mut Transaction<'tx>,
+    pub(super) filter: Filter,
 }
 
 impl<'a, 'tx> Listing<'a, 'tx> {
@@ -96,73 +69,11 @@ impl<'a, 'tx> Listing<'a, 'tx> {
     pub fn reused(&self) -> Result<u64> {
         Ok(self.filter.count_reused(self.tx.sql)? as u64)
     }
-
-    /// A large job that is wholly in the list is not read, since it keeps count itself.
-    pub fn tally(&mut self) -> Result<Tally> {
-        let (sql, filter, tx) = (self.tx.sql, &self.filter, &mut *self.tx);
-        let mut chosen = Counts { choices: Some(BTreeMap::new()), ..Counts::default() };
-        let (mut others, mut tally, mut profiles) =
-            (Counts::default(), Tally::default(), HashSet::new());
-        let mut next = Some(0);
-        while let Some(start) = next.take() {
-            let (mut job_id, mut chooses) = (0, false);
-            filter.starting_at(start).each(sql, |task, _| {
-                if std::mem::replace(&mut job_id, task.job) != task.job {
-                    let job = load_job(tx, &task)?;
-                    let spec = tx.spec_of(&job)?;
-                    chooses = spec.as_ref().is_some_and(|spec| spec.choices.is_some());
-                    let has_room = tally.warnings.len() < MOST_WARNINGS;
-                    if let Some(spec) =
-                        spec.filter(|it| has_room && profiles.insert(it.profile.clone()))
-                    {
-                        let profiles = tx.profiles(&spec, &job.company)?;
-                        tally.warnings.extend(messages::batch_warning(&profiles.own, &spec));
-                        tally.warnings.extend(messages::schema_warning(&profiles, &spec));
-                    }
-                    if job.counts.is_some() && covers(filter, &job) {
-                        next = Some(job.last_task() + 1);
-                        chosen.add(counts_of(tx, job)?);
-                        return Ok(false);
-                    }
-                }
-                let counts = if chooses { &mut chosen } else { &mut others };
-                counts.count(&task.state);
-                counts.bill += task.bill;
-                tally.tasks_read += 1;
-                Ok(true)
-            })?;
-        }
-        chosen.add(others);
-        let Counts { mut statuses, choices, bill } = chosen;
-        statuses.retain(|_, count| *count > 0);
-        let savings = Some(bill).filter(|bill: &Bill| bill.requests > 0.0).map(Savings::from);
-        Ok(Tally { statuses, choices: choices.unwrap_or_default(), savings, ..tally })
-    }
 }
 
 /// Not through the transaction's cache, which a long list would fill.
-fn load_job(tx: &Transaction<'_>, task: &Task) -> Result<Job> {
+pub(super) fn load_job(tx: &Transaction<'_>, task: &Task) -> Result<Job> {
     Ok(jobs::load(tx.sql, [task.job])?.pop().unwrap_or_default())
-}
-
-fn covers(filter: &Filter, job: &Job) -> bool {
-    let none_ended_before = |since| since <= job.submitted_at || job.pending == job.total;
-    (filter.ids.is_none() && filter.label.is_none() && filter.agent.is_none())
-        && filter.range.contains(&job.first_task)
-        && filter.range.contains(&job.last_task())
-        && filter.since.is_none_or(none_ended_before)
-}
-
-/// A job counts its finished tasks. The running ones are in the few requests that are in flight.
-fn counts_of(tx: &Transaction<'_>, job: Job) -> Result<Counts> {
-    let mut sent =
-        if job.pending > 0 { requests::tasks_of(tx.sql, &job.company)? } else { Vec::new() };
-    sent.retain(|task| (job.first_task..=job.last_task()).contains(task));
-    let running = tasks::unfinished_among(tx.sql, sent)?.len() as u64;
-    let mut counts = job.counts.unwrap_or_default();
-    let queued = u64::from(job.pending).saturating_sub(running);
-    counts.statuses.extend([(Status::Running, running), (Status::Queued, queued)]);
-    Ok(counts)
 }
 
 fn view(tx: &Transaction<'_>, job: &Job, task: Task, label: Option<String>) -> Result<TaskView> {

@@ -15,6 +15,7 @@ pub mod schedules;
 pub mod settle;
 pub mod status;
 pub mod submit;
+pub mod tally;
 #[cfg(test)]
 mod tests;
 mod transaction;

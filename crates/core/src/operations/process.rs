@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use llm_batcher_base::database::StoreError;
 use tokio::sync::{Notify, oneshot};
 
 use crate::digest::{random, random_id};
@@ -125,7 +126,7 @@ impl Process {
         specs.insert(spec.hash.clone(), Arc::clone(spec));
     }
 
-    pub fn connect(&self, access: Access) -> Result<Box<dyn Database>> {
+    pub fn connect(&self, access: Access) -> Result<Box<dyn Database>, StoreError> {
         Ok(Box::new(Sqlite::open(&self.setup.data_dir, access, Arc::clone(&self.clock))?))
     }
 

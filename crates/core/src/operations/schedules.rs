@@ -8,13 +8,12 @@ use super::{Transaction, control, submit};
 use crate::digest::random_name;
 use crate::queue::admit::NewTask;
 use crate::queue::job::{Job, Ownership};
-use crate::queue::peers::Liveness;
 use crate::queue::schedules::{
     CLOCK_CORRECTION, Claim, Finished, Fired, Firing, Occasion, Record, Work,
 };
 use crate::queue::task::{Ending, State, Task};
 use crate::storage::tasks::{self, Filter, Position};
-use crate::storage::{Result, jobs, peers, schedules};
+use crate::storage::{Result, jobs, schedules};
 use crate::task::{Cause, DEFAULT_PRIORITY, TaskError};
 
 /// Returns the time up to which the schedule's firings have been seen to.
@@ -76,11 +75,7 @@ fn obstacle(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Option<String>>
     if let Some(finished_at) = job.finished_at {
         return Ok(firing.is_echo_of(fired_at, finished_at - tx.skew()).then_some(key));
     }
-    let is_attended = peers::all(tx.sql)?.iter().any(|peer| {
-        peer.liveness == Liveness::Live
-            && (peer.id == job.submitter || Some(peer.id) == job.adopter)
-    });
-    if !job.parked && (is_attended || can_send(tx, &job)?) {
+    if !job.parked && (jobs::is_attended(tx.sql, &job)? || can_send(tx, &job)?) {
         return Ok(Some(key));
     }
     // Nobody is going to finish it, and it must not block the schedule for good.
@@ -96,7 +91,7 @@ fn can_send(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
 
 /// Adds a job with no spec, whose one task this process is carrying out.
 fn start_action(tx: &mut Transaction<'_>, firing: &Firing) -> Result<String> {
-    let vacancy = jobs::vacancy(tx.sql, None)?;
+    let vacancy = jobs::vacancy(tx.sql, "", None)?;
     let job = Job {
         id: vacancy.job,
         key: random_name(),

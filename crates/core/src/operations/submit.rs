@@ -36,7 +36,11 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     }
     let answers = earlier_answers(tx, new)?;
     let pending = answers.iter().filter(|answer| answer.is_none()).count();
-    let vacancy = jobs::vacancy(tx.sql, Some(&new.spec.hash))?;
+    let vacancy = jobs::vacancy(tx.sql, &new.key, Some(&new.spec.hash))?;
+    // An operation runs again if the store's log went missing just as it was committed.
+    if vacancy.has_key {
+        return Ok(Ok(new.key.clone()));
+    }
     let limit = tx.me.setup.config.limits.max_waiting_tasks.get() as i64;
     if vacancy.unfinished + tx.unflushed_tasks() + pending as i64 > limit {
         return Ok(Err(Error::Store(format!(

@@ -5,6 +5,8 @@ use llm_batcher_base::time::{DAY, Millis};
 
 use super::{Transaction, settle};
 use crate::queue::ProcessId;
+use crate::queue::admit::COUNTED_JOB;
+use crate::queue::job::Counts;
 use crate::queue::peers::{GRACE, Liveness, Peer, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
@@ -18,9 +20,9 @@ const PROFILE_MEMORY: Millis = 30 * DAY;
 
 pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
     let (me, now) = (tx.me.id(), tx.now);
-    let (own, others): (Vec<Peer>, Vec<Peer>) =
+    let (own, mut others): (Vec<Peer>, Vec<Peer>) =
         peers::all(tx.sql)?.into_iter().partition(|peer| peer.id == me);
-    peers::save(tx.sql, Peer { id: me, seen_at: now, liveness: Liveness::Live })?;
+    peers::save(tx.sql, Peer { id: me, seen_at: now, liveness: Liveness::Live }, tx.skew())?;
     if own.iter().any(|before| before.liveness != Liveness::Live) {
         let parked = jobs::parked_of(tx.sql, me)?;
         jobs::set_parked(tx.sql, &parked, None)?;
@@ -28,26 +30,45 @@ pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
             .iter()
             .try_for_each(|job| tx.release(Release::Parked(&Filter::of(job))).map(drop))?;
     }
+    if own.is_empty() {
+        count_old_jobs(tx)?;
+    }
     let just_woken = own.iter().any(|before| before.has_lapsed(now));
-    for before in others {
-        let peer =
-            Peer { liveness: before.judge(tx.sql.0.exists(before.id), just_woken, now), ..before };
-        if peer.liveness != before.liveness {
-            take_over(
-                tx,
-                peer,
-                if peer.liveness == Liveness::Dead {
-                    Interruption::Crashed
-                } else {
-                    Interruption::Left
-                },
-            )?;
-        }
-        if peer.liveness != Liveness::Live && now - peer.seen_at >= GRACE {
-            park_jobs_of(tx, peer)?;
+    for peer in &mut others {
+        let liveness = peer.judge(tx.sql.0.exists(peer.id), just_woken, now);
+        if std::mem::replace(&mut peer.liveness, liveness) != liveness {
+            let is_dead = liveness == Liveness::Dead;
+            take_over(tx, *peer, if is_dead { Interruption::Crashed } else { Interruption::Left })?;
         }
     }
+    // A silent one may have slept with the machine, and its jobs must not expire before it wakes.
+    let may_return = others.iter().any(|peer| peer.liveness == Liveness::Silent);
+    for peer in
+        others.into_iter().filter(|it| it.liveness != Liveness::Live && now - it.seen_at >= GRACE)
+    {
+        // Or else as of when it would have been, had any process been running.
+        park_jobs_of(tx, peer, if may_return { now } else { peer.seen_at + GRACE })?;
+    }
     Ok(())
+}
+
+/// Has the large jobs of an earlier release keep count, as new ones do.
+fn count_old_jobs(tx: &mut Transaction<'_>) -> Result<()> {
+    let mut jobs = jobs::uncounted(tx.sql, COUNTED_JOB)?;
+    for job in &mut jobs {
+        let choices =
+            tx.spec_of(job)?.and_then(|spec| spec.choices.as_ref().map(|_| Default::default()));
+        let mut counts = Counts { choices, ..Counts::default() };
+        Filter::of(job).each(tx.sql, |task, _| {
+            counts.bill += task.bill;
+            if !task.state.status().is_pending() {
+                counts.count(&task.state);
+            }
+            Ok(true)
+        })?;
+        job.counts = Some(counts);
+    }
+    jobs::save_progress(tx.sql, jobs.iter())
 }
 
 /// Does for this process what a peer would do after its death.
@@ -60,7 +81,7 @@ pub fn leave(tx: &mut Transaction<'_>) -> Result<()> {
 }
 
 fn take_over(tx: &mut Transaction<'_>, peer: Peer, why: Interruption) -> Result<()> {
-    peers::save(tx.sql, peer)?;
+    peers::save(tx.sql, peer, tx.skew())?;
     for request in requests::of_process(tx.sql, peer.id)? {
         settle::abandon(tx, request, why)?;
     }
@@ -77,11 +98,10 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
     lanes::delete_owned_by(tx.sql, process)
 }
 
-fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer) -> Result<()> {
+fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer, at: Millis) -> Result<()> {
     tx.flush_jobs()?;
     let deserted = jobs::deserted_by(tx.sql, peer.id, tx.now - GRACE)?;
-    // As of when it would have been, had any process been running.
-    jobs::set_parked(tx.sql, &deserted, Some(peer.seen_at + GRACE))?;
+    jobs::set_parked(tx.sql, &deserted, Some(at))?;
     deserted.iter().try_for_each(|job| tasks::park(tx.sql, job.first_task..=job.last_task()))?;
     if peer.liveness == Liveness::Dead { peers::delete(tx.sql, peer.id) } else { Ok(()) }
 }

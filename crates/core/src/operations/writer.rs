@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use llm_batcher_base::database::LOCK_PATIENCE;
+use llm_batcher_base::database::{LOCK_PATIENCE, StoreError};
 use llm_batcher_base::time::Millis;
 use tokio::sync::oneshot;
 
@@ -303,10 +303,13 @@ impl Writer {
     ) -> Result<T, Abort> {
         let me = &*self.me;
         let connect = || {
-            let mut db = me.connect(Access::Write)?;
-            db.announce(me.id()).map(|()| db)
+            let mut db = me.connect(Access::Write).map_err(|error| match error {
+                StoreError::Busy { .. } => Abort::Blocked(error.into()),
+                _ => Abort::Unavailable(error.into()),
+            })?;
+            db.announce(me.id()).map(|()| db).map_err(Abort::Unavailable)
         };
-        let db = self.db.take().map_or_else(connect, Ok).map_err(Abort::Unavailable)?;
+        let db = self.db.take().map_or_else(connect, Ok)?;
         let db = self.db.insert(db);
         let begun = db.begin(Access::Write).map_err(Abort::Unavailable)?;
         let mut tx =

@@ -14,7 +14,7 @@ use crate::policy::terms::Terms;
 use crate::spec::Spec;
 
 /// A smaller job is counted task by task when it is read, which costs less than keeping count.
-const COUNTED_JOB: usize = 200;
+pub const COUNTED_JOB: usize = 200;
 
 /// A submission that has been checked.
 #[derive(Debug)]

@@ -52,8 +52,6 @@ pub struct Job {
     pub lane: Option<LaneId>,
     pub ownership: Ownership,
     pub submitter: ProcessId,
-    /// A process that has resumed it, and keeps it from being parked as its submitter does.
-    pub adopter: Option<ProcessId>,
     pub parked: bool,
     pub first_task: TaskId,
     pub total: u32,
@@ -82,6 +80,15 @@ impl Counts {
         if let (Some(choices), State::Ended(Ending::Done(choice), _)) = (&mut self.choices, state) {
             *choices.entry(choice.clone()).or_default() += 1;
         }
+    }
+
+    /// `chooses`: its answer is one of some choices.
+    pub fn add_task(&mut self, task: &Task, chooses: bool) {
+        *self.statuses.entry(task.state.status()).or_default() += 1;
+        if let (true, State::Ended(Ending::Done(choice), _)) = (chooses, &task.state) {
+            *self.choices.get_or_insert_default().entry(choice.clone()).or_default() += 1;
+        }
+        self.bill += task.bill;
     }
 
     pub fn add(&mut self, more: Self) {

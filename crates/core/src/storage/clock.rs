@@ -27,13 +27,16 @@ impl Clock {
     }
 
     /// The time, which is no earlier than the `latest` that any peer has stored.
-    pub fn read(&self, latest: Millis) -> Moment {
+    pub fn read(&self, latest: Option<Moment>) -> Moment {
         self.read_at(time::now(), self.started.elapsed(), latest)
     }
 
-    fn read_at(&self, wall: Millis, elapsed: Duration, latest: Millis) -> Moment {
+    fn read_at(&self, wall: Millis, elapsed: Duration, latest: Option<Moment>) -> Moment {
         let elapsed = elapsed.as_micros() as i64;
         let mut origin = self.origin.lock().unwrap_or_else(PoisonError::into_inner);
+        // A process that starts also counts the time in which none was running.
+        let since = |then: Moment| if *origin == 0 { (wall - then.wall).max(0) } else { 0 };
+        let latest = latest.map_or(0, |then| then.now.saturating_add(since(then)));
         *origin = (*origin).max(wall.max(latest).saturating_mul(1_000) - elapsed);
         Moment { now: origin.saturating_add(elapsed) / 1_000, wall }
     }
@@ -50,7 +53,7 @@ mod tests {
     #[test]
     fn a_wait_keeps_its_length_when_the_wall_clock_goes_back_and_is_over_after_a_sleep() {
         let clock = Clock::new();
-        let at = |wall, seconds| clock.read_at(wall, Duration::from_secs(seconds), 0).now;
+        let at = |wall, seconds| clock.read_at(wall, Duration::from_secs(seconds), None).now;
         assert_eq!(at(NOON, 0), NOON);
         assert_eq!(at(NOON - HOUR + 2 * SECOND, 2), NOON + 2 * SECOND);
         // Set right again, which is no jump for the queue.
@@ -61,9 +64,16 @@ mod tests {
 
     #[test]
     fn a_process_that_starts_after_the_clock_went_back_goes_on_from_its_peers_time() {
-        let clock = Clock::new();
-        assert_eq!(clock.read_at(NOON - HOUR, Duration::ZERO, NOON).now, NOON);
-        let later = clock.read_at(NOON - HOUR + SECOND, Duration::from_secs(1), NOON);
+        let (clock, latest) = (Clock::new(), Some(Moment { now: NOON, wall: NOON }));
+        assert_eq!(clock.read_at(NOON - HOUR, Duration::ZERO, latest).now, NOON);
+        let later = clock.read_at(NOON - HOUR + SECOND, Duration::from_secs(1), latest);
         assert_eq!(later.now, NOON + SECOND);
+    }
+
+    #[test]
+    fn time_passes_while_no_process_runs_even_after_the_wall_clock_was_once_far_ahead() {
+        let latest = Some(Moment { now: NOON + 365 * DAY, wall: NOON });
+        let start = Clock::new().read_at(NOON + 6 * HOUR, Duration::ZERO, latest);
+        assert_eq!(start.now, NOON + 365 * DAY + 6 * HOUR);
     }
 }

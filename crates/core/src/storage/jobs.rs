@@ -20,8 +20,8 @@ const OWNERSHIPS: [(Ownership, &str); 3] = [
 macro_rules! select {
     ($rest:literal) => {
         concat!(
-            "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter, adopter,
-                parked_at IS NOT NULL, first_task, total, pending, submitted_at, finished_at, counts,
+            "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter,
+                parked, first_task, total, pending, submitted_at, finished_at, counts,
                 prognosis, stopped FROM jobs WHERE ",
             $rest
         )
@@ -40,7 +40,6 @@ fn decode(row: &mut Row<'_>) -> Job {
         lane: row.take(),
         ownership: named(row.take()).map(|(ownership, _)| ownership).unwrap_or_default(),
         submitter: row.take(),
-        adopter: row.take(),
         parked: row.take(),
         first_task: row.take(),
         total: row.take(),
@@ -61,18 +60,21 @@ pub struct Vacancy {
     /// In all pools.
     pub unfinished: i64,
     pub has_spec: bool,
+    /// The job is there already.
+    pub has_key: bool,
 }
 
-pub fn vacancy(sql: Sql<'_>, spec: Option<&str>) -> Result<Vacancy> {
+pub fn vacancy(sql: Sql<'_>, key: &str, spec: Option<&str>) -> Result<Vacancy> {
     let vacancy = "SELECT (SELECT coalesce(max(id), 0) + 1 FROM jobs),
         (SELECT coalesce(max(id), 0) + 1 FROM tasks),
         (SELECT coalesce(sum(unfinished), 0) FROM provider_pools),
-        EXISTS (SELECT 1 FROM specs WHERE hash = ?1)";
-    let found = sql.one(vacancy, &values![spec], |row| Vacancy {
+        EXISTS (SELECT 1 FROM specs WHERE hash = ?1), EXISTS (SELECT 1 FROM jobs WHERE key = ?2)";
+    let found = sql.one(vacancy, &values![spec, key], |row| Vacancy {
         job: row.take(),
         first_task: row.take(),
         unfinished: row.take(),
         has_spec: row.take(),
+        has_key: row.take(),
     })?;
     Ok(found.unwrap_or_default())
 }
@@ -134,7 +136,7 @@ fn prognosis(job: &Job) -> Option<Json<&Prognosis>> {
 /// Stops the jobs that wait for `pool`.
 pub fn stop_all(sql: Sql<'_>, pool: &str, error: &TaskError) -> Result<()> {
     let stop = "UPDATE jobs SET stopped = ?2
-        WHERE finished_at IS NULL AND parked_at IS NULL AND stopped IS NULL
+        WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL
             AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";
     sql.execute(stop, &values![pool, Json(error)]).map(drop)
 }
@@ -165,33 +167,69 @@ pub fn owned_by(sql: Sql<'_>, process: ProcessId) -> Result<Vec<Job>> {
 
 /// The parked jobs that `process` submitted or adopted.
 pub fn parked_of(sql: Sql<'_>, process: ProcessId) -> Result<Vec<Job>> {
-    let parked =
-        select!("parked_at IS NOT NULL AND finished_at IS NULL AND ?1 IN (submitter, adopter)");
+    let parked = select!(
+        "parked_at IS NOT NULL AND parked AND finished_at IS NULL AND (submitter = ?1
+            OR EXISTS (SELECT 1 FROM adopters WHERE job = id AND process = ?1))"
+    );
     sql.query(parked, &values![process], decode)
 }
 
-/// The jobs of `process` that are not parked, though no process of theirs has been seen `since`.
+/// The jobs of `process` that are not parked, though no process of theirs is live or has been seen
+/// `since`.
 pub fn deserted_by(sql: Sql<'_>, process: ProcessId, since: Millis) -> Result<Vec<Job>> {
     let deserted = select!(
-        "finished_at IS NULL AND parked_at IS NULL AND ?1 IN (submitter, adopter)
-         AND NOT EXISTS (SELECT 1 FROM peers WHERE peers.id IN (submitter, adopter) AND seen_at > ?2)"
+        "finished_at IS NULL AND NOT parked
+         AND (submitter = ?1 OR EXISTS (SELECT 1 FROM adopters WHERE job = id AND process = ?1))
+         AND NOT EXISTS (SELECT 1 FROM peers WHERE (liveness = 'live' OR seen_at > ?2) AND (
+            peers.id = submitter
+            OR EXISTS (SELECT 1 FROM adopters WHERE job = jobs.id AND process = peers.id)))"
     );
     sql.query(deserted, &values![process, since], decode)
 }
 
-/// An unfinished job that was parked before `time`.
+/// Whether a process that submitted or adopted `job` is live.
+pub fn is_attended(sql: Sql<'_>, job: &Job) -> Result<bool> {
+    let any = "SELECT true FROM peers WHERE liveness = 'live'
+        AND (id = ?2 OR id IN (SELECT process FROM adopters WHERE job = ?1)) LIMIT 1";
+    Ok(sql.value::<bool>(any, &values![job.id, job.submitter])?.is_some())
+}
+
+pub fn adopt(sql: Sql<'_>, jobs: impl Iterator<Item = JobId>, process: ProcessId) -> Result<()> {
+    let adopt = "INSERT INTO adopters (job, process) $rows ON CONFLICT DO NOTHING";
+    sql.execute_set(adopt, jobs.map(|job| values![job, process]))
+}
+
+/// A job with tasks that were parked before `time`.
 pub fn parked_before(sql: Sql<'_>, time: Millis) -> Result<Option<Job>> {
     sql.one(select!("parked_at < ?1 LIMIT 1"), &values![time], decode)
 }
 
 pub fn set_parked(sql: Sql<'_>, jobs: &[Job], at: Option<Millis>) -> Result<()> {
-    let set = "UPDATE jobs SET parked_at = ?1 WHERE id IN ($rows)";
+    let set = "UPDATE jobs SET parked_at = ?1, parked = ?1 IS NOT NULL WHERE id IN ($rows)";
     sql.query_set(set, &values![at], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
 }
 
-pub fn set_adopter(sql: Sql<'_>, jobs: Vec<JobId>, adopter: ProcessId) -> Result<()> {
-    let set = "UPDATE jobs SET adopter = ?1 WHERE id IN ($rows)";
-    sql.query_set(set, &values![adopter], ids(jobs), |_| ()).map(drop)
+/// Lets `jobs` go on, without changing when their parked tasks expire.
+pub fn unpark(sql: Sql<'_>, jobs: &[Job]) -> Result<()> {
+    let unpark = "UPDATE jobs SET parked = false WHERE id IN ($rows) AND parked";
+    sql.execute_set(unpark, ids(jobs.iter().map(|job| job.id)))
+}
+
+/// Counts the time of those tasks of `jobs` that are still parked from `now`.
+pub fn renew_parking(sql: Sql<'_>, jobs: &[Job], now: Millis) -> Result<()> {
+    let renew = "UPDATE jobs SET parked_at = CASE WHEN EXISTS (SELECT 1 FROM tasks
+            WHERE tasks.id BETWEEN first_task AND first_task + total - 1 AND state = 'parked') THEN ?1 END
+        WHERE id IN ($rows) AND parked_at IS NOT NULL";
+    sql.query_set(renew, &values![now], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
+}
+
+/// The unfinished jobs of at least so many `tasks` that keep no counts: those of format 1.
+pub fn uncounted(sql: Sql<'_>, tasks: usize) -> Result<Vec<Job>> {
+    sql.query(
+        select!("finished_at IS NULL AND total >= ?1 AND counts IS NULL"),
+        &values![tasks],
+        decode,
+    )
 }
 
 /// The unfinished jobs of one company, group and priority, that are all parked or all not.
@@ -206,7 +244,7 @@ pub struct Backlog {
 }
 
 pub fn backlogs(sql: Sql<'_>, company: Option<&str>) -> Result<Vec<Backlog>> {
-    let backlogs = "SELECT company, group_name, priority, parked_at IS NOT NULL, sum(pending),
+    let backlogs = "SELECT company, group_name, priority, parked, sum(pending),
             min(submitted_at)
         FROM jobs WHERE finished_at IS NULL AND company = coalesce(?1, company) GROUP BY 1, 2, 3, 4";
     sql.query(backlogs, &values![company], |row| Backlog {

@@ -3,7 +3,7 @@
 use llm_batcher_base::time::Millis;
 
 use super::sql::values;
-use super::{Result, Sql};
+use super::{Moment, Result, Sql};
 use crate::queue::ProcessId;
 use crate::queue::peers::{Liveness, Peer};
 
@@ -19,16 +19,16 @@ pub fn all(sql: Sql<'_>) -> Result<Vec<Peer>> {
     })
 }
 
-pub fn save(sql: Sql<'_>, peer: Peer) -> Result<()> {
+pub fn save(sql: Sql<'_>, peer: Peer, skew: Millis) -> Result<()> {
     let liveness = match peer.liveness {
         Liveness::Live => "live",
         Liveness::Silent => "silent",
         Liveness::Dead => "dead",
     };
     sql.execute_set(
-        "INSERT INTO peers (id, seen_at, liveness) $rows
-         ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, liveness = excluded.liveness",
-        [values![peer.id, peer.seen_at, liveness]],
+        "INSERT INTO peers (id, seen_at, skew, liveness) $rows ON CONFLICT (id) DO UPDATE
+         SET seen_at = excluded.seen_at, skew = excluded.skew, liveness = excluded.liveness",
+        [values![peer.id, peer.seen_at, skew, liveness]],
     )
 }
 
@@ -36,6 +36,8 @@ pub fn delete(sql: Sql<'_>, process: ProcessId) -> Result<()> {
     sql.execute("DELETE FROM peers WHERE id = ?1", &values![process]).map(drop)
 }
 
-pub(super) fn latest_sighting(sql: Sql<'_>) -> Result<Millis> {
-    Ok(sql.value("SELECT max(seen_at) FROM peers", &[])?.unwrap_or(0))
+pub(super) fn latest_sighting(sql: Sql<'_>) -> Result<Option<Moment>> {
+    let latest = "SELECT seen_at, seen_at - skew FROM peers ORDER BY seen_at DESC LIMIT 1";
+    let found = sql.one(latest, &[], |row| Moment { now: row.take(), wall: row.take() })?;
+    Ok(found.filter(|moment| moment.wall > 0))
 }

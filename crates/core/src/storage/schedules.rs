@@ -11,14 +11,15 @@ use crate::queue::schedules::{Finished, Fired, Firing, Save};
 pub fn enrol(sql: Sql<'_>, schedule: &str, timing: &str, now: Millis) -> Result<Millis> {
     let enrol = "INSERT INTO schedules (key, timing, covered_to) VALUES (?1, ?2, ?3)
         ON CONFLICT (key) DO UPDATE SET timing = ?2,
-            covered_to = CASE WHEN schedules.timing = ?2 THEN schedules.covered_to ELSE ?3 END
+            covered_to = CASE WHEN schedules.timing IN (?2, '') THEN schedules.covered_to ELSE ?3 END
         RETURNING covered_to";
     Ok(sql.value(enrol, &values![schedule, timing, now])?.unwrap_or(now))
 }
 
 /// Covers the firing that is `due`. False if it was covered already, by no more than `horizon`.
 pub fn claim_time(sql: Sql<'_>, schedule: &str, due: Millis, horizon: Millis) -> Result<bool> {
-    // The row is missing if the store has been replaced since the schedule was enrolled.
+    // The row is missing if the store has been replaced since the schedule was enrolled. An empty
+    // timing stands for whichever it is next enrolled with.
     let claim = "INSERT INTO schedules (key, timing, covered_to) VALUES (?1, '', ?2)
         ON CONFLICT (key) DO UPDATE SET covered_to = ?2 WHERE schedules.covered_to NOT BETWEEN ?2 AND ?3";
     Ok(sql.execute(claim, &values![schedule, due, horizon])? > 0)

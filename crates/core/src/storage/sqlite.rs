@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use llm_batcher_base::database::{self, BUSY_STEP, StoreError, private_file};
 use llm_batcher_base::time::Millis;
@@ -18,6 +19,8 @@ use crate::task::Error;
 const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 /// How often a writer asks for the lock before it reports that it is blocked.
 const BUSY_STEPS: i32 = 200;
+/// How long a reader waits to open the store, which a peer may be migrating.
+const READER_PATIENCE: Duration = Duration::from_secs(3);
 /// A statement takes about 150 bytes a value, and there is one for each number of rows.
 const MOST_CACHED_VALUES: usize = 4_000;
 /// Pages given back at a time: 8 MB, which holds the lock for some milliseconds.
@@ -50,17 +53,20 @@ impl From<StoreError> for Error {
 }
 
 impl Sqlite {
-    pub fn open(data_dir: &Path, access: Access, clock: Arc<Clock>) -> Result<Self> {
-        let mut store =
-            Self::new(database::Database::open(&data_dir.join("batcher.db"), &MIGRATIONS)?, clock);
+    pub fn open(data_dir: &Path, access: Access, clock: Arc<Clock>) -> Result<Self, StoreError> {
+        let file = data_dir.join("batcher.db");
+        let patience =
+            if access == Access::Write { BUSY_STEP * BUSY_STEPS as u32 } else { READER_PATIENCE };
+        let mut db = database::Database::open_within(&file, &MIGRATIONS, patience)?;
         if access == Access::Write {
             let wait_briefly = |steps| {
                 std::thread::sleep(BUSY_STEP);
                 steps < BUSY_STEPS
             };
-            store.db.busy_handler(Some(wait_briefly)).map_err(|error| store.explain(error))?;
+            db.busy_handler(Some(wait_briefly))
+                .map_err(|error| StoreError::explain(&file, &error))?;
         }
-        Ok(store)
+        Ok(Self::new(db, clock))
     }
 
     #[cfg(test)]
@@ -111,7 +117,7 @@ impl Database for Sqlite {
         };
         #[cfg(test)]
         self.note_effort(0);
-        let (version, mut latest) = (self.pragma("PRAGMA data_version")?, 0);
+        let (version, mut latest) = (self.pragma("PRAGMA data_version")?, None);
         if version != self.checked_version {
             self.db.check_version()?;
             latest = peers::latest_sighting(Sql(self))?;
@@ -159,7 +165,7 @@ impl Database for Sqlite {
     }
 
     fn now(&self) -> Millis {
-        self.clock.read(0).now
+        self.clock.read(None).now
     }
 
     fn peers_wrote(&mut self) -> bool {

@@ -338,7 +338,7 @@ pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<Acco
     };
     let update = format!(
         "UPDATE tasks SET due_at = ?1, state = CASE
-            WHEN EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND parked_at IS NOT NULL)
+            WHEN EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND parked)
             THEN 'parked' ELSE 'ready' END
          WHERE {condition} RETURNING (SELECT account FROM jobs WHERE jobs.id = job)"
     );
@@ -401,7 +401,13 @@ impl Filter {
     }
 
     pub fn starting_at(&self, first: TaskId) -> Self {
-        Self { range: first.max(*self.range.start())..=*self.range.end(), ..self.clone() }
+        self.within(first..=TaskId::MAX)
+    }
+
+    pub fn within(&self, range: RangeInclusive<TaskId>) -> Self {
+        let (first, last) =
+            (self.range.start().max(range.start()), self.range.end().min(range.end()));
+        Self { range: *first..=*last, ..self.clone() }
     }
 
     /// The condition on `tasks`. Its values are added to `params`.

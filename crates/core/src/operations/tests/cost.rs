@@ -85,3 +85,23 @@ fn a_page_of_a_large_job_or_its_group_costs_what_one_of_a_small_job_does() {
         assert_eq!(small, large);
     }
 }
+
+#[test]
+fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
+    let mut world = World::plain(1);
+    for job in 0..30 {
+        // The last is large enough to keep count.
+        world.submit(0, in_group("g"), if job == 29 { 300 } else { 95 }, 5);
+    }
+    let query = Query { company: Some("a".into()), group: Some("g".into()), ..Query::default() };
+    let (mut census, mut steps) = (None, Vec::new());
+    while steps.len() < 2 || world.step(START + HOUR, answered) {
+        (0..20).for_each(|_| _ = world.step(START + HOUR, answered));
+        let before = world.db.effort.get().steps;
+        let (later, next) = world.read(&query, |tasks| tasks.tally_after(census.take()));
+        steps.push(world.db.effort.get().steps - before);
+        assert_eq!(later.statuses, world.read(&query, |tasks| tasks.tally()).statuses);
+        census = Some(next);
+    }
+    assert!(steps[steps.len() - 1] * 20 < steps[0], "{steps:?}");
+}

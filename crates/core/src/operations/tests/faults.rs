@@ -122,3 +122,24 @@ fn a_request_is_settled_from_its_id_by_a_process_that_never_saw_it() {
     world.land(0, Ok("answer".into()));
     assert_eq!(world.tally(&job).count(Status::Done), 10);
 }
+
+#[test]
+fn an_account_whose_service_is_damaged_stops_nobody() {
+    let mut world = World { dispatching: false, ..World::plain(1) };
+    let jobs = ["a", "b"].map(|company| world.submit(0, of(company), 30, 5));
+    world.sql("UPDATE company_accounts SET service = 'x' WHERE company = 'a'");
+    world.dispatching = true;
+    world.upkeep(0);
+    world.run_until(START + HOUR, answered);
+    assert_eq!(jobs.map(|job| world.tally(&job).count(Status::Done)), [30, 30]);
+}
+
+#[test]
+fn a_submission_that_runs_twice_is_queued_once() {
+    let mut world = World::plain(1);
+    let entries = vec![Entry { input: "word".into(), label: None }];
+    let submission = Submission::new(of("a"), PromptSource::Prompts, "prompts", entries);
+    let job = submission.check(&world.processes[0].setup).unwrap();
+    let keys = [(); 2].map(|()| world.act(0, |tx| submit::submit(tx, &job)));
+    assert_eq!((&keys[0], world.rows("tasks")), (&keys[1], 1));
+}

@@ -118,3 +118,41 @@ fn a_job_goes_after_seven_days_with_all_that_only_it_used_even_if_the_queue_is_n
     let tables = ["tasks", "jobs", "specs", "lanes", "groups", "inputs", "events"];
     assert_eq!(tables.map(|table| world.rows(table)), [0; 7]);
 }
+
+#[test]
+fn every_process_that_resumed_a_job_keeps_it_going() {
+    let mut world = idle(4);
+    let job = world.submit(0, in_group("g"), 3, 5);
+    world.act(0, upkeep::leave);
+    [1, 2]
+        .into_iter()
+        .for_each(|it| _ = world.act(it, |tx| control::resume(tx, &Query::job(&job))));
+    world.act(1, upkeep::leave);
+    world.pass(HOUR, &[2, 3]);
+    assert!(!world.is_parked(&job));
+}
+
+#[test]
+fn a_long_sleep_loses_no_job_of_a_living_process_whoever_wakes_first() {
+    let mut world = idle(3);
+    let job = world.submit(0, in_group("g"), 3, 5);
+    world.act(1, |tx| control::resume(tx, &Query::job(&job)));
+    world.act(1, upkeep::leave);
+    world.now += 8 * DAY;
+    [2, 0].into_iter().for_each(|process| world.upkeep(process));
+    assert_eq!((world.tally(&job).pending(), world.is_parked(&job)), (3, false));
+}
+
+#[test]
+fn the_rest_of_a_job_that_was_resumed_in_part_still_expires() {
+    let mut world = idle(2);
+    let job = world.submit(0, of("a"), 3, 5);
+    world.act(0, upkeep::leave);
+    world.pass(HOUR, &[1]);
+    world.dispatching = true;
+    let first = Query { ids: Some(vec![format!("{job}-1")]), ..Query::default() };
+    assert_eq!(world.act(1, |tx| control::resume(tx, &first)), 1);
+    world.run_until(world.now + HOUR, answered);
+    world.pass(8 * DAY, &[1]);
+    assert_eq!([Status::Done, Status::Expired].map(|it| world.tally(&job).count(it)), [1, 2]);
+}

@@ -16,9 +16,10 @@ use llm_batcher_base::time::{DAY, HOUR, Millis};
 use serde_json::{Value, json};
 
 use super::lease::Lease;
-use super::listing::{Listing, Tally, TaskView};
+use super::listing::{Listing, TaskView};
 use super::process::Process;
 use super::query::Query;
+use super::tally::Tally;
 use super::{Transaction, dispatch, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
 use crate::policy::health::Signal;

@@ -9,10 +9,11 @@ ALTER TABLE requests RENAME TO old_requests;
 CREATE TABLE peers (
     id INTEGER PRIMARY KEY,
     seen_at INTEGER NOT NULL,
+    skew INTEGER NOT NULL, -- how far the queue's clock was then ahead of the wall's
     liveness TEXT NOT NULL -- live, silent (its lease ran out) or dead
 );
 -- A process of format 1 can record nothing from here on, so its lease ends now.
-INSERT INTO peers SELECT id, seen_at - 11000 * (state = 'live'), state FROM processes;
+INSERT INTO peers SELECT id, seen_at - 11000 * (state = 'live'), 0, state FROM processes;
 
 -- The tasks of one company's account that the same processes may send.
 CREATE TABLE sender_queues (
@@ -42,8 +43,8 @@ CREATE TABLE jobs (
     priority INTEGER NOT NULL,
     ownership TEXT NOT NULL, -- shared, attended or private
     submitter INTEGER NOT NULL,
-    adopter INTEGER,
-    parked_at INTEGER,
+    parked INTEGER NOT NULL DEFAULT false,
+    parked_at INTEGER, -- also while only some of its tasks are parked
     first_task INTEGER NOT NULL,
     total INTEGER NOT NULL,
     pending INTEGER NOT NULL,
@@ -63,7 +64,7 @@ SELECT job.id, key, company, group_name,
         AND shares.pool = CASE WHEN json_valid(body) THEN body ->> 'pool' END
      UNION ALL SELECT share FROM desks WHERE desks.id = first.desk),
     CASE WHEN first.desk != 0 THEN first.lane END,
-    job.priority, trim(keeping, '"'), submitter, NULL,
+    job.priority, trim(keeping, '"'), submitter, parked AND job.finished_at IS NULL,
     CASE WHEN parked AND job.finished_at IS NULL THEN 600000 + (
         SELECT max(max(due_at, coalesce(finished_at, 0))) FROM old_tasks
         WHERE id BETWEEN first_task AND first_task + total - 1) END,
@@ -72,6 +73,18 @@ SELECT job.id, key, company, group_name,
 FROM old_jobs AS job LEFT JOIN old_tasks AS first ON first.id = first_task;
 DELETE FROM specs WHERE hash NOT IN (SELECT spec FROM jobs WHERE spec IS NOT NULL);
 DELETE FROM lanes WHERE id NOT IN (SELECT lane FROM jobs WHERE lane IS NOT NULL);
+
+-- A process that has resumed a job keeps it from being parked, as its submitter does.
+CREATE TABLE adopters (
+    job INTEGER NOT NULL,
+    process INTEGER NOT NULL,
+    PRIMARY KEY (job, process)
+) WITHOUT ROWID;
+
+-- What each company's state takes, counted so that its limit needs no scan.
+CREATE TABLE state_sizes (company TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID;
+INSERT INTO state_sizes
+SELECT company, sum(octet_length(key) + octet_length(value)) FROM state GROUP BY company;
 
 -- How a job's inputs become prompts, unless they are prompts. Apart, since a template can be long.
 CREATE TABLE sources (job INTEGER PRIMARY KEY, body TEXT NOT NULL);

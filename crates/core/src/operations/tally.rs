@@ -1,0 +1,161 @@
+//! Sums over the tasks of a query.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
+
+use super::Transaction;
+use super::listing::{Listing, load_job};
+use crate::messages;
+use crate::policy::savings::{Bill, Savings};
+use crate::queue::job::{Counts, Job};
+use crate::queue::task::Status;
+use crate::queue::{ProcessId, TaskId};
+use crate::spec::Spec;
+use crate::storage::tasks::{self, Filter};
+use crate::storage::{Result, requests};
+
+/// A group can hold any number of instructions, and a result must stay short.
+const MOST_WARNINGS: usize = 5;
+/// In tasks read.
+const COSTLY_TALLY: usize = 1_000;
+
+/// Figures over all the tasks of a query.
+#[derive(Debug, Clone, Default)]
+pub struct Tally {
+    pub statuses: BTreeMap<Status, u64>,
+    pub choices: BTreeMap<String, u64>,
+    pub savings: Option<Savings>,
+    pub warnings: Vec<String>,
+}
+
+impl Tally {
+    pub fn count(&self, status: Status) -> u64 {
+        self.statuses.get(&status).copied().unwrap_or(0)
+    }
+
+    pub fn pending(&self) -> u64 {
+        self.count(Status::Queued) + self.count(Status::Running)
+    }
+}
+
+impl Listing<'_, '_> {
+    pub fn tally(&mut self) -> Result<Tally> {
+        Ok(self.tally_after(None)?.0)
+    }
+
+    /// The tally, and the census to make the next from. With an `earlier` census of the same query,
+    /// only the tasks that were unfinished then are read.
+    pub fn tally_after(&mut self, earlier: Option<Census>) -> Result<(Tally, Census)> {
+        let process = self.tx.me.id();
+        let whole = || Census { process, unfinished: vec![0..=TaskId::MAX], ..Census::default() };
+        let mut census = earlier.filter(|it| it.process == process).unwrap_or_else(whole);
+        let mut all = Counts::default();
+        for range in std::mem::take(&mut census.unfinished) {
+            self.count(range, &mut census, &mut all)?;
+        }
+        all.add(census.ended.clone());
+        let Counts { mut statuses, choices, bill } = all;
+        statuses.retain(|_, count| *count > 0);
+        let mut warnings = census.warnings.clone();
+        if statuses.is_empty() {
+            warnings.extend(self.tx.me.outlook().replaced.as_ref().map(ToString::to_string));
+        }
+        let savings = Some(bill).filter(|bill: &Bill| bill.requests > 0.0).map(Savings::from);
+        Ok((Tally { statuses, choices: choices.unwrap_or_default(), savings, warnings }, census))
+    }
+
+    /// Counts the ended tasks of `range` into `census`, and the others into `unfinished`. A large job
+    /// that is wholly in the list is not read, since it keeps count itself.
+    fn count(
+        &mut self,
+        range: RangeInclusive<TaskId>,
+        census: &mut Census,
+        unfinished: &mut Counts,
+    ) -> Result<()> {
+        let (sql, tx) = (self.tx.sql, &mut *self.tx);
+        let filter = self.filter.within(range);
+        let (mut next, mut follows_unfinished) = (Some(0), false);
+        while let Some(start) = next.take() {
+            let (mut job_id, mut chooses) = (0, false);
+            filter.starting_at(start).each(sql, |task, _| {
+                let (mut last, mut whole) = (task.id, None);
+                if std::mem::replace(&mut job_id, task.job) != task.job {
+                    let job = load_job(tx, &task)?;
+                    let spec = tx.spec_of(&job)?;
+                    chooses = spec.as_ref().is_some_and(|spec| spec.choices.is_some());
+                    spec.map_or(Ok(()), |spec| census.note_warnings(tx, &spec, &job.company))?;
+                    if job.counts.is_some() && covers(&filter, &job) {
+                        (last, next) = (job.last_task(), Some(job.last_task() + 1));
+                        whole = Some((job.pending > 0, counts_of(tx, job)?));
+                    }
+                }
+                let is_pending = whole.as_ref().map_or(task.state.status().is_pending(), |it| it.0);
+                let counts = if is_pending { &mut *unfinished } else { &mut census.ended };
+                match whole {
+                    Some((_, job)) => counts.add(job),
+                    None => counts.add_task(&task, chooses),
+                }
+                match census.unfinished.last_mut().filter(|_| follows_unfinished) {
+                    Some(run) if is_pending => *run = *run.start()..=last,
+                    _ => census.unfinished.extend(is_pending.then_some(task.id..=last)),
+                }
+                (follows_unfinished, census.tasks_read) = (is_pending, census.tasks_read + 1);
+                Ok(next.is_none())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// What a tally has found that cannot change, and where the rest is.
+#[derive(Debug, Clone, Default)]
+pub struct Census {
+    /// Which is another once the store has been replaced, and its IDs mean other tasks.
+    process: ProcessId,
+    ended: Counts,
+    unfinished: Vec<RangeInclusive<TaskId>>,
+    profiles: HashSet<String>,
+    warnings: Vec<String>,
+    tasks_read: usize,
+}
+
+impl Census {
+    /// Whether the next tally would cost much less with it than without.
+    pub fn is_worth_keeping(&self) -> bool {
+        self.tasks_read > COSTLY_TALLY && self.unfinished.len() < self.tasks_read / 10
+    }
+
+    fn note_warnings(
+        &mut self,
+        tx: &mut Transaction<'_>,
+        spec: &Spec,
+        company: &str,
+    ) -> Result<()> {
+        if self.warnings.len() < MOST_WARNINGS && self.profiles.insert(spec.profile.clone()) {
+            let profiles = tx.profiles(spec, company)?;
+            self.warnings.extend(messages::batch_warning(&profiles.own, spec));
+            self.warnings.extend(messages::schema_warning(&profiles, spec));
+        }
+        Ok(())
+    }
+}
+
+fn covers(filter: &Filter, job: &Job) -> bool {
+    let none_ended_before = |since| since <= job.submitted_at || job.pending == job.total;
+    (filter.ids.is_none() && filter.label.is_none() && filter.agent.is_none())
+        && filter.range.contains(&job.first_task)
+        && filter.range.contains(&job.last_task())
+        && filter.since.is_none_or(none_ended_before)
+}
+
+/// A job counts its finished tasks. The running ones are in the few requests that are in flight.
+fn counts_of(tx: &Transaction<'_>, job: Job) -> Result<Counts> {
+    let mut sent =
+        if job.pending > 0 { requests::tasks_of(tx.sql, &job.company)? } else { Vec::new() };
+    sent.retain(|task| (job.first_task..=job.last_task()).contains(task));
+    let running = tasks::unfinished_among(tx.sql, sent)?.len() as u64;
+    let mut counts = job.counts.unwrap_or_default();
+    let queued = u64::from(job.pending).saturating_sub(running);
+    counts.statuses.extend([(Status::Running, running), (Status::Queued, queued)]);
+    Ok(counts)
+}
