@@ -1,15 +1,16 @@
 //! Several batchers on one store, killed at random like their monitors, and a provider that keeps
-//! failing. At the end each task must have its own answer, and have been counted once.
+//! failing. At the end each task must have its own answer, and have been counted once. Beside them,
+//! two jobs live through an outage each.
 //!
-//!     cargo bench --workspace --bench soak -- [TASKS [KILLS [PROCESSES [SEED]]]]
+//!     cargo bench --workspace --bench soak -- [TASKS [KILLS [PROCESSES [SEED [OUTAGE_SECONDS]]]]]
 //!
 //! The seed fixes the choices made here, but not the timing.
 
 #![cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "monitors are found in /proc"))]
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use llm_batcher_tests::*;
@@ -110,6 +111,41 @@ fn drain(host: &Host, most: u64) {
     }
 }
 
+/// Takes the provider from a job of 5,000 tasks for `span`: it `refuses` connections, or answers 503.
+fn outage(refuses: bool, span: Duration) -> String {
+    let is_down = Arc::new(AtomicBool::new(false));
+    let flag = Arc::clone(&is_down);
+    let rig = Rig::new(move |request| match flag.load(Relaxed) {
+        true => Reply::error(503, "server_error", "Overloaded."),
+        false => Reply::sound(request).after(ms(100)),
+    });
+    let (host, prompts) = (rig.batcher(), prompts("question", 5_000));
+    let job =
+        host.call("submit_prompts", json!({"prompts": prompts, "wait_ms": 0}))["job_id"].take();
+    rig.provider.request(50);
+    if refuses {
+        rig.provider.go_down()
+    } else {
+        is_down.store(true, Relaxed)
+    }
+    std::thread::sleep(span);
+    if refuses {
+        rig.provider.come_back()
+    } else {
+        is_down.store(false, Relaxed)
+    }
+
+    drain(&host, 0);
+    let list = host.call("get_results", json!({"job_id": job}));
+    assert_answered(&host.all_tasks(&list), &prompts);
+    // A refused connection is counted only on our side.
+    let status = host.call("get_status", json!({}));
+    let wasted = status["savings"]["requests_total"].as_u64().unwrap() - 500;
+    assert!(wasted < 100, "{wasted} requests wasted");
+    let fault = if refuses { "refused connections" } else { "503s" };
+    format!("5000 tasks lived through {span:?} of {fault}, and wasted {wasted} requests")
+}
+
 #[cfg(not(target_os = "linux"))]
 fn main() {
     eprintln!("the soak finds monitors in /proc, so it runs only on Linux");
@@ -117,11 +153,17 @@ fn main() {
 
 #[cfg(target_os = "linux")]
 fn main() {
-    let mut numbers = (std::env::args().skip(1).filter(|argument| argument != "--bench"))
-        .map(|argument| argument.parse::<usize>().expect("give TASKS KILLS PROCESSES SEED"));
-    let [tasks, kills, processes, seed] = [100_000, 100, 4, fastrand::usize(..1_000_000)]
-        .map(|usual| numbers.next().unwrap_or(usual).max(1));
+    let mut numbers =
+        (std::env::args().skip(1).filter(|argument| argument != "--bench")).map(|argument| {
+            argument.parse::<usize>().expect("give TASKS KILLS PROCESSES SEED OUTAGE_SECONDS")
+        });
+    let [tasks, kills, processes, seed, seconds] =
+        [100_000, 100, 4, fastrand::usize(..1_000_000), 120]
+            .map(|usual| numbers.next().unwrap_or(usual).max(1));
     println!("{tasks} tasks, {kills} kills, {processes} processes, seed {seed}");
+
+    let span = Duration::from_secs(seconds as u64);
+    let outages = [true, false].map(|refuses| std::thread::spawn(move || outage(refuses, span)));
 
     let mut rng = Rng::with_seed(seed as u64);
     let faults = Arc::new(AtomicUsize::new(0));
@@ -190,9 +232,10 @@ fn main() {
     assert!(counted["total_tokens"].as_u64() <= Some(rig.provider.tokens()));
     println!(
         "{tasks} tasks answered rightly and counted once, in {:.0?}: {kills} batchers and \
-         {monitor_kills} monitors killed, {} of {} replies faulty",
+         {monitor_kills} monitors and template workers killed, {} of {} replies faulty",
         started.elapsed(),
         faults.load(Relaxed),
         rig.provider.count(),
     );
+    outages.into_iter().for_each(|outage| println!("{}", outage.join().unwrap()));
 }

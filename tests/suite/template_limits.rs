@@ -14,7 +14,7 @@ const ACME: Option<&str> = Some("acme-token-4f1c");
 const GLOBEX: Option<&str> = Some("globex-token-9b7e");
 
 fn rig() -> Rig {
-    Rig::sound().provider_config(json!({"maxConcurrent": 16}))
+    Rig::sound().provider_config(json!({"maxConcurrent": 2}))
 }
 
 fn capped(rig: &Rig) -> Command {
@@ -164,17 +164,23 @@ fn over_large_state(session: &Session<'_>, count: usize) -> Value {
 fn a_dry_run_does_not_hold_its_prompts() {
     let (_rig, server) = team(rig());
     let acme = server.session(ACME);
-    let mut job = over_large_state(&acme, 150);
-    job["dry_run"] = true.into();
-    let call = acme.start("submit_prompts", job);
+    let [small, large] = [5, 150].map(|count| {
+        let mut job = over_large_state(&acme, count);
+        job["dry_run"] = true.into();
+        job
+    });
+    acme.call("submit_prompts", small);
+    assert_globex_is_served(&server);
+    let before = usage::peak_memory(server.pid());
+    let call = acme.start("submit_prompts", large);
     spinning(server.pid(), 1);
     assert_globex_is_served(&server);
 
     let forecast = Session::finish(call);
     assert_eq!(forecast["tasks"], 150);
     assert!(forecast["prompt"].as_str().unwrap().starts_with("7 word word"));
-    let peak = usage::peak_memory(server.pid());
-    assert!(peak < 120.0, "150 MB of prompts took {peak} MB");
+    let growth = usage::peak_memory(server.pid()) - before;
+    assert!(growth < 50.0, "150 MB of prompts took {growth} MB");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod gateway;
 mod guard;
 mod isolation;
 mod mcp;
+mod quotas;
 
 use llm_batcher_tests::Rig;
 use serde_json::{Value, json};

@@ -205,6 +205,8 @@ impl Batching {
 pub struct Company {
     pub weight: Option<f64>,
     pub daily_tokens: Option<u64>,
+    pub max_waiting_tasks: Option<NonZeroUsize>,
+    pub max_state_bytes: Option<NonZeroUsize>,
     pub token_env: Option<String>,
 }
 
@@ -224,6 +226,8 @@ pub struct Limits {
     pub max_prompt_bytes: NonZeroUsize,
     pub max_job_tasks: NonZeroUsize,
     pub max_waiting_tasks: NonZeroUsize,
+    /// For each company.
+    pub max_state_bytes: NonZeroUsize,
     /// Bounds one event of a provider's stream, and the text of a whole reply.
     pub max_event_bytes: NonZeroUsize,
     pub max_file_bytes: NonZeroUsize,
@@ -243,6 +247,7 @@ impl Default for Limits {
             max_prompt_bytes: const { NonZeroUsize::new(4 << 20).unwrap() },
             max_job_tasks: const { NonZeroUsize::new(100_000).unwrap() },
             max_waiting_tasks: const { NonZeroUsize::new(1_000_000).unwrap() },
+            max_state_bytes: const { NonZeroUsize::new(64 << 20).unwrap() },
             max_event_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
             max_file_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             template_fuel: const { NonZeroUsize::new(1_000_000).unwrap() },

@@ -31,14 +31,13 @@ use tokio_util::task::TaskTracker;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
-use crate::operations::{Store, control, submit};
+use crate::operations::{Store, control, quota, submit};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
 use crate::setup::Setup;
 use crate::storage::events::{self, Outbox, Receipt};
-use crate::storage::state;
 use crate::task::Error;
 
 /// What only the submitting process has of a job.
@@ -248,7 +247,7 @@ impl Engine {
         submission::check_name("key", Some(&key))?;
         let json = value.map(|value| value.to_string());
         submission::check_size("value", json.as_deref().unwrap_or_default(), &self.setup)?;
-        self.store.write(move |tx| state::set(tx.sql, &company, &key, json.as_deref())).await
+        self.store.write(move |tx| quota::set_state(tx, &company, &key, json.as_deref())).await?
     }
 
     pub async fn status(&self, company: Option<String>) -> Result<Overview, Error> {

@@ -10,6 +10,7 @@ pub mod lease;
 pub mod listing;
 mod process;
 pub mod query;
+pub mod quota;
 mod readers;
 pub mod schedules;
 pub mod settle;

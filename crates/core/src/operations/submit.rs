@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::query::Query;
-use super::{Transaction, control};
+use super::{Transaction, control, quota};
 use crate::queue::admit::{self, EarlierAnswer, NewJob, Window};
 use crate::queue::job::{Job, Ownership, PromptSource};
 use crate::queue::prognosis::Prognosis;
@@ -41,12 +41,9 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     if vacancy.has_key {
         return Ok(Ok(new.key.clone()));
     }
-    let limit = tx.me.setup.config.limits.max_waiting_tasks.get() as i64;
-    if vacancy.unfinished + tx.unflushed_tasks() + pending as i64 > limit {
-        return Ok(Err(Error::Store(format!(
-            "the queue is full: it holds at most {limit} waiting tasks. Submit again when it has \
-             drained, cancel some, or raise `limits.maxWaitingTasks`"
-        ))));
+    let unfinished = vacancy.unfinished + tx.unflushed_tasks();
+    if let Some(refusal) = quota::refuse_tasks(tx, &new.company, unfinished, pending as i64)? {
+        return Ok(Err(refusal));
     }
     if !vacancy.has_spec {
         jobs::insert_spec(tx.sql, &new.spec)?;

@@ -1,5 +1,7 @@
 //! The `provider_pools`, `company_accounts` and `ledger` tables.
 
+use std::collections::HashMap;
+
 use super::sql::{Json, values};
 use super::{Result, Row, Sql};
 use crate::policy::savings::Bill;
@@ -109,4 +111,10 @@ pub fn total_bill(sql: Sql<'_>, company: Option<&str>, day: Option<i64>) -> Resu
         None => "SELECT bill FROM ledger WHERE day = coalesce(?2, day)",
     };
     Ok(sql.column::<Bill>(bills, &values![company, day])?.into_iter().sum())
+}
+
+pub fn unfinished_by_company(sql: Sql<'_>) -> Result<HashMap<String, i64>> {
+    let sums =
+        "SELECT company, sum(unfinished) FROM company_accounts WHERE unfinished > 0 GROUP BY 1";
+    Ok(sql.query(sums, &[], |row| (row.take(), row.take()))?.into_iter().collect())
 }

@@ -1,10 +1,22 @@
-//! The `state` table: the values that a company's templates read.
+//! The `state` and `state_sizes` tables: the values that a company's templates read.
 
 use super::sql::values;
 use super::{Result, Sql};
 
-/// Sets `key` to some JSON, or deletes it.
-pub fn set(sql: Sql<'_>, company: &str, key: &str, json: Option<&str>) -> Result<()> {
+/// The bytes of all a company's keys and values, and of one `key` with its value.
+pub fn sizes(sql: Sql<'_>, company: &str, key: &str) -> Result<(usize, usize)> {
+    let sizes = "SELECT bytes, coalesce((SELECT octet_length(key) + octet_length(value) FROM state
+        WHERE company = ?1 AND key = ?2), 0) FROM state_sizes WHERE company = ?1";
+    Ok(sql.one(sizes, &values![company, key], |row| (row.take(), row.take()))?.unwrap_or_default())
+}
+
+/// Sets `key` to some JSON, or deletes it, which brings the company's state to `total` bytes.
+pub fn set(sql: Sql<'_>, company: &str, key: &str, json: Option<&str>, total: usize) -> Result<()> {
+    sql.execute_set(
+        "INSERT INTO state_sizes (company, bytes) $rows
+         ON CONFLICT (company) DO UPDATE SET bytes = excluded.bytes",
+        [values![company, total]],
+    )?;
     let Some(json) = json else {
         let delete = "DELETE FROM state WHERE company = ?1 AND key = ?2";
         return sql.execute(delete, &values![company, key]).map(drop);

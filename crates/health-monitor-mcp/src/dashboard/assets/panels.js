@@ -144,8 +144,8 @@ function queue({ company, group, pending, paused, oldest_ms, window_closes_in_ms
   return entry([h("bdi", { class: "tag" }, company), h("bdi", {}, groupName(group))], facts.filter(Boolean).join(" · "));
 }
 
-function provider({ name, model, in_flight, max_concurrent, credits, paused_for_ms, waiting_reason, error }) {
-  const state = paused_for_ms ? `Paused for ${span(paused_for_ms)}` : waiting_reason;
+function provider({ name, model, in_flight, max_concurrent, credits, paused_for_ms, waiting_reason, trouble, error }) {
+  const state = paused_for_ms ? `Paused for ${span(paused_for_ms)}` : (waiting_reason ?? trouble?.cause);
   const credit = ([meter, { available, limit }]) => {
     const text = limit === undefined ? number(available) : `${number(available)} of ${number(limit)}`;
     return gauge(meter.replace("_", " "), available, limit, `${text} left`);
