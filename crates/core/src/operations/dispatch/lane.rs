@@ -1,0 +1,170 @@
+//! Leases batches from the lane whose turn it is, or says why it must wait.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Company, Dispatch, Step};
+use crate::operations::Transaction;
+use crate::operations::lease::{self, Reserved};
+use crate::policy::packing::Layout;
+use crate::queue::audit;
+use crate::queue::choose::{Choice, Head, Planner, Recourse, Turn, take_members};
+use crate::queue::job::{Job, PromptSource};
+use crate::queue::request::Purpose;
+use crate::queue::task::{Ending, State, Task};
+use crate::queue::wait::Wait;
+use crate::spec::Spec;
+use crate::storage::tasks::{self, Filter};
+use crate::storage::{MOST_ROWS, Result, jobs};
+use crate::task::{Cause, TaskError};
+
+impl Dispatch<'_, '_> {
+    pub(super) fn send_from(&mut self, company: Company, turn: Turn) -> Result<Step> {
+        let (tx, head) = (&mut *self.tx, turn.head);
+        let job = tx.job(head.job)?.cloned().unwrap_or_default();
+        let (Some(spec), Some(accounts)) = (tx.spec_of(&job)?, tx.accounts(company.account)?)
+        else {
+            return fail_damaged(tx, Filter::range(head.task..=job.last_task().max(head.task)));
+        };
+        if let Some(error) = &job.stopped {
+            return fail_stopped(tx, &job, &spec, &head, error);
+        }
+        let Some(endpoint) = tx.me.setup.endpoints.on_route(&spec.route, &spec.provider) else {
+            return Ok(Step::Wait(Wait::NoRoute));
+        };
+        let mut planner = Planner {
+            behind: company.behind || turn.outranked,
+            ..lease::planner(tx, &spec, endpoint, accounts, self.in_flight)?
+        };
+        if let Some(recourse) = planner.face_outage() {
+            let mut probes = Vec::new();
+            match recourse {
+                Recourse::Wait(wait) => return Ok(Step::Wait(wait)),
+                Recourse::GiveUp(why) => tx.stop_jobs(self.pool, why)?,
+                Recourse::Probe(probe) => {
+                    probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
+                }
+            }
+            tx.save_accounts(planner.accounts);
+            self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes)?);
+            return Ok(Step::Moved);
+        }
+        if planner.is_slow_to_render() && !jobs::sources(tx.sql, [job.id])?.is_empty() {
+            return Ok(Step::Wait(Wait::Rendering));
+        }
+        let batches = match planner.free_slots() {
+            Ok(free) if company.unrivalled => free,
+            Ok(_) => 1,
+            Err(wait) => return Ok(Step::Wait(wait)),
+        };
+        // Twice a batch, since retries and fresh tasks do not mix.
+        let alone = spec.layout(&planner.terms) == Layout::Alone;
+        let (batch, reach) =
+            if alone { (1, 1) } else { (spec.max_tasks as usize, 2 * spec.max_tasks as usize) };
+        let wanted = reach + ((batches - 1) * batch).min(MOST_ROWS);
+        let (mut front, is_whole) = front_of_lane(tx, &head, wanted, alone)?;
+        let misplaced = front.is_empty().then_some(head.task);
+        if let Some(task) = front.iter().find(|task| task.damaged).map(|task| task.id).or(misplaced)
+        {
+            return fail_damaged(tx, Filter::range(task..=task));
+        }
+        if tx.me.setup.render_worker.is_none() && !leave_templates(tx, &mut front)? {
+            return Ok(Step::Wait(Wait::NoRoute));
+        }
+        let spent = planner.review(&mut front);
+        if !spent.is_empty() {
+            return tx.save_tasks(spent).map(|()| Step::Moved);
+        }
+        let mut auditing =
+            planner.is_on_trial(&job) && tasks::has_audits_under_way(tx.sql, head.lane)?;
+
+        let (mut reserved, mut failed) = (Vec::new(), Vec::new());
+        let step = loop {
+            let first_job = if front[0].job == job.id {
+                &job
+            } else {
+                &tx.job(front[0].job)?.cloned().unwrap_or_default()
+            };
+            match planner.choose(first_job, &front[..reach.min(front.len())], auditing) {
+                Choice::Wait(wait) => break Step::Wait(wait),
+                Choice::Fail(misfit) => {
+                    let (mut task, findings) = (front.remove(0), &mut planner.profiles.own.audit);
+                    audit::give_up(&mut task, misfit.into(), &spec, &mut findings.clone(), tx.now);
+                    failed.push(task);
+                }
+                Choice::Send(batch) => {
+                    auditing |= batch.purpose == Purpose::Audit;
+                    let members = take_members(&mut front, &batch.packed);
+                    let priorities: Vec<u8> = members.iter().map(|task| task.priority).collect();
+                    planner.accounts.company.turns.serve(&priorities, turn.in_order, tx.now);
+                    reserved.push(Reserved::new(tx, &mut planner, &batch, members));
+                }
+            }
+            // The next head is known only while it is of the same job.
+            let goes_on =
+                front.first().is_some_and(|next| next.job == job.id && next.state == State::Ready);
+            let can_fill = is_whole || front.len() >= reach;
+            if !(goes_on && can_fill && reserved.len() < batches && planner.free_slots().is_ok()) {
+                break Step::Moved;
+            }
+        };
+        tx.save_accounts(planner.accounts);
+        tx.save_tasks(failed)?;
+        self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), reserved)?);
+        Ok(step)
+    }
+}
+
+/// Up to `wanted` ready tasks of the lane, and whether those are all. If so, the held ones follow,
+/// which a leaving batch can take along.
+fn front_of_lane(
+    tx: &Transaction<'_>,
+    head: &Head,
+    wanted: usize,
+    alone: bool,
+) -> Result<(Vec<Task>, bool)> {
+    let mut front = tasks::ready(tx.sql, head.lane, head.level.priority, wanted)?;
+    let is_whole = front.len() < wanted;
+    if let Some(group) = head.group.filter(|_| is_whole && !alone && !front.is_empty()) {
+        let mut held = tasks::held(tx.sql, group, head.lane)?;
+        held.sort_by_key(|task| std::cmp::Reverse(task.priority));
+        front.append(&mut held);
+    }
+    Ok((front, is_whole))
+}
+
+/// Takes out the tasks that have a template, which only a peer can render. False if the first has.
+fn leave_templates(tx: &Transaction<'_>, front: &mut Vec<Task>) -> Result<bool> {
+    let mut sources =
+        jobs::sources(tx.sql, front.iter().map(|task| task.job).collect::<BTreeSet<_>>())?;
+    sources.retain(|(_, source)| *source != PromptSource::Closure);
+    let has_template = |task: &Task| sources.iter().any(|(job, _)| *job == task.job);
+    let can_start = !has_template(&front[0]);
+    front.retain(|task| !has_template(task));
+    Ok(can_start)
+}
+
+/// Fails the ready tasks of a job that has been stopped, from `head` on. The others follow when they
+/// are ready, and those in flight may yet be answered.
+fn fail_stopped(
+    tx: &mut Transaction<'_>,
+    job: &Job,
+    spec: &Spec,
+    head: &Head,
+    error: &TaskError,
+) -> Result<Step> {
+    let mut tasks = Filter::of(job).starting_at(head.task).unfinished().first(tx.sql, MOST_ROWS)?;
+    tasks.retain(|task| task.state == State::Ready);
+    if tasks.is_empty() {
+        return fail_damaged(tx, Filter::range(head.task..=head.task));
+    }
+    let mut findings = tx.profiles(spec, &job.company)?.own.audit;
+    for task in &mut tasks {
+        audit::give_up(task, error.clone(), spec, &mut findings, tx.now);
+    }
+    tx.save_tasks(tasks).map(|()| Step::Moved)
+}
+
+fn fail_damaged(tx: &mut Transaction<'_>, tasks: Filter) -> Result<Step> {
+    tx.end_tasks(tasks, &Ending::Failed(Cause::Damaged.into())).map(|_| Step::Moved)
+}
