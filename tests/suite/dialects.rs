@@ -156,3 +156,46 @@ fn a_proxy_that_is_not_there_is_named() {
         );
     }
 }
+
+#[test]
+fn a_rejected_field_is_known_by_its_name_whatever_the_wording_or_the_instructions() {
+    let wordings = [
+        "Extra parameters ['stream_options'] are not accepted",
+        "Unrecognized request argument supplied: stream_options",
+        "failed schema validation: additional property 'stream_options' is not allowed",
+    ];
+    for wording in wordings {
+        let rig = Rig::new(move |request| match request.body.get("stream_options") {
+            Some(_) => Reply::error(400, "invalid_request_error", wording),
+            None => Reply::sound(request),
+        });
+        let call = json!({"prompt": "a", "system": "Is it about an unrecognized request, or stream_options?"});
+        assert_answered(&[rig.batcher().call("submit_prompt", call)], &["a"]);
+    }
+}
+
+#[test]
+fn a_quoted_task_does_not_decide_what_an_error_means() {
+    const TICKET: &str = "why is your credit balance page down";
+    let rig = Rig::new(|request| match request.prompt.contains(TICKET) {
+        true => Reply::error(400, "invalid_request_error", &format!("Cannot process: {TICKET}")),
+        false => Reply::sound(request),
+    });
+    let list = rig.batcher().call("submit_prompts", json!({"prompts": [TICKET, "b", "c"]}));
+    assert_failed(&tasks(&list)[0], "provider_error");
+    assert_answered(&tasks(&list)[1..], &["b", "c"]);
+}
+
+#[test]
+fn a_task_that_is_quoted_in_escapes_reaches_neither_its_batch_nor_the_status() {
+    let rig = Rig::new(|_| {
+        Reply::error(402, "payment", r"No funds for \u043f\u0430\u0440\u043e\u043b\u044c 1234")
+    });
+    let host = rig.batcher();
+    let list = host.call("submit_prompts", json!({"prompts": ["пароль 1234", "b"]}));
+    let shown = format!("{list}{}", host.call("get_status", json!({})));
+    assert!(
+        shown.contains("No funds") && !shown.contains("u043f") && !shown.contains("пароль"),
+        "{shown}"
+    );
+}

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 const KEY: &str = "sk-test-0123456789abcdefghij";
 
-/// Submits 2,000 tasks, which must all fail in few requests. Returns the first's and the last's message.
+/// Submits 2,000 tasks, which must all fail in few requests. Returns the messages of the first and of a late one.
 #[track_caller]
 fn assert_stops(rig: Rig, code: &str, most_requests: usize, form: Value) -> [String; 2] {
     let rig = rig.provider_config(json!({"apiKeyEnv": "KEY", "maxConcurrent": 32})).env("KEY", KEY);
@@ -15,7 +15,7 @@ fn assert_stops(rig: Rig, code: &str, most_requests: usize, form: Value) -> [Str
     assert_eq!(list["counts"], json!({"failed": 2_000}));
     assert!(rig.provider.count() <= most_requests, "{:?}", rig.provider.batch_sizes());
     assert!(!format!("{list}{}", host.call("get_status", json!({}))).contains(KEY));
-    [1, 2_000].map(|number| assert_failed(&host.task_of(&list, number), code).to_owned())
+    [1, 1_998].map(|number| assert_failed(&host.task_of(&list, number), code).to_owned())
 }
 
 #[track_caller]
@@ -142,4 +142,43 @@ fn a_mended_account_works_at_once() {
     );
     let after = prompts("after", 30);
     assert_answered(tasks(&host.call("submit_prompts", json!({"prompts": after}))), &after);
+}
+
+#[test]
+fn a_setting_that_makes_every_request_too_large_or_refused_ends_the_job() {
+    for (code, kind) in [("too_large", "context_length_exceeded"), ("refused", "content_filter")] {
+        let rig = Rig::new(move |_| Reply::error(400, kind, "Not like this."));
+        let [_, other] = assert_stops(rig, code, 40, json!({}));
+        assert_mentions(&other, &["Not like this."]);
+    }
+}
+
+#[test]
+fn bad_rows_at_the_head_do_not_stop_a_job() {
+    for kind in ["invalid_request_error", "content_filter"] {
+        let rig = Rig::new(move |it| {
+            if it.prompt.contains("bad") {
+                Reply::error(400, kind, "No.")
+            } else {
+                Reply::sound(it)
+            }
+        });
+        let prompts = [prompts("bad", 60), prompts("good", 20)].concat();
+        let rig = rig.provider_config(json!({"maxConcurrent": 2}));
+        assert_eq!(
+            rig.batcher().call("submit_prompts", json!({"prompts": prompts}))["counts"],
+            json!({"done": 20, "failed": 60})
+        );
+    }
+}
+
+#[test]
+fn rejections_that_begin_midway_end_the_job_and_keep_its_answers() {
+    let rig = Rig::new(|request| match request.number < 3 || request.is_probe() {
+        true => Reply::sound(request),
+        false => Reply::error(400, "invalid_request_error", "No more."),
+    });
+    let list = rig.batcher().call("submit_prompts", json!({"prompts": prompts("question", 2_000)}));
+    assert_eq!(list["counts"], json!({"done": 30, "failed": 1_970}));
+    assert!(rig.provider.count() <= 3 + 40, "{:?}", rig.provider.batch_sizes());
 }

@@ -43,7 +43,7 @@ impl From<Stop> for TaskError {
     fn from(stop: Stop) -> Self {
         let (why, cause) = match stop {
             Stop::Account(cause) => ("its requests were all refused".into(), cause),
-            Stop::Settings(cause) => ("requests were rejected whatever their task".into(), cause),
+            Stop::Settings(cause) => ("requests failed whatever their task".into(), cause),
             Stop::InvalidAnswers(cause) => (
                 format!("its first {INVALID_ANSWERS} tasks had no valid answer. One of them"),
                 cause,
@@ -77,7 +77,7 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
             "waiting for a trial batch to show whether the model batches these tasks well".into()
         }
         Wait::Rejections => {
-            "the job's requests have all been rejected, so they go one at a time".into()
+            "the job's last requests were all rejected, so single tasks are being tried".into()
         }
         Wait::Rendering => {
             "other templates of this company are slow to render, and must end first".into()

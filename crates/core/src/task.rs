@@ -119,7 +119,11 @@ pub enum Cause {
 
 impl Code {
     pub fn because(self, message: impl fmt::Display) -> TaskError {
-        let code = match self {
+        TaskError { code: self.name().into(), message: message.to_string() }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
             Self::TooLarge => "too_large",
             Self::RenderFailed => "render_failed",
             Self::InvalidAnswer => "invalid_answer",
@@ -131,8 +135,7 @@ impl Code {
             Self::Interrupted => "interrupted",
             Self::OwnerLost => "owner_lost",
             Self::InternalError => "internal_error",
-        };
-        TaskError { code: code.into(), message: message.to_string() }
+        }
     }
 }
 

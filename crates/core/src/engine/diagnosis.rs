@@ -36,21 +36,26 @@ pub(super) fn setback(failure: &Failure, endpoint: &Endpoint) -> Setback {
     }
 }
 
-/// Every company is shown a signal's cause, so `failure` must quote no prompt.
 pub(super) fn signal(failure: &Failure, endpoint: &Endpoint) -> Signal {
     match failure.class {
         _ if failure.settled => Signal::Responded,
-        Class::Throttled | Class::Oversized | Class::Content => Signal::Responded,
+        Class::Throttled => Signal::Responded,
+        Class::Oversized | Class::Content => Signal::Declined(error(failure, endpoint)),
         Class::BadRequest => Signal::Rejected(error(failure, endpoint)),
         class if is_silence(class) => Signal::Silent(error(failure, endpoint)),
         _ => Signal::Refused(error(failure, endpoint)),
     }
 }
 
-/// What to change after `call` was turned down. `failure` must quote no prompt.
+/// The cause without the provider's words, which may quote a task in ways that no search finds.
+pub(super) fn public_cause(failure: &Failure, endpoint: &Endpoint) -> TaskError {
+    error(&Failure { quote: String::new(), ..failure.clone() }, endpoint)
+}
+
+/// What to change after `call` was turned down.
 pub(super) fn lesson(failure: &Failure, call: &Call, endpoint: &Endpoint) -> Option<Lesson> {
     let words = || excerpt(&endpoint.redact(&failure.quote), 300).into_owned();
-    match failure.objection()? {
+    match failure.objection? {
         Objection::Field(part) if !call.omitted.contains(&part) => Some(Lesson::Omit(part)),
         Objection::Field(Optional::CapName) => Some(Lesson::Restore(Optional::CapName)),
         Objection::Field(_) => None,

@@ -198,6 +198,9 @@ impl<'a> ReplyReader<'a> {
             reported: self.usage.is_some(),
             report: self.report,
             signal,
+            public_cause: failures()
+                .next()
+                .map(|it| diagnosis::public_cause(it, &self.lease.endpoint)),
             lesson,
             reasoning: self.reasoning,
             jitter: (random() % 1_000) as f64 / 1_000.0,
@@ -215,10 +218,11 @@ impl<'a> ReplyReader<'a> {
                 self.replies[at] = self.empty_reply();
                 end = End::Failed(failure.clone());
             }
-            if let (End::Failed(Failure { quote, settled: false, .. }), true) =
-                (&mut end, is_shared)
-            {
-                *quote = redact::prompts(quote, self.prompts());
+            if let End::Failed(failure @ Failure { settled: false, .. }) = &mut end {
+                failure.discount(self.prompts().chain([self.lease.spec.system.as_str()]));
+                if is_shared {
+                    failure.quote = redact::prompts(&failure.quote, self.prompts(), redact::TRACE);
+                }
             }
             ends.push(end);
         }
@@ -245,7 +249,9 @@ impl<'a> ReplyReader<'a> {
             shows_reasoning: self.reasoned || is_inline || answer.is_empty(),
             is_cut_off: *end == End::CutOff,
         };
-        self.reasoning = Some(output.reasoning(request.cap));
+        // Without usage, hidden reasoning shows only when it cuts a reply off.
+        let is_known = self.usage.is_some() || is_inline || output.is_cut_off;
+        self.reasoning = is_known.then(|| output.reasoning(request.cap));
         if request.layout == Layout::Alone && output.overruns(request.cap) {
             *end = End::CutOff;
         }
@@ -253,12 +259,10 @@ impl<'a> ReplyReader<'a> {
 
     /// What a failure of the whole request shows of the provider, and of how to ask it.
     fn diagnose(&self, failure: &Failure, call: &Call) -> (Signal, Option<Lesson>) {
-        let (endpoint, system) = (&self.lease.endpoint, self.lease.spec.system.as_str());
-        let quote = redact::prompts(&failure.quote, self.prompts().chain([system]));
-        let failure = Failure { quote, ..failure.clone() };
-        match diagnosis::lesson(&failure, call, endpoint).filter(|_| !self.accepted) {
+        let endpoint = &self.lease.endpoint;
+        match diagnosis::lesson(failure, call, endpoint).filter(|_| !self.accepted) {
             Some(lesson) if lesson.mends_request() => (Signal::Responded, Some(lesson)),
-            lesson => (diagnosis::signal(&failure, endpoint), lesson),
+            lesson => (diagnosis::signal(failure, endpoint), lesson),
         }
     }
 
@@ -338,6 +342,10 @@ impl<'a> ReplyReader<'a> {
                     spent.tokens.round(),
                     cap.total
                 )),
+                None if self.reasoned_to_another_cap() => Setback::CutOff(
+                    "the model's reasoning cut off the answer, under a cap that was not the batcher's; \
+                     raise it in the provider's `extraBody` or at the server, or lower `reasoningEffort`".into(),
+                ),
                 None => Setback::CutOff(format!(
                     "the answer was cut off at its allowance of {} tokens; raise `max_tokens`, or \
                      the provider's `maxOutputTokens`",
@@ -346,6 +354,13 @@ impl<'a> ReplyReader<'a> {
             },
             End::Failed(failure) => diagnosis::setback(failure, &self.lease.endpoint),
         }
+    }
+
+    /// Whether reasoning took most of a cap that was lower than the one asked for.
+    fn reasoned_to_another_cap(&self) -> bool {
+        let is_lower = |used: Usage| used.output < self.lease.request.cap.total.into();
+        self.replies[0].end == Some(End::CutOff)
+            && self.usage.is_some_and(|used| is_lower(used) && used.reasoning > used.output / 2.0)
     }
 
     /// Some local servers drop the start of a prompt that is too long, and answer what is left.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use llm_batcher_base::event::Fact;
+use llm_batcher_base::time::Millis;
 
 use super::Transaction;
 use crate::policy::credits::Report;
@@ -35,19 +36,23 @@ pub fn settle(
         report: on_queue_clock(tx, &settlement.report),
         now: tx.now,
     };
-    let hopeless = settling.observe_health(&settlement.signal);
+    let hopeless = settling.observe_health(settlement, tasks.iter().flatten().next());
     let (fates, fact) = settling.settle(&mut tasks, settlement);
 
     tx.emit(&company, Fact::Request(fact));
     tx.save_profiles(&spec, &company, profiles);
     tx.save_accounts(accounts);
-    prognose(tx, &tasks, settlement)?;
+    // An audit's task has been accepted before, so its failure says nothing of the job.
+    if request.purpose != Purpose::Audit {
+        prognose(tx, request.ticket.at, &tasks, settlement)?;
+    }
     tx.save_tasks(tasks.into_iter().flatten().collect())?;
-    hopeless.map_or(Ok(()), |why| tx.stop_jobs(&pool, why)).map(|()| fates)
+    hopeless.map_or(Ok(()), |(spec, why)| tx.stop_jobs(&pool, Some(&spec), why)).map(|()| fates)
 }
 
 fn prognose(
     tx: &mut Transaction<'_>,
+    sent_at: Millis,
     tasks: &[Option<Task>],
     settlement: &Settlement,
 ) -> Result<()> {
@@ -56,8 +61,9 @@ fn prognose(
         task.iter().for_each(|task| *has_answer.entry(task.job).or_default() |= verdict.is_ok());
     }
     tx.load_jobs(has_answer.keys().copied())?;
+    let now = tx.now;
     for (job, has_answer) in has_answer {
-        tx.prognose(job, |it| it.observe(&settlement.signal, tasks.len() == 1, has_answer));
+        tx.prognose(job, |it| it.observe(&settlement.signal, has_answer, sent_at, now));
     }
     Ok(())
 }

@@ -228,10 +228,10 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    /// Stops every job that waits for `pool`.
-    pub(super) fn stop_jobs(&mut self, pool: &str, why: Stop) -> Result<()> {
+    /// Stops every job that waits for `pool`, or those of one `spec`.
+    pub(super) fn stop_jobs(&mut self, pool: &str, spec: Option<&str>, why: Stop) -> Result<()> {
         self.flush_jobs()?;
-        storage::jobs::stop_all(self.sql, pool, &why.into())
+        storage::jobs::stop_all(self.sql, pool, spec, &why.into())
     }
 
     /// The one way that loaded tasks are written: their jobs, accounts and the monitor follow.

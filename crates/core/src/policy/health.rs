@@ -2,7 +2,8 @@
 //!
 //! A failure alone does not tell an outage from a task that breaks the server. So a run of failures
 //! pauses the account, and a probe decides: a tiny request that holds no task. If the first probe is
-//! answered, the tasks were at fault and their attempts stand. Otherwise those are given back.
+//! answered, the tasks' attempts stand. Otherwise those are given back. A provider can also fail only
+//! some requests, which shows in how the same tasks fare the next time.
 
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
@@ -21,21 +22,49 @@ const COLD_PATIENCE: Millis = 3 * SECOND;
 const FIRST_GAP: Millis = SECOND / 2;
 const LONGEST_GAP: Millis = 8 * SECOND;
 
-/// What the end of a request shows of its provider. A cause holds no task's text.
+/// Requests that failed and were then answered as they were, which show a provider to be flaky until
+/// there has been none for a while.
+const RECOVERIES: u32 = 3;
+const FLAKY_SPAN: Millis = MINUTE;
+
+/// What the end of a request shows of its provider.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub enum Signal {
     /// We hung up.
     #[default]
     Nothing,
     Answered,
-    /// It is there, and turned this request down for a reason of the request's own, or for now.
+    /// It is there, and turned this request down for now.
     Responded,
+    /// It turned the request down for its size or its content.
+    Declined(TaskError),
     /// A refused connection, a 5xx, a timeout or a broken stream.
     Silent(TaskError),
     /// It found the request invalid: because of a task, or of a setting.
     Rejected(TaskError),
     /// It turned the account down: its key, its credit or its model.
     Refused(TaskError),
+}
+
+impl Signal {
+    /// The same with another cause.
+    pub fn because(&self, cause: TaskError) -> Self {
+        match self {
+            Self::Silent(_) => Self::Silent(cause),
+            Self::Rejected(_) => Self::Rejected(cause),
+            Self::Refused(_) => Self::Refused(cause),
+            Self::Declined(_) => Self::Declined(cause),
+            other => other.clone(),
+        }
+    }
+}
+
+/// How a request stands to the last one of its tasks that went unanswered.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Try {
+    First,
+    Repeat,
+    Smaller,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -77,6 +106,14 @@ pub struct Health {
     failures_in_a_row: u32,
     /// The start and the end of the last outage that was confirmed.
     last_outage: Option<(Millis, Millis)>,
+    recoveries: u32,
+    recovered_at: Millis,
+    /// Since tasks were last answered: first tries that were not, and probes that were.
+    failed_first_tries: u32,
+    answered_probes: u32,
+    /// The spec of the last request that was rejected.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub rejected_spec: String,
 }
 
 /// What may be sent.
@@ -98,6 +135,8 @@ pub enum Blame {
     Task,
     /// It was working until now, and may have gone down.
     Unclear,
+    /// It is failing requests whatever their tasks.
+    Provider,
 }
 
 impl Health {
@@ -105,7 +144,7 @@ impl Health {
     pub fn observe(&mut self, signal: &Signal, sent_at: Millis, now: Millis) {
         match signal {
             Signal::Nothing => {}
-            Signal::Answered | Signal::Responded => {
+            Signal::Answered | Signal::Responded | Signal::Declined(_) => {
                 self.reach(sent_at, now);
                 if *signal == Signal::Answered {
                     self.answered_at = Some(now);
@@ -130,6 +169,19 @@ impl Health {
         }
     }
 
+    /// Takes in how a request of tasks fared, beside [`Self::observe`].
+    pub fn observe_try(&mut self, signal: &Signal, kind: Try, now: Millis) {
+        match (signal, kind) {
+            (Signal::Silent(_), Try::First) => self.failed_first_tries += 1,
+            (Signal::Answered, _) => (self.failed_first_tries, self.answered_probes) = (0, 0),
+            _ => {}
+        }
+        if *signal == Signal::Answered && kind == Try::Repeat {
+            let earlier = if now - self.recovered_at <= FLAKY_SPAN { self.recoveries } else { 0 };
+            (self.recoveries, self.recovered_at) = (RECOVERIES.min(earlier + 1), now);
+        }
+    }
+
     /// Takes in the end of a probe. Returns the cause if it shows that no task can succeed.
     pub fn observe_probe(
         &mut self,
@@ -149,6 +201,7 @@ impl Health {
             _ => {
                 // The first probe is still hanging.
                 outage.is_confirmed |= sent_at > outage.first_probe_at && !outage.is_of_rejections;
+                self.answered_probes += 1;
                 let is_answer = *signal == Signal::Answered;
                 self.observe(if is_answer { signal } else { &Signal::Responded }, sent_at, now);
             }
@@ -186,8 +239,12 @@ impl Health {
     }
 
     /// Whom to blame for the failure of a request that left at `sent_at`, if its task last failed
-    /// at `failed_at`.
-    pub fn blame(&self, sent_at: Millis, failed_at: Option<Millis>) -> Blame {
+    /// at `failed_at`. `has_worked`: its instructions have been answered before.
+    pub fn blame(&self, sent_at: Millis, failed_at: Option<Millis>, has_worked: bool) -> Blame {
+        let is_flaky = self.recoveries >= RECOVERIES && sent_at - self.recovered_at <= FLAKY_SPAN;
+        if is_flaky || has_worked && self.answers_only_probes() {
+            return Blame::Provider;
+        }
         let is_unclear = match &self.condition {
             Condition::Down(outage) => outage.is_expected_back,
             _ => {
@@ -204,6 +261,10 @@ impl Health {
 
     pub fn was_down_at(&self, time: Millis) -> bool {
         self.last_outage.is_some_and(|(start, end)| (start..=end).contains(&time))
+    }
+
+    fn answers_only_probes(&self) -> bool {
+        self.failed_first_tries >= FAILURES && self.answered_probes > 0
     }
 
     fn has_answered_before(&self, sent_at: Millis) -> bool {
@@ -231,7 +292,8 @@ impl Health {
                 is_expected_back: self.has_answered_before(sent_at),
                 is_of_rejections,
                 is_confirmed: false,
-                probes: 0,
+                // Or tasks would be sent as fast as probes are answered.
+                probes: if self.answers_only_probes() { self.answered_probes } else { 0 },
                 first_probe_at: now,
                 last_probe_at: now,
                 lasted: 0,

@@ -4,7 +4,7 @@ use llm_batcher_base::time::{MINUTE, Millis, SECOND, spell};
 use serde::{Deserialize, Serialize};
 
 use super::credits::LONGEST_PAUSE;
-use super::health::{Blame, Health};
+use super::health::{Blame, Health, Try};
 use crate::task::{Code, TaskError};
 
 /// How long a task puts up with nothing but 429s.
@@ -14,6 +14,9 @@ const SMALLEST_CAP: u32 = 256;
 /// Outages after which a task gets its attempts back. More may be its own doing, if it crashes a
 /// server that restarts.
 const MOST_PARDONS: u32 = 5;
+/// Failures of a flaky provider that cost a task no attempt, and the longest wait after one.
+const MOST_EXCUSED: u32 = 20;
+const LONGEST_EXCUSED_WAIT: Millis = 8 * SECOND;
 
 /// Why a task has no answer. The texts are fit for its caller to read.
 #[derive(Debug, Clone, PartialEq)]
@@ -61,6 +64,10 @@ pub struct Troubles {
     throttled_for: Option<Millis>,
     /// When the provider last failed to answer it.
     pub failed_at: Option<Millis>,
+    /// The size of that request.
+    failed_among: u32,
+    /// Failures that cost no attempt.
+    excused: u32,
     pardons: u32,
     unless_outage: Option<Sequel>,
     /// It goes without an enforced schema, to see whether that is what was rejected.
@@ -145,13 +152,34 @@ impl History {
                 }
                 self.doubt(cause, attempt)
             }
+            Setback::Transient { cause, delay }
+                if attempt.blame == Blame::Provider && self.troubles.excused < MOST_EXCUSED =>
+            {
+                (self.troubles.failed_at, self.troubles.failed_among) =
+                    (Some(attempt.now), attempt.tasks);
+                let wait = backoff(self.troubles.excused, attempt).min(LONGEST_EXCUSED_WAIT);
+                self.troubles.excused += 1;
+                Next::Retry {
+                    after: delay.unwrap_or(0).clamp(wait, THROTTLE_PATIENCE),
+                    note: Some(cause),
+                }
+            }
             Setback::Transient { cause, delay } => {
                 // One task can be what breaks a server, so the last attempt is alone here too.
-                if self.attempts + 2 >= attempt.max_attempts && attempt.blame == Blame::Task {
+                if self.attempts + 2 >= attempt.max_attempts && attempt.blame != Blame::Unclear {
                     self.batch_limit = Some(1);
                 }
                 self.back_off(cause, delay, attempt)
             }
+        }
+    }
+
+    /// What a request of so many `tasks` is to this one of them.
+    pub fn kind_of_try(&self, tasks: u32) -> Try {
+        match self.troubles.failed_at {
+            None => Try::First,
+            Some(_) if tasks >= self.troubles.failed_among => Try::Repeat,
+            Some(_) => Try::Smaller,
         }
     }
 
@@ -193,6 +221,7 @@ impl History {
 
     fn back_off(&mut self, cause: String, asked: Option<Millis>, attempt: &Attempt) -> Next {
         let has_failed_before = self.troubles.failed_at.replace(attempt.now).is_some();
+        self.troubles.failed_among = attempt.tasks;
         if self.attempts + 1 >= attempt.max_attempts {
             // It stayed in its batch while the provider was in doubt.
             let is_owed_a_try_alone = has_failed_before && attempt.tasks > 1;
@@ -207,11 +236,14 @@ impl History {
             self.batch_limit = Some(1);
             return Next::Retry { after: 0, note: Some(cause) };
         }
-        let backoff = ((SECOND / 2) << self.attempts.min(6)) as f64 * (1.0 - attempt.jitter / 4.0);
+        let after = asked.unwrap_or(0).clamp(backoff(self.attempts, attempt), THROTTLE_PATIENCE);
         self.attempts += 1;
-        let after = asked.unwrap_or(0).clamp(backoff as Millis, THROTTLE_PATIENCE);
         Next::Retry { after, note: Some(cause) }
     }
+}
+
+fn backoff(earlier_failures: u32, attempt: &Attempt) -> Millis {
+    (((SECOND / 2) << earlier_failures.min(6)) as f64 * (1.0 - attempt.jitter / 4.0)) as Millis
 }
 
 fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<TaskError> {

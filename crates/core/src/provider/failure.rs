@@ -7,7 +7,7 @@ use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::Millis;
 use serde_json::Value;
 
-use super::Endpoint;
+use super::{Endpoint, redact};
 use crate::policy::dialect::Optional;
 
 /// Of a provider's words: what is kept to sort them by, and what is shown.
@@ -46,6 +46,9 @@ pub struct Failure {
     pub summary: String,
     /// The provider's words, which may quote the key and any task of the request.
     pub quote: String,
+    pub objection: Option<Objection>,
+    /// The status and the `error` value, if the provider sent one.
+    pub report: Option<Box<(Option<u64>, Value)>>,
     pub delay: Option<Millis>,
     /// Another batcher has made its own attempts at this one prompt, and `quote` is its verdict.
     pub settled: bool,
@@ -89,7 +92,9 @@ const CONTENT: &[&str] = &["content_filter", "content_policy", "invalid_prompt",
 const UNKNOWN_FIELD: &[&str] = &[
     "unsupported",
     "not support",
-    "unrecognized",
+    "unrecogni",
+    "not accept",
+    "additional propert",
     "unknown",
     "unexpected",
     "extra_forbidden",
@@ -119,17 +124,32 @@ pub enum Objection {
 
 impl Failure {
     pub fn new(class: Class, summary: impl Into<String>) -> Self {
-        Self { class, summary: summary.into(), quote: String::new(), delay: None, settled: false }
+        let (quote, objection, report, delay, settled) = Default::default();
+        Self { class, summary: summary.into(), quote, objection, report, delay, settled }
     }
 
     /// From an `error` value, which came with an HTTP `status` or else inside a stream.
     pub fn reported(status: Option<u16>, error: &Value) -> Self {
-        let quote = excerpt(&words(error), LONGEST_QUOTE).into_owned();
-        let code = error["code"].as_u64().or_else(|| error["code"].as_str()?.parse().ok());
-        let class = classify(status.map(u64::from).or(code), error, &quote.to_lowercase());
         let summary =
             status.map_or("an error in its reply".into(), |status| format!("HTTP {status}"));
-        Self { class, summary, quote, delay: None, settled: false }
+        let quote = excerpt(&words(error), LONGEST_QUOTE).into_owned();
+        let code = error["code"].as_u64().or_else(|| error["code"].as_str()?.parse().ok());
+        let (status, prose) = (status.map(u64::from).or(code), quote.to_lowercase());
+        let class = classify(status, error, &prose);
+        let (objection, report) =
+            (objection(class, &prose), Some(Box::new((status, error.clone()))));
+        Self { quote, objection, report, ..Self::new(class, summary) }
+    }
+
+    /// Sorts it again without what it echoes of `prompts`, so that no task speaks for the provider.
+    pub fn discount<'a>(&mut self, prompts: impl Iterator<Item = &'a str>) {
+        let Some((status, error)) = self.report.as_deref() else { return };
+        let own = redact::prompts(&self.quote, prompts, redact::ECHO).to_lowercase();
+        let class = classify(*status, error, &own);
+        if class != classify(*status, error, &self.quote.to_lowercase()) {
+            self.class = class;
+        }
+        self.objection = objection(self.class, &own);
     }
 
     pub fn transport(error: reqwest::Error) -> Self {
@@ -142,22 +162,6 @@ impl Failure {
             false => Class::Broken,
         };
         Self::new(class, summary)
-    }
-
-    /// The part of the request that it names as the cause, if any. Take the prompts out of `quote`
-    /// first, or a task that is quoted could speak for the provider.
-    pub fn objection(&self) -> Option<Objection> {
-        let quote = self.quote.to_lowercase();
-        let is_unknown = any(&quote, UNKNOWN_FIELD);
-        let field = OPTIONAL_FIELDS.into_iter().find(|(_, names)| any(&quote, names));
-        let names_schema = any(&quote.replace("json_schema", ""), &["schema", "grammar"]);
-        match field.filter(|_| is_unknown && self.class == Class::BadRequest) {
-            _ if !matches!(self.class, Class::BadRequest | Class::Server) => None,
-            _ if names_schema => Some(Objection::ThisSchema),
-            _ if any(&quote, SCHEMA_FIELDS) && is_unknown => Some(Objection::Schemas),
-            _ if any(&quote, SCHEMA_FIELDS) => Some(Objection::ThisSchema),
-            field => field.map(|(field, _)| Objection::Field(field)),
-        }
     }
 
     /// The verdict of the batcher that has [settled](Self::settled) it.
@@ -228,6 +232,31 @@ impl Failure {
             self.summary,
             excerpt(&quote, LONGEST_SHOWN)
         )
+    }
+}
+
+/// The part of the request that a failure names as its cause, if any.
+fn objection(class: Class, prose: &str) -> Option<Objection> {
+    let is_unknown = any(prose, UNKNOWN_FIELD);
+    let is_objected_to = |(field, names): &(Optional, &[&str])| match field {
+        // These two are also named when their value, or something else, is at fault.
+        Optional::CapName | Optional::Streaming => {
+            is_unknown && any(prose, names) && !any(prose, SCHEMA_FIELDS)
+        }
+        _ => any(prose, names),
+    };
+    let field =
+        OPTIONAL_FIELDS.into_iter().find(is_objected_to).filter(|_| class == Class::BadRequest);
+    let names_schema = any(&prose.replace("json_schema", ""), &["schema", "grammar"]);
+    match field {
+        Some((field, _)) => Some(Objection::Field(field)),
+        // Anthropic has the effort beside the schema, in `output_config`.
+        _ if !matches!(class, Class::BadRequest | Class::Server) || prose.contains("effort") => {
+            None
+        }
+        _ if names_schema => Some(Objection::ThisSchema),
+        _ if !any(prose, SCHEMA_FIELDS) => None,
+        _ => Some(if is_unknown { Objection::Schemas } else { Objection::ThisSchema }),
     }
 }
 

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 /// Fewer bytes in common than these are taken for chance.
 const SECRET_RUN: usize = 8;
-const PROMPT_RUN: usize = 10;
+/// The same for prompts: to hide what may be theirs, and to tell what surely is.
+pub const TRACE: usize = 10;
+pub const ECHO: usize = 24;
 /// Providers show a key as its first and last few characters, around a mask.
 const SHOWN_OF_A_KEY: usize = 3;
 
@@ -32,24 +34,25 @@ pub fn secret(text: &str, secret: &str) -> String {
     text.split_inclusive(is_gap).map(redact).collect()
 }
 
-/// `text` less every passage that is also in one of `prompts`. It takes one pass over those.
-pub fn prompts<'a>(text: &str, prompts: impl Iterator<Item = &'a str>) -> String {
-    let runs: HashSet<&[u8]> = text.as_bytes().windows(PROMPT_RUN).collect();
+/// `text` less every passage of `least` bytes that is also in one of `prompts`. It takes one pass
+/// over those.
+pub fn prompts<'a>(text: &str, prompts: impl Iterator<Item = &'a str>, least: usize) -> String {
+    let text = &unescape(text);
+    let runs: HashSet<&[u8]> = text.as_bytes().windows(least).collect();
     let (mut quoted, mut hidden) = (HashSet::new(), vec![false; text.len()]);
     for prompt in prompts.map(str::trim).filter(|prompt| !prompt.is_empty() && !text.is_empty()) {
-        quoted
-            .extend(prompt.as_bytes().windows(PROMPT_RUN).filter_map(|run| runs.get(run).copied()));
+        quoted.extend(prompt.as_bytes().windows(least).filter_map(|run| runs.get(run).copied()));
         // A shorter prompt counts only whole, and as a word of its own.
-        for (at, _) in text.match_indices(prompt).filter(|_| prompt.len() < PROMPT_RUN) {
+        for (at, _) in text.match_indices(prompt).filter(|_| prompt.len() < least) {
             let around = [text[..at].chars().next_back(), text[at + prompt.len()..].chars().next()];
             if !around.into_iter().flatten().any(char::is_alphanumeric) {
                 hidden[at..at + prompt.len()].fill(true);
             }
         }
     }
-    for (at, run) in text.as_bytes().windows(PROMPT_RUN).enumerate() {
+    for (at, run) in text.as_bytes().windows(least).enumerate() {
         if quoted.contains(run) {
-            hidden[at..at + PROMPT_RUN].fill(true);
+            hidden[at..at + least].fill(true);
         }
     }
     let mut kept = String::new();
@@ -61,6 +64,19 @@ pub fn prompts<'a>(text: &str, prompts: impl Iterator<Item = &'a str>) -> String
         }
     }
     kept
+}
+
+/// A prompt is often quoted as JSON, with `\uXXXX` for all that is not ASCII.
+fn unescape(text: &str) -> String {
+    let mut parts = text.split("\\u");
+    let mut units: Vec<u16> = parts.next().unwrap_or_default().encode_utf16().collect();
+    for part in parts {
+        match part.get(..4).and_then(|digits| u16::from_str_radix(digits, 16).ok()) {
+            Some(unit) => units.extend([unit].into_iter().chain(part[4..].encode_utf16())),
+            None => units.extend("\\u".encode_utf16().chain(part.encode_utf16())),
+        }
+    }
+    String::from_utf16_lossy(&units)
 }
 
 #[cfg(test)]
@@ -82,14 +98,17 @@ mod tests {
     fn quoted_prompts_go_and_the_providers_own_words_stay() {
         let said = "Flagged: \"…is card 4111 1111\", and `Ada`, in a batch";
         let asked = ["Whose is card 4111 1111 1111?", "Ada", "bat"];
-        assert_eq!(prompts(said, asked.into_iter()), "Flagged: \"…[…]\", and `[…]`, in a batch");
+        assert_eq!(
+            prompts(said, asked.into_iter(), TRACE),
+            "Flagged: \"…[…]\", and `[…]`, in a batch"
+        );
     }
 
     proptest! {
         #[test]
         fn no_quoted_prompt_is_left(before in ".{0,9}", prompt in "[a-zé日]{10,30}", after in ".{0,9}") {
             let said = format!("{before}{prompt}{after}");
-            prop_assert!(!prompts(&said, [prompt.as_str()].into_iter()).contains(&prompt));
+            prop_assert!(!prompts(&said, [prompt.as_str()].into_iter(), TRACE).contains(&prompt));
             prop_assert!(!secret(&said, &prompt).contains(&prompt));
         }
     }

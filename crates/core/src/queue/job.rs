@@ -125,7 +125,9 @@ impl Job {
             self.counts.iter_mut().for_each(|counts| counts.count(&task.state));
             self.pending = self.pending.saturating_sub(1);
             self.finished_at = (self.pending == 0).then_some(now);
-            if let State::Ended(Ending::Failed(error), _) = &task.state {
+            if let (State::Ended(Ending::Failed(error), _), 1..) =
+                (&task.state, task.history.attempts)
+            {
                 let why = self.prognosis.observe_failure(error);
                 self.stop(why);
             }

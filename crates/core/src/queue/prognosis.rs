@@ -1,29 +1,39 @@
 //! Whether a job is worth going on with. One that cannot succeed is stopped after a few requests,
 //! whatever its size.
+//!
+//! Rejections do not tell a bad setting from a run of bad tasks. So after a few, single tasks from
+//! all over the job are tried, and it is stopped only if those fail too.
 
+use std::ops::RangeInclusive;
+
+use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
+use super::TaskId;
 use crate::policy::health::Signal;
 use crate::task::{Code, TaskError};
 
 /// Refusals of the account in a row. One may be a gateway's slip.
 const REFUSALS: u32 = 3;
-/// Rejections before any answer, and how many of them must be of a task alone. Splitting a batch
-/// to find one bad task takes fewer.
-const REJECTIONS: u32 = 20;
-const LONE_REJECTIONS: u32 = 4;
-/// From here on requests go one at a time, which gets to the lone ones soonest.
-const REJECTIONS_TO_DOUBT: u32 = 3;
+/// Rejections in a row that start the sampling. Finding the one bad task of ten takes five.
+const REJECTIONS_TO_DOUBT: u32 = 6;
+/// Those that stop the job, provided that so many tasks have failed.
+const REJECTIONS: u32 = 30;
+const REJECTED_TASKS: u32 = 8;
+/// Tasks in a row that have used up their attempts on a provider which is not down.
+const UNANSWERED_TASKS: u32 = 100;
 pub const INVALID_ANSWERS: u32 = 30;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Prognosis {
     has_answer: bool,
+    invalid: u32,
+    /// These three count since the provider last answered.
     refusals: u32,
     rejections: u32,
-    lone_rejections: u32,
-    invalid: u32,
+    failed_tasks: u32,
+    first_rejection_at: Millis,
 }
 
 /// Why the unsent tasks of a job fail, with the failure that showed it.
@@ -32,8 +42,8 @@ pub enum Stop {
     Account(TaskError),
     Settings(TaskError),
     InvalidAnswers(TaskError),
-    /// The provider has been down for so many milliseconds.
-    Outage(TaskError, i64),
+    /// The provider has been down for so long.
+    Outage(TaskError, Millis),
 }
 
 impl Prognosis {
@@ -41,20 +51,30 @@ impl Prognosis {
         Self { has_answer, ..Self::default() }
     }
 
-    /// Takes in the end of a request, and whether it brought the job a valid answer.
-    pub fn observe(&mut self, signal: &Signal, is_lone: bool, has_answer: bool) -> Option<Stop> {
+    /// Takes in the end of a request that left at `sent_at`, and whether it brought the job a valid answer.
+    pub fn observe(
+        &mut self,
+        signal: &Signal,
+        has_answer: bool,
+        sent_at: Millis,
+        now: Millis,
+    ) -> Option<Stop> {
         self.has_answer |= has_answer;
         match signal {
-            Signal::Answered => (self.refusals, self.rejections, self.lone_rejections) = (0, 0, 0),
+            // It was under way when the rejections began.
+            Signal::Answered if self.rejections > 0 && sent_at < self.first_rejection_at => {}
+            Signal::Answered => (self.refusals, self.rejections, self.failed_tasks) = (0, 0, 0),
             Signal::Refused(cause) => {
                 self.refusals += 1;
                 return (self.refusals >= REFUSALS).then(|| Stop::Account(cause.clone()));
             }
-            Signal::Rejected(cause) if !self.has_answer => {
+            Signal::Rejected(cause) | Signal::Declined(cause) => {
+                if self.rejections == 0 {
+                    self.first_rejection_at = now;
+                }
                 self.rejections += 1;
-                self.lone_rejections += u32::from(is_lone);
                 let is_hopeless =
-                    self.rejections >= REJECTIONS && self.lone_rejections >= LONE_REJECTIONS;
+                    self.rejections >= REJECTIONS && self.failed_tasks >= REJECTED_TASKS;
                 return is_hopeless.then(|| Stop::Settings(cause.clone()));
             }
             _ => {}
@@ -62,16 +82,27 @@ impl Prognosis {
         None
     }
 
-    /// Takes in the failure of one of the job's tasks.
+    /// Takes in the failure of a task that has been sent.
     pub fn observe_failure(&mut self, error: &TaskError) -> Option<Stop> {
-        if self.has_answer || error.code != Code::InvalidAnswer.because("").code {
-            return None;
+        if error.code == Code::InvalidAnswer.name() {
+            self.invalid += u32::from(!self.has_answer);
+            return (self.invalid >= INVALID_ANSWERS).then(|| Stop::InvalidAnswers(error.clone()));
         }
-        self.invalid += 1;
-        (self.invalid >= INVALID_ANSWERS).then(|| Stop::InvalidAnswers(error.clone()))
+        self.failed_tasks += 1;
+        let is_hopeless =
+            self.failed_tasks >= UNANSWERED_TASKS && error.code == Code::ProviderError.name();
+        is_hopeless.then(|| Stop::Settings(error.clone()))
+    }
+
+    /// While the job is in doubt, where among `tasks` to take the next one from. Each place is far
+    /// from all before it, and stays until its task has failed.
+    pub fn sample(&self, tasks: RangeInclusive<TaskId>) -> Option<TaskId> {
+        let share = f64::from(self.failed_tasks.reverse_bits()) / f64::from(u32::MAX);
+        let back = (share * (tasks.end() - tasks.start()) as f64) as TaskId;
+        self.is_doubtful().then_some(tasks.end() - back)
     }
 
     pub fn is_doubtful(&self) -> bool {
-        !self.has_answer && self.rejections >= REJECTIONS_TO_DOUBT
+        self.rejections >= REJECTIONS_TO_DOUBT
     }
 }

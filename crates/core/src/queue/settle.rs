@@ -10,12 +10,13 @@ use super::prognosis::Stop;
 use super::request::{Purpose, Request};
 use super::task::{Ending, State, Task};
 use crate::policy::credits::{Cost, Report};
-use crate::policy::health::{Blame, Signal};
+use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
 use crate::policy::savings::{Bill, Usage};
 use crate::spec::Spec;
+use crate::task::TaskError;
 
 pub type Verdict = Result<String, Setback>;
 
@@ -32,6 +33,8 @@ pub struct Settlement {
     pub bill: Bill,
     pub report: Report,
     pub signal: Signal,
+    /// The cause of `signal` for other companies to read, if that could quote a task.
+    pub public_cause: Option<TaskError>,
     pub lesson: Option<Lesson>,
     /// `None` if the model wrote nothing.
     pub reasoning: Option<Spent>,
@@ -63,16 +66,31 @@ pub struct Settling<'a> {
 }
 
 impl Settling<'_> {
-    /// Tells the pool how the provider is. Returns why no task can succeed, if a probe shows that.
-    pub fn observe_health(&mut self, signal: &Signal) -> Option<Stop> {
-        let (health, sent_at) = (&mut self.accounts.pool.health, self.request.ticket.at);
-        if self.request.purpose == Purpose::Probe {
-            return health.observe_probe(signal, sent_at, self.now).map(Stop::Settings);
+    /// Tells the pool how the provider is, given the request's `first` task. Returns a spec whose
+    /// jobs cannot succeed, and why, if a probe shows that.
+    pub fn observe_health(
+        &mut self,
+        settlement: &Settlement,
+        first: Option<&Task>,
+    ) -> Option<(String, Stop)> {
+        let (request, health, now) = (self.request, &mut self.accounts.pool.health, self.now);
+        let signal = match (&settlement.signal, &settlement.public_cause) {
+            // Its task has been accepted before, in a batch.
+            (Signal::Rejected(_), _) if request.purpose == Purpose::Audit => Signal::Responded,
+            (signal, Some(cause)) => signal.because(cause.clone()),
+            (signal, None) => signal.clone(),
+        };
+        if request.purpose == Purpose::Probe {
+            let cause = health.observe_probe(&signal, request.ticket.at, now)?;
+            return Some((std::mem::take(&mut health.rejected_spec), Stop::Settings(cause)));
         }
-        // Its task has been accepted before, in a batch.
-        let is_odd =
-            self.request.purpose == Purpose::Audit && matches!(signal, Signal::Rejected(_));
-        health.observe(if is_odd { &Signal::Responded } else { signal }, sent_at, self.now);
+        if matches!(signal, Signal::Rejected(_)) {
+            health.rejected_spec.clone_from(&request.spec);
+        }
+        let kind =
+            first.map_or(Try::Smaller, |task| task.history.kind_of_try(request.tasks.len() as u32));
+        health.observe_try(&signal, kind, now);
+        health.observe(&signal, request.ticket.at, now);
         None
     }
 
@@ -167,6 +185,7 @@ impl Settling<'_> {
         let doubts_schema = matches!(settlement.signal, Signal::Rejected(_))
             && request.enforced
             && !self.profiles.own.schema_has_worked;
+        let has_worked = self.profiles.own.sizing.output().is_some();
         let (findings, health) = (&mut self.profiles.own.audit, &mut self.accounts.pool.health);
         match verdict {
             Ok(answer) => audit::accept(task, answer, request, spec, findings, now),
@@ -179,9 +198,11 @@ impl Settling<'_> {
                     max_attempts: spec.max_attempts,
                     since_last: now - task.due_at,
                     blame: match settlement.signal {
-                        Signal::Silent(_) => {
-                            health.blame(request.ticket.at, task.history.troubles.failed_at)
-                        }
+                        Signal::Silent(_) => health.blame(
+                            request.ticket.at,
+                            task.history.troubles.failed_at,
+                            has_worked,
+                        ),
                         _ => Blame::Task,
                     },
                     now,
@@ -202,7 +223,7 @@ impl Settling<'_> {
                         return Fate::Retried;
                     }
                     Next::AwaitProbe { note } => {
-                        if let Signal::Silent(cause) = &settlement.signal {
+                        if let Some(cause) = &settlement.public_cause {
                             health.doubt(cause, request.ticket.at, now);
                         }
                         task.note = Some(note);

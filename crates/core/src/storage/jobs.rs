@@ -133,12 +133,12 @@ fn prognosis(job: &Job) -> Option<Json<&Prognosis>> {
     (job.pending > 0 && job.prognosis != Prognosis::default()).then_some(Json(&job.prognosis))
 }
 
-/// Stops the jobs that wait for `pool`.
-pub fn stop_all(sql: Sql<'_>, pool: &str, error: &TaskError) -> Result<()> {
+/// Stops the jobs that wait for `pool`, or those of one `spec`.
+pub fn stop_all(sql: Sql<'_>, pool: &str, spec: Option<&str>, error: &TaskError) -> Result<()> {
     let stop = "UPDATE jobs SET stopped = ?2
-        WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL
+        WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL AND spec = coalesce(?3, spec)
             AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";
-    sql.execute(stop, &values![pool, Json(error)]).map(drop)
+    sql.execute(stop, &values![pool, Json(error), spec]).map(drop)
 }
 
 pub fn load(sql: Sql<'_>, jobs: impl IntoIterator<Item = JobId>) -> Result<Vec<Job>> {

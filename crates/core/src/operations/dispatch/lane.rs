@@ -7,12 +7,12 @@ use super::{Company, Dispatch, Step};
 use crate::operations::Transaction;
 use crate::operations::lease::{self, Reserved};
 use crate::policy::packing::Layout;
-use crate::queue::audit;
 use crate::queue::choose::{Choice, Head, Planner, Recourse, Turn, take_members};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::Purpose;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::wait::Wait;
+use crate::queue::{TaskId, audit};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{MOST_ROWS, Result, jobs};
@@ -40,7 +40,7 @@ impl Dispatch<'_, '_> {
             let mut probes = Vec::new();
             match recourse {
                 Recourse::Wait(wait) => return Ok(Step::Wait(wait)),
-                Recourse::GiveUp(why) => tx.stop_jobs(self.pool, why)?,
+                Recourse::GiveUp(why) => tx.stop_jobs(self.pool, None, why)?,
                 Recourse::Probe(probe) => {
                     probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
                 }
@@ -62,7 +62,10 @@ impl Dispatch<'_, '_> {
         let (batch, reach) =
             if alone { (1, 1) } else { (spec.max_tasks as usize, 2 * spec.max_tasks as usize) };
         let wanted = reach + ((batches - 1) * batch).min(MOST_ROWS);
-        let (mut front, is_whole) = front_of_lane(tx, &head, wanted, alone)?;
+        let (mut front, is_whole) = match job.prognosis.sample(head.task..=job.last_task()) {
+            Some(place) => (sample(tx, &head, place)?, true),
+            None => front_of_lane(tx, &head, wanted, alone)?,
+        };
         let misplaced = front.is_empty().then_some(head.task);
         if let Some(task) = front.iter().find(|task| task.damaged).map(|task| task.id).or(misplaced)
         {
@@ -131,6 +134,11 @@ fn front_of_lane(
         front.append(&mut held);
     }
     Ok((front, is_whole))
+}
+
+/// The last ready task from `head` up to `place`.
+fn sample(tx: &Transaction<'_>, head: &Head, place: TaskId) -> Result<Vec<Task>> {
+    tasks::load(tx.sql, Filter::range(head.task..=place).last_ready(tx.sql)?)
 }
 
 /// Takes out the tasks that have a template, which only a peer can render. False if the first has.

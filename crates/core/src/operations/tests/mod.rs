@@ -133,6 +133,7 @@ impl World {
         };
         let settlement = Settlement {
             signal,
+            public_cause: Some(Code::ProviderError.because("it failed")),
             verdicts: vec![verdict; lease.tasks.len()],
             used: Some(used),
             bill: crate::policy::savings::Bill::new(used, used, 1.0, None),

@@ -79,3 +79,46 @@ fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_d
     world.land(0, Ok("answer".into()));
     assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), Some(true));
 }
+
+#[test]
+fn a_provider_that_fails_only_some_requests_fails_no_task() {
+    for (seed, percent) in (0..6).zip([30, 50, 70].into_iter().cycle()) {
+        let (mut world, job) = under_way(json!({}));
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let flaky = |lease: &Lease| {
+            if rng.u8(..100) < percent { unanswered(lease) } else { answered(lease) }
+        };
+        world.run_until(world.now + 2 * MINUTE, flaky);
+        world.run_until(world.now + 10 * MINUTE, answered);
+        assert_eq!(world.tally(&job).count(Status::Done), 5_000, "{percent}%, seed {seed}");
+    }
+}
+
+#[test]
+fn a_provider_that_answers_only_probes_is_waited_for_too() {
+    let (mut world, job) = under_way(json!({}));
+    let overloaded =
+        |lease: &Lease| if lease.tasks.is_empty() { answered(lease) } else { unanswered(lease) };
+    world.run_until(world.now + 2 * MINUTE, overloaded);
+    world.run_until(world.now + 10 * MINUTE, answered);
+    assert_eq!(world.tally(&job).count(Status::Done), 5_000);
+    assert!(world.sent.len() < 1_000, "{} requests", world.sent.len());
+}
+
+#[test]
+fn tasks_that_always_draw_a_500_fail_alone_and_soon_however_many_they_are() {
+    for every in [7, 50, 1_000] {
+        let mut world = World::plain(1);
+        let job = world.submit(0, of("a"), 1_000, 5);
+        let poisoned = |lease: &Lease| match lease.tasks.iter().any(|task| task.id % every == 0) {
+            true => unanswered(lease),
+            false => answered(lease),
+        };
+        world.run_until(START + 5 * MINUTE, poisoned);
+        let (tally, poison) = (world.tally(&job), 1_000 / every as u64);
+        assert_eq!(
+            [Status::Failed, Status::Done].map(|it| tally.count(it)),
+            [poison, 1_000 - poison]
+        );
+    }
+}

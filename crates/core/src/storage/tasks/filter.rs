@@ -124,6 +124,11 @@ impl Filter {
         Ok(self.column(sql, ["SELECT id FROM tasks WHERE", "ORDER BY id DESC LIMIT 1"])?.pop())
     }
 
+    pub fn last_ready(&self, sql: Sql<'_>) -> Result<Option<TaskId>> {
+        let around = ["SELECT id FROM tasks WHERE", "AND state = 'ready' ORDER BY id DESC LIMIT 1"];
+        Ok(self.column(sql, around)?.pop())
+    }
+
     pub fn jobs(&self, sql: Sql<'_>) -> Result<Vec<JobId>> {
         self.column(sql, ["SELECT DISTINCT job FROM tasks WHERE", ""])
     }
