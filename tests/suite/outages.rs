@@ -140,3 +140,23 @@ fn a_silent_connection_is_dropped_but_a_slow_one_that_keeps_talking_is_not() {
     let task = rig.batcher().call("submit_prompt", json!({"prompt": "a"}));
     assert_eq!((&task["answer"], rig.provider.count()), (&json!("late"), 1));
 }
+
+#[test]
+fn a_proxys_404_is_an_outage_only_where_the_provider_was_working() {
+    let (rig, is_down) =
+        failing(|| Reply::empty(404, "text/plain").then_bytes("404 page not found"));
+    is_down.store(true, SeqCst);
+    assert_failed(&rig.batcher().call("submit_prompt", json!({"prompt": "a"})), "provider_error");
+    assert_eq!(rig.provider.count(), 1);
+
+    is_down.store(false, SeqCst);
+    let (host, prompts) = (warm(&rig), prompts("question", 50));
+    is_down.store(true, SeqCst);
+    let job = start(&host, &prompts);
+    until("two probes", || rig.provider.requests().iter().filter(|it| it.is_probe()).count() >= 2);
+    is_down.store(false, SeqCst);
+    assert_answered(
+        tasks(&host.call("get_results", json!({"job_id": job, "wait_ms": 30_000}))),
+        &prompts,
+    );
+}

@@ -43,6 +43,7 @@ impl Engine {
             result.unwrap_or_else(|_| Err(Failure::new(Class::Timeout, "on a probe")))
         {
             settlement.outcome = diagnosis::outcome(&failure);
+            settlement.may_be_outage = failure.is_bare_not_found();
             settlement.lesson = diagnosis::lesson(&failure, &call, endpoint);
             settlement.signal = match &settlement.lesson {
                 Some(Lesson::Omit(_)) => Signal::Responded,

@@ -201,6 +201,7 @@ impl<'a> ReplyReader<'a> {
             public_cause: failures()
                 .next()
                 .map(|it| diagnosis::public_cause(it, &self.lease.endpoint)),
+            may_be_outage: failures().any(Failure::is_bare_not_found),
             lesson,
             reasoning: self.reasoning,
             jitter: (random() % 1_000) as f64 / 1_000.0,

@@ -26,6 +26,8 @@ pub fn settle(
         return take_back(tx, &request, Interruption::Left).map(|()| Vec::new());
     };
     let mut tasks = tasks::load_in_order(tx.sql, &request.tasks)?;
+    let is_outage = settlement.may_be_outage && accounts.pool.health.was_working(request.ticket.at);
+    let settlement = if is_outage { &settlement.as_outage() } else { settlement };
     let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
     let mut profiles = tx.profiles(&spec, &company)?;
     let mut settling = Settling {

@@ -259,6 +259,12 @@ impl Health {
         self.pause(cause, false, sent_at, now);
     }
 
+    /// Whether its configuration is known to have been right for a request that left at `sent_at`.
+    pub fn was_working(&self, sent_at: Millis) -> bool {
+        matches!(&self.condition, Condition::Down(outage) if outage.is_expected_back)
+            || self.has_answered_before(sent_at)
+    }
+
     pub fn was_down_at(&self, time: Millis) -> bool {
         self.last_outage.is_some_and(|(start, end)| (start..=end).contains(&time))
     }

@@ -164,6 +164,11 @@ impl Failure {
         Self::new(class, summary)
     }
 
+    /// A 404 in no API's form: from a wrong URL, or from a proxy whose server is restarting.
+    pub fn is_bare_not_found(&self) -> bool {
+        matches!(self.report.as_deref(), Some((Some(404), Value::String(text))) if !text.contains("model"))
+    }
+
     /// The verdict of the batcher that has [settled](Self::settled) it.
     pub fn relay(&self, endpoint: &Endpoint) -> String {
         let quote = endpoint.redact(&self.quote);

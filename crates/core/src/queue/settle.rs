@@ -21,7 +21,7 @@ use crate::task::TaskError;
 pub type Verdict = Result<String, Setback>;
 
 /// What came of a request.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Settlement {
     /// For each of its tasks, in order.
     pub verdicts: Vec<Verdict>,
@@ -35,11 +35,26 @@ pub struct Settlement {
     pub signal: Signal,
     /// The cause of `signal` for other companies to read, if that could quote a task.
     pub public_cause: Option<TaskError>,
+    /// The refusal is an outage if the provider was working until now.
+    pub may_be_outage: bool,
     pub lesson: Option<Lesson>,
     /// `None` if the model wrote nothing.
     pub reasoning: Option<Spent>,
     /// From 0 to 1, to spread retries.
     pub jitter: f64,
+}
+
+impl Settlement {
+    /// The same, with its refusal taken for an outage.
+    pub fn as_outage(&self) -> Self {
+        let Signal::Refused(cause) = &self.signal else { return self.clone() };
+        let verdict = Err(Setback::Transient { cause: cause.message.clone(), delay: None });
+        Self {
+            signal: Signal::Silent(cause.clone()),
+            verdicts: vec![verdict; self.verdicts.len()],
+            ..self.clone()
+        }
+    }
 }
 
 /// What a settlement did to one task.
