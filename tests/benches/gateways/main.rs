@@ -39,6 +39,9 @@ fn measure(pid: u32, tasks: usize, work: impl FnOnce()) -> Figures {
     }
 }
 
+/// The run with the median CPU time counts.
+const ROUNDS: usize = 5;
+
 fn main() {
     if std::env::args().any(|argument| argument == ours::BARE) {
         return ours::serve_bare();
@@ -48,8 +51,19 @@ fn main() {
     let rig = Rig::sound();
     let direct = peers::Client::new(rig.provider.url()).latency();
     let (litellm, litellm_latency) = peers::litellm(&rig, &python);
-    let (tensorzero, tensorzero_latency) = peers::tensorzero(&rig, &python);
-    let (calls, our_latency) = ours::calls();
+    // By turns, since the speed of shared cores drifts.
+    let mut rounds: [Vec<_>; 4] = Default::default();
+    for _ in 0..ROUNDS {
+        rounds[0].push(peers::tensorzero(&rig, &python));
+        rounds[1].push(ours::calls());
+        rounds[2].push((ours::job("separate"), Duration::ZERO));
+        rounds[3].push((ours::job("consolidate"), Duration::ZERO));
+    }
+    let [(tensorzero, tensorzero_latency), (calls, our_latency), (separate, _), (tens, _)] = rounds
+        .map(|mut runs| {
+            runs.sort_by_key(|(figures, _)| figures.cpu_per_task);
+            runs[ROUNDS / 2]
+        });
 
     println!(
         "| | CPU a task | Against TensorZero | Tasks a second | Peak memory | Against LiteLLM |"
@@ -59,8 +73,8 @@ fn main() {
         ("LiteLLM proxy", litellm),
         ("TensorZero, embedded", tensorzero),
         ("Ours, a `submit_prompt` call a task", calls),
-        ("Ours, a job of 20,000, `separate`", ours::job("separate")),
-        ("Ours, a job of 20,000, in tens", ours::job("consolidate")),
+        ("Ours, a job of 20,000, `separate`", separate),
+        ("Ours, a job of 20,000, in tens", tens),
     ] {
         let (cpu, size) =
             (cpu_per_task.div_duration_f64(tensorzero.cpu_per_task), memory / litellm.memory);

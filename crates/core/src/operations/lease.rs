@@ -8,6 +8,7 @@ use llm_batcher_base::config::Price;
 use super::Transaction;
 use crate::digest::random_id;
 use crate::policy::packing::Size;
+use crate::policy::retry::Troubles;
 use crate::provider::Endpoint;
 use crate::queue::TaskId;
 use crate::queue::accounts::Accounts;
@@ -133,6 +134,15 @@ pub(super) fn grant(
             price: endpoint.terms_at(tx.wall).price,
             tasks,
         });
+    }
+    // A batch of tasks without a past needs only a few columns written, which is the usual case.
+    let is_plain = |it: &&mut Reserved| {
+        it.tasks.len() > 1
+            && it.tasks.iter().all(|task| task.history.troubles == Troubles::default())
+    };
+    for plain in reserved.iter_mut().filter(is_plain) {
+        tasks::start(tx.sql, &plain.request)?;
+        plain.tasks.clear();
     }
     store(tx, reserved).map(|()| leases)
 }

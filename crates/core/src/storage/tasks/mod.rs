@@ -10,6 +10,7 @@ use super::sql::{Json, Value, ids, values};
 use super::{Result, Row, Sql, Statement};
 use crate::policy::retry::Troubles;
 use crate::queue::admit::{EarlierAnswer, NewTask};
+use crate::queue::request::Request;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
 use crate::task::{Cause, TaskError};
@@ -148,7 +149,7 @@ pub fn insert(
             task.priority,
             place
         ];
-        joined::<30>(fixed.into_iter().chain(encode(task)))
+        after::<10, 30>(fixed, task)
     });
     sql.execute_set(
         concat!(
@@ -165,9 +166,9 @@ pub fn insert(
 
 /// Writes all that can change about `tasks`, and deletes the inputs of those that have just ended.
 pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
-    let rows = tasks.iter().map(|task| {
-        joined::<24>(values![task.id, task.job, task.priority, 0u8].into_iter().chain(encode(task)))
-    });
+    let rows = tasks
+        .iter()
+        .map(|task| after::<4, 24>(values![task.id, task.job, task.priority, 0u8], task));
     // An insert that always meets its row. For a joined update SQLite would first build a table.
     sql.execute_set(
         concat!(
@@ -189,10 +190,23 @@ pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
     sql.execute_set("DELETE FROM inputs WHERE task IN ($rows)", ids(ended.map(|task| task.id)))
 }
 
-fn joined<'a, const WIDTH: usize>(
-    mut values: impl Iterator<Item = Value<'a>>,
+/// A row of some `fixed` values, and then those of `task` that can change.
+fn after<'a, const FIXED: usize, const WIDTH: usize>(
+    mut fixed: [Value<'a>; FIXED],
+    task: &'a Task,
 ) -> [Value<'a>; WIDTH] {
-    std::array::from_fn(|_| values.next().unwrap_or(Value::Null))
+    let mut row = [const { Value::Null }; WIDTH];
+    row[..FIXED].swap_with_slice(&mut fixed);
+    row[FIXED..].swap_with_slice(&mut encode(task));
+    row
+}
+
+/// Gives the tasks of `request` to it, where nothing else about them has changed.
+pub fn start(sql: Sql<'_>, request: &Request) -> Result<()> {
+    let start = "UPDATE tasks SET state = 'running', request = ?1, batch_size = ?2,
+        sent_at = coalesce(sent_at, ?3) WHERE id IN ($rows)";
+    let params = values![request.id, request.tasks.len(), request.ticket.at];
+    sql.query_set(start, &params, ids(request.tasks.iter().copied()), |_| ()).map(drop)
 }
 
 pub fn load(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<Vec<Task>> {
