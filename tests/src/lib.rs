@@ -6,6 +6,8 @@
 
 mod host;
 mod installed;
+mod jobs;
+
 mod list;
 #[cfg(unix)]
 pub mod process;
@@ -18,10 +20,12 @@ pub mod usage;
 mod wait;
 
 pub use host::{Call, Host, REVISIONS, STATELESS};
+pub use jobs::{Billed, Workload, label_of};
 pub use list::{assert_answered, assert_failed, assert_mentions, column, prompts, tasks};
 pub use program::{Output, Program, Run};
 pub use provider::{
-    Ending, Gate, Limit, Provider, Reply, Request, Task, Usage, Wire, answer_to, sse,
+    Ending, Gate, Limit, Provider, Reply, Request, Task, Tokenizer, Usage, Vendor, Wire, answer_to,
+    sse,
 };
 pub use rig::{Rig, merge};
 pub use served::{Exchange, Served, Session};

@@ -205,3 +205,64 @@ fn a_slow_trial_batch_holds_up_only_its_own_job() {
     }
     assert_eq!(rig.provider.batch_sizes(), [10, 1, 1, 1]);
 }
+
+#[test]
+fn a_list_says_how_much_was_checked_and_its_bound_holds() {
+    let sound = || audited(|request| Reply::each(request, |text| truth(text).into()));
+    assert_eq!(
+        classify(&sound().batcher(), 20).0["audit"],
+        json!({"checked": 0, "agreed": 0, "at_least": 0.0})
+    );
+    // Fifteen are known, and 0.05^(1/15) of the others.
+    let rig = sound();
+    assert_eq!(
+        classify(&rig.batcher(), 300).0["audit"],
+        json!({"checked": 15, "agreed": 15, "at_least": 0.828})
+    );
+    rig.metrics(300);
+    assert_mentions(&rig.run(Program::Monitor, &["report"]).stdout, &["100% of 15 checked"]);
+    let free_text = rig.batcher().call("submit_prompts", json!({"prompts": ["a", "b"]}));
+    assert_eq!(free_text["audit"], Value::Null);
+}
+
+#[test]
+fn audits_that_fail_earn_no_trust() {
+    let failures = Mutex::new(0..10);
+    let rig = audited(move |request| {
+        match request.is_lone() && failures.lock().unwrap().next().is_some() {
+            true => Reply::error(400, "invalid_request_error", "no"),
+            false => muddled(request),
+        }
+    });
+    let (list, right) = classify(&rig.batcher(), 300);
+    assert!(right >= 290, "{right}");
+    assert!(list["audit"]["at_least"].as_f64().unwrap() <= right as f64 / 300.0);
+}
+
+#[test]
+fn a_trial_is_drawn_from_the_whole_of_a_sorted_file() {
+    let is_late = |text: &str| text.rsplit(' ').next().unwrap().parse::<usize>().unwrap() >= 100;
+    let rig = audited(move |request| {
+        Reply::each(request, |text| match request.is_lone() || !is_late(text) {
+            true => truth(text).into(),
+            false => CHOICES.into_iter().find(|choice| *choice != truth(text)).unwrap().into(),
+        })
+    });
+    assert_eq!(classify(&rig.batcher(), 300).1, 300);
+    assert!(
+        (6..=7).contains(&rig.provider.request(0).texts().iter().filter(|it| is_late(it)).count())
+    );
+}
+
+#[test]
+fn a_lone_retry_is_told_what_was_wrong() {
+    for (count, fault) in
+        [(1, "is not one of the `choices`: \"north, because"), (4, "the form asked for")]
+    {
+        let rig = Rig::new(move |request| match request.system.contains(fault) {
+            true => Reply::each(request, |text| truth(text).into()),
+            false => Reply::text("north, because it is cold there"),
+        });
+        assert_eq!(classify(&rig.batcher(), count).1, count);
+    }
+}

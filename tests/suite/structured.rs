@@ -3,11 +3,6 @@
 use llm_batcher_tests::*;
 use serde_json::{Map, Value, json};
 
-fn enforced_schema(request: &Request) -> Option<&Value> {
-    let places = ["/response_format/json_schema/schema", "/output_config/format/schema"];
-    places.into_iter().find_map(|place| request.body.pointer(place))
-}
-
 /// Puts `answer` under every key that the enforced schema requires.
 fn keyed(schema: &Value, answer: &Value) -> Reply {
     let keys =
@@ -36,14 +31,14 @@ fn choices_and_schemas_come_back_keyed_by_id() {
             (json!({"choices": ["yes", "no"]}), json!("no"), "no"),
             (json!({"schema": schema}), json!({"n": 7}), r#"{"n":7}"#),
         ] {
-            let rig = enforcing(move |request| keyed(enforced_schema(request).unwrap(), &answer));
+            let rig = enforcing(move |request| keyed(request.schema().unwrap(), &answer));
             let rig = rig.provider_config(json!({"kind": kind}));
             assert_eq!(column(tasks(&ask(&rig.batcher(), 3, form)), "answer"), [text; 3]);
 
             let request = rig.provider.request(0);
             let ids: Vec<&str> = request.tasks.iter().map(|task| task.id.as_str()).collect();
             assert_eq!(
-                (rig.provider.count(), &enforced_schema(&request).unwrap()["required"]),
+                (rig.provider.count(), &request.schema().unwrap()["required"]),
                 (1, &json!(ids))
             );
             assert!(!request.system.contains("<response"), "{}", request.system);
@@ -57,13 +52,13 @@ fn free_text_and_unknown_providers_keep_the_tags() {
         [enforcing(Reply::sound), Rig::new(|request| Reply::each(request, |_| "yes".into()))];
     for (rig, form) in rigs.iter().zip([json!({}), json!({"choices": ["yes"]})]) {
         assert_eq!(ask(&rig.batcher(), 3, form)["counts"]["done"], 3);
-        assert_eq!(enforced_schema(&rig.provider.request(0)), None);
+        assert_eq!(rig.provider.request(0).schema(), None);
     }
 }
 
 #[test]
 fn a_rejection_falls_back_to_tags_and_is_remembered() {
-    let rig = enforcing(|request| match enforced_schema(request) {
+    let rig = enforcing(|request| match request.schema() {
         Some(_) => Reply::error(400, "invalid_request_error", "response_format is not supported"),
         None => Reply::each(request, |_| "yes".into()),
     });
@@ -79,7 +74,7 @@ fn a_rejection_falls_back_to_tags_and_is_remembered() {
 
 #[test]
 fn a_lone_task_has_its_schema_enforced_once_the_model_has_strayed() {
-    let rig = enforcing(|request| match enforced_schema(request) {
+    let rig = enforcing(|request| match request.schema() {
         Some(schema) => keyed(schema, &json!("yes")),
         None => Reply::text("Well, I would say yes."),
     });
@@ -111,7 +106,7 @@ fn a_rejection_after_a_command_is_not_retried() {
 #[test]
 fn a_rejected_schema_is_unenforced_only_for_itself_and_its_company_with_a_warning() {
     for reason in ["Invalid schema: 'oneOf' is not supported", "Bad request."] {
-        let rig = enforcing(move |request| match enforced_schema(request) {
+        let rig = enforcing(move |request| match request.schema() {
             Some(schema) if schema.to_string().contains("awkward") => {
                 Reply::error(400, "invalid_request_error", reason)
             }
@@ -128,7 +123,7 @@ fn a_rejected_schema_is_unenforced_only_for_itself_and_its_company_with_a_warnin
         });
         assert_eq!(warned, [true, true, false, true]);
         let enforced: Vec<_> =
-            rig.provider.requests().iter().map(|it| enforced_schema(it).is_some()).collect();
+            rig.provider.requests().iter().map(|it| it.schema().is_some()).collect();
         assert_eq!(enforced, [true, false, false, true, true, false]);
         assert_mentions(&host.call("get_status", json!({})).to_string(), &["rejected a schema"]);
     }
@@ -136,7 +131,7 @@ fn a_rejected_schema_is_unenforced_only_for_itself_and_its_company_with_a_warnin
 
 #[test]
 fn a_task_that_is_rejected_does_not_turn_enforcement_off() {
-    let rig = enforcing(|request| match enforced_schema(request) {
+    let rig = enforcing(|request| match request.schema() {
         _ if request.prompt.contains("poison") => {
             Reply::error(400, "invalid_request_error", "Bad request.")
         }
@@ -150,7 +145,7 @@ fn a_task_that_is_rejected_does_not_turn_enforcement_off() {
     );
     assert_eq!((&list["counts"]["yes"], &list["warnings"]), (&json!(3), &Value::Null));
     ask(&host, 3, json!({"choices": ["yes", "no"]}));
-    assert!(enforced_schema(rig.provider.requests().last().unwrap()).is_some());
+    assert!(rig.provider.requests().last().unwrap().schema().is_some());
 }
 
 #[test]
@@ -159,14 +154,14 @@ fn pydantics_references_are_enforced_and_what_a_vendor_cannot_enforce_is_checked
     let schema = json!({"$defs": {"Score": score}, "type": "object", "required": ["score"],
         "properties": {"score": {"$ref": "#/$defs/Score"}}});
     for (n, status) in [(5, "done"), (6, "failed")] {
-        let rig = enforcing(move |request| match enforced_schema(request) {
+        let rig = enforcing(move |request| match request.schema() {
             Some(schema) if !request.is_lone() => keyed(schema, &json!({"score": {"n": n}})),
             _ => Reply::text(json!({"score": {"n": n}}).to_string()),
         });
         let rig = rig.provider_config(json!({"kind": "anthropic"}));
         assert_eq!(ask(&rig.batcher(), 2, json!({"schema": schema}))["counts"][status], 2);
         let request = rig.provider.request(0);
-        let sent = enforced_schema(&request).unwrap();
+        let sent = request.schema().unwrap();
         let target = sent["properties"][&request.tasks[0].id]["properties"]["score"]["$ref"]
             .as_str()
             .unwrap();

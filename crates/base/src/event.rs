@@ -77,9 +77,13 @@ pub struct Tasks {
     pub durations_ms: Vec<Millis>,
     /// From submission to the first request, for each task that was sent.
     pub waits_ms: Vec<Millis>,
-    /// Tasks that were asked again alone, and those of them whose batched answer stood.
+    /// Tasks that were asked again alone, and those of them whose batched answer was the same.
     pub audited: u32,
     pub stood: u32,
+    /// Of those done, the ones that took an equal task's answer, and what asking them would have taken.
+    pub deduplicated: u32,
+    pub dedupe_tokens: f64,
+    pub dedupe_usd: f64,
 }
 
 /// Calls of the batcher's own tools have ended.

@@ -7,7 +7,8 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
-    Census, Engine, Listing, Query, Savings, Status, Tally, TaskId, TaskView, Wait,
+    Agreement, Census, Engine, GuaranteeView, Listing, Query, Savings, Status, Tally, TaskId,
+    TaskView, Wait,
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,6 +77,10 @@ pub struct List {
     pub counts: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub savings: Option<Savings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Agreement>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guarantee: Option<GuaranteeView>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +113,8 @@ pub async fn list(engine: &Engine, cursor: Cursor, inline: bool) -> Result<List,
             pending: tally.pending(),
             counts: counts(&tally),
             savings: tally.savings,
+            audit: tally.audit,
+            guarantee: tally.guarantee,
             warnings: tally.warnings,
             job_id: cursor.query.job.clone(),
             next_cursor: Some(cursor.encode(cursor.at)),

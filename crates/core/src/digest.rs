@@ -6,6 +6,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
+pub const DIGEST_LENGTH: usize = 22;
+
 /// 128 bits of a hash of `parts`. Lengths are hashed too, so that no two lists run together.
 pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hash = Sha256::new();

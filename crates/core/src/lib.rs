@@ -53,7 +53,8 @@ pub mod internal {
     };
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
-    pub use crate::operations::tally::{Census, Tally};
+    pub use crate::operations::tally::{Census, GuaranteeView, Tally};
+    pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
     pub use crate::policy::savings::Savings;
     pub use crate::queue::TaskId;

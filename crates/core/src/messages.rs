@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use llm_batcher_base::time::{Millis, SECOND, spell};
 
 use crate::policy::credits;
+use crate::policy::guarantee::{Guarantee, Reason, Stage};
 use crate::queue::profile::{ModelProfile, Profiles};
 use crate::queue::prognosis::{INVALID_ANSWERS, Stop};
 use crate::queue::wait::Wait;
@@ -76,6 +77,11 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
         Wait::Trial => {
             "waiting for a trial batch to show whether the model batches these tasks well".into()
         }
+        Wait::Warming { .. } => {
+            "waiting for one request to put the instructions in the provider's cache".into()
+        }
+        Wait::Guarantee => "waiting for a random sample of the job to test its `guarantee`".into(),
+        Wait::Leader => "waiting for the answer to an equal prompt of the job".into(),
         Wait::Rejections => {
             "the job's last requests were all rejected, so single tasks are being tried".into()
         }
@@ -132,4 +138,45 @@ pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
          checked against it here, and more may need a retry",
         spec.provider
     ))
+}
+
+/// How a guarantee stands.
+pub fn guarantee(guarantee: &Guarantee) -> String {
+    let (share, size) = (percent(guarantee.target), guarantee.size);
+    match guarantee.stage {
+        Stage::Testing => format!("a random sample is testing batches of {size}"),
+        Stage::Certified => format!(
+            "with 95% confidence, at least {share} of the answers equal asking alone, in batches of \
+             up to {size}"
+        ),
+        Stage::Alone(Reason::Unbatched) => {
+            "every task is asked alone, as it would have been without a guarantee".into()
+        }
+        Stage::Alone(Reason::TooSmall(checks)) => format!(
+            "the job is too small for a guarantee of {share} to pay, as the test would ask at least \
+             {checks} of its tasks twice; so every task is asked alone"
+        ),
+        Stage::Alone(Reason::Disagreement) => format!(
+            "no batch size could be shown to keep {share} of the answers, so every task is asked \
+             alone; a stronger model, a temperature of 0 or a lower guarantee may pass"
+        ),
+        Stage::Alone(Reason::Cut) => "the job was stopped before its test had ended".into(),
+    }
+}
+
+/// What a dry run expects of a guarantee.
+pub fn guarantee_plan(plan: &Guarantee) -> String {
+    match plan.stage {
+        Stage::Testing => format!(
+            "these figures include {} checks, and hold if all agree and batches of {} pass; if no \
+             size does, the job costs more than asking alone",
+            plan.checks_needed(),
+            plan.size
+        ),
+        _ => guarantee(plan),
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{}%", (share * 1e6).round() / 1e4)
 }

@@ -14,7 +14,6 @@ use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
 use crate::policy::packing::{BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack};
 use crate::policy::reasoning::Reasoning;
-use crate::policy::savings::Outlook;
 use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
 use crate::task::Error;
@@ -47,6 +46,9 @@ pub struct SpecBody {
     /// The company whose token it came with. Its templates see only that company's folder of each
     /// root, and what its answers teach is not shared with other companies.
     pub tenant: Option<String>,
+    /// The share of a job's answers that must equal asking alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guarantee: Option<f64>,
 }
 
 #[derive(Debug)]
@@ -56,9 +58,13 @@ pub struct Spec {
     pub constraint: Constraint,
     /// What every prompt carries besides its tasks.
     pub shared: Size,
-    /// The same as it is laid out for one task, and for a batch.
+    pub system_size: Estimate,
+    /// The same as it is laid out for one task, and for a batch in tags and in an enforced object.
     pub lone_frame: Estimate,
-    batch_frame: Estimate,
+    pub tagged_frame: Estimate,
+    pub keyed_frame: Estimate,
+    /// What an enforced schema adds to a batch: once, and for each task.
+    pub schema_tokens: (f64, f64),
     /// The key of what is learnt of its model under its instructions.
     pub profile: String,
     pub answer_schema: Option<AnswerSchema>,
@@ -73,13 +79,19 @@ impl Spec {
         let shared = Size::of(&[body.system.as_str(), &constraint.guidance("Each")].concat());
         let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
         let form = serde_json::json!([body.choices, body.schema, body.tenant]).to_string();
+        let (system_size, answer_schema) =
+            (Estimate::of(&body.system), AnswerSchema::of(&constraint));
+        let batch_frame = |keyed| Prompt::batch("", &constraint, keyed, []).size_with(system_size);
         Ok(Self {
-            lone_frame: Prompt::lone(&body.system, &constraint, "").size(),
-            batch_frame: Prompt::batch(&body.system, &constraint, false, []).size(),
+            lone_frame: Prompt::lone("", &constraint, "").size_with(system_size),
+            tagged_frame: batch_frame(false),
+            keyed_frame: batch_frame(true),
+            schema_tokens: answer_schema.as_ref().map_or((0.0, 0.0), AnswerSchema::tokens),
+            system_size,
             profile: digest([&body.model, &body.system, &form].map(String::as_str)),
-            answer_schema: AnswerSchema::of(&constraint),
+            answer_schema,
             form: digest([form.as_str()]),
-            audits: body.audit_every > 0 && constraint.is_comparable(),
+            audits: body.audit_every > 0 && body.guarantee.is_none() && constraint.is_comparable(),
             body,
             hash,
             constraint,
@@ -87,15 +99,9 @@ impl Spec {
         })
     }
 
-    /// What to expect of `tasks` whose text comes to so many tokens, with answers of this length.
-    pub fn outlook(&self, tasks: usize, text: f64, answer: f64) -> Outlook {
-        Outlook {
-            tasks: tasks as f64,
-            text,
-            lone_frame: self.lone_frame.total(),
-            batch_frame: self.batch_frame.total(),
-            answer,
-        }
+    /// Whether its batched answers may be asked for again alone.
+    pub fn is_checked(&self) -> bool {
+        self.audits || self.guarantee.is_some()
     }
 
     /// How its tasks are laid out when several go together.
@@ -114,22 +120,20 @@ impl Spec {
         }
     }
 
-    /// Packs `candidates` as the mode wants. With `requests_bind`, fewer requests are worth a loss.
+    /// Packs `candidates` as the mode wants. In `auto`, a batch is consolidated if it `pays`, or if
+    /// so many `requests_bind` that fewer are worth a loss.
     pub fn pack(
         &self,
         candidates: &[Candidate],
         limits: &BatchLimits,
         terms: &Terms,
+        pays: impl Fn(&Packed) -> bool,
         requests_bind: impl Fn(usize) -> bool,
     ) -> Result<Packed, Misfit> {
-        let packed = pack(candidates, limits)?;
-        let (tasks, apart) = (packed.members.len(), layout_apart(terms));
-        // The tasks' text and answers cost the same either way.
-        let pays = || {
-            self.outlook(tasks, 0.0, 0.0).pays(terms.price)
-                || apart == Layout::Alone && requests_bind(tasks)
-        };
-        if self.mode == Mode::Auto && packed.layout == Layout::Envelope && !pays() {
+        let (packed, apart) = (pack(candidates, limits)?, layout_apart(terms));
+        let is_wanted =
+            || pays(&packed) || apart == Layout::Alone && requests_bind(packed.members.len());
+        if self.mode == Mode::Auto && packed.layout == Layout::Envelope && !is_wanted() {
             return pack(candidates, &BatchLimits { layout: apart, ..*limits });
         }
         Ok(packed)

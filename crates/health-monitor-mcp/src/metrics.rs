@@ -71,6 +71,11 @@ pub struct Metrics {
     /// An estimate for the replies that came without usage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unreported_tokens: Option<u64>,
+    /// Batched answers that were compared with a lone one, and those that equalled it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit_checked: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit_agreed: Option<u64>,
     /// From 0 to 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audit_agreement: Option<Figure>,
@@ -78,6 +83,12 @@ pub struct Metrics {
     pub estimated_cost_usd: Option<Figure>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<Figure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deduplicated_tasks: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_saved_via_dedupe: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dedupe_savings_usd: Option<Figure>,
 }
 
 /// A number that is written `100` rather than `100.0` when it is whole.
@@ -110,6 +121,7 @@ impl Metrics {
     pub fn new(Tally { requests, tasks }: &Tally) -> Self {
         let task_count = tasks.total();
         let agreement = basis_points(tasks.stood.0, tasks.audited.0);
+        let deduplicated = Some(tasks.deduplicated.0).filter(|tasks| *tasks > 0);
         // Billionths keep the cost of a single token, and drop the noise of adding floats.
         let dollars = |usd: f64| Figure((usd * 1e9).round() / 1e9);
         Self {
@@ -122,9 +134,14 @@ impl Metrics {
             requests_saved: requests.saved.0,
             total_tokens: requests.reported_tokens.0,
             unreported_tokens: Some(requests.unreported_tokens.0).filter(|tokens| *tokens > 0),
+            audit_checked: agreement.map(|_| tasks.audited.0),
+            audit_agreed: agreement.map(|_| tasks.stood.0),
             audit_agreement: agreement.map(|points| Figure(points / 10_000.0)),
             estimated_cost_usd: requests.cost.usd().map(dollars),
             estimated_savings_usd: requests.savings.usd().map(dollars),
+            deduplicated_tasks: deduplicated,
+            tokens_saved_via_dedupe: deduplicated.map(|_| tasks.dedupe_tokens.round() as i64),
+            dedupe_savings_usd: Some(tasks.dedupe_usd).filter(|usd| *usd > 0.0).map(dollars),
         }
     }
 }

@@ -21,7 +21,7 @@ const BUCKET_POWERS: [u32; 8] = [6, 8, 10, 12, 14, 16, 18, 20];
 type Simple = (&'static str, &'static str, fn(&Tally) -> Option<f64>);
 
 /// Savings can fall, so they are gauges; a counter's name ends in `_total`.
-const BY_COMPANY: [Simple; 10] = [
+const BY_COMPANY: [Simple; 12] = [
     ("batched_prompts_total", "Tasks answered in a batch of two or more.", |t| {
         Some(t.tasks.batched.0 as f64)
     }),
@@ -37,8 +37,14 @@ const BY_COMPANY: [Simple; 10] = [
     }),
     ("requests_saved", "Requests avoided.", |t| Some(t.requests.saved.0 as f64)),
     ("audited_tasks_total", "Tasks asked again alone.", |t| Some(t.tasks.audited.0 as f64)),
-    ("audit_agreements_total", "Audited tasks whose batched answer stood.", |t| {
+    ("audit_agreements_total", "Audited tasks whose batched answer was the same.", |t| {
         Some(t.tasks.stood.0 as f64)
+    }),
+    ("deduplicated_tasks_total", "Tasks that took the answer of an equal one.", |t| {
+        Some(t.tasks.deduplicated.0 as f64)
+    }),
+    ("tokens_saved_via_dedupe_total", "Estimated tokens that those would have taken.", |t| {
+        Some(t.tasks.dedupe_tokens.round())
     }),
     ("estimated_cost_usd_total", "Absent if a price is unknown.", |t| t.requests.cost.usd()),
     ("estimated_savings_usd", "Absent if a price is unknown.", |t| t.requests.savings.usd()),

@@ -9,7 +9,7 @@ use crate::metrics::{Metrics, Scope, Summary};
 /// A heading, and how to fill a cell. A column is left out if none of its cells has a value.
 type Column = (&'static str, fn(&Metrics) -> Option<String>);
 
-const COLUMNS: [Column; 12] = [
+const COLUMNS: [Column; 14] = [
     ("Tasks", |m| Some(thousands(m.task_count))),
     ("Batched", |m| Some(thousands(m.batched_prompts_total))),
     ("Success", |m| (m.task_count > 0).then(|| format!("{}%", m.success_rate.0))),
@@ -19,9 +19,18 @@ const COLUMNS: [Column; 12] = [
     ("Tokens", |m| Some(thousands(m.total_tokens))),
     ("Unreported", |m| m.unreported_tokens.map(thousands)),
     ("Tokens saved", |m| Some(thousands(m.tokens_saved_via_batching))),
-    ("Agreement", |m| m.audit_agreement.map(|share| format!("{}%", (share.0 * 1e4).round() / 1e2))),
+    ("Agreement", |m| {
+        let percent = (m.audit_agreement?.0 * 1e4).round() / 1e2;
+        Some(format!("{percent}% of {} checked", thousands(m.audit_checked?)))
+    }),
     ("Cost", |m| m.estimated_cost_usd.map(|usd| dollars(usd.0))),
     ("Cost saved", |m| m.estimated_savings_usd.map(|usd| dollars(usd.0))),
+    ("Deduplicated", |m| m.deduplicated_tasks.map(thousands)),
+    ("Dedupe saved", |m| {
+        let tokens =
+            m.tokens_saved_via_dedupe.map(|tokens| format!("{} tokens", thousands(tokens)));
+        m.dedupe_savings_usd.map(|usd| dollars(usd.0)).or(tokens)
+    }),
 ];
 
 pub fn render(summary: &Summary, scope: &Scope) -> String {

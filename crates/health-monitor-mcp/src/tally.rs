@@ -71,6 +71,9 @@ pub struct TaskTally {
     pub waits: Histogram,
     pub audited: Count,
     pub stood: Count,
+    pub deduplicated: Count,
+    pub dedupe_tokens: f64,
+    pub dedupe_usd: f64,
 }
 
 /// A sum of dollars that knows whether it is the whole sum.
@@ -162,6 +165,9 @@ impl TaskTally {
         tasks.waits_ms.iter().for_each(|span| self.waits.add(*span));
         self.audited += u64::from(tasks.audited);
         self.stood += u64::from(tasks.stood);
+        self.deduplicated += u64::from(tasks.deduplicated);
+        self.dedupe_tokens += tasks.dedupe_tokens;
+        self.dedupe_usd += tasks.dedupe_usd;
     }
 }
 
@@ -213,6 +219,9 @@ impl AddAssign<&Self> for TaskTally {
         self.waits += &other.waits;
         self.audited += other.audited;
         self.stood += other.stood;
+        self.deduplicated += other.deduplicated;
+        self.dedupe_tokens += other.dedupe_tokens;
+        self.dedupe_usd += other.dedupe_usd;
     }
 }
 
@@ -244,7 +253,8 @@ mod tests {
                    "tokens_saved": 7.5, "requests_saved": -8, "cost_usd": 0.5})
         };
         let tasks = json!({"type": "tasks", "done": 1, "failed": 2, "batched": 3,
-                           "durations_ms": [4], "waits_ms": [5], "audited": 6, "stood": 7});
+                           "durations_ms": [4], "waits_ms": [5], "audited": 6, "stood": 7,
+                           "deduplicated": 8, "dedupe_tokens": 9.5, "dedupe_usd": 0.25});
         let requests = ["replied", "throttled", "failed", "abandoned"].map(request);
         let facts = requests.into_iter().chain([tasks]).map(serde_json::from_value);
         let facts: Vec<Fact> = facts.collect::<Result<_, _>>().unwrap();

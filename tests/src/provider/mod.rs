@@ -3,6 +3,7 @@
 mod limit;
 mod reply;
 mod request;
+mod vendor;
 mod wire;
 
 use std::io;
@@ -25,6 +26,7 @@ use tokio::runtime::Runtime;
 pub use limit::Limit;
 pub use reply::{Ending, Gate, Reply, Usage, answer_to};
 pub use request::{Request, Task};
+pub use vendor::{Tokenizer, Vendor};
 pub use wire::{Wire, sse};
 
 use reply::Step;

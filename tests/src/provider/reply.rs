@@ -49,6 +49,15 @@ pub struct Usage {
     pub output: u64,
 }
 
+/// The parts of a usage that providers itemise.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Details {
+    pub reasoning: u64,
+    /// Input that was read from the cache, and written to it.
+    pub cached: u64,
+    pub written: u64,
+}
+
 #[derive(Debug)]
 pub(super) enum Step {
     /// Model output, to be framed in the request's wire format.
@@ -70,7 +79,7 @@ pub struct Reply {
     ending: Option<Ending>,
     reports_usage: bool,
     usage: Option<Usage>,
-    reasoning: u64,
+    pub(super) details: Details,
 }
 
 impl Reply {
@@ -136,7 +145,7 @@ impl Reply {
             ending: None,
             reports_usage: true,
             usage: None,
-            reasoning: 0,
+            details: Details::default(),
         }
     }
 
@@ -190,8 +199,8 @@ impl Reply {
     /// cap, which may cut off the rest, and are billed as output.
     pub fn reasoning(mut self, request: &Request, tokens: u64) -> Self {
         let cap = request.max_tokens().unwrap();
-        self.reasoning = tokens.min(cap);
-        let mut room = 4 * (cap - self.reasoning) as usize;
+        self.details.reasoning = tokens.min(cap);
+        let mut room = 4 * (cap - self.details.reasoning) as usize;
         for step in &mut self.steps {
             let Step::Text(text) = step else { continue };
             if text.len() > room {
@@ -216,7 +225,7 @@ impl Reply {
             Step::Text(text) => text.len() as u64,
             _ => 0,
         });
-        let output = written.sum::<u64>().div_ceil(4) + self.reasoning;
+        let output = written.sum::<u64>().div_ceil(4) + self.details.reasoning;
         Some(self.usage.unwrap_or(Usage { input: request.input_tokens(), output }))
     }
 
@@ -227,11 +236,11 @@ impl Reply {
 
     pub(super) fn into_steps(mut self, wire: Wire, usage: Option<Usage>) -> Vec<Step> {
         if let Some(ending) = self.ending {
-            self.steps.insert(0, Step::Bytes(wire.opening(usage).into()));
+            self.steps.insert(0, Step::Bytes(wire.opening(usage, self.details).into()));
             self.steps.extend(match ending {
                 Ending::Eof => None,
                 Ending::Reset => Some(Step::Reset),
-                _ => Some(Step::Bytes(wire.closing(ending, usage, self.reasoning).into())),
+                _ => Some(Step::Bytes(wire.closing(ending, usage, self.details).into())),
             });
         }
         self.steps

@@ -86,6 +86,12 @@ impl Request {
         self.body["max_tokens"].as_u64().or(self.body["max_completion_tokens"].as_u64())
     }
 
+    /// The schema that it asks the provider to enforce.
+    pub fn schema(&self) -> Option<&Value> {
+        let places = ["/response_format/json_schema/schema", "/output_config/format/schema"];
+        places.into_iter().find_map(|place| self.body.pointer(place))
+    }
+
     pub fn input_tokens(&self) -> u64 {
         (self.system.len() + self.prompt.len()).div_ceil(4) as u64
     }

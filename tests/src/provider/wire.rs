@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::reply::Details;
 use super::{Ending, Usage};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -25,6 +26,12 @@ fn chunk(delta: Value, finish_reason: Option<&str>) -> String {
     sse(&json!({"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}))
 }
 
+/// Its `input_tokens` are only those that the cache had no part in.
+fn anthropic_usage(usage: Usage, Details { cached, written, .. }: Details) -> Value {
+    json!({"input_tokens": usage.input - cached - written, "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": written, "output_tokens": usage.output})
+}
+
 impl Wire {
     pub(super) fn path(self) -> &'static str {
         match self {
@@ -34,11 +41,12 @@ impl Wire {
         }
     }
 
-    pub(super) fn opening(self, usage: Option<Usage>) -> String {
+    pub(super) fn opening(self, usage: Option<Usage>, details: Details) -> String {
         match self {
             Self::OpenAi => chunk(json!({"role": "assistant", "content": null}), None),
             Self::Anthropic => {
-                let usage = usage.map(|u| json!({"input_tokens": u.input, "output_tokens": 1}));
+                let usage =
+                    usage.map(|usage| anthropic_usage(Usage { output: 1, ..usage }, details));
                 let message = json!({"role": "assistant", "content": [], "usage": usage});
                 let block = json!({"type": "text", "text": ""});
                 named(json!({"type": "message_start", "message": message}))
@@ -63,7 +71,7 @@ impl Wire {
         }
     }
 
-    pub(super) fn closing(self, ending: Ending, usage: Option<Usage>, reasoning: u64) -> String {
+    pub(super) fn closing(self, ending: Ending, usage: Option<Usage>, details: Details) -> String {
         let (finish_reason, stop_reason) = match ending {
             Ending::Length => ("length", "max_tokens"),
             Ending::Blocked => ("content_filter", "refusal"),
@@ -74,7 +82,8 @@ impl Wire {
                 let usage = usage.map(|usage| {
                     let usage =
                         json!({"prompt_tokens": usage.input, "completion_tokens": usage.output,
-                        "completion_tokens_details": {"reasoning_tokens": reasoning}});
+                        "prompt_tokens_details": {"cached_tokens": details.cached},
+                        "completion_tokens_details": {"reasoning_tokens": details.reasoning}});
                     sse(&json!({"choices": [], "usage": usage}))
                 });
                 chunk(json!({}), Some(finish_reason))
@@ -83,8 +92,7 @@ impl Wire {
             }
             Self::Anthropic => {
                 // The counts are cumulative, so the input is given a second time.
-                let usage =
-                    usage.map(|u| json!({"input_tokens": u.input, "output_tokens": u.output}));
+                let usage = usage.map(|usage| anthropic_usage(usage, details));
                 let delta = json!({"stop_reason": stop_reason});
                 named(json!({"type": "content_block_stop", "index": 0}))
                     + &named(json!({"type": "message_delta", "delta": delta, "usage": usage}))

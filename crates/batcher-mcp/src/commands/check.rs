@@ -65,7 +65,11 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
                             endpoint.model,
                             endpoint.address(),
                             spell(took),
-                            if endpoint.terms_at(now()).price.is_none() { UNPRICED } else { "" }
+                            if endpoint.terms_at(now()).tariff.price.is_none() {
+                                UNPRICED
+                            } else {
+                                ""
+                            }
                         )
                     }),
                     Err(_) => Err(format!(

@@ -7,6 +7,7 @@ mod progress;
 pub mod run;
 pub mod serve;
 pub mod stdio;
+mod summary;
 
 use std::fmt::Display;
 use std::io::Write;

@@ -3,6 +3,7 @@
 //! Answers are remembered by their prompts, not by row numbers. So the same command pays only for
 //! what is not done, and after an edit, only for the rows that changed.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::process::ExitCode;
@@ -12,12 +13,13 @@ use std::time::Duration;
 use llm_batcher_base::{files, text};
 use llm_batcher_core::Options;
 use llm_batcher_core::internal::{
-    Engine, Ownership, PromptSource, Query, Reuse, Setup, Status, Submission, Tally,
+    Engine, Ownership, PromptSource, Query, Reuse, Setup, Status, Submission,
 };
 use serde_json::Value;
 
 use super::compare::Comparison;
 use super::progress::Progress;
+use super::summary::Summary;
 use super::{print, tell};
 use crate::failure::Failure;
 use crate::job::{self, Sheet};
@@ -60,6 +62,12 @@ pub struct Args {
     /// Asks everything again, even what an earlier run answered
     #[arg(long)]
     fresh: bool,
+    /// Asks equal prompts once, and reuses the answers that the company has had to them
+    #[arg(long)]
+    dedupe: bool,
+    /// Such as 0.95: with 95% confidence, at least that share of the answers equal asking alone
+    #[arg(long, value_name = "SHARE")]
+    guarantee: Option<f64>,
     /// Afterwards asks N batched rows again alone, and shows both answers on stderr
     #[arg(long, value_name = "N")]
     audit: Option<usize>,
@@ -88,8 +96,8 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
     let (sheet, mut entries) = Sheet::read(engine, args.file.clone(), template.as_ref()).await?;
     // A dry run only measures the prompts.
     if let Some(template) = template.as_ref().filter(|_| !args.dry_run) {
-        let prompts = template.prompts(&entries).await.map_err(|flaw| sheet.locate(flaw))?;
-        entries = job::numbered(prompts);
+        let prompts = template.prompts(&entries, usize::MAX).await;
+        entries = job::numbered(prompts.map_err(|flaw| sheet.locate(flaw))?);
     }
     if let Some(warning) = sheet.blank_rows_warning() {
         tell(format_args!("Warning: {warning}"));
@@ -102,9 +110,12 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
         options: options.clone(),
         entries: entries.clone(),
     });
+    let distinct: HashSet<&str> = entries.iter().map(|entry| entry.input.as_str()).collect();
+    let repeats = if args.dedupe { 0 } else { (entries.len() - distinct.len()) as u64 };
     let mut submission = Submission::new(options, PromptSource::Prompts, "FILE", entries);
     submission.ownership = Ownership::Private;
     submission.reuse = if args.fresh { Reuse::Remember } else { Reuse::Recall };
+    (submission.dedupe, submission.guarantee) = (args.dedupe, args.guarantee);
     if args.dry_run {
         let forecast = match template {
             Some(template) => {
@@ -127,7 +138,7 @@ async fn answer_file(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Failu
     }
     // Money has been spent from here on, so no failure may pass for bad input.
     let finished = async {
-        let code = follow(engine, &job, total, &mut output).await?;
+        let code = follow(engine, &job, total, repeats, &mut output).await?;
         if let Some(comparison) = comparison.filter(|_| code != ExitCode::from(PAUSED)) {
             tokio::select! {
                 shown = comparison.show(engine, &job) => shown?,
@@ -163,6 +174,7 @@ async fn follow(
     engine: &Engine,
     job: &str,
     total: u64,
+    repeats: u64,
     output: &mut Output,
 ) -> Result<ExitCode, Failure> {
     let query = Query::job(job);
@@ -201,7 +213,7 @@ async fn follow(
     output.finish()?;
 
     let tally = engine.list(query.clone(), |tasks| tasks.tally()).await?;
-    summarise(&tally, total, reused);
+    Summary { tally: &tally, total, reused, repeats }.lines().iter().for_each(tell);
     first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
     Ok(match tally.count(Status::Done) {
         _ if unanswered > 0 => {
@@ -211,44 +223,4 @@ async fn follow(
         done if done == total => ExitCode::SUCCESS,
         _ => ExitCode::FAILURE,
     })
-}
-
-fn summarise(tally: &Tally, total: u64, reused: u64) {
-    let others = [
-        ("from an earlier run", reused),
-        ("failed", tally.count(Status::Failed)),
-        ("expired", tally.count(Status::Expired)),
-        ("cancelled", tally.count(Status::Cancelled)),
-    ];
-    let others = others
-        .iter()
-        .filter(|(_, count)| *count > 0)
-        .map(|(what, count)| format!(", {count} {what}"));
-    tell(format_args!(
-        "{} of {total} done{}.",
-        tally.count(Status::Done),
-        others.collect::<String>()
-    ));
-    if let Some(savings) = tally.savings {
-        let requests = |count: i64| format!("{count} request{}", if count == 1 { "" } else { "s" });
-        let cost =
-            savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
-        tell(format_args!(
-            "Used {} and about {} tokens{cost}.",
-            requests(savings.requests_total),
-            savings.total_tokens
-        ));
-        let money =
-            savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
-        let (avoided, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
-        let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
-        tell(format_args!(
-            "Against asking one at a time, batching {} {} and {} about {} tokens{money}.",
-            verb(avoided),
-            requests(avoided.abs()),
-            verb(tokens),
-            tokens.abs(),
-        ));
-    }
-    tally.warnings.iter().for_each(|warning| tell(format_args!("Warning: {warning}")));
 }

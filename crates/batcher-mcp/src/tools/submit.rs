@@ -52,6 +52,8 @@ pub struct Many {
     vars: Option<Value>,
     /// Send nothing; return the requests, tokens and cost to expect
     dry_run: Option<bool>,
+    /// Such as 0.95: with 95% confidence, that share of the answers equal asking alone
+    guarantee: Option<f64>,
     #[serde(flatten)]
     common: Common,
 }
@@ -64,6 +66,8 @@ struct Common {
     wait_ms: Option<u64>,
     /// Makes the call safe to repeat: the same key returns the first call's tasks
     idempotency_key: Option<String>,
+    /// Ask equal prompts once, and reuse the company's kept answers
+    dedupe: Option<bool>,
     /// Send deltas and JSON commands as progress notifications
     stream: Option<bool>,
 }
@@ -86,7 +90,10 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
             );
         }
     };
-    let submission = Submission::new(options, form, "prompt", vec![Entry { input, label: None }]);
+    let mut submission =
+        Submission::new(options, form, "prompt", vec![Entry { input, label: None }]);
+    submission.dedupe = args.common.dedupe.unwrap_or(false);
+    let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let query = submit(engine, submission, &args.common, call).await?;
     results::single(engine, query).await
 }
@@ -96,6 +103,7 @@ pub async fn many(engine: &Arc<Engine>, mut args: Many, call: &Call) -> Reply {
     if args.dry_run.unwrap_or(false) {
         return Ok(serde_json::to_value(while_wanted(call, forecast(engine, submission)).await?)?);
     }
+    let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let inline = submission.entries.len() <= MOST_INLINE;
     let query = submit(engine, submission, &args.common, call).await?;
     Ok(serde_json::to_value(page::list(engine, query.into(), inline).await?)?)
@@ -132,6 +140,11 @@ async fn submit(
     if !stream {
         let query = Query::job(&engine.submit(submission, None).await?);
         return wait::until_done(engine, &query, wait_ms, call).await.map(|()| query);
+    }
+    if submission.dedupe || submission.guarantee.is_some() {
+        let problem = "cannot go with `dedupe` or `guarantee`, whose answers do not all come as they \
+                       are written; leave one out";
+        return Err(Error::argument("stream", problem));
     }
     let label = |entry: &Entry| entry.label.clone().or_else(|| submission.options.label.clone());
     let labels: Vec<_> = submission.entries.iter().map(label).collect();
@@ -190,7 +203,8 @@ impl Many {
                 return Err(Error::argument("prompts", advice).into());
             }
         };
-        Ok(Submission::new(options, form, argument, entries))
+        let (dedupe, guarantee) = (self.common.dedupe.unwrap_or(false), self.guarantee);
+        Ok(Submission { dedupe, guarantee, ..Submission::new(options, form, argument, entries) })
     }
 }
 
@@ -215,8 +229,29 @@ async fn forecast(engine: &Arc<Engine>, submission: Submission) -> Result<Foreca
         return Ok(engine.forecast(submission).await?);
     };
     let labels: Vec<_> = submission.entries.iter().map(|entry| entry.label.clone()).collect();
-    template.forecast(submission).await?.map_err(|Flaw { index, problem }| {
-        let label = labels[index].as_deref().unwrap_or_default();
-        format!("`template` fails for task {label}: {problem}").into()
-    })
+    let forecast = template.forecast(submission).await?;
+    forecast.map_err(|flaw| template_failure(labels[flaw.index].as_deref(), flaw))
+}
+
+/// With `dedupe`, a template is rendered now, since only prompts can be told to be equal.
+async fn ready_to_compare(
+    engine: &Arc<Engine>,
+    mut submission: Submission,
+) -> Result<Submission, Failure> {
+    let (company, entries) = (submission.options.company.as_deref(), &mut submission.entries);
+    if submission.dedupe
+        && let Some(template) = job::compile(engine, company, &submission.prompt_source).await?
+    {
+        let prompts = template.prompts(entries, engine.setup.config.limits.max_file_bytes.get());
+        let prompts = (prompts.await)
+            .map_err(|flaw| template_failure(entries[flaw.index].label.as_deref(), flaw))?;
+        entries.iter_mut().zip(prompts).for_each(|(entry, prompt)| entry.input = prompt);
+        submission.prompt_source = PromptSource::Prompts;
+    }
+    Ok(submission)
+}
+
+fn template_failure(label: Option<&str>, Flaw { problem, .. }: Flaw) -> Failure {
+    let task = label.map_or(String::new(), |label| format!(" for task {label}"));
+    format!("`template` fails{task}: {problem}").into()
 }

@@ -136,7 +136,11 @@ fn enum_values<'a>(schema: &'a Value, found: &mut Vec<&'a Value>) {
     }
 }
 
-/// The booleans, numbers and enum `words` of `value`, in their places.
+fn has_label(facts: &Value) -> bool {
+    facts.is_string() || facts.as_object().is_some_and(|fields| fields.values().any(has_label))
+}
+
+/// The booleans, numbers and enum `words` of `value`, in their places. A list of labels has no order.
 fn hard_facts(value: &Value, words: &[&Value]) -> Option<Value> {
     match value {
         Value::Null => None,
@@ -144,8 +148,12 @@ fn hard_facts(value: &Value, words: &[&Value]) -> Option<Value> {
         Value::Number(number) => number.as_f64().map(Value::from),
         Value::String(_) => words.contains(&value).then(|| value.clone()),
         Value::Array(items) => {
-            let facts: Vec<Value> =
+            let mut facts: Vec<Value> =
                 items.iter().filter_map(|item| hard_facts(item, words)).collect();
+            if facts.iter().all(has_label) {
+                facts.iter_mut().for_each(Value::sort_all_objects);
+                facts.sort_by_cached_key(Value::to_string);
+            }
             (!facts.is_empty()).then(|| facts.into())
         }
         Value::Object(fields) => {
@@ -217,6 +225,18 @@ mod tests {
         assert!(schema.agree(first, r#"{"size": 2.0, "why": ["a", "crash"], "kind": "bug"}"#));
         assert!(!schema.agree(first, r#"{"kind": "idea", "size": 2}"#));
         assert!(!schema.agree(first, r#"{"kind": "bug", "size": 3}"#));
+    }
+
+    #[test]
+    fn the_order_of_labels_is_no_disagreement_but_that_of_numbers_is() {
+        let schema = Constraint::new(None, Some(&json!({"$defs": {"t": {"enum": ["a", "b"]}}})));
+        let agree = |first, second| schema.as_ref().unwrap().agree(first, second);
+        assert!(agree(r#"{"tags": ["a", "b"]}"#, r#"{"tags": ["b", "a"]}"#));
+        assert!(agree(
+            r#"[{"t": "a", "n": 1}, {"t": "b"}]"#,
+            r#"[{"t": "b"}, {"n": 1, "t": "a"}]"#
+        ));
+        assert!(!agree(r#"["a", "b"]"#, r#"["a"]"#) && !agree("[1, 2]", "[2, 1]"));
     }
 
     #[test]

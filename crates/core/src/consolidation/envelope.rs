@@ -35,6 +35,15 @@ impl Prompt {
         Self { system: system.into(), guidance: constraint.guidance("The"), user: text.into() }
     }
 
+    /// The same, saying what was wrong with an earlier answer. The user's text stays as it is.
+    pub fn corrected(self, fault: &str) -> Self {
+        let correction = format!(
+            "An earlier reply was rejected because {fault}. Reply with the answer alone: no \
+             explanation, and no other words."
+        );
+        Self { guidance: paragraphs(&self.guidance, &correction), ..self }
+    }
+
     /// With `keyed`, it asks for a JSON object in place of response tags.
     pub fn batch<'a>(
         system: &str,
@@ -69,7 +78,12 @@ impl Prompt {
     }
 
     pub fn size(&self) -> Estimate {
-        let instructions = Estimate::of(&self.system) + Estimate::of(&self.guidance);
+        self.size_with(Estimate::of(&self.system))
+    }
+
+    /// The same, where the size of its `system` text is known already.
+    pub fn size_with(&self, system: Estimate) -> Estimate {
+        let instructions = system + Estimate::of(&self.guidance);
         let system =
             if instructions.total() > 0.0 { instructions + MESSAGE_FRAME } else { instructions };
         system + MESSAGE_FRAME + Estimate::of(&self.user)
@@ -84,6 +98,12 @@ impl Prompt {
 fn paragraphs(first: &str, second: &str) -> String {
     let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
     [first, gap, second].concat()
+}
+
+/// The IDs of so many tasks under an enforced schema. They are the same for every batch, because
+/// the schema names them, and providers cache and compile each schema apart.
+pub fn fixed_ids(tasks: usize) -> Vec<String> {
+    (1..=tasks).map(|number| number.to_string()).collect()
 }
 
 /// The `serial`th task ID. Any 4,232 in a row are distinct and show no order, so that a model which

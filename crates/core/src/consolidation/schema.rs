@@ -6,9 +6,12 @@
 use serde_json::{Map, Value, json};
 
 use super::constraint::Constraint;
+use crate::policy::tokens::Estimate;
 
 /// A longer schema is stated once and referred to, since vendors charge for it as input.
-const LONGEST_REPEATED: usize = 200;
+const LONGEST_REPEATED: usize = 40;
+/// In tokens: a key with its reference, and its entry among those that are required.
+const KEY_TOKENS: f64 = 13.0;
 const DEFINITIONS: &str = "#/$defs/";
 
 /// What every vendor takes, besides the keywords that hold other schemas.
@@ -88,12 +91,16 @@ impl AnswerSchema {
         self.body["type"] == "object"
     }
 
+    /// About how many tokens the schema of a reply takes: once, and for each key.
+    pub fn tokens(&self) -> (f64, f64) {
+        let once = self.of_reply(&["1".into()], Keywords::Bounds).to_string();
+        (Estimate::of(&once).total(), KEY_TOKENS)
+    }
+
     /// The schema of a reply with an answer under each of `keys`; without any, of one answer.
-    /// `is_charged`: the provider counts it as input.
-    pub fn of_reply(&self, keys: &[String], keywords: Keywords, is_charged: bool) -> Value {
+    pub fn of_reply(&self, keys: &[String], keywords: Keywords) -> Value {
         let mut definitions = self.definitions.clone();
-        let is_long =
-            is_charged && keys.len() > 1 && self.body.to_string().len() > LONGEST_REPEATED;
+        let is_long = keys.len() > 2 && self.body.to_string().len() > LONGEST_REPEATED;
         let mut each = self.body.clone();
         if is_long || self.refers_to_itself {
             definitions.insert(self.own_name.clone(), each);
@@ -184,7 +191,7 @@ mod tests {
 
     fn reply(schema: Value, keywords: Keywords) -> Value {
         let answer = AnswerSchema::of(&Constraint::new(None, Some(&schema)).unwrap()).unwrap();
-        answer.of_reply(&["a".into()], keywords, true)
+        answer.of_reply(&["a".into()], keywords)
     }
 
     #[test]

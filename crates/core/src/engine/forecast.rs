@@ -1,19 +1,19 @@
 //! What a job would take, by the same packing and the same sums as the real thing.
 
 use llm_batcher_base::text::excerpt;
-use llm_batcher_base::time::now;
 use serde::Serialize;
 
+use crate::messages;
+use crate::policy::calibration::Work;
 use crate::policy::credits::Credits;
+use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Candidate, Layout, Packed};
-use crate::policy::savings::{Bill, Outlook, Savings, Usage};
+use crate::policy::savings::{Bill, DedupeSavings, Savings, Usage};
 use crate::policy::tokens::Estimate;
-use crate::provider::Endpoint;
-use crate::queue::admit::{NewJob, NewTask};
+use crate::queue::admit::{NewJob, Source};
+use crate::queue::pricing::{Horizon, Pricing};
 use crate::queue::profile::Profiles;
 
-/// The length assumed of an answer that is not one of some choices, until some have been seen.
-const USUAL_ANSWER: f64 = 100.0;
 pub(super) const SHOWN_CHARACTERS: usize = 2_000;
 
 #[derive(Debug, Default, Serialize)]
@@ -32,96 +32,193 @@ pub struct Forecast {
     pub estimated_cost_usd: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<f64>,
+    /// What `dedupe` has taken off these figures; or would, if it is off.
+    #[serde(flatten)]
+    pub dedupe: Option<DedupeSavings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dedupe_would_save: Option<DedupeSavings>,
+    /// What these figures assume of the guarantee's test.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guarantee: Option<String>,
     /// The first task's.
     pub prompt: String,
 }
 
-/// The forecast for `job`, whose inputs must be prompts, if only `due` of its tasks are sent.
+/// The forecast for `job`, whose inputs must be prompts. Its answers come from `all` these sources,
+/// or with `dedupe` from the `distinct` ones.
 pub(super) fn forecast(
     job: &NewJob,
-    due: &[&NewTask],
-    endpoint: &Endpoint,
-    profiles: &Profiles,
+    all: &[Source],
+    distinct: &[Source],
+    pricing: Pricing<'_>,
 ) -> Forecast {
-    let (terms, profile) = (&endpoint.terms_at(now()), &profiles.own);
-    let (spec, price, credits) = (&job.spec, terms.price, Credits::default());
-    let limits = profiles.limits(spec, terms, &credits, 0);
-    let reasoning = f64::from(limits.reasoning.expected());
-    let with_reasoning = |usage: Usage| Usage { output: usage.output + reasoning, ..usage };
-    let answer = match &spec.choices {
-        Some(choices) => {
-            1.0 + choices.iter().map(|choice| Estimate::of(choice).total()).sum::<f64>()
-                / choices.len() as f64
-        }
-        None => profile
-            .sizing
-            .output()
-            .unwrap_or(USUAL_ANSWER)
-            .min(job.max_tokens.map_or(f64::MAX, f64::from)),
-    };
-    let candidate = |task: &&NewTask| Candidate {
-        size: task.size,
-        allowance: job.max_tokens.unwrap_or(profile.allowance(spec)),
-        bounded: job.max_tokens.is_some(),
-        batch_limit: task.alone.then_some(1),
-    };
-    // A backlog drains the request limit's burst, unless it all fits into that.
-    let requests_bind = |_| credits.is_short_of(terms.quota, due.len(), 0);
-
-    let mut queue = due.to_vec();
-    queue.sort_by_key(|task| task.alone);
-    let (mut bill, mut output, mut audits, mut too_large, mut start) =
-        (Bill::default(), 0.0, 0.0, 0, 0);
-    while start < queue.len() {
-        let front = &queue[start..queue.len().min(start + spec.max_tasks as usize)];
-        let candidates: Vec<Candidate> = front.iter().map(candidate).collect();
-        let Ok(Packed { members, layout, .. }) =
-            spec.pack(&candidates, &limits, terms, requests_bind)
-        else {
-            (too_large, start) = (too_large + 1, start + 1);
-            continue;
-        };
-        let tokens =
-            |task: &NewTask| task.estimate.unwrap_or_else(|| Estimate::of(&task.input).total());
-        let text = members.iter().map(|&at| tokens(front[at])).sum();
-        let outlook = spec.outlook(members.len(), text, answer);
-        let alone = outlook.alone(price);
-        let used = if layout == Layout::Envelope { outlook.consolidated(price) } else { alone };
-        // The bill does not claim that batching saves any reasoning.
-        let (used, alone) = (with_reasoning(used), with_reasoning(alone));
-        bill += Bill::new(used, alone, outlook.tasks, price);
-        output += used.output;
-        if layout == Layout::Envelope && spec.audits {
-            let share = if start == 0 && profile.audit.demands_trial(job.tasks.len() as u32) {
-                1.0
-            } else {
-                1.0 / f64::from(spec.audit_every)
-            };
-            let before: f64 = audits;
-            audits += share * outlook.tasks;
-            let one = Outlook { tasks: 1.0, text: text / outlook.tasks, ..outlook }.alone(price);
-            bill += Bill::new(with_reasoning(one), Usage::default(), 0.0, price)
-                .times((audits + 1e-6).floor() - (before + 1e-6).floor());
-        }
-        // Those passed over stay in line.
-        members.iter().enumerate().for_each(|(to, &at)| queue.swap(start + to, start + at));
-        start += members.len();
-    }
-    let savings = Savings::from(bill);
+    let asked = |sources: &[Source]| sources.iter().filter(|source| source.is_asked()).count();
+    let repeats = asked(all) - asked(distinct);
+    let whole = DryRun::of(job, all, pricing);
+    let deduped = (repeats > 0).then(|| DryRun::of(job, distinct, pricing));
+    let dedupe = deduped.as_ref().and_then(|deduped| {
+        let (repeat_tokens, repeat_usd) =
+            (whole.bill.tokens - deduped.bill.tokens, whole.bill.usd - deduped.bill.usd);
+        let bill = Bill { repeats: repeats as f64, repeat_tokens, repeat_usd, ..Bill::default() };
+        Savings::from(bill).dedupe
+    });
+    let run = deduped.filter(|_| job.dedupes).unwrap_or(whole);
+    let savings = Savings::from(run.bill);
     Forecast {
         dry_run: true,
         tasks: job.tasks.len(),
-        already_done: job.tasks.len() - due.len(),
-        too_large,
+        already_done: job.tasks.len() - asked(all),
+        too_large: run.too_large,
         requests: savings.requests_total,
         tokens: savings.total_tokens,
-        output_tokens: output.round() as i64,
+        output_tokens: run.output.round() as i64,
         tokens_saved_via_batching: savings.tokens_saved_via_batching,
         estimated_cost_usd: savings.estimated_cost_usd,
         estimated_savings_usd: savings.estimated_savings_usd,
+        dedupe: dedupe.filter(|_| job.dedupes),
+        dedupe_would_save: dedupe.filter(|_| !job.dedupes),
+        guarantee: run.guarantee.as_ref().map(messages::guarantee_plan),
         prompt: job
             .tasks
             .first()
             .map_or_else(String::new, |task| excerpt(&task.input, SHOWN_CHARACTERS).into()),
+    }
+}
+
+/// Sends a job's requests one after another, in thought.
+struct DryRun<'a> {
+    job: &'a NewJob,
+    pricing: Pricing<'a>,
+    /// With the cache as the requests so far would leave it.
+    profiles: Profiles,
+    guarantee: Option<Guarantee>,
+    has_trial: bool,
+    /// Batched answers since the last that was audited.
+    unsampled: usize,
+    bill: Bill,
+    output: f64,
+    too_large: usize,
+}
+
+impl<'a> DryRun<'a> {
+    fn of(job: &'a NewJob, sources: &[Source], pricing: Pricing<'a>) -> Self {
+        let audit = &pricing.profiles.own.audit;
+        let mut run = Self {
+            job,
+            pricing,
+            profiles: pricing.profiles.clone(),
+            guarantee: job.guarantee(sources, pricing),
+            has_trial: job.spec.audits && audit.demands_trial(job.tasks.len() as u32),
+            unsampled: 0,
+            bill: Bill::default(),
+            output: 0.0,
+            too_large: 0,
+        };
+        let mut queue: Vec<usize> =
+            (0..sources.len()).filter(|at| sources[*at].is_asked()).collect();
+        queue.sort_by_key(|index| job.goes_alone(*index));
+        run.send_all(&mut queue);
+        run
+    }
+
+    /// `queue` holds the indexes of the tasks to ask.
+    fn send_all(&mut self, queue: &mut [usize]) {
+        let (job, Pricing { spec, terms, .. }) = (self.job, self.pricing);
+        let (credits, tasks) = (Credits::default(), queue.len());
+        let mut limits = self.profiles.limits(spec, terms, &credits, 0);
+        if let (Some(guarantee), Layout::Envelope) = (&self.guarantee, limits.layout) {
+            limits.tasks = limits.tasks.min(guarantee.size);
+        }
+        let candidate = |index: &usize| Candidate {
+            size: job.tasks[*index].size,
+            allowance: job.max_tokens.unwrap_or(self.pricing.profiles.own.allowance(spec)),
+            bounded: job.max_tokens.is_some(),
+            batch_limit: job.goes_alone(*index).then_some(1),
+        };
+        let mut candidates: Vec<Candidate> = queue.iter().map(candidate).collect();
+        let mut start = 0;
+        // A backlog drains the request limit's burst, unless it all fits into that.
+        let requests_bind = |_| credits.is_short_of(terms.quota, tasks, 0);
+        while start < tasks {
+            let front = start..tasks.min(start + spec.max_tasks as usize);
+            let work =
+                |packed: &Packed| self.work(packed.members.iter().map(|at| queue[start + at]));
+            let to_come = job.group.is_none().then_some(tasks - start);
+            let horizon = Horizon { tasks: to_come, has_trial: self.has_trial };
+            let pricing = Pricing { profiles: &self.profiles, ..self.pricing };
+            let pays = |packed: &Packed| pricing.ratio(work(packed), horizon) < 1.0;
+            let Ok(packed) = spec.pack(&candidates[front], &limits, terms, pays, requests_bind)
+            else {
+                (self.too_large, start) = (self.too_large + 1, start + 1);
+                continue;
+            };
+            let work = work(&packed);
+            self.send(packed.layout, work, start == 0);
+            // Those passed over stay in line.
+            for (to, at) in packed.members.iter().enumerate() {
+                queue.swap(start + to, start + at);
+                candidates.swap(start + to, start + at);
+            }
+            start += packed.members.len();
+        }
+    }
+
+    fn work(&self, indexes: impl ExactSizeIterator<Item = usize>) -> Work {
+        let tokens = |index: usize| {
+            let task = &self.job.tasks[index];
+            task.estimate.unwrap_or_else(|| Estimate::of(&task.input).total())
+        };
+        self.pricing.work(indexes.len(), indexes.map(tokens).sum(), self.job.max_tokens)
+    }
+
+    /// Bills one request, and the checks that it leads to.
+    fn send(&mut self, layout: Layout, work: Work, is_first: bool) {
+        let (outlook, spec) = (self.pricing.outlook(), self.pricing.spec);
+        let (mut alone, lone) = (outlook.alone(work), outlook.alone(work.of_one()));
+        if layout != Layout::Envelope {
+            let used = self.through_cache(layout, 1, alone);
+            return self.charge(used, used, work.tasks);
+        }
+        let starts_cold = self.profiles.own.cache.is_idle(self.pricing.now);
+        let used = self.through_cache(layout, work.tasks as usize, outlook.consolidated(work));
+        if starts_cold {
+            (alone.cached, alone.written) = (alone.cached - lone.cached, lone.cached);
+        }
+        if !outlook.has_seen_both() {
+            // Nor does the bill claim that batching saves any reasoning.
+            alone.output += used.reasoning - alone.reasoning;
+        }
+        self.charge(used, alone, work.tasks);
+
+        let checks = match &self.guarantee {
+            Some(guarantee) if is_first => guarantee.checks_needed() as usize,
+            _ if !spec.audits => 0,
+            _ if std::mem::take(&mut self.has_trial) => work.tasks as usize,
+            _ => {
+                let answers = self.unsampled + work.tasks as usize;
+                self.unsampled = answers % spec.audit_every as usize;
+                answers / spec.audit_every as usize
+            }
+        };
+        for _ in 0..checks {
+            let used = self.through_cache(Layout::Alone, 1, lone);
+            self.charge(used, Usage::default(), 0.0);
+        }
+    }
+
+    /// The usage of a request that would have `used` so much with a warm cache.
+    fn through_cache(&mut self, layout: Layout, tasks: usize, used: Usage) -> Usage {
+        let (prefix, now) =
+            (self.pricing.prefix(self.pricing.enforces(layout), tasks), self.pricing.now);
+        if prefix.is_some_and(|prefix| self.profiles.own.cache.on_sent(prefix, now)) {
+            used.cold()
+        } else {
+            used
+        }
+    }
+
+    fn charge(&mut self, used: Usage, alone: Usage, requests: f64) {
+        self.bill += Bill::new(used, alone, requests, self.pricing.terms.tariff.price);
+        self.output += used.output;
     }
 }

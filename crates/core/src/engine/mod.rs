@@ -1,6 +1,6 @@
 //! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
-mod billing;
+mod compose;
 mod diagnosis;
 mod forecast;
 mod listener;
@@ -20,7 +20,7 @@ use std::time::Duration;
 pub use forecast::Forecast;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
-use llm_batcher_base::time::Millis;
+use llm_batcher_base::time::{Millis, now};
 pub use render::{Flaw, PromptFn, Template, WORKER_COMMAND, run_worker};
 pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
@@ -36,6 +36,7 @@ use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
+use crate::queue::pricing::Pricing;
 use crate::setup::Setup;
 use crate::storage::events::{self, Outbox, Receipt};
 use crate::task::Error;
@@ -149,20 +150,22 @@ impl Engine {
         self.forecast_job(submission.check(&self.setup)?).await
     }
 
-    async fn forecast_job(&self, job: NewJob) -> Result<Forecast, Error> {
-        let endpoint = self.setup.endpoints.get(Some(&job.spec.provider))?;
-        let (answers, profiles, job) = (self.store)
-            .read(move |tx| {
-                Ok((submit::earlier_answers(tx, &job)?, tx.profiles(&job.spec, &job.company)?, job))
-            })
-            .await?;
-        let due: Vec<_> = job
-            .tasks
-            .iter()
-            .zip(answers)
-            .filter_map(|(task, answer)| answer.is_none().then_some(task))
-            .collect();
-        Ok(forecast::forecast(&job, &due, endpoint, &profiles))
+    async fn forecast_job(&self, mut job: NewJob) -> Result<Forecast, Error> {
+        let terms = self.setup.endpoints.get(Some(&job.spec.provider))?.terms_at(now());
+        let forecast = self.store.read(move |tx| {
+            let profiles = tx.profiles(&job.spec, &job.company)?;
+            let (spec, dedupes) = (Arc::clone(&job.spec), job.dedupes);
+            let pricing = Pricing { spec: &spec, terms: &terms, profiles: &profiles, now: tx.now };
+            // Both ways, to say what `dedupe` saves or would save.
+            let mut sources = |dedupes| {
+                job.dedupes = dedupes;
+                submit::sources(tx, &job)
+            };
+            let (all, distinct) = (sources(false)?, sources(true)?);
+            job.dedupes = dedupes;
+            Ok(forecast::forecast(&job, &all, &distinct, pricing))
+        });
+        forecast.await
     }
 
     /// Checks `query`, and fixes which tasks it means.

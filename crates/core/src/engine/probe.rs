@@ -8,7 +8,7 @@ use super::{Engine, diagnosis};
 use crate::operations::lease::Lease;
 use crate::policy::dialect::Omitted;
 use crate::policy::health::Signal;
-use crate::policy::savings::{Bill, Usage};
+use crate::policy::savings::Usage;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Piece};
 use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
@@ -50,9 +50,7 @@ impl Engine {
                 _ => diagnosis::signal(&failure, endpoint),
             };
         }
-        let bill =
-            Bill::new(settlement.used.unwrap_or_default(), Usage::default(), 0.0, lease.price);
-        Settlement { bill, ..settlement }
+        Settlement { tariff: lease.tariff, ..settlement }
     }
 
     async fn call_probe(

@@ -1,20 +1,20 @@
-//! Composes a lease's request, reads its reply, and comes to a verdict on each task.
+//! Reads the reply to a lease's request, and comes to a verdict on each task.
 
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
-use super::billing::{bill, request_size};
+use super::compose::{REMEDY, WRONG_FORM, anatomy, compose};
 use super::diagnosis::{self, final_end};
 use super::listener::Tap;
 use super::output::Output;
 use crate::consolidation::commands::CommandScanner;
-use crate::consolidation::envelope::Prompt;
 use crate::consolidation::judge::{Doubt, judge};
-use crate::consolidation::keyed::{self, LONE_KEY};
+use crate::consolidation::keyed;
 use crate::consolidation::lone::LoneReply;
 use crate::consolidation::scanner::{Scan, Scanner};
 use crate::digest::random;
 use crate::operations::lease::Lease;
+use crate::policy::baseline::Anatomy;
 use crate::policy::credits::Report;
 use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
@@ -58,28 +58,7 @@ pub(super) struct ReplyReader<'a> {
 
 impl<'a> ReplyReader<'a> {
     pub fn start(lease: &'a Lease, taps: Vec<Option<Tap>>) -> (Call, Self) {
-        let spec = &lease.spec;
-        let texts = lease.tasks.iter().map(|task| task.input.as_str());
-        let answer_schema = spec.answer_schema.as_ref().filter(|_| lease.request.enforced);
-        let (ids, prompts): (Vec<String>, Vec<Prompt>) = if lease.request.layout == Layout::Envelope
-        {
-            let ids = lease.request.wire_ids.clone();
-            let tasks = ids.iter().map(String::as_str).zip(texts);
-            let prompt =
-                Prompt::batch(&spec.system, &spec.constraint, lease.request.enforced, tasks);
-            (ids, vec![prompt])
-        } else {
-            // Vendors enforce only objects, so any other lone answer gets a key too.
-            let ids =
-                answer_schema.filter(|schema| !schema.is_object()).map(|_| LONE_KEY.to_owned());
-            (
-                ids.into_iter().collect(),
-                texts.map(|text| Prompt::lone(&spec.system, &spec.constraint, text)).collect(),
-            )
-        };
-        let charged = lease.endpoint.charges_for_schema();
-        let schema =
-            answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords(), charged));
+        let (call, ids) = compose(lease);
         let mut reader = Self {
             lease,
             ids,
@@ -91,9 +70,8 @@ impl<'a> ReplyReader<'a> {
             usage: None,
             report: Report::new(),
         };
-        reader.replies = prompts.iter().map(|_| reader.empty_reply()).collect();
-        let omitted = lease.request.omitted.clone();
-        (Call { prompts, output_cap: lease.request.cap.total, schema, omitted }, reader)
+        reader.replies = call.prompts.iter().map(|_| reader.empty_reply()).collect();
+        (call, reader)
     }
 
     fn empty_reply(&self) -> Reply {
@@ -163,7 +141,8 @@ impl<'a> ReplyReader<'a> {
     ) -> (Settlement, Vec<Option<Tap>>) {
         let mut ends = self.ends(call, result.as_ref().unwrap_or(&Ok(())));
         let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
-        let used = self.used(call, reply);
+        let anatomy = anatomy(self.lease, call, reply);
+        let used = self.used(&anatomy);
         self.weigh_reasoning(&mut ends[0], used, reply);
         let mut verdicts: Vec<Verdict> =
             ends.iter().enumerate().flat_map(|(at, end)| self.verdicts_of(at, end)).collect();
@@ -191,10 +170,11 @@ impl<'a> ReplyReader<'a> {
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
         let settlement = Settlement {
-            bill: bill(self.lease, call, used, reply, &verdicts),
+            anatomy,
+            tariff: self.lease.tariff,
             verdicts,
             outcome,
-            used: self.accepted.then_some(used),
+            used: (self.accepted || self.usage.is_some()).then_some(used),
             reported: self.usage.is_some(),
             report: self.report,
             signal,
@@ -320,11 +300,8 @@ impl<'a> ReplyReader<'a> {
             }
             // In a batch, a wrong answer may well be another task's.
             Err(Setback::Doubt(match self.lease.request.layout {
-                Layout::Envelope => "the answer did not have the form asked for".into(),
-                _ => format!(
-                    "the answer {fault}: {:?}; make the prompt clearer, or use a stronger model",
-                    excerpt(answer, 200)
-                ),
+                Layout::Envelope => WRONG_FORM.into(),
+                _ => format!("the answer {fault}: {:?}{REMEDY}", excerpt(answer, 200)),
             }))
         })
     }
@@ -384,17 +361,18 @@ impl<'a> ReplyReader<'a> {
     }
 
     /// What the request used, as reported or else as estimated.
-    fn used(&self, call: &Call, reply: Estimate) -> Usage {
+    fn used(&self, anatomy: &Anatomy) -> Usage {
         let mut used = match self.usage {
             Some(usage) => usage,
             None if self.accepted => {
-                Usage { input: request_size(self.lease, call).total(), ..Usage::default() }
+                let sent = anatomy.messages + anatomy.schema.unwrap_or_default();
+                Usage { input: sent.total(), ..Usage::default() }
             }
             None => Usage::default(),
         };
         if self.usage.is_none() || self.replies[0].end.is_none() {
             // A stream that broke has not told all its output.
-            used.output = used.output.max(reply.total().floor());
+            used.output = used.output.max(anatomy.reply.total().floor());
         }
         used
     }

@@ -53,7 +53,12 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
     });
     let (call, mut reader) = ReplyReader::start(&lease, taps.collect());
 
+    let mut warms = lease.request.warms;
     let mut take = |piece: Piece| {
+        if matches!(piece, Piece::Text(..) | Piece::Reasoning) && std::mem::take(&mut warms) {
+            let lease = Arc::clone(&lease);
+            drop(engine.store.write(move |tx| settle::report_warm(tx, &lease)));
+        }
         pass_on_limits(engine, &lease, &piece);
         if let Some((task, answer)) = reader.take(piece) {
             let request = lease.request.id;

@@ -1,18 +1,20 @@
 //! Checks what a caller asks for, and fills it in from the configuration.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use llm_batcher_base::config::{Mode, ProviderKind};
-use llm_batcher_base::time::Millis;
-use serde_json::Value;
+use llm_batcher_base::config::{Batching, Mode, ProviderKind};
+use llm_batcher_base::time::{Millis, now};
+use serde_json::{Value, json};
 
 use super::PromptFn;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::{digest, random_name};
-use crate::policy::packing::Size;
+use crate::policy::packing::{Layout, Size};
+use crate::policy::terms::Terms;
+use crate::provider::Endpoint;
 use crate::queue::admit::{Idempotency, NewJob, NewTask};
 use crate::queue::job::{Ownership, PromptSource};
+use crate::queue::memo::{self, Memos};
 use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::spec::{Spec, SpecBody};
 use crate::task::{DEFAULT_PRIORITY, Error, Options};
@@ -23,6 +25,11 @@ const DEEPEST_JSON: usize = 64;
 /// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
 /// whereas too large a guess could fail a task that fits.
 pub(super) const UNRENDERED: Size = Size { tokens: 16, characters: 64 };
+/// No audit shows what a lone request of free text costs, and for a short one, an estimate can be off
+/// by a fifth. So in a job of this size, with no more than this shared, a few tasks go alone.
+const CALIBRATED_JOB: usize = 500;
+const CALIBRATED_FRAME: f64 = 300.0;
+const CALIBRATING_TASKS: usize = 10;
 
 /// The tasks of one call.
 pub struct Submission {
@@ -35,12 +42,16 @@ pub struct Submission {
     /// A closure or a listener makes it [`Ownership::Attended`], whatever this says.
     pub ownership: Ownership,
     pub reuse: Reuse,
+    /// Equal prompts are asked once. They must not be templates.
+    pub dedupe: bool,
+    /// The share of the answers that must equal asking alone.
+    pub guarantee: Option<f64>,
     /// The tasks repeat others, to be compared with them. They count as tokens spent, not as tasks.
     pub is_comparison: bool,
     pub closure: Option<PromptFn>,
 }
 
-/// Whether answers are remembered by their prompts, for later jobs that ask the same.
+/// Whether answers are remembered one for each task, for a later run of the same file.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Reuse {
     Never,
@@ -55,29 +66,6 @@ pub enum Reuse {
 pub struct Entry {
     pub input: String,
     pub label: Option<String>,
-}
-
-/// Names the prompts of one job, so that a later job can reuse their answers.
-pub(super) struct Memos {
-    /// What decides an answer, less the prompt. `None` if nothing is to be remembered.
-    pub question: Option<String>,
-    occurrences: HashMap<String, u32>,
-}
-
-impl Memos {
-    pub fn digest(question: &str, prompt: &str) -> String {
-        digest([question, prompt])
-    }
-
-    /// Tells equal prompts apart, as each has an answer of its own.
-    pub fn number(&mut self, digest: String) -> String {
-        let count = self.occurrences.entry(digest.clone()).and_modify(|count| *count += 1);
-        format!("{digest}{}", count.or_default())
-    }
-
-    fn of(&mut self, prompt: &str) -> Option<String> {
-        Some(self.number(Self::digest(self.question.as_deref()?, prompt)))
-    }
 }
 
 impl Submission {
@@ -95,6 +83,8 @@ impl Submission {
             idempotency_key: None,
             ownership: Ownership::Shared,
             reuse: Reuse::Never,
+            dedupe: false,
+            guarantee: None,
             is_comparison: false,
             closure: None,
         }
@@ -108,13 +98,18 @@ impl Submission {
         let (job, entries, mut memos) = self.into_parts(setup)?;
         let (is_plain, consolidates) =
             (job.source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
-        let task = |Entry { input, label }| NewTask {
-            size: if is_plain { Size::of(&input) } else { UNRENDERED },
-            alone: consolidates && is_plain && mentions_envelope(&input),
-            memo: memos.of(&input),
-            label: label.or_else(|| usual_label.clone()),
-            estimate: None,
-            input,
+        let task = |Entry { input, label }| {
+            let names = is_plain.then(|| memos.name(memo::of(&job.question, &input)));
+            let (memo, repeats) = names.unwrap_or_default();
+            NewTask {
+                size: if is_plain { Size::of(&input) } else { UNRENDERED },
+                alone: consolidates && is_plain && mentions_envelope(&input),
+                memo,
+                repeats,
+                label: label.or_else(|| usual_label.clone()),
+                estimate: None,
+                input,
+            }
         };
         Ok(NewJob { tasks: entries.into_iter().map(task).collect(), ..job })
     }
@@ -127,34 +122,27 @@ impl Submission {
     }
 
     fn into_parts(self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, Memos), Error> {
-        let spec = Arc::new(spec(&self, setup)?);
+        let batching = setup.config.batching_for(self.options.group.as_deref());
+        let provider = self.options.provider.as_deref().or(batching.provider.as_deref());
+        let endpoint = setup.endpoints.get(provider)?;
+        let terms = endpoint.terms_at(now());
+        let spec = Arc::new(spec(&self, &batching, endpoint, &terms, setup)?);
         let idempotency = self
             .idempotency_key
             .clone()
             .map(|key| Idempotency { key, fingerprint: self.fingerprint() });
-        let Self { options, prompt_source, entries, ownership, reuse, .. } = self;
-        let company = options.company.unwrap_or(DEFAULT_COMPANY.into());
-
-        // A new key or other batch settings do not change an answer.
-        let endpoint = setup.endpoints.get(Some(&spec.provider))?;
-        let question = (reuse != Reuse::Never).then(|| {
-            let mut terms =
-                serde_json::json!([spec.mode, spec.choices, spec.schema, options.max_tokens])
-                    .to_string();
-            // Only when set, so that the answers of earlier releases are still found.
-            if endpoint.reasoning_effort.is_some() || !endpoint.extra_body.is_empty() {
-                terms += &serde_json::json!([endpoint.reasoning_effort, endpoint.extra_body])
-                    .to_string();
-            }
-            digest(
-                [&company, &endpoint.address(), &endpoint.model, &spec.system, &terms]
-                    .map(String::as_str),
-            )
-        });
+        let question = self.question(&batching, endpoint, &spec);
+        let is_calibrated = self.entries.len() >= CALIBRATED_JOB
+            && terms.tariff.price.is_some()
+            && spec.layout(&terms) == Layout::Envelope
+            && spec.lone_frame.total() < CALIBRATED_FRAME
+            && !spec.is_checked()
+            && self.options.group.is_none();
+        let Self { options, prompt_source, entries, ownership, reuse, dedupe, .. } = self;
         let job = NewJob {
             tasks: Vec::new(),
             key: random_name(),
-            window: setup.config.batching_for(options.group.as_deref()).window_ms(),
+            window: batching.window_ms(),
             ownership,
             priority: options.priority.unwrap_or(DEFAULT_PRIORITY),
             max_tokens: options.max_tokens,
@@ -165,12 +153,31 @@ impl Submission {
             supersede: options.supersede,
             group: options.group,
             reuses_answers: reuse == Reuse::Recall,
-            company,
+            dedupes: dedupe,
+            reuses_any_answer: reuse != Reuse::Remember,
+            question,
+            calibrating: if is_calibrated { CALIBRATING_TASKS } else { 0 },
+            company: options.company.unwrap_or(DEFAULT_COMPANY.into()),
             spec,
             source: prompt_source,
             idempotency,
         };
-        Ok((job, entries, Memos { question, occurrences: HashMap::new() }))
+        Ok((job, entries, Memos::new(reuse != Reuse::Never)))
+    }
+
+    /// A digest of what decides an answer, less the prompt. A new key or other batch settings do not.
+    fn question(&self, batching: &Batching, endpoint: &Endpoint, spec: &Spec) -> String {
+        let options = &self.options;
+        // Nor does a price, which decides whether the usual mode is `auto`.
+        let mode = options.mode.or(batching.mode).unwrap_or(usual_mode(endpoint, false));
+        let mut terms = json!([mode, spec.choices, spec.schema, options.max_tokens]).to_string();
+        // Only when set, so that the answers of earlier releases are still found.
+        if endpoint.reasoning_effort.is_some() || !endpoint.extra_body.is_empty() {
+            terms += &json!([endpoint.reasoning_effort, endpoint.extra_body]).to_string();
+        }
+        terms.extend(self.guarantee.map(|share| share.to_string()));
+        let company = options.company.as_deref().unwrap_or(DEFAULT_COMPANY);
+        digest([company, &endpoint.address(), &endpoint.model, &spec.system, &terms])
     }
 
     fn check_options(&self, setup: &Setup) -> Result<(), Error> {
@@ -193,6 +200,11 @@ impl Submission {
             }
             () if options.max_tokens == Some(0) => {
                 Err(Error::argument("max_tokens", "must be 1 or more; or leave it out"))
+            }
+            () if self.guarantee.is_some_and(|share| !(share > 0.0 && share < 1.0)) => {
+                let problem = "must be a share above 0 and below 1, such as 0.95; for all answers \
+                               to be lone ones, use mode `separate`";
+                Err(Error::argument("guarantee", problem))
             }
             () if options.supersede && unplaced => Err(Error::argument(
                 "supersede",
@@ -249,26 +261,40 @@ impl Submission {
     fn fingerprint(&self) -> String {
         // Without nulls, so that an option added later leaves earlier fingerprints as they are.
         let options = Options { company: None, ..self.options.clone() };
-        let mut terms = serde_json::json!([options, self.prompt_source]);
+        let mut terms = json!([options, self.prompt_source]);
         terms[0]
             .as_object_mut()
             .into_iter()
             .for_each(|options| options.retain(|_, value| !value.is_null()));
         terms.sort_all_objects();
-        let terms = terms.to_string();
+        let mut terms = terms.to_string();
+        if self.dedupe || self.guarantee.is_some() {
+            terms += &json!([self.dedupe, self.guarantee]).to_string();
+        }
         digest(self.entries.iter().map(|entry| entry.input.as_str()).chain([terms.as_str()]))
     }
 }
 
-fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
+/// The mode where none is given. `is_weighed`: the price is known, and no group was asked for.
+fn usual_mode(endpoint: &Endpoint, is_weighed: bool) -> Mode {
+    match endpoint.kind {
+        ProviderKind::LlmBatch => Mode::Separate,
+        _ if is_weighed => Mode::Auto,
+        _ => Mode::Consolidate,
+    }
+}
+
+fn spec(
+    submission: &Submission,
+    batching: &Batching,
+    endpoint: &Endpoint,
+    terms: &Terms,
+    setup: &Setup,
+) -> Result<Spec, Error> {
     let options = &submission.options;
-    let batching = setup.config.batching_for(options.group.as_deref());
-    let endpoint =
-        setup.endpoints.get(options.provider.as_deref().or(batching.provider.as_deref()))?;
     let company = setup.config.companies.get(options.company.as_deref().unwrap_or(DEFAULT_COMPANY));
-    let usual_mode =
-        if endpoint.kind == ProviderKind::LlmBatch { Mode::Separate } else { Mode::Consolidate };
-    Spec::new(SpecBody {
+    let usual_mode = usual_mode(endpoint, terms.tariff.price.is_some() && options.group.is_none());
+    let spec = Spec::new(SpecBody {
         provider: endpoint.name.clone(),
         pool: endpoint.pool.clone(),
         route: endpoint.route.clone(),
@@ -284,8 +310,15 @@ fn spec(submission: &Submission, setup: &Setup) -> Result<Spec, Error> {
         weight: company.and_then(|company| company.weight).unwrap_or(1.0),
         daily_tokens: company.and_then(|company| company.daily_tokens),
         tenant: setup.tenant.clone(),
-        system: options.system.clone().or(batching.system).unwrap_or_default(),
-    })
+        system: options.system.as_ref().or(batching.system.as_ref()).cloned().unwrap_or_default(),
+        guarantee: submission.guarantee,
+    })?;
+    if spec.guarantee.is_some() && !spec.constraint.is_comparable() {
+        let problem = "needs answers that can be compared exactly, which free text cannot; give \
+                       `choices`, or a `schema` with an enum, a boolean or a number";
+        return Err(Error::argument("guarantee", problem));
+    }
+    Ok(spec)
 }
 
 fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {

@@ -3,19 +3,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use llm_batcher_base::config::Price;
-
 use super::Transaction;
 use crate::digest::random_id;
 use crate::policy::packing::Size;
 use crate::policy::retry::Troubles;
+use crate::policy::savings::Tariff;
 use crate::provider::Endpoint;
-use crate::queue::TaskId;
 use crate::queue::accounts::Accounts;
 use crate::queue::choose::{self, Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
+use crate::queue::{TaskId, memo};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
 use crate::task::TaskError;
@@ -32,7 +31,7 @@ pub struct Lease {
     /// It may not be sent before [`take_slot`] says so.
     pub awaits_slot: bool,
     /// As it was when the request left.
-    pub price: Option<Price>,
+    pub tariff: Tariff,
     pub tasks: Vec<Leased>,
 }
 
@@ -52,6 +51,8 @@ pub struct Leased {
     pub source: Option<Arc<PromptSource>>,
     /// The prompt, once `source` has been applied.
     pub input: String,
+    /// Why its last answer was not taken, if the model wrote an invalid one.
+    pub rejection: Option<String>,
 }
 
 /// What rendering made of a task's prompt.
@@ -103,6 +104,14 @@ pub(super) fn planner<'a>(
     })
 }
 
+/// Saves what `planner` has changed.
+pub(super) fn save_plans(tx: &mut Transaction<'_>, planner: Planner<'_>) {
+    if planner.terms.tariff.may_discount(planner.spec.shared.tokens.into()) {
+        tx.save_profiles(planner.spec, &planner.accounts.company.company, planner.profiles);
+    }
+    tx.save_accounts(planner.accounts);
+}
+
 /// Stores the `reserved` requests of the lane of `job`, and loads their prompts.
 pub(super) fn grant(
     tx: &mut Transaction<'_>,
@@ -115,7 +124,8 @@ pub(super) fn grant(
     let mut leases = Vec::new();
     for Reserved { request, in_flight, tests_limits, tasks } in &mut reserved {
         let leased = |task: &Task| {
-            inputs.remove(&task.id).unwrap_or(Leased { id: task.id, ..Leased::default() })
+            let rejection = task.note.clone().filter(|_| task.history.troubles.was_invalid);
+            Leased { id: task.id, rejection, ..inputs.remove(&task.id).unwrap_or_default() }
         };
         let tasks: Vec<Leased> = tasks.iter().map(leased).collect();
         request.rendering =
@@ -131,7 +141,7 @@ pub(super) fn grant(
             spec: Arc::clone(spec),
             tests_limits: *tests_limits,
             awaits_slot: false,
-            price: endpoint.terms_at(tx.wall).price,
+            tariff: endpoint.terms_at(tx.wall).tariff,
             tasks,
         });
     }
@@ -166,7 +176,7 @@ fn load_inputs<'a>(
     let leased = |input: tasks::Input| {
         let source = input.source_of.map_or(Some(&plain), |job| sources.get(&job)).cloned();
         let tasks::Input { task: id, job_key: job, index, text: input, .. } = input;
-        (id, Leased { id, job, index, source, input })
+        (id, Leased { id, job, index, source, input, rejection: None })
     };
     Ok(inputs.into_iter().map(leased).collect())
 }
@@ -201,9 +211,11 @@ pub fn refit(
     let has_slot = slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
         < lease.endpoint.terms.max_concurrent as usize;
     let mut planner = planner(tx, &lease.spec, &lease.endpoint, accounts, &mut in_flight)?;
-    let going = planner.refit(&mut fitting, lease.request.purpose);
+    lease.request.give_up_warming(&mut planner.profiles.own.cache);
+    let job = tx.job(fitting.first().map_or(0, |task| task.job))?.cloned().unwrap_or_default();
+    let going = planner.refit(&job, &mut fitting, lease.request.purpose);
     let reserved = going.map(|(batch, tasks)| Reserved::new(tx, &mut planner, &batch, tasks));
-    tx.save_accounts(planner.accounts);
+    save_plans(tx, planner);
     others.append(&mut fitting);
     tx.save_tasks(others)?;
 
@@ -215,7 +227,8 @@ pub fn refit(
     }
     let going = lease.tasks.iter().filter(|task| reserved.request.tasks.contains(&task.id));
     let tasks: Vec<Leased> = going.cloned().collect();
-    if lease.spec.audits && tasks.len() > 1 {
+    save_memos(tx, &reserved.tasks, &tasks)?;
+    if lease.spec.is_checked() && tasks.len() > 1 {
         tasks::save_rendered(tx.sql, tasks.iter().map(|task| (task.id, task.input.as_str())))?;
     }
     let refitted = Lease {
@@ -225,10 +238,21 @@ pub fn refit(
         spec: Arc::clone(&lease.spec),
         tests_limits: reserved.tests_limits,
         awaits_slot: !has_slot,
-        price: lease.price,
+        tariff: lease.tariff,
         tasks,
     };
     store(tx, vec![reserved]).map(|()| Some(refitted))
+}
+
+/// Names the `rendered` prompts of `tasks`, so that `dedupe` can find their answers.
+fn save_memos(tx: &mut Transaction<'_>, tasks: &[Task], rendered: &[Leased]) -> Result<()> {
+    tx.load_jobs(tasks.iter().map(|task| task.job))?;
+    let mut memos = Vec::new();
+    for (task, rendered) in tasks.iter().zip(rendered) {
+        let question = tx.job(task.job)?.and_then(|job| job.question.as_deref());
+        memos.extend(question.map(|question| (task.id, memo::of(question, &rendered.input))));
+    }
+    tasks::save_memos(tx.sql, &memos)
 }
 
 /// Gives a slot to a request that awaits one, if one is free. `None` if it has been taken over.

@@ -109,6 +109,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
         (State::Held, _) => Wait::Window { closes_at: closes_at.unwrap_or(tx.now) },
         (State::Delayed, _) => Wait::Retry { at: task.due_at },
         (State::Parked, _) => Wait::Parked,
+        (State::Withheld | State::Following, _) if job.parked => Wait::Parked,
         (_, None) => Wait::NextInLine,
         (_, Some(spec)) if tx.me.setup.endpoints.on_route(&spec.route, "").is_none() => {
             Wait::NoRoute
@@ -117,7 +118,14 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
             let waits = &outlook.waits;
             let own = job.lane.and_then(|lane| waits.lanes.get(&lane));
             let company = job.account.and_then(|account| waits.accounts.get(&account));
-            own.or(company).or(waits.pools.get(&spec.pool)).cloned().unwrap_or(Wait::NextInLine)
+            let wait = own.or(company).or(waits.pools.get(&spec.pool)).cloned();
+            match (&task.state, wait) {
+                // It holds up the tasks that they wait for.
+                (_, Some(outage @ Wait::Outage { .. })) => outage,
+                (State::Withheld, _) => Wait::Guarantee,
+                (State::Following, _) => Wait::Leader,
+                (_, wait) => wait.unwrap_or(Wait::NextInLine),
+            }
         }
     };
     let reason = messages::waiting(

@@ -6,12 +6,15 @@
 
 pub mod control;
 mod dispatch;
+mod followers;
+mod guarantee;
 pub mod lease;
 pub mod listing;
 mod process;
 pub mod query;
 pub mod quota;
 mod readers;
+mod row_cache;
 pub mod schedules;
 pub mod settle;
 pub mod status;

@@ -6,6 +6,7 @@ use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::Millis;
 
 use super::Transaction;
+use super::lease::Lease;
 use crate::policy::credits::Report;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
@@ -100,6 +101,14 @@ pub fn report_limits(
     Ok(())
 }
 
+/// Lets the requests go that have waited for that of `lease` to warm the cache.
+pub fn report_warm(tx: &mut Transaction<'_>, lease: &Lease) -> Result<()> {
+    let mut profiles = tx.profiles(&lease.spec, &lease.company)?;
+    lease.request.prefix.into_iter().for_each(|prefix| profiles.own.cache.on_read(prefix, tx.now));
+    tx.save_profiles(&lease.spec, &lease.company, profiles);
+    Ok(())
+}
+
 /// Whether any task still waits for the reply to `request`.
 pub fn is_wanted(tx: &Transaction<'_>, request: &Request) -> Result<bool> {
     let unfinished = tasks::unfinished_among(tx.sql, request.tasks.iter().copied())?;
@@ -125,7 +134,14 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
     };
     tasks.retain(|task| task.is_held_by(request.id));
     tx.load_jobs(tasks.iter().map(|task| task.job))?;
-    let max_attempts = tx.spec(&request.spec)?.map_or(0, |spec| spec.max_attempts);
+    let spec = tx.spec(&request.spec)?;
+    if let (Some(spec), true) = (&spec, request.warms) {
+        let company = tx.accounts(request.account)?.unwrap_or_default().company.company;
+        let mut profiles = tx.profiles(spec, &company)?;
+        request.give_up_warming(&mut profiles.own.cache);
+        tx.save_profiles(spec, &company, profiles);
+    }
+    let max_attempts = spec.map_or(0, |spec| spec.max_attempts);
     for task in &mut tasks {
         let ownership = tx.job(task.job)?.map(|job| job.ownership).unwrap_or_default();
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);

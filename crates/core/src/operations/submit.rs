@@ -1,11 +1,11 @@
 //! Puts a job in the queue: all of it, or none.
 
-use std::collections::HashMap;
-
 use super::query::Query;
 use super::{Transaction, control, quota};
-use crate::queue::admit::{self, EarlierAnswer, NewJob, Window};
-use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, NewJob, Source, Window};
+use crate::queue::job::{Assurance, Counts, Job, Ownership, PromptSource};
+use crate::queue::pricing::Pricing;
+use crate::queue::profile::Profiles;
 use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
@@ -34,8 +34,9 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
         }
         return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
     }
-    let answers = earlier_answers(tx, new)?;
-    let pending = answers.iter().filter(|answer| answer.is_none()).count();
+    let sources = sources(tx, new)?;
+    let pending = sources.iter().filter(|source| source.is_pending()).count();
+    let asked = sources.iter().filter(|source| source.is_asked()).count();
     let vacancy = jobs::vacancy(tx.sql, &new.key, Some(&new.spec.hash))?;
     // An operation runs again if the store's log went missing just as it was committed.
     if vacancy.has_key {
@@ -53,11 +54,25 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     let (me, account) = (tx.me.id(), accounts::find_or_open(tx.sql, &new.spec.pool, &new.company)?);
     let owner = (new.ownership != Ownership::Shared).then_some(me);
     let queue = lanes::sender_queue(tx.sql, account, &new.spec.route, owner, me)?;
+    let (terms, profiles) = (tx.terms(&new.spec), priced_profiles(tx, new)?);
+    let pricing = (terms.as_ref().zip(profiles.as_ref())).map(|(terms, profiles)| Pricing {
+        spec: &new.spec,
+        terms,
+        profiles,
+        now: tx.now,
+    });
+    let guarantee = pricing.and_then(|pricing| new.guarantee(&sources, pricing));
+    let own_lane = Entry { group: None, lane: -vacancy.job, place: None, ready: asked };
     let entry = match &new.group {
-        Some(name) => enter_group(tx, new, name, queue, pending)?,
-        None => Entry { group: None, lane: -vacancy.job, place: None, ready: pending },
+        None => own_lane,
+        // What its test shows would not hold for batches that it shared with other jobs.
+        Some(name) if new.spec.guarantee.is_some() => {
+            let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;
+            Entry { group: Some(group), ..own_lane }
+        }
+        Some(name) => enter_group(tx, new, name, queue, asked)?,
     };
-    let job = Job {
+    let mut job = Job {
         id: vacancy.job,
         key: new.key.clone(),
         company: new.company.clone(),
@@ -72,15 +87,18 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
         pending: pending as u32,
         submitted_at: tx.now,
         finished_at: (pending == 0).then_some(tx.now),
-        counts: new.counts(&answers, tx.now),
-        prognosis: Prognosis::new(pending < answers.len()),
+        counts: (new.tasks.len() >= COUNTED_JOB).then(|| Counts::of(Some(&new.spec))),
+        prognosis: Prognosis::new(pending < sources.len()),
+        assurance: guarantee.map(Assurance::new),
+        has_followers: asked < pending,
+        question: (new.source != PromptSource::Prompts).then(|| new.question.clone()),
         ..Job::default()
     };
+    insert_tasks(tx, new, &mut job, &sources, &entry, queue, pricing)?;
     jobs::insert(tx.sql, &job, new.priority, new.idempotency.as_ref())?;
     if new.source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.source)?;
     }
-    insert_tasks(tx, new, &job, &answers, &entry, queue)?;
     tx.count_unfinished(account, pending as i64)?;
     if entry.ready > 0 {
         tx.set_busy(account, true)?;
@@ -92,12 +110,16 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     Ok(Ok(new.key.clone()))
 }
 
-/// For each task of `job`, an answer that it may reuse.
-pub fn earlier_answers(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Option<EarlierAnswer>>> {
-    let memos =
-        job.tasks.iter().filter_map(|task| task.memo.as_ref()).filter(|_| job.reuses_answers);
-    let mut found: HashMap<_, _> = tasks::earlier_answers(tx.sql, memos)?.into_iter().collect();
-    Ok(job.tasks.iter().map(|task| found.remove(task.memo.as_ref()?)).collect())
+/// Where each task of `job` will get its answer.
+pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
+    let memos: Vec<String> = job.wanted_memos().collect();
+    Ok(job.sources(&tasks::earlier_answers(tx.sql, &memos)?))
+}
+
+/// The profiles of a job whose admission depends on prices.
+fn priced_profiles(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Option<Profiles>> {
+    let is_priced = new.dedupes || new.spec.guarantee.is_some();
+    is_priced.then(|| tx.profiles(&new.spec, &new.company)).transpose()
 }
 
 /// Where a job's tasks stand in line.
@@ -137,24 +159,44 @@ fn enter_group(
     Ok(Entry { group: Some(group), lane, place: places.into_iter().min(), ready })
 }
 
+/// Stores the tasks of `job`, and counts those that are done already.
 fn insert_tasks(
-    tx: &Transaction<'_>,
+    tx: &mut Transaction<'_>,
     new: &NewJob,
-    job: &Job,
-    answers: &[Option<EarlierAnswer>],
+    job: &mut Job,
+    sources: &[Source],
     entry: &Entry,
     queue: SenderQueueId,
+    pricing: Option<Pricing<'_>>,
 ) -> Result<()> {
-    let Entry { group, lane, place, ready } = *entry;
-    let position = Position { lane: Some(lane), sender_queue: Some(queue), group, place };
-    let mut tasks = NewJob::states(answers, ready, tx.now).enumerate().map(|(index, state)| {
-        let batch_size = answers[index].as_ref().and_then(|earlier| earlier.batch_size);
-        let id = job.first_task + index as TaskId;
-        (Task { id, job: job.id, batch_size, ..new.task(index, state, tx.now) }, &new.tasks[index])
-    });
-    for _ in 0..new.tasks.len().div_ceil(INSERT_STEP) {
-        let part: Vec<_> = tasks.by_ref().take(INSERT_STEP).collect();
-        tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
+    let Entry { group, lane, place, mut ready } = *entry;
+    let (lane, sender_queue, first_task) = (Some(lane), Some(queue), job.first_task);
+    let position = Position { lane, sender_queue, group, place, first_task };
+    let saving = |task: &Task, kept: &EarlierAnswer| {
+        let repeat = |it: Pricing<'_>| it.repeat(task.size.tokens, &kept.answer, kept.batch_size);
+        pricing.map(repeat).unwrap_or_default()
+    };
+    let mut part = Vec::new();
+    for (index, source) in sources.iter().enumerate() {
+        let state = match ready {
+            _ if job.is_under_test() => State::Withheld,
+            0 => State::Held,
+            _ => State::Ready,
+        };
+        ready = ready.saturating_sub(source.is_asked().into());
+        let id = first_task + index as TaskId;
+        let task = Task { id, job: job.id, ..new.task(index, source, state, saving, tx.now) };
+        if let Some(counts) = job.counts.as_mut().filter(|_| !source.is_pending()) {
+            counts.add_task(&task, Some(&new.spec));
+        }
+        if matches!(source, Source::Kept(_)) {
+            tx.report_done(job, &task);
+        }
+        part.push((task, &new.tasks[index]));
+        if part.len() == INSERT_STEP || index + 1 == sources.len() {
+            tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
+            part.clear();
+        }
     }
     Ok(())
 }

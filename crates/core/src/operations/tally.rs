@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
 
+use serde::Serialize;
+
 use super::Transaction;
 use super::listing::{Listing, load_job};
 use crate::messages;
-use crate::policy::savings::{Bill, Savings};
-use crate::queue::job::{Counts, Job};
+use crate::policy::agreement::Agreement;
+use crate::policy::guarantee::{Reason, Stage};
+use crate::policy::savings::Savings;
+use crate::queue::job::{Assurance, Counts, Job};
 use crate::queue::task::Status;
 use crate::queue::{ProcessId, TaskId};
 use crate::spec::Spec;
@@ -25,7 +29,44 @@ pub struct Tally {
     pub statuses: BTreeMap<Status, u64>,
     pub choices: BTreeMap<String, u64>,
     pub savings: Option<Savings>,
+    /// `None` where all the answers are free text.
+    pub audit: Option<Agreement>,
+    /// Where the tasks are of one job, and that has one.
+    pub guarantee: Option<GuaranteeView>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct GuaranteeView {
+    pub target: f64,
+    /// `testing`, `certified` or `alone`.
+    pub status: &'static str,
+    pub batch_size: u32,
+    /// What the test has taken, beyond the answers that were kept.
+    pub test_requests: i64,
+    pub test_tokens: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_cost_usd: Option<f64>,
+    pub message: String,
+}
+
+impl From<&Assurance> for GuaranteeView {
+    fn from(Assurance { guarantee, cost, .. }: &Assurance) -> Self {
+        let cost = Savings::from(*cost);
+        Self {
+            target: guarantee.target,
+            status: match guarantee.stage {
+                Stage::Testing => "testing",
+                Stage::Certified => "certified",
+                Stage::Alone(_) => "alone",
+            },
+            batch_size: guarantee.size,
+            test_requests: cost.requests_total,
+            test_tokens: cost.total_tokens,
+            test_cost_usd: cost.estimated_cost_usd,
+            message: messages::guarantee(guarantee),
+        }
+    }
 }
 
 impl Tally {
@@ -54,14 +95,38 @@ impl Listing<'_, '_> {
             self.count(range, &mut census, &mut all)?;
         }
         all.add(census.ended.clone());
-        let Counts { mut statuses, choices, bill } = all;
+        let Counts { mut statuses, choices, checks, bill } = all;
         statuses.retain(|_, count| *count > 0);
         let mut warnings = census.warnings.clone();
         if statuses.is_empty() {
             warnings.extend(self.tx.me.outlook().replaced.as_ref().map(ToString::to_string));
         }
-        let savings = Some(bill).filter(|bill: &Bill| bill.requests > 0.0).map(Savings::from);
-        Ok((Tally { statuses, choices: choices.unwrap_or_default(), savings, warnings }, census))
+        let mut audit = checks.map(|checks| checks.agreement());
+        let job = census.job.as_ref().filter(|_| !census.has_more_jobs);
+        let assurance = job.and_then(|job| job.assurance.as_ref());
+        if let Some((job, Assurance { guarantee, .. })) = job.zip(assurance) {
+            let is_whole =
+                job.pending == 0 && statuses.values().sum::<u64>() == u64::from(job.total);
+            match (guarantee.stage, &mut audit) {
+                // The test has shown this much, whatever the bound makes of its checks.
+                (Stage::Certified, Some(audit)) if is_whole => {
+                    audit.at_least = audit.at_least.max(guarantee.target);
+                }
+                (Stage::Alone(Reason::TooSmall(_) | Reason::Disagreement), _) => {
+                    warnings.push(messages::guarantee(guarantee));
+                }
+                _ => {}
+            }
+        }
+        let tally = Tally {
+            statuses,
+            choices: choices.unwrap_or_default(),
+            savings: (bill.requests + bill.repeats > 0.0).then(|| bill.into()),
+            audit,
+            guarantee: assurance.map(GuaranteeView::from),
+            warnings,
+        };
+        Ok((tally, census))
     }
 
     /// Counts the ended tasks of `range` into `census`, and the others into `unfinished`. A large job
@@ -76,14 +141,15 @@ impl Listing<'_, '_> {
         let filter = self.filter.within(range);
         let (mut next, mut follows_unfinished) = (Some(0), false);
         while let Some(start) = next.take() {
-            let (mut job_id, mut chooses) = (0, false);
+            let (mut job_id, mut spec) = (0, None);
             filter.starting_at(start).each(sql, |task, _| {
                 let (mut last, mut whole) = (task.id, None);
                 if std::mem::replace(&mut job_id, task.job) != task.job {
                     let job = load_job(tx, &task)?;
-                    let spec = tx.spec_of(&job)?;
-                    chooses = spec.as_ref().is_some_and(|spec| spec.choices.is_some());
-                    spec.map_or(Ok(()), |spec| census.note_warnings(tx, &spec, &job.company))?;
+                    spec = tx.spec_of(&job)?;
+                    census.note_job(&job);
+                    spec.iter()
+                        .try_for_each(|spec| census.note_warnings(tx, spec, &job.company))?;
                     if job.counts.is_some() && covers(&filter, &job) {
                         (last, next) = (job.last_task(), Some(job.last_task() + 1));
                         whole = Some((job.pending > 0, counts_of(tx, job)?));
@@ -93,7 +159,7 @@ impl Listing<'_, '_> {
                 let counts = if is_pending { &mut *unfinished } else { &mut census.ended };
                 match whole {
                     Some((_, job)) => counts.add(job),
-                    None => counts.add_task(&task, chooses),
+                    None => counts.add_task(&task, spec.as_deref()),
                 }
                 match census.unfinished.last_mut().filter(|_| follows_unfinished) {
                     Some(run) if is_pending => *run = *run.start()..=last,
@@ -117,12 +183,22 @@ pub struct Census {
     profiles: HashSet<String>,
     warnings: Vec<String>,
     tasks_read: usize,
+    /// The first, as it was last seen.
+    job: Option<Job>,
+    has_more_jobs: bool,
 }
 
 impl Census {
     /// Whether the next tally would cost much less with it than without.
     pub fn is_worth_keeping(&self) -> bool {
         self.tasks_read > COSTLY_TALLY && self.unfinished.len() < self.tasks_read / 10
+    }
+
+    fn note_job(&mut self, job: &Job) {
+        self.has_more_jobs |= self.job.as_ref().is_some_and(|first| first.id != job.id);
+        if !self.has_more_jobs {
+            self.job = Some(job.clone());
+        }
     }
 
     fn note_warnings(

@@ -3,16 +3,18 @@
 //! Accounts, profiles and jobs are loaded once, changed in memory, and written as sets at the end.
 //! So the statements of a transaction grow neither with a batch nor much with the operations in it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::Hash;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use llm_batcher_base::event::{self, Event, Fact};
 use llm_batcher_base::time::{DAY, MINUTE, Millis};
 
+use super::followers;
 use super::process::Process;
+use super::row_cache::RowCache;
 use crate::messages;
 use crate::policy::savings::Bill;
+use crate::policy::terms::Terms;
 use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
 use crate::queue::job::Job;
 use crate::queue::profile::Profiles;
@@ -34,19 +36,23 @@ pub struct Transaction<'a> {
     pub now: Millis,
     pub wall: Millis,
     pub(super) effects: Effects,
-    pools: Cache<String, Pool>,
-    companies: Cache<AccountId, CompanyAccount>,
-    bills: Cache<String, Bill>,
-    profiles: Cache<String, StoredProfile>,
-    jobs: Cache<JobId, Job>,
+    /// Jobs whose guarantee is being tested, and whose tasks have had news.
+    pub(super) under_test: BTreeSet<JobId>,
+    pools: RowCache<String, Pool>,
+    companies: RowCache<AccountId, CompanyAccount>,
+    bills: RowCache<String, Bill>,
+    profiles: RowCache<String, StoredProfile>,
+    jobs: RowCache<JobId, Job>,
     /// What the cached pools' counts of unfinished tasks add to the stored ones.
     unflushed_tasks: i64,
     /// An account has become busy, and the database does not know yet.
     line_has_grown: bool,
     events: Vec<Event>,
-    /// By company and group.
-    ended: BTreeMap<(String, Option<String>), event::Tasks>,
+    ended: Ended,
 }
+
+/// By company and group.
+type Ended = BTreeMap<(String, Option<String>), event::Tasks>;
 
 /// What is to happen once a transaction has committed.
 #[derive(Default)]
@@ -69,6 +75,7 @@ impl<'a> Transaction<'a> {
             now,
             wall,
             effects,
+            under_test: BTreeSet::new(),
             pools,
             companies,
             bills,
@@ -117,13 +124,25 @@ impl<'a> Transaction<'a> {
         job.spec.as_ref().map_or(Ok(None), |hash| self.spec(hash))
     }
 
+    /// The terms of the provider of `spec`, if this process has it.
+    pub(super) fn terms(&self, spec: &Spec) -> Option<Terms> {
+        let endpoint = self.me.setup.endpoints.on_route(&spec.route, &spec.provider)?;
+        Some(endpoint.terms_at(self.wall))
+    }
+
     pub(super) fn job(&mut self, id: JobId) -> Result<Option<&Job>> {
         self.load_jobs([id])?;
         Ok(self.jobs.get(&id))
     }
 
+    /// A job that has been loaded.
+    pub(super) fn change_job(&mut self, id: JobId) -> Option<&mut Job> {
+        self.jobs.change(&id)
+    }
+
     /// Caches a job that has just been stored.
     pub(super) fn keep_job(&mut self, job: Job) {
+        self.under_test.extend(job.is_under_test().then_some(job.id));
         self.jobs.keep(job.id, job);
     }
 
@@ -244,7 +263,12 @@ impl<'a> Transaction<'a> {
         {
             self.follow(task)?;
         }
-        storage::tasks::update(self.sql, &tasks)
+        storage::tasks::update(self.sql, &tasks)?;
+        tasks.retain(|task| {
+            let has_ended_as_leader = task.news.ended_from.is_some() && !task.news.was_following;
+            has_ended_as_leader && self.jobs.get(&task.job).is_some_and(|job| job.has_followers)
+        });
+        if tasks.is_empty() { Ok(()) } else { followers::follow(self, tasks) }
     }
 
     fn follow(&mut self, task: &mut Task) -> Result<()> {
@@ -256,6 +280,7 @@ impl<'a> Transaction<'a> {
         self.load_jobs([task.job])?;
         let Some(job) = self.jobs.change(&task.job) else { return Ok(()) };
         job.follow(task, self.now);
+        self.under_test.extend(job.is_under_test().then_some(job.id));
         let account = job.account;
         if task.news.ended_from.is_none() {
             let has_become_ready = account.filter(|_| task.state == State::Ready);
@@ -264,10 +289,14 @@ impl<'a> Transaction<'a> {
         if let Some(job) = self.jobs.get(&task.job)
             && !self.spec_of(job)?.is_some_and(|spec| spec.is_comparison)
         {
-            let fact = self.ended.entry((job.company.clone(), job.group.clone())).or_default();
-            job.report(task, fact, self.now);
+            job.report(task, ended_of(&mut self.ended, job), self.now);
         }
         account.map_or(Ok(()), |account| self.count_unfinished(account, -1))
+    }
+
+    /// Tells the monitor of a task that was done as soon as `job` was submitted.
+    pub(super) fn report_done(&mut self, job: &Job, task: &Task) {
+        job.report(task, ended_of(&mut self.ended, job), self.now);
     }
 
     /// Ends the unfinished tasks of `filter`, and counts them.
@@ -305,7 +334,7 @@ impl<'a> Transaction<'a> {
     /// Writes what is cached of jobs and forgets it, before a statement that reads or changes them.
     pub(super) fn flush_jobs(&mut self) -> Result<()> {
         storage::jobs::save_progress(self.sql, self.jobs.take_changed().map(|it| it.1))?;
-        self.jobs = Cache::default();
+        self.jobs = RowCache::default();
         Ok(())
     }
 
@@ -328,44 +357,11 @@ impl<'a> Transaction<'a> {
     }
 }
 
+fn ended_of<'a>(ended: &'a mut Ended, job: &Job) -> &'a mut event::Tasks {
+    ended.entry((job.company.clone(), job.group.clone())).or_default()
+}
+
 /// Those of the own, the model's and the company's profile.
 fn profile_keys(spec: &Spec, company: &str) -> [String; 3] {
     [spec.profile.clone(), spec.model.clone(), format!("{}/{company}", spec.model)]
-}
-
-/// Rows by their keys, each with whether it differs from the stored one.
-struct Cache<K, V>(HashMap<K, (V, bool)>);
-
-impl<K, V> Default for Cache<K, V> {
-    fn default() -> Self {
-        Self(HashMap::new())
-    }
-}
-
-impl<K: Hash + Eq, V: PartialEq> Cache<K, V> {
-    fn get(&self, key: &K) -> Option<&V> {
-        self.0.get(key).map(|(value, _)| value)
-    }
-
-    /// Adds a row as it is stored, unless it is cached already.
-    fn keep(&mut self, key: K, value: V) {
-        self.0.entry(key).or_insert((value, false));
-    }
-
-    fn set(&mut self, key: K, value: V) {
-        if self.get(&key) != Some(&value) {
-            self.0.insert(key, (value, true));
-        }
-    }
-
-    fn change(&mut self, key: &K) -> Option<&mut V> {
-        let (value, changed) = self.0.get_mut(key)?;
-        *changed = true;
-        Some(value)
-    }
-
-    fn take_changed(&mut self) -> impl Iterator<Item = (&K, &V)> {
-        let rows = self.0.iter_mut();
-        rows.filter_map(|(key, (value, changed))| std::mem::take(changed).then_some((key, &*value)))
-    }
 }

@@ -56,13 +56,11 @@ pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
 fn count_old_jobs(tx: &mut Transaction<'_>) -> Result<()> {
     let mut jobs = jobs::uncounted(tx.sql, COUNTED_JOB)?;
     for job in &mut jobs {
-        let choices =
-            tx.spec_of(job)?.and_then(|spec| spec.choices.as_ref().map(|_| Default::default()));
-        let mut counts = Counts { choices, ..Counts::default() };
+        let mut counts = Counts::of(tx.spec_of(job)?.as_deref());
         Filter::of(job).each(tx.sql, |task, _| {
             counts.bill += task.bill;
             if !task.state.status().is_pending() {
-                counts.count(&task.state);
+                counts.count(&task);
             }
             Ok(true)
         })?;

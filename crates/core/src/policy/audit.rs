@@ -20,14 +20,21 @@ const PLAINLY_HARMFUL: u32 = 7;
 /// and once in 160. The test looks after every audit, so only the last look may be the lenient one.
 const EARLY_DEVIATIONS: f64 = 3.0;
 const FINAL_DEVIATIONS: f64 = 2.5;
+/// So many failed audits in a row end a trial that cannot come to a verdict.
+const MOST_FAILED: u32 = 30;
+/// Its multiples fall evenly between whole numbers, however many are taken.
+const GOLDEN_RATIO: f64 = 1.618_033_988_75;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Finding {
     Agreed,
     /// Two lone answers agreed with each other, and not with the batched one.
     Overturned,
     /// Two lone answers differed.
     Inconsistent,
+    /// Asking alone brought no answer, which is evidence of nothing.
+    Failed,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +58,10 @@ pub struct Audit {
     inconsistent: u32,
     /// Answers since the last one that was sampled.
     unsampled: u32,
+    /// Batches that have been sampled from.
+    turn: u32,
+    /// Audits in a row that have failed.
+    failed: u32,
     /// The audits that last lowered the limit, and how many of them were overturned.
     evidence: (u32, u32),
 }
@@ -63,25 +74,37 @@ impl Audit {
     /// Whether a job of so many tasks must send one batch, and have all of it audited, before more.
     pub fn demands_trial(&self, job_tasks: u32) -> bool {
         match self.standing {
+            _ if self.failed >= MOST_FAILED => false,
             Standing::New => job_tasks >= TRIAL_JOB,
             Standing::OnTrial => true,
             Standing::Trusted => false,
         }
     }
 
-    /// Counts an answer from a batch of `size`, and says whether to audit it.
-    pub fn samples(&mut self, size: u32, on_trial: bool, every: u32) -> bool {
+    /// Counts so many `answers` from a batch of `size`, and says of each whether to audit it.
+    pub fn sample(&mut self, answers: usize, size: u32, on_trial: bool, every: u32) -> Vec<bool> {
         // It left before the limit fell, at a size now known to be unsound.
-        if on_trial || self.standing == Standing::OnTrial || size > self.limit() {
-            return true;
+        if on_trial || self.demands_trial(0) || size > self.limit() {
+            return vec![true; answers];
         }
-        self.unsampled = (self.unsampled + 1) % every;
-        self.unsampled == 0
+        let is_due = |_| {
+            self.unsampled = (self.unsampled + 1) % every;
+            self.unsampled == 0
+        };
+        let mut sampled: Vec<bool> = (0..answers).map(is_due).collect();
+        if sampled.contains(&true) {
+            // Places in a batch fare differently, and a fixed stride would always meet the same.
+            let shift = (f64::from(self.turn) * GOLDEN_RATIO).fract();
+            sampled.rotate_left((shift * answers as f64) as usize);
+            self.turn = self.turn.wrapping_add(1);
+        }
+        sampled
     }
 
     /// Takes in what the audit of an answer from a batch of `size` found.
     pub fn record(&mut self, finding: Finding, size: u32, min_agreement: f64) {
-        if size > self.limit() {
+        self.failed = if finding == Finding::Failed { self.failed.saturating_add(1) } else { 0 };
+        if size > self.limit() || finding == Finding::Failed {
             return;
         }
         self.audited += 1;
@@ -126,6 +149,13 @@ impl Audit {
     }
 
     pub fn warning(&self) -> Option<String> {
+        if self.failed >= FEW {
+            return Some(format!(
+                "the last {} audits failed, as asking alone brought no answer, so batched answers \
+                 are going unchecked; try a few tasks in mode `separate` to see why",
+                self.failed
+            ));
+        }
         let (audited, overturned) = self.evidence;
         let now = match self.limit? {
             1 => "tasks with these instructions now go alone".into(),
@@ -150,7 +180,8 @@ mod tests {
         let (mut audit, mut audits, mut left) = (Audit::default(), 0, 300u32);
         while left > 0 && audit.limit() > 1 {
             let (size, on_trial) = (audit.limit().min(10), audit.demands_trial(300));
-            let sampled = (0..size).filter(|_| audit.samples(size, on_trial, 50)).count() as u32;
+            let sample = audit.sample(size as usize, size, on_trial, 50);
+            let sampled = sample.iter().filter(|is_sampled| **is_sampled).count() as u32;
             (0..sampled).for_each(|_| audit.record(finding(size), size, 0.9));
             (audits, left) = (audits + sampled, left.saturating_sub(size));
         }
@@ -160,6 +191,28 @@ mod tests {
     #[test]
     fn a_sound_model_costs_one_batch_of_audits_and_then_one_in_fifty() {
         assert_eq!(job(|_| Finding::Agreed), (10, 15));
+    }
+
+    #[test]
+    fn failed_audits_earn_no_trust_and_are_not_tried_for_ever() {
+        let mut failures = 0..10;
+        let late = |size| match failures.next() {
+            Some(_) => Finding::Failed,
+            None if size > 1 => Finding::Overturned,
+            None => Finding::Agreed,
+        };
+        assert_eq!(job(late).0, 1);
+        assert_eq!(job(|_| Finding::Failed), (10, 35));
+    }
+
+    #[test]
+    fn every_place_in_a_batch_is_sampled_alike() {
+        let (mut audit, mut counts) = (Audit::default(), [0; 10]);
+        for _ in 0..500 {
+            let sample = audit.sample(10, 10, false, 50);
+            counts.iter_mut().zip(sample).for_each(|(count, it)| *count += u32::from(it));
+        }
+        assert!(counts.iter().all(|count| (9..=11).contains(count)), "{counts:?}");
     }
 
     #[test]

@@ -1,10 +1,16 @@
 //! Decisions about what to send and when. Nothing here reads a clock, a socket or the store.
 
+pub mod agreement;
 pub mod audit;
+pub mod baseline;
+pub mod cache;
+pub mod calibration;
 pub mod credits;
 pub mod dialect;
 pub mod fairness;
+pub mod guarantee;
 pub mod health;
+pub mod outlook;
 pub mod packing;
 pub mod reasoning;
 pub mod retry;

@@ -72,6 +72,10 @@ pub struct Troubles {
     unless_outage: Option<Sequel>,
     /// It goes without an enforced schema, to see whether that is what was rejected.
     pub tests_schema: bool,
+    /// Its last reply held no valid answer, which a lone retry tells the model.
+    pub was_invalid: bool,
+    /// A batch has answered it, and was credited with that. Any further request is only a cost.
+    pub was_answered: bool,
 }
 
 /// What follows a task's last attempt, if a probe shows that the provider was not down.
@@ -116,8 +120,10 @@ impl History {
     pub fn on_failure(&mut self, setback: Setback, attempt: &Attempt) -> Next {
         let at_once = Next::Retry { after: 0, note: None };
         let throttled_for = self.troubles.throttled_for.take();
-        self.troubles.tests_schema &=
-            matches!(setback, Setback::Returned | Setback::Throttled { .. });
+        if !matches!(setback, Setback::Returned | Setback::Throttled { .. }) {
+            self.troubles.tests_schema = false;
+            self.troubles.was_invalid = matches!(setback, Setback::Doubt(_));
+        }
         match setback {
             Setback::Returned => at_once,
             Setback::SchemaDoubted => {

@@ -1,9 +1,9 @@
 //! What a provider allows and charges, as far as planning cares.
 
-use llm_batcher_base::config::Price;
 use llm_batcher_base::time::Millis;
 
 use super::credits::Quota;
+use super::savings::Tariff;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Terms {
@@ -13,7 +13,7 @@ pub struct Terms {
     pub max_output_tokens: u32,
     /// How long an outage is waited out.
     pub outage_ms: Millis,
-    pub price: Option<Price>,
+    pub tariff: Tariff,
     /// It takes several prompts in one request, and charges `llm-batch` credits.
     pub multiplexes: bool,
     /// It enforces JSON schemas.

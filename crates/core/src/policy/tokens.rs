@@ -7,8 +7,10 @@
 use std::iter::Sum;
 use std::ops::Add;
 
+use serde::{Deserialize, Serialize};
+
 /// Tokens in two parts, because tokenizers agree on ASCII far better than on the rest.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Count {
     pub ascii: f64,
     pub other: f64,
@@ -28,7 +30,7 @@ impl Count {
 }
 
 /// Two ways to count a text, between which providers lie.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
     /// By words, digits and signs, as a tokenizer with a large vocabulary does.
     pub pieces: Count,
@@ -72,12 +74,23 @@ impl Estimate {
         }
     }
 
-    /// Special tokens, which have no text.
+    /// Special tokens, which have no text. A count by length only rounds up there.
     pub const fn special(tokens: f64) -> Self {
         Self {
             pieces: Count { ascii: tokens, other: 0.0 },
-            length: Count { ascii: 0.0, other: 0.0 },
+            length: Count { ascii: 0.375, other: 0.0 },
         }
+    }
+
+    /// Of a text of which only its count is known.
+    pub const fn exactly(tokens: f64) -> Self {
+        let count = Count { ascii: tokens, other: 0.0 };
+        Self { pieces: count, length: count }
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        let times = |count: Count| count.mix(factor, count, 0.0);
+        Self { pieces: times(self.pieces), length: times(self.length) }
     }
 
     /// The count by pieces at 0, by length at 1.

@@ -3,7 +3,7 @@
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count};
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count};
 use crate::policy::dialect::Optional;
 use crate::policy::savings::Usage;
 
@@ -22,7 +22,7 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         "stream": call.has(Optional::Streaming),
         "messages": [{"role": "user", "content": prompt.user}],
     });
-    match super::marked_for_cache(call, "cache_control", json!({"type": "ephemeral"})) {
+    match cache::marked(endpoint, call, "cache_control", &json!({"type": "ephemeral"})) {
         Some(blocks) => body["system"] = blocks.into(),
         None if prompt.instructions().trim().is_empty() => {}
         None => body["system"] = prompt.instructions().into(),

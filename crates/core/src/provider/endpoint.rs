@@ -14,10 +14,11 @@ use serde_json::{Map, Value};
 
 use super::idle::Activity;
 use super::prices::{self, Listing};
-use super::{key_owner, redact};
+use super::{cache, key_owner, redact};
 use crate::consolidation::schema::Keywords;
 use crate::digest::digest;
 use crate::policy::credits::Quota;
+use crate::policy::savings::Tariff;
 use crate::policy::terms::Terms;
 use crate::task::Error;
 
@@ -106,11 +107,6 @@ impl Endpoint {
         self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
     }
 
-    /// Vendors count an enforced schema as input. Local servers turn it into a grammar.
-    pub fn charges_for_schema(&self) -> bool {
-        self.vendor != Vendor::Other
-    }
-
     /// How much of a schema it can enforce. Claude is Claude behind any gateway.
     pub fn keywords(&self) -> Keywords {
         let is_claude = self.kind == ProviderKind::Anthropic || self.model.contains("claude");
@@ -123,10 +119,9 @@ impl Endpoint {
 
     /// Its terms, with the price that holds at this time of the wall clock.
     pub fn terms_at(&self, time: Millis) -> Terms {
-        Terms {
-            price: self.terms.price.or_else(|| self.listing.as_ref()?.price_at(time)),
-            ..self.terms
-        }
+        let tariff = self.terms.tariff;
+        let price = tariff.price.or_else(|| self.listing.as_ref()?.price_at(time));
+        Terms { tariff: Tariff { price, ..tariff }, ..self.terms }
     }
 
     /// `text` without any of this endpoint's secrets.
@@ -196,7 +191,7 @@ impl Endpoint {
                 structured_output: provider.kind != ProviderKind::LlmBatch
                     && provider.structured_output.unwrap_or(enforces),
                 outage_ms: provider.outage_ms.map_or(HOUR, Millis::from),
-                price: provider.price,
+                tariff: Tariff { price: provider.price, cache_minimum: cache::minimum(&model) },
                 multiplexes: provider.kind == ProviderKind::LlmBatch,
             },
             listing,

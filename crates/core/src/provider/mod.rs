@@ -1,6 +1,7 @@
 //! Calls providers over HTTP, and turns each kind's stream into the same [`Piece`]s.
 
 mod anthropic;
+mod cache;
 mod endpoint;
 mod failure;
 mod idle;
@@ -22,14 +23,13 @@ use llm_batcher_base::time::{now, spell};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
 use reqwest::{Client, RequestBuilder, Response};
 use secrecy::ExposeSecret;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
 use crate::policy::dialect::{Omitted, Optional};
 use crate::policy::packing::PROBE_CAP;
-use crate::policy::savings::{CACHEABLE_TOKENS, Usage};
-use crate::policy::tokens::Estimate;
+use crate::policy::savings::Usage;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ERROR: usize = 64 << 10;
@@ -260,28 +260,6 @@ async fn refusal(mut response: Response) -> Failure {
         (class, _) => class,
     };
     failure
-}
-
-/// A prompt's instructions as text blocks, with `marker` where the part worth caching ends; `None`
-/// if there is no such part. The caller's own text is preferred, since lone requests share it too.
-fn marked_for_cache(call: &Call, marker: &str, value: Value) -> Option<Vec<Value>> {
-    let prompt = call.prompts.first().filter(|_| call.has(Optional::CacheMarks))?;
-    let is_long = |text: &str| {
-        text.len() as f64 >= CACHEABLE_TOKENS
-            && f64::from(Estimate::of(text).at_most()) >= CACHEABLE_TOKENS
-    };
-    let texts = match prompt.instructions() {
-        _ if is_long(&prompt.system) => vec![prompt.system.clone(), prompt.guidance.clone()],
-        whole if is_long(&whole) => vec![whole],
-        _ => return None,
-    };
-    let mut blocks: Vec<Value> = texts
-        .iter()
-        .filter(|text| !text.is_empty())
-        .map(|text| json!({"type": "text", "text": text}))
-        .collect();
-    blocks[0][marker] = value;
-    Some(blocks)
 }
 
 fn bearer(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::endpoint::Vendor;
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, count, marked_for_cache};
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count};
 use crate::consolidation::schema::is_strict;
 use crate::policy::dialect::Optional;
 use crate::policy::savings::Usage;
@@ -19,15 +19,16 @@ pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
 
 pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     let prompt = &call.prompts[0];
-    let marks_cache = endpoint.vendor == Vendor::OpenAi
+    let is_azure_v1 = endpoint.url.path().contains("/openai/v1/");
+    let marks_cache = (endpoint.vendor == Vendor::OpenAi || is_azure_v1)
         && call.has(Optional::CacheMarks)
         && pays_for_cache_writes(&endpoint.model);
     let marked = match endpoint.vendor {
         _ if marks_cache => {
-            marked_for_cache(call, "prompt_cache_breakpoint", json!({"mode": "explicit"}))
+            cache::marked(endpoint, call, "prompt_cache_breakpoint", &json!({"mode": "explicit"}))
         }
         Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => {
-            marked_for_cache(call, "cache_control", json!({"type": "ephemeral"}))
+            cache::marked(endpoint, call, "cache_control", &json!({"type": "ephemeral"}))
         }
         _ => None,
     };

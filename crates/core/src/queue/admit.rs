@@ -1,15 +1,19 @@
 //! How a new job enters the queue: which of its tasks wait in a window, and which may leave.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use llm_batcher_base::time::Millis;
 
-use super::TaskId;
-use super::job::{Counts, Ownership, PromptSource};
+use super::job::{Ownership, PromptSource, seed_of};
+use super::pricing::Pricing;
 use super::task::{Ending, State, Task};
+use super::{TaskId, memo};
 use crate::policy::credits::Credits;
+use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Layout, Size, pack};
 use crate::policy::retry::History;
+use crate::policy::savings::Bill;
 use crate::policy::terms::Terms;
 use crate::spec::Spec;
 
@@ -34,6 +38,14 @@ pub struct NewJob {
     pub idempotency: Option<Idempotency>,
     /// Take the answers of earlier tasks with the same memos.
     pub reuses_answers: bool,
+    /// Ask equal prompts once.
+    pub dedupes: bool,
+    /// Also take the answers that any earlier task has had to them.
+    pub reuses_any_answer: bool,
+    /// What decides an answer, less the prompt.
+    pub question: String,
+    /// So many of its first tasks go alone, to show what that costs.
+    pub calibrating: usize,
     pub tasks: Vec<NewTask>,
 }
 
@@ -50,6 +62,8 @@ pub struct NewTask {
     pub label: Option<String>,
     /// Names its question, so that a later run can reuse the answer.
     pub memo: Option<String>,
+    /// The index of the first task with the same prompt, if that is another.
+    pub repeats: Option<usize>,
     pub size: Size,
     /// Its text holds one of the envelope's tags.
     pub alone: bool,
@@ -61,6 +75,28 @@ pub struct NewTask {
 pub struct EarlierAnswer {
     pub answer: String,
     pub batch_size: Option<u32>,
+}
+
+/// How a task will come by its answer.
+#[derive(Debug, Clone)]
+pub enum Source {
+    Provider,
+    /// An earlier run of the same file has it.
+    Recalled(EarlierAnswer),
+    /// An equal task of another job has it.
+    Kept(EarlierAnswer),
+    /// The equal task at this index is asked.
+    Leader(usize),
+}
+
+impl Source {
+    pub fn is_asked(&self) -> bool {
+        matches!(self, Self::Provider)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        matches!(self, Self::Provider | Self::Leader(_))
+    }
 }
 
 /// A group's lane, as a job finds it.
@@ -83,49 +119,91 @@ impl Window {
 }
 
 impl NewJob {
-    /// The state in which each task starts, where the first `ready` unanswered ones need not wait.
-    pub fn states(
-        answers: &[Option<EarlierAnswer>],
-        mut ready: usize,
-        now: Millis,
-    ) -> impl Iterator<Item = State> {
-        answers.iter().map(move |answer| match answer {
-            Some(earlier) => State::Ended(Ending::Done(earlier.answer.clone()), now),
-            None if ready == 0 => State::Held,
-            None => {
-                ready -= 1;
-                State::Ready
-            }
-        })
+    /// The source of each task's answer, given the `earlier` answers by their memos.
+    pub fn sources(&self, earlier: &HashMap<String, EarlierAnswer>) -> Vec<Source> {
+        let mut sources: Vec<Source> = Vec::with_capacity(self.tasks.len());
+        for task in &self.tasks {
+            let recalled = self.own_memo(task).and_then(|memo| earlier.get(memo));
+            let kept = || self.kept_memos(task).find_map(|memo| earlier.get(&memo));
+            sources.push(match (recalled, task.repeats.filter(|_| self.dedupes)) {
+                (Some(answer), _) => Source::Recalled(answer.clone()),
+                (None, Some(first)) => match &sources[first] {
+                    Source::Recalled(answer) | Source::Kept(answer) => Source::Kept(answer.clone()),
+                    _ => Source::Leader(first),
+                },
+                (None, None) => kept().cloned().map_or(Source::Provider, Source::Kept),
+            });
+        }
+        sources
     }
 
-    /// The task at `index`, less its IDs.
-    pub fn task(&self, index: usize, state: State, now: Millis) -> Task {
+    /// The memos under which earlier answers may serve it.
+    pub fn wanted_memos(&self) -> impl Iterator<Item = String> {
+        (self.tasks.iter())
+            .flat_map(|task| self.kept_memos(task).chain(self.own_memo(task).cloned()))
+    }
+
+    fn own_memo<'a>(&self, task: &'a NewTask) -> Option<&'a String> {
+        task.memo.as_ref().filter(|_| self.reuses_answers)
+    }
+
+    fn kept_memos(&self, task: &NewTask) -> impl Iterator<Item = String> {
+        let is_wanted = self.dedupes && self.reuses_any_answer && task.repeats.is_none();
+        task.memo.iter().filter(move |_| is_wanted).flat_map(|memo| memo::of_any_job(memo))
+    }
+
+    /// The task at `index`, less its IDs. If it is to be asked, it starts in this `state`. `saving`
+    /// prices an answer that it takes from another.
+    pub fn task(
+        &self,
+        index: usize,
+        source: &Source,
+        state: State,
+        saving: impl Fn(&Task, &EarlierAnswer) -> Bill,
+        now: Millis,
+    ) -> Task {
         let new = &self.tasks[index];
-        let expires_in = self.expires_in.filter(|_| state.status().is_pending());
-        Task {
+        let mut task = Task {
             priority: self.priority,
             size: new.size,
             history: History {
                 allowance: self.max_tokens,
                 bounded: self.max_tokens.is_some(),
-                batch_limit: new.alone.then_some(1),
+                batch_limit: self.goes_alone(index).then_some(1),
                 ..History::default()
             },
             due_at: now,
-            expires_at: expires_in.map(|span| now.saturating_add(span)),
             state,
             ..Task::default()
+        };
+        match source {
+            Source::Provider => task.expires_at = self.expires_in.map(|it| now.saturating_add(it)),
+            Source::Leader(_) => task.state = State::Following,
+            Source::Recalled(earlier) => {
+                task.state = State::Ended(Ending::Done(earlier.answer.clone()), now);
+                task.batch_size = earlier.batch_size;
+            }
+            Source::Kept(earlier) => {
+                task.repeat(&earlier.answer, earlier.batch_size, saving(&task, earlier), now);
+            }
         }
+        task
     }
 
-    /// The counts that the job starts with, if it keeps any.
-    pub fn counts(&self, answers: &[Option<EarlierAnswer>], now: Millis) -> Option<Counts> {
-        let choices = self.spec.choices.as_ref().map(|_| Default::default());
-        let mut counts = Counts { choices, ..Counts::default() };
-        let ended = Self::states(answers, 0, now).filter(|state| *state != State::Held);
-        ended.for_each(|state| counts.count(&state));
-        (self.tasks.len() >= COUNTED_JOB).then_some(counts)
+    pub fn goes_alone(&self, index: usize) -> bool {
+        self.tasks[index].alone || index < self.calibrating
+    }
+
+    /// The guarantee that it starts with, if it has one and anything is left to ask.
+    pub fn guarantee(&self, sources: &[Source], pricing: Pricing<'_>) -> Option<Guarantee> {
+        let asked = self.tasks.iter().zip(sources).filter(|(_, source)| source.is_asked());
+        let (distinct, tokens) = asked.fold((0, 0.0), |(count, sum), (task, _)| {
+            (count + 1, sum + f64::from(task.size.tokens))
+        });
+        let target = self.spec.guarantee.filter(|_| distinct > 0)?;
+        let answers = sources.iter().filter(|source| source.is_pending()).count();
+        let plans = pricing.plans(distinct, tokens / distinct as f64);
+        Some(Guarantee::new(target, answers as u32, distinct as u32, plans, seed_of(&self.key)))
     }
 }
 

@@ -3,62 +3,87 @@
 use llm_batcher_base::time::Millis;
 
 use super::request::{Purpose, Request};
-use super::task::{Ending, PendingAudit, Task};
+use super::task::{Ending, PendingAudit, State, Task};
+use crate::policy::agreement::Check;
 use crate::policy::audit::{Audit, Finding};
 use crate::policy::packing::Layout;
 use crate::spec::Spec;
 use crate::task::TaskError;
 
-/// Takes a valid answer: as the task's, as one to audit, or as evidence in its audit.
-pub fn accept(
+/// Which of so many `answers` to `request` are to be audited.
+pub fn sample(answers: usize, request: &Request, spec: &Spec, findings: &mut Audit) -> Vec<bool> {
+    if request.layout != Layout::Envelope || !spec.audits {
+        return Vec::new();
+    }
+    let on_trial = request.purpose == Purpose::Trial;
+    findings.sample(answers, request.tasks.len() as u32, on_trial, spec.audit_every)
+}
+
+/// Takes a valid answer of a task that is not being audited.
+pub fn accept(task: &mut Task, answer: &str, request: &Request, is_sampled: bool, now: Millis) {
+    let is_withheld = request.purpose == Purpose::Provisional && request.layout == Layout::Envelope;
+    if !is_sampled && !is_withheld {
+        return task.end(Ending::Done(answer.into()), now);
+    }
+    let batch_size = request.tasks.len() as u32;
+    task.audit = Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None });
+    (task.expires_at, task.history.troubles.was_invalid) = (None, false);
+    if is_withheld {
+        (task.state, task.history.troubles.was_answered) = (State::Withheld, true);
+    } else {
+        ask_alone(task, now);
+    }
+}
+
+/// Takes a `lone` answer as evidence in the `pending` audit of a task.
+pub fn compare(
     task: &mut Task,
-    answer: &str,
-    request: &Request,
+    pending: PendingAudit,
+    lone: &str,
     spec: &Spec,
     findings: &mut Audit,
     now: Millis,
 ) {
-    let Some(pending) = task.audit.take() else {
-        let batch_size = request.tasks.len() as u32;
-        let sampled = request.layout == Layout::Envelope
-            && spec.audits
-            && findings.samples(batch_size, request.purpose == Purpose::Trial, spec.audit_every);
-        if !sampled {
-            return task.end(Ending::Done(answer.into()), now);
-        }
-        let pending = PendingAudit { batched: answer.into(), batch_size, first_lone: None };
-        return ask_alone(task, pending, now);
-    };
-    let PendingAudit { batched, batch_size, .. } = pending.clone();
-    let (finding, stands, stands_from) = match pending.first_lone {
-        None if spec.constraint.agree(&batched, answer) => (Finding::Agreed, batched, batch_size),
+    let PendingAudit { batched, batch_size, first_lone } = pending;
+    let (finding, stands, stands_from) = match first_lone {
+        None if spec.constraint.agree(&batched, lone) => (Finding::Agreed, batched, batch_size),
+        // A guarantee is about one lone answer, whatever a second would say.
+        None if spec.guarantee.is_some() => (Finding::Overturned, lone.into(), 1),
         None => {
-            let first_lone = Some(answer.into());
-            return ask_alone(task, PendingAudit { first_lone, ..pending }, now);
+            task.audit = Some(PendingAudit { batched, batch_size, first_lone: Some(lone.into()) });
+            return ask_alone(task, now);
         }
-        Some(first) if spec.constraint.agree(&first, answer) => (Finding::Overturned, first, 1),
+        Some(first) if spec.constraint.agree(&first, lone) => (Finding::Overturned, first, 1),
         Some(_) => (Finding::Inconsistent, batched, batch_size),
     };
-    findings.record(finding, batch_size, spec.min_agreement);
-    (task.batch_size, task.news.stood) = (Some(stands_from), Some(finding != Finding::Overturned));
+    record(task, Check { finding, batch_size }, spec, findings);
+    task.batch_size = Some(stands_from);
     task.end(Ending::Done(stands), now);
 }
 
 /// Ends a task that will not be asked again. If only its audit failed, its batched answer is not
-/// lost, unless a lone answer or the audits of others have spoken against it.
+/// lost, unless a lone answer or the audits of others have spoken against it, or a guarantee has yet
+/// to speak for it.
 pub fn give_up(task: &mut Task, error: TaskError, spec: &Spec, findings: &mut Audit, now: Millis) {
-    let is_unchallenged =
-        |it: &PendingAudit| it.first_lone.is_none() && it.batch_size <= findings.limit();
-    let Some(pending) = task.audit.take().filter(is_unchallenged) else {
+    let Some(PendingAudit { batched, batch_size, first_lone }) = task.audit.take() else {
         return task.fail(error, now);
     };
-    // It counts towards the trial, which could otherwise never end.
-    findings.record(Finding::Agreed, pending.batch_size, spec.min_agreement);
-    task.batch_size = Some(pending.batch_size);
-    task.end(Ending::Done(pending.batched), now);
+    record(task, Check { finding: Finding::Failed, batch_size }, spec, findings);
+    if first_lone.is_some() || batch_size > findings.limit() || spec.guarantee.is_some() {
+        return task.fail(error, now);
+    }
+    task.batch_size = Some(batch_size);
+    task.end(Ending::Done(batched), now);
 }
 
-fn ask_alone(task: &mut Task, pending: PendingAudit, now: Millis) {
-    (task.audit, task.history.batch_limit, task.expires_at) = (Some(pending), Some(1), None);
+pub fn ask_alone(task: &mut Task, now: Millis) {
+    task.history.batch_limit = Some(1);
     task.requeue(0, now);
+}
+
+fn record(task: &mut Task, check: Check, spec: &Spec, findings: &mut Audit) {
+    task.check = Some(check);
+    if spec.audits {
+        findings.record(check.finding, check.batch_size, spec.min_agreement);
+    }
 }

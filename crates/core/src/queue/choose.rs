@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 
+use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
 use super::audit;
 use super::job::Job;
+use super::pricing::{Horizon, Pricing};
 use super::profile::Profiles;
 use super::prognosis::Stop;
 use super::recover;
@@ -14,7 +16,8 @@ use super::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use super::task::{State, Task};
 use super::wait::Wait;
 use super::{GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
-use crate::consolidation::envelope::task_id;
+use crate::consolidation::envelope::{fixed_ids, task_id};
+use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::Cost;
 use crate::policy::fairness::{self, Level, Turns};
 use crate::policy::health::{Course, Outage};
@@ -25,6 +28,8 @@ use crate::spec::Spec;
 use crate::task::Code;
 
 const MOST_SLOW_RENDERINGS: usize = 2;
+/// A batch that is expected to cost more than this share of asking alone may turn out a loss.
+const THIN_SAVING: f64 = 0.75;
 
 /// The first ready task of one priority in one sender queue.
 #[derive(Debug, Clone, Copy)]
@@ -169,7 +174,7 @@ impl Planner<'_> {
     /// What to do about `tasks`, the front of a lane whose first task is of `job`. `auditing`: some
     /// of the lane's audits are running or delayed. Ready ones could be behind this very batch.
     pub fn choose(&self, job: &Job, tasks: &[Task], auditing: bool) -> Choice {
-        let packed = match self.fit(tasks) {
+        let packed = match self.fit(job, tasks) {
             Ok(Ok(packed)) => packed,
             Ok(Err(misfit)) => return Choice::Fail(misfit),
             Err(wait) => return Choice::Wait(wait),
@@ -178,21 +183,24 @@ impl Planner<'_> {
         let purpose = match tasks[0].audit {
             Some(_) => Purpose::Audit,
             None if consolidated && self.is_on_trial(job) => Purpose::Trial,
+            None if job.is_under_test() => Purpose::Provisional,
             None => Purpose::Answer,
         };
         let is_like_ours = |other: &InFlight| other.profile.as_ref() == Some(&self.spec.profile);
         let awaits_evidence = match purpose {
             Purpose::Trial => auditing || self.in_flight.iter().any(is_like_ours),
-            _ if consolidated
-                && (self.profiles.own.sizing.is_wary()
-                    || self.profiles.own.reasoning.is_wary()) =>
-            {
+            _ if consolidated && self.is_wary(job, tasks, &packed) => {
                 self.in_flight.iter().any(is_like_ours)
             }
             _ => false,
         };
         if awaits_evidence {
             return Choice::Wait(Wait::Trial);
+        }
+        if let Some(prefix) = self.prefix(packed.layout, &tasks[0], packed.members.len())
+            && let Warmth::Warming(until) = self.profiles.own.cache.warmth(prefix, self.now)
+        {
+            return Choice::Wait(Wait::Warming { until });
         }
         if job.prognosis.is_doubtful() && self.in_flight.iter().any(|other| other.job == job.id) {
             return Choice::Wait(Wait::Rejections);
@@ -204,22 +212,67 @@ impl Planner<'_> {
             .map_or(Choice::Send(Batch { packed, purpose }), Choice::Wait)
     }
 
-    /// Packs `tasks`, unless the outcome depends on requests that are yet to be settled.
-    pub fn fit(&self, tasks: &[Task]) -> Result<Result<Packed, Misfit>, Wait> {
+    /// Whether batches should go one at a time, since the next may be wasted or a loss.
+    fn is_wary(&self, job: &Job, tasks: &[Task], packed: &Packed) -> bool {
+        let profile = &self.profiles.own;
+        let is_unpriced = self.spec.mode == Mode::Auto && profile.calibration.batch.is_empty();
+        profile.sizing.is_wary()
+            || profile.reasoning.is_wary()
+            || is_unpriced && (THIN_SAVING..1.0).contains(&self.ratio(job, tasks, packed))
+    }
+
+    fn pricing(&self) -> Pricing<'_> {
+        Pricing { spec: self.spec, terms: &self.terms, profiles: &self.profiles, now: self.now }
+    }
+
+    /// What consolidating the `packed` ones of `tasks` would cost, as a share of asking alone.
+    fn ratio(&self, job: &Job, tasks: &[Task], packed: &Packed) -> f64 {
+        let (pricing, size) = (self.pricing(), packed.members.len());
+        let text = packed.members.iter().map(|&at| f64::from(tasks[at].size.tokens)).sum();
+        // What is left over at the end, or is retried, has a size that will not come again.
+        let recurs = tasks[0].history.batch_limit.is_none()
+            && (size < tasks.len() || size >= self.profiles.own.batch_limit(self.spec) as usize);
+        let to_come = if recurs { job.pending as usize } else { size };
+        let horizon = Horizon {
+            tasks: job.group.is_none().then_some(to_come),
+            has_trial: self.is_on_trial(job),
+        };
+        pricing.ratio(pricing.work(size, text, tasks[0].history.allowance), horizon)
+    }
+
+    /// Whether a request whose `first` task is this one is to have its schema enforced.
+    fn enforces(&self, layout: Layout, first: &Task) -> bool {
+        self.pricing().enforces(layout)
+            || first.history.troubles.was_invalid
+                && self.profiles.can_enforce(self.spec, &self.terms)
+    }
+
+    fn prefix(&self, layout: Layout, first: &Task, tasks: usize) -> Option<Prefix> {
+        self.pricing().prefix(self.enforces(layout, first), tasks)
+    }
+
+    /// Packs `tasks`, of which the first is of `job`, unless the outcome depends on requests that are
+    /// yet to be settled.
+    pub fn fit(&self, job: &Job, tasks: &[Task]) -> Result<Result<Packed, Misfit>, Wait> {
         let (spec, profile, credits) = (self.spec, &self.profiles.own, &self.accounts.pool.credits);
         let allowance = profile.allowance(spec);
         let candidates: Vec<_> = tasks.iter().map(|task| task.candidate(allowance)).collect();
         let mut limits = self.profiles.limits(spec, &self.terms, credits, self.now);
+        if limits.layout == Layout::Envelope {
+            limits.tasks = limits.tasks.min(job.batch_limit());
+        }
+        // A size must be tested as it may later be used.
+        let pays = |packed: &Packed| job.is_under_test() || self.ratio(job, tasks, packed) < 1.0;
         let requests_bind = |requests| credits.is_short_of(self.terms.quota, requests, self.now);
         let Some(daily) = self.daily_tokens else {
-            return Ok(spec.pack(&candidates, &limits, &self.terms, requests_bind));
+            return Ok(spec.pack(&candidates, &limits, &self.terms, pays, requests_bind));
         };
         let left = daily as f64 - self.accounts.today.tokens;
         let own = self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
         let reserved: f64 = own.map(|request| request.tokens).sum();
         let [at_best, at_worst] = [left, left - reserved].map(|left| {
             limits.budget = Some(left as u32);
-            spec.pack(&candidates, &limits, &self.terms, requests_bind)
+            spec.pack(&candidates, &limits, &self.terms, pays, requests_bind)
         });
         if at_best == at_worst { Ok(at_best) } else { Err(Wait::Budget) }
     }
@@ -230,7 +283,7 @@ impl Planner<'_> {
     }
 
     /// Makes `tasks` request `id`: takes a slot, reserves credits and charges the company. Their
-    /// wire IDs are those from number `serial` on.
+    /// wire IDs, where those are fresh, are the ones from number `serial` on.
     pub fn reserve(
         &mut self,
         id: RequestId,
@@ -239,6 +292,15 @@ impl Planner<'_> {
         tasks: &mut [Task],
     ) -> (Request, InFlight) {
         let Batch { packed: Packed { layout, cap, cost, .. }, purpose } = *batch;
+        let can_enforce = tasks.first().is_some_and(|first| self.enforces(layout, first));
+        let tests_schema =
+            can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
+        let enforced = can_enforce && !tests_schema;
+        let prefix = self.pricing().prefix(enforced, tasks.len());
+        let cache = &mut self.profiles.own.cache;
+        let starts_cold = prefix.is_some() && cache.is_idle(self.now);
+        let warms = prefix.is_some_and(|prefix| cache.on_sent(prefix, self.now));
+
         let (spec, terms, now) = (self.spec, &self.terms, self.now);
         let Accounts { pool, company, .. } = &mut self.accounts;
         let ticket = pool.credits.reserve(terms.quota, cost, now);
@@ -263,27 +325,31 @@ impl Planner<'_> {
         let alone = matches!(purpose, Purpose::Audit | Purpose::Probe)
             || spec.layout(terms) == Layout::Alone;
         let input = Usage { input: cost.input, ..Usage::default() };
-        let can_enforce =
-            terms.structured_output && count > 0 && self.profiles.enforces(spec, layout);
-        let tests_schema =
-            can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
+        let wire_ids = match consolidated {
+            true if enforced => fixed_ids(count),
+            true => (serial..serial + count).map(task_id).collect(),
+            false => Vec::new(),
+        };
         let request = Request {
             id,
             account: company.id,
             spec: spec.hash.clone(),
             tasks: tasks.iter().map(|task| task.id).collect(),
-            wire_ids: (serial..serial + count).filter(|_| consolidated).map(task_id).collect(),
+            wire_ids,
             layout,
             purpose,
             cap,
             omitted: self.profiles.model.omitted.clone(),
-            enforced: can_enforce && !tests_schema,
+            enforced,
             tests_schema,
+            prefix,
+            warms,
+            starts_cold,
             ticket,
             quota: terms.quota,
             service: worth / spec.weight,
             capacity: if alone { count as u32 } else { spec.max_tasks },
-            input_usd: terms.price.map(|price| input.usd(price)),
+            input_usd: terms.tariff.price.map(|price| input.usd(price)),
             ..Request::default()
         };
         (request, in_flight)
@@ -291,10 +357,15 @@ impl Planner<'_> {
 
     /// Packs again the `tasks` of a request, now that their true sizes are known. Returns what may
     /// go. The others have failed, or are back in their places.
-    pub fn refit(&self, tasks: &mut Vec<Task>, purpose: Purpose) -> Option<(Batch, Vec<Task>)> {
+    pub fn refit(
+        &self,
+        job: &Job,
+        tasks: &mut Vec<Task>,
+        purpose: Purpose,
+    ) -> Option<(Batch, Vec<Task>)> {
         let mut first = 0;
         let packed = loop {
-            match (first < tasks.len()).then(|| self.fit(&tasks[first..])) {
+            match (first < tasks.len()).then(|| self.fit(job, &tasks[first..])) {
                 Some(Ok(Err(misfit))) => tasks[first].fail(misfit, self.now),
                 Some(Ok(Ok(packed))) if self.lacks_credits(packed.cost).is_none() => {
                     break Some(packed);

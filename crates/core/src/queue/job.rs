@@ -10,7 +10,10 @@ use serde_json::Value;
 use super::prognosis::{Prognosis, Stop};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
+use crate::policy::agreement::{Check, Checks};
+use crate::policy::guarantee::Guarantee;
 use crate::policy::savings::Bill;
+use crate::spec::Spec;
 use crate::task::TaskError;
 
 /// How a job's inputs become prompts.
@@ -63,6 +66,41 @@ pub struct Job {
     pub prognosis: Prognosis,
     /// What its tasks fail with, in place of being sent.
     pub stopped: Option<TaskError>,
+    pub assurance: Option<Assurance>,
+    /// Some of its tasks wait for the answers of equal ones.
+    pub has_followers: bool,
+    /// What decides its answers besides the prompts, if those are yet to be rendered.
+    pub question: Option<String>,
+}
+
+/// A job's guarantee, and what testing it has cost.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Assurance {
+    pub guarantee: Guarantee,
+    /// Checks, and batches whose answers were discarded.
+    pub cost: Bill,
+    /// The batches whose answers are withheld.
+    pub at_stake: Bill,
+}
+
+impl Assurance {
+    pub fn new(guarantee: Guarantee) -> Self {
+        Self { guarantee, cost: Bill::default(), at_stake: Bill::default() }
+    }
+
+    fn follow(&mut self, task: &Task) {
+        let is_done = task.state.status() == Status::Done;
+        match (&task.state, task.check) {
+            (State::Withheld, _) => self.at_stake += task.news.billed,
+            (_, check) if check.is_some() || task.audit.is_some() => self.cost += task.news.billed,
+            _ => {}
+        }
+        if task.news.ended_from.is_some() {
+            // One that went alone after all is as good as one that agreed.
+            let agreed = task.check.map(|check| check.agreed() == Some(true));
+            self.guarantee.observe(task.id, is_done, agreed.or(is_done.then_some(true)));
+        }
+    }
 }
 
 /// Sums over tasks.
@@ -71,24 +109,39 @@ pub struct Counts {
     pub statuses: BTreeMap<Status, u64>,
     /// `None` where the answers are not choices.
     pub choices: Option<BTreeMap<String, u64>>,
+    /// `None` where they are free text.
+    #[serde(default)]
+    pub checks: Option<Checks>,
     pub bill: Bill,
 }
 
 impl Counts {
-    pub fn count(&mut self, state: &State) {
-        *self.statuses.entry(state.status()).or_default() += 1;
-        if let (Some(choices), State::Ended(Ending::Done(choice), _)) = (&mut self.choices, state) {
-            *choices.entry(choice.clone()).or_default() += 1;
+    /// Empty ones for tasks of `spec`.
+    pub fn of(spec: Option<&Spec>) -> Self {
+        let has_form = |spec: &&Spec| spec.choices.is_some() || spec.schema.is_some();
+        Self {
+            choices: spec.filter(|spec| spec.choices.is_some()).map(|_| BTreeMap::new()),
+            checks: spec.filter(has_form).map(|_| Checks::default()),
+            ..Self::default()
         }
     }
 
-    /// `chooses`: its answer is one of some choices.
-    pub fn add_task(&mut self, task: &Task, chooses: bool) {
+    /// Counts `task`, less its bill.
+    pub fn count(&mut self, task: &Task) {
         *self.statuses.entry(task.state.status()).or_default() += 1;
-        if let (true, State::Ended(Ending::Done(choice), _)) = (chooses, &task.state) {
-            *self.choices.get_or_insert_default().entry(choice.clone()).or_default() += 1;
+        let State::Ended(Ending::Done(answer), _) = &task.state else { return };
+        if let Some(choices) = &mut self.choices {
+            *choices.entry(answer.clone()).or_default() += 1;
         }
-        self.bill += task.bill;
+        if let Some(checks) = &mut self.checks {
+            checks.count(task.batch_size.unwrap_or(1), task.check);
+        }
+    }
+
+    pub fn add_task(&mut self, task: &Task, spec: Option<&Spec>) {
+        let mut one = Self { bill: task.bill, ..Self::of(spec) };
+        one.count(task);
+        self.add(one);
     }
 
     pub fn add(&mut self, more: Self) {
@@ -98,6 +151,7 @@ impl Counts {
         for (choice, count) in more.choices.into_iter().flatten() {
             *self.choices.get_or_insert_default().entry(choice).or_default() += count;
         }
+        more.checks.into_iter().for_each(|more| self.checks.get_or_insert_default().add(more));
         self.bill += more.bill;
     }
 }
@@ -105,6 +159,28 @@ impl Counts {
 impl Job {
     pub fn last_task(&self) -> TaskId {
         self.first_task + TaskId::from(self.total) - 1
+    }
+
+    /// Cuts its tasks from `first` on into so many equal `parts`, and returns of each the IDs from a
+    /// random one to its end.
+    pub fn strata(&self, first: TaskId, parts: usize) -> Vec<(TaskId, TaskId)> {
+        let mut rng = fastrand::Rng::with_seed(seed_of(&self.key) ^ u64::from(self.pending));
+        let (tasks, parts) = (self.last_task() + 1 - first, parts as TaskId);
+        let start = |part: TaskId| first + tasks * part / parts;
+        let whole = (0..parts).map(|part| (start(part), start(part + 1) - 1));
+        whole
+            .filter(|(low, high)| low <= high)
+            .map(|(low, high)| (rng.i64(low..=high), high))
+            .collect()
+    }
+
+    pub fn is_under_test(&self) -> bool {
+        self.assurance.as_ref().is_some_and(|it| it.guarantee.is_testing())
+    }
+
+    /// The largest batch that its guarantee allows.
+    pub fn batch_limit(&self) -> u32 {
+        self.assurance.as_ref().map_or(u32::MAX, |it| it.guarantee.size)
     }
 
     /// The first cause stands.
@@ -121,8 +197,11 @@ impl Job {
         if let Some(counts) = &mut self.counts {
             counts.bill += task.news.billed;
         }
+        if let Some(assurance) = self.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
+            assurance.follow(task);
+        }
         if task.news.ended_from.is_some() {
-            self.counts.iter_mut().for_each(|counts| counts.count(&task.state));
+            self.counts.iter_mut().for_each(|counts| counts.count(task));
             self.pending = self.pending.saturating_sub(1);
             self.finished_at = (self.pending == 0).then_some(now);
             if let (State::Ended(Ending::Failed(error), _), 1..) =
@@ -139,14 +218,23 @@ impl Job {
         match task.state.status() {
             Status::Done => {
                 fact.done += 1;
-                fact.batched += u32::from(task.batch_size > Some(1));
+                fact.batched += u32::from(task.batch_size > Some(1) && !task.news.was_following);
             }
             Status::Failed => fact.failed += 1,
             _ => return,
         }
-        fact.audited += u32::from(task.news.stood.is_some());
-        fact.stood += u32::from(task.news.stood == Some(true));
+        let agreed = task.check.and_then(Check::agreed);
+        fact.audited += u32::from(agreed.is_some());
+        fact.stood += u32::from(agreed == Some(true));
+        fact.deduplicated += task.bill.repeats as u32;
+        fact.dedupe_tokens += task.bill.repeat_tokens;
+        fact.dedupe_usd += task.bill.repeat_usd;
         fact.durations_ms.push(now - self.submitted_at);
         fact.waits_ms.extend(task.sent_at.map(|sent_at| sent_at - self.submitted_at));
     }
+}
+
+/// What a job's random samples are drawn with. Its key is random, and tests can fix it.
+pub fn seed_of(key: &str) -> u64 {
+    key.bytes().fold(0, |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()))
 }

@@ -6,9 +6,12 @@
 pub mod accounts;
 pub mod admit;
 pub mod audit;
+pub mod billing;
 pub mod choose;
 pub mod job;
+pub mod memo;
 pub mod peers;
+pub mod pricing;
 pub mod profile;
 pub mod prognosis;
 pub mod recover;

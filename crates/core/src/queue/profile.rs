@@ -6,6 +6,8 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::audit::Audit;
+use crate::policy::cache::PromptCache;
+use crate::policy::calibration::Calibration;
 use crate::policy::credits::Credits;
 use crate::policy::dialect::{Omitted, Optional};
 use crate::policy::packing::{BatchLimits, Layout};
@@ -27,6 +29,10 @@ pub struct ModelProfile {
     pub sizing: Sizing,
     pub audit: Audit,
     pub reasoning: Reasoning,
+    pub calibration: Calibration,
+    pub cache: PromptCache,
+    /// The provider does not count an enforced schema as input.
+    pub schema_is_free: bool,
     /// A lone answer was invalid, so lone requests have their schema enforced too.
     pub needs_schema: bool,
     /// The provider has enforced its schema, so a rejection has another cause.
@@ -83,11 +89,16 @@ impl ModelProfile {
 }
 
 impl Profiles {
-    /// Whether a request of this `layout` is to have its schema enforced, if the provider can.
-    pub fn enforces(&self, spec: &Spec, layout: Layout) -> bool {
-        (layout == Layout::Envelope || self.own.needs_schema)
+    /// Whether the provider can be asked to enforce the schema of `spec`.
+    pub fn can_enforce(&self, spec: &Spec, terms: &Terms) -> bool {
+        terms.structured_output
             && spec.answer_schema.is_some()
             && self.schema_rejection(spec).is_none()
+    }
+
+    /// Whether a request of this `layout` usually has its schema enforced.
+    pub fn enforces(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
+        (layout == Layout::Envelope || self.own.needs_schema) && self.can_enforce(spec, terms)
     }
 
     /// What the provider said, if it has rejected the schema of `spec`.

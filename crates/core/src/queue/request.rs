@@ -5,6 +5,7 @@ use llm_batcher_base::time::{Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::{AccountId, JobId, RequestId, TaskId};
+use crate::policy::cache::{Prefix, PromptCache};
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::dialect::Omitted;
 use crate::policy::packing::{Cap, Layout};
@@ -31,6 +32,12 @@ pub struct Request {
     pub enforced: bool,
     /// It goes unenforced, to see whether the schema is why it was rejected before.
     pub tests_schema: bool,
+    /// What the provider may cache of it.
+    pub prefix: Option<Prefix>,
+    /// It writes its prefix to the cache, and others wait for that.
+    pub warms: bool,
+    /// A lone request would have found the cache empty too.
+    pub starts_cold: bool,
     /// Its prompts are yet to be rendered, so nothing has been sent.
     pub rendering: bool,
     pub ticket: Ticket,
@@ -50,6 +57,8 @@ pub enum Purpose {
     Answer,
     /// All its answers are to be audited.
     Trial,
+    /// Its answers are withheld until their job's guarantee has been tested.
+    Provisional,
     /// Its one task has a batched answer already, and is asked again for comparison.
     Audit,
     /// It holds no task, and asks whether the provider works.
@@ -106,6 +115,11 @@ pub fn slots_taken(in_flight: &[InFlight], pool: &str, now: Millis) -> usize {
 }
 
 impl Request {
+    /// Lets another request warm the cache, since this one has not.
+    pub fn give_up_warming(&self, cache: &mut PromptCache) {
+        self.prefix.filter(|_| self.warms).into_iter().for_each(|prefix| cache.on_unread(prefix));
+    }
+
     /// What the monitor is told of it. `reported`: the provider counted the tokens of `bill`.
     pub fn fact(&self, bill: Bill, reported: bool) -> event::Request {
         let (tokens, priced) = (bill.tokens.round() as u64, bill.unpriced == 0.0);

@@ -5,16 +5,18 @@ use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
 use super::audit;
+use super::billing::Billing;
 use super::profile::{Lesson, Profiles};
 use super::prognosis::Stop;
 use super::request::{Purpose, Request};
 use super::task::{Ending, State, Task};
+use crate::policy::baseline::Anatomy;
 use crate::policy::credits::{Cost, Report};
 use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
-use crate::policy::savings::{Bill, Usage};
+use crate::policy::savings::{Tariff, Usage};
 use crate::spec::Spec;
 use crate::task::TaskError;
 
@@ -30,7 +32,8 @@ pub struct Settlement {
     pub used: Option<Usage>,
     /// `used` is the provider's count, not our estimate.
     pub reported: bool,
-    pub bill: Bill,
+    pub anatomy: Anatomy,
+    pub tariff: Tariff,
     pub report: Report,
     pub signal: Signal,
     /// The cause of `signal` for other companies to read, if that could quote a task.
@@ -66,6 +69,17 @@ pub enum Fate {
     Audited,
     /// It failed, or was no longer this request's to settle.
     Over,
+}
+
+impl Fate {
+    /// Of a task that is not to be retried.
+    fn of(task: &Task) -> Self {
+        match &task.state {
+            State::Ended(Ending::Done(answer), _) => Self::Done(answer.clone()),
+            State::Ended(..) => Self::Over,
+            _ => Self::Audited,
+        }
+    }
 }
 
 /// The rows that a settlement changes.
@@ -117,23 +131,32 @@ impl Settling<'_> {
     ) -> (Vec<Fate>, event::Request) {
         self.settle_credits(settlement);
         self.learn(settlement);
-        self.accounts.today += settlement.bill;
+        let (request, spec) = (self.request, self.spec);
+        let bill = Billing { request, spec, tasks, settlement }.bill(self.profiles);
+        self.accounts.today += bill;
 
-        let share = settlement.bill.times(1.0 / tasks.len() as f64);
+        let share = bill.times(1.0 / tasks.len() as f64);
+        let answers = settlement.verdicts.iter().flatten().count();
+        let mut sample =
+            audit::sample(answers, request, spec, &mut self.profiles.own.audit).into_iter();
         let settle = |(task, verdict): (&mut Option<Task>, &Verdict)| {
+            let is_sampled = verdict.is_ok() && sample.next() == Some(true);
             let Some(task) = task else { return Fate::Over };
             task.charge(share);
-            if !task.is_held_by(self.request.id) {
+            if !task.is_held_by(request.id) {
                 return Fate::Over;
             }
-            self.settle_task(task, verdict, settlement)
+            match verdict {
+                Ok(answer) => self.take_answer(task, answer, is_sampled),
+                Err(setback) => self.take_setback(task, setback, settlement),
+            }
         };
         let fates: Vec<Fate> = tasks.iter_mut().zip(&settlement.verdicts).map(settle).collect();
         let fact = event::Request {
             outcome: settlement.outcome,
             retried: fates.iter().filter(|fate| **fate == Fate::Retried).count() as u32,
             latency_ms: self.now - self.request.ticket.at,
-            ..self.request.fact(settlement.bill, settlement.reported)
+            ..self.request.fact(bill, settlement.reported)
         };
         (fates, fact)
     }
@@ -168,6 +191,12 @@ impl Settling<'_> {
             profiles.learn(lesson, self.spec);
         }
         profiles.own.schema_has_worked |= request.enforced && is_answered;
+        match request.prefix {
+            Some(prefix) if settlement.used.is_some() => {
+                profiles.own.cache.on_read(prefix, self.now)
+            }
+            _ => request.give_up_warming(&mut profiles.own.cache),
+        }
         if let Some(spent) = settlement.reasoning {
             profiles.own.reasoning = profiles.reasoning();
             profiles.own.reasoning.observe(spent);
@@ -195,63 +224,65 @@ impl Settling<'_> {
         }
     }
 
-    fn settle_task(&mut self, task: &mut Task, verdict: &Verdict, settlement: &Settlement) -> Fate {
+    fn take_answer(&mut self, task: &mut Task, answer: &str, is_sampled: bool) -> Fate {
+        let findings = &mut self.profiles.own.audit;
+        match task.audit.take() {
+            Some(pending) => audit::compare(task, pending, answer, self.spec, findings, self.now),
+            None => audit::accept(task, answer, self.request, is_sampled, self.now),
+        }
+        Fate::of(task)
+    }
+
+    fn take_setback(
+        &mut self,
+        task: &mut Task,
+        setback: &Setback,
+        settlement: &Settlement,
+    ) -> Fate {
         let (request, spec, now) = (self.request, self.spec, self.now);
         let doubts_schema = matches!(settlement.signal, Signal::Rejected(_))
             && request.enforced
             && !self.profiles.own.schema_has_worked;
         let has_worked = self.profiles.own.sizing.output().is_some();
-        let (findings, health) = (&mut self.profiles.own.audit, &mut self.accounts.pool.health);
-        match verdict {
-            Ok(answer) => audit::accept(task, answer, request, spec, findings, now),
-            Err(setback) => {
-                let attempt = Attempt {
-                    tasks: request.tasks.len() as u32,
-                    consolidated: request.layout == Layout::Envelope,
-                    input: request.ticket.cost.input as u32,
-                    output_cap: request.cap.answers,
-                    max_attempts: spec.max_attempts,
-                    since_last: now - task.due_at,
-                    blame: match settlement.signal {
-                        Signal::Silent(_) => health.blame(
-                            request.ticket.at,
-                            task.history.troubles.failed_at,
-                            has_worked,
-                        ),
-                        _ => Blame::Task,
-                    },
-                    now,
-                    jitter: settlement.jitter,
-                };
-                let setback = match setback {
-                    Setback::Rejected(_) if doubts_schema => Setback::SchemaDoubted,
-                    other => other.clone(),
-                };
-                let next = task.history.on_failure(setback, &attempt);
-                // Once it has been sent in earnest, a task no longer expires.
-                task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
-                match next {
-                    Next::Fail(error) => audit::give_up(task, error, spec, findings, now),
-                    Next::Retry { after, note } => {
-                        task.note = note.or(task.note.take());
-                        task.requeue(after, now);
-                        return Fate::Retried;
-                    }
-                    Next::AwaitProbe { note } => {
-                        if let Some(cause) = &settlement.public_cause {
-                            health.doubt(cause, request.ticket.at, now);
-                        }
-                        task.note = Some(note);
-                        task.requeue(0, now);
-                        return Fate::Retried;
-                    }
+        let health = &mut self.accounts.pool.health;
+        let attempt = Attempt {
+            tasks: request.tasks.len() as u32,
+            consolidated: request.layout == Layout::Envelope,
+            input: request.ticket.cost.input as u32,
+            output_cap: request.cap.answers,
+            max_attempts: spec.max_attempts,
+            since_last: now - task.due_at,
+            blame: match settlement.signal {
+                Signal::Silent(_) => {
+                    health.blame(request.ticket.at, task.history.troubles.failed_at, has_worked)
                 }
+                _ => Blame::Task,
+            },
+            now,
+            jitter: settlement.jitter,
+        };
+        let setback = match setback {
+            Setback::Rejected(_) if doubts_schema => Setback::SchemaDoubted,
+            other => other.clone(),
+        };
+        let next = task.history.on_failure(setback, &attempt);
+        // Once it has been sent in earnest, a task no longer expires.
+        task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
+        let (after, note) = match next {
+            Next::Fail(error) => {
+                audit::give_up(task, error, spec, &mut self.profiles.own.audit, now);
+                return Fate::of(task);
             }
-        }
-        match &task.state {
-            State::Ended(Ending::Done(answer), _) => Fate::Done(answer.clone()),
-            State::Ended(..) => Fate::Over,
-            _ => Fate::Audited,
-        }
+            Next::Retry { after, note } => (after, note),
+            Next::AwaitProbe { note } => {
+                if let Some(cause) = &settlement.public_cause {
+                    health.doubt(cause, request.ticket.at, now);
+                }
+                (0, Some(note))
+            }
+        };
+        task.note = note.or(task.note.take());
+        task.requeue(after, now);
+        Fate::Retried
     }
 }

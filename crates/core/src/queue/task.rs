@@ -4,6 +4,7 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
 use super::{JobId, RequestId, TaskId};
+use crate::policy::agreement::Check;
 use crate::policy::packing::{Candidate, Size};
 use crate::policy::retry::History;
 use crate::policy::savings::Bill;
@@ -19,6 +20,10 @@ pub enum State {
     Delayed,
     /// Its submitter has gone.
     Parked,
+    /// Its job's guarantee is being tested. It may have an answer, which does not count yet.
+    Withheld,
+    /// It will take the answer of an equal task of its job, whose place in line it shares.
+    Following,
     /// Only this request may record an outcome.
     Running(RequestId),
     /// A scheduled action, which its submitter is carrying out.
@@ -70,7 +75,12 @@ impl Status {
 impl State {
     pub fn status(&self) -> Status {
         match self {
-            Self::Held | Self::Ready | Self::Delayed | Self::Parked => Status::Queued,
+            Self::Held
+            | Self::Ready
+            | Self::Delayed
+            | Self::Parked
+            | Self::Withheld
+            | Self::Following => Status::Queued,
             Self::Running(_) | Self::Acting => Status::Running,
             Self::Ended(Ending::Done(_), _) => Status::Done,
             Self::Ended(Ending::Failed(_), _) => Status::Failed,
@@ -107,6 +117,8 @@ pub struct Task {
     /// Its share of the requests that it was in.
     pub bill: Bill,
     pub audit: Option<PendingAudit>,
+    /// What its audit found.
+    pub check: Option<Check>,
     /// Why its last attempt failed.
     pub note: Option<String>,
     /// Part of its row could not be read, so it must not be sent.
@@ -120,8 +132,8 @@ pub struct News {
     /// The status that it has ended from.
     pub ended_from: Option<Status>,
     pub billed: Bill,
-    /// If its audit has ended, whether its batched answer stood.
-    pub stood: Option<bool>,
+    /// It has ended as a follower, so no other task waits for it.
+    pub was_following: bool,
 }
 
 impl Task {
@@ -136,13 +148,22 @@ impl Task {
             return;
         }
         self.news.ended_from = Some(self.state.status());
-        self.history.attempts += u32::from(matches!(ending, Ending::Done(_)));
+        self.news.was_following = self.state == State::Following;
+        let was_asked = matches!(ending, Ending::Done(_)) && !self.news.was_following;
+        self.history.attempts += u32::from(was_asked);
         (self.expires_at, self.audit, self.note) = (None, None, None);
         self.state = State::Ended(ending, now);
     }
 
     pub fn fail(&mut self, error: impl Into<TaskError>, now: Millis) {
         self.end(Ending::Failed(error.into()), now);
+    }
+
+    /// Ends it with the `answer` of an equal task, which makes a `saving`.
+    pub fn repeat(&mut self, answer: &str, batch_size: Option<u32>, saving: Bill, now: Millis) {
+        (self.state, self.batch_size, self.sent_at) = (State::Following, batch_size, Some(now));
+        self.charge(saving);
+        self.end(Ending::Done(answer.into()), now);
     }
 
     /// Returns it to its old place in line, `after` a delay.

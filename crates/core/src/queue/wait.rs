@@ -20,6 +20,14 @@ pub enum Wait {
     NextInLine,
     /// A trial batch, or the audits of one, must end first.
     Trial,
+    /// Another request is writing the instructions to the provider's cache.
+    Warming {
+        until: Millis,
+    },
+    /// Its job's guarantee is being tested.
+    Guarantee,
+    /// An equal task is asked in its stead.
+    Leader,
     /// Its job's requests have only been rejected, so they go one at a time.
     Rejections,
     /// Other templates of its company are slow to render.
@@ -70,6 +78,7 @@ impl Wait {
         match self {
             Self::Window { closes_at: at }
             | Self::Retry { at }
+            | Self::Warming { until: at }
             | Self::Outage { next_probe_at: at, .. } => Some(*at),
             Self::Credits(wait) => Some(wait.until),
             _ => None,

@@ -22,7 +22,7 @@ macro_rules! select {
         concat!(
             "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter,
                 parked, first_task, total, pending, submitted_at, finished_at, counts,
-                prognosis, stopped FROM jobs WHERE ",
+                prognosis, stopped, assurance, has_followers, question FROM jobs WHERE ",
             $rest
         )
     };
@@ -49,6 +49,9 @@ fn decode(row: &mut Row<'_>) -> Job {
         counts: row.json(),
         prognosis: row.json().unwrap_or_default(),
         stopped: row.json(),
+        assurance: row.json(),
+        has_followers: row.take(),
+        question: row.take(),
     }
 }
 
@@ -106,24 +109,28 @@ pub fn insert(
         job.finished_at,
         job.counts.as_ref().map(Json),
         prognosis(job),
+        job.assurance.as_ref().map(Json),
+        job.has_followers,
+        job.question.as_ref(),
     ];
     sql.execute_set(
         "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
             submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
-            finished_at, counts, prognosis) $rows",
+            finished_at, counts, prognosis, assurance, has_followers, question) $rows",
         [row],
     )
 }
 
 pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
-        "WITH new (id, pending, finished_at, counts, prognosis, stopped) AS ($rows)
+        "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance) AS ($rows)
          UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
-            prognosis = new.prognosis, stopped = new.stopped
+            prognosis = new.prognosis, stopped = new.stopped, assurance = new.assurance
          FROM new WHERE jobs.id = new.id",
         jobs.map(|job| {
             let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
-            values![job.id, job.pending, job.finished_at, counts, prognosis(job), stopped]
+            let (prognosis, assurance) = (prognosis(job), job.assurance.as_ref().map(Json));
+            values![job.id, job.pending, job.finished_at, counts, prognosis, stopped, assurance]
         }),
     )
 }

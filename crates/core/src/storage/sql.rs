@@ -247,13 +247,14 @@ impl<T: DeserializeOwned> Column for Json<T> {
     }
 }
 
-/// A bill is stored as its figures, each a little-endian double. Null is an empty bill.
+/// A bill is stored as its figures, each a little-endian double, up to the last that is not zero.
 impl From<Bill> for Value<'_> {
     fn from(bill: Bill) -> Self {
-        if bill == Bill::default() {
+        let figures = bill.figures();
+        let Some(last) = figures.iter().rposition(|figure| *figure != 0.0) else {
             return Self::Null;
-        }
-        Self::Blob(bill.figures().map(f64::to_le_bytes).concat().into())
+        };
+        Self::Blob(figures.map(f64::to_le_bytes)[..=last].concat().into())
     }
 }
 

@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::consolidation::envelope::mentions_envelope;
 use crate::engine::forecast::SHOWN_CHARACTERS;
-use crate::engine::submission::Memos;
 use crate::policy::packing::Size;
 use crate::policy::tokens::Estimate;
 use crate::queue::admit::NewTask;
+use crate::queue::memo::{self, Memos};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Measure {
@@ -16,19 +16,19 @@ pub struct Measure {
     characters: u32,
     estimate: f64,
     mentions_envelope: bool,
-    digest: Option<String>,
+    memo: String,
     excerpt: String,
 }
 
 impl Measure {
-    pub fn of(prompt: &str, question: Option<&str>, is_shown: bool) -> Self {
+    pub fn of(prompt: &str, question: &str, is_shown: bool) -> Self {
         let Size { tokens, characters } = Size::of(prompt);
         Self {
             tokens,
             characters,
             estimate: Estimate::of(prompt).total(),
             mentions_envelope: mentions_envelope(prompt),
-            digest: question.map(|question| Memos::digest(question, prompt)),
+            memo: memo::of(question, prompt),
             excerpt: if is_shown {
                 excerpt(prompt, SHOWN_CHARACTERS).into()
             } else {
@@ -39,10 +39,12 @@ impl Measure {
 
     /// A task that stands for the prompt in a forecast.
     pub fn into_task(self, consolidates: bool, memos: &mut Memos) -> NewTask {
+        let (memo, repeats) = memos.name(self.memo);
         NewTask {
             input: self.excerpt,
             label: None,
-            memo: self.digest.map(|digest| memos.number(digest)),
+            memo,
+            repeats,
             size: Size { tokens: self.tokens, characters: self.characters },
             alone: consolidates && self.mentions_envelope,
             estimate: Some(self.estimate),

@@ -30,10 +30,17 @@ pub struct Flaw {
 }
 
 impl Template {
-    /// The prompt for each of `entries`.
-    pub async fn prompts(&self, entries: &[Entry]) -> Result<Vec<String>, Flaw> {
-        let mut prompts = Vec::new();
-        let keep = |prompt| {
+    /// The prompt for each of `entries`. Together they may take up to `most_bytes`.
+    pub async fn prompts(&self, entries: &[Entry], most_bytes: usize) -> Result<Vec<String>, Flaw> {
+        let (mut prompts, mut bytes) = (Vec::new(), 0usize);
+        let keep = |prompt: String| {
+            bytes = bytes.saturating_add(prompt.len());
+            if bytes > most_bytes {
+                return Err(format!(
+                    "the prompts up to here take over {most_bytes} bytes; split the job, or raise \
+                     `limits.maxFileBytes`"
+                ));
+            }
             prompts.push(prompt);
             Ok(())
         };
@@ -54,7 +61,7 @@ impl Template {
         submission.options.company = self.engine.confine(submission.options.company)?;
         let (mut job, entries, mut memos) = submission.outline(&self.engine.setup)?;
         let consolidates = job.spec.mode != Mode::Separate;
-        let wanted = Wanted::Measures { question: memos.question.clone() };
+        let wanted = Wanted::Measures { question: job.question.clone() };
         let keep = |json: String| {
             let measure: Measure = serde_json::from_str(&json).map_err(|it| it.to_string())?;
             let mut task = measure.into_task(consolidates, &mut memos);

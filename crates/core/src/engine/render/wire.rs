@@ -52,9 +52,9 @@ pub enum Wanted {
     Prompts,
     /// Only whether they can be rendered.
     Verdicts,
-    /// With digests, if there is a question to remember the answers by.
+    /// With their memos, which are made from this.
     Measures {
-        question: Option<String>,
+        question: String,
     },
 }
 

@@ -67,9 +67,7 @@ fn render(
         reply(template.render(input).map(|prompt| match wanted {
             Wanted::Prompts => prompt,
             Wanted::Verdicts => String::new(),
-            Wanted::Measures { question } => {
-                wire::json(&Measure::of(&prompt, question.as_deref(), at == 0))
-            }
+            Wanted::Measures { question } => wire::json(&Measure::of(&prompt, question, at == 0)),
         }))?;
         if started.elapsed() > SLICE {
             break;

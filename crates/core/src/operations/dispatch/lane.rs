@@ -7,14 +7,14 @@ use super::{Company, Dispatch, Step};
 use crate::operations::Transaction;
 use crate::operations::lease::{self, Reserved};
 use crate::policy::packing::Layout;
-use crate::queue::choose::{Choice, Head, Planner, Recourse, Turn, take_members};
+use crate::queue::choose::{Batch, Choice, Head, Planner, Recourse, Turn, take_members};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::Purpose;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::wait::Wait;
 use crate::queue::{TaskId, audit};
 use crate::spec::Spec;
-use crate::storage::tasks::{self, Filter};
+use crate::storage::tasks::{self, Filter, sampling};
 use crate::storage::{MOST_ROWS, Result, jobs};
 use crate::task::{Cause, TaskError};
 
@@ -45,7 +45,7 @@ impl Dispatch<'_, '_> {
                     probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
                 }
             }
-            tx.save_accounts(planner.accounts);
+            lease::save_plans(tx, planner);
             self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes)?);
             return Ok(Step::Moved);
         }
@@ -64,7 +64,12 @@ impl Dispatch<'_, '_> {
         let wanted = reach + ((batches - 1) * batch).min(MOST_ROWS);
         let (mut front, is_whole) = match job.prognosis.sample(head.task..=job.last_task()) {
             Some(place) => (sample(tx, &head, place)?, true),
-            None => front_of_lane(tx, &head, wanted, alone)?,
+            None => {
+                let (front, is_whole) = front_of_lane(tx, &head, wanted, alone)?;
+                let trial =
+                    front_on_trial(tx, &planner, &job, &head, &front[..reach.min(front.len())])?;
+                trial.map_or((front, is_whole), |trial| (trial, true))
+            }
         };
         let misplaced = front.is_empty().then_some(head.task);
         if let Some(task) = front.iter().find(|task| task.damaged).map(|task| task.id).or(misplaced)
@@ -79,7 +84,7 @@ impl Dispatch<'_, '_> {
             return tx.save_tasks(spent).map(|()| Step::Moved);
         }
         let mut auditing =
-            planner.is_on_trial(&job) && tasks::has_audits_under_way(tx.sql, head.lane)?;
+            planner.is_on_trial(&job) && sampling::has_audits_under_way(tx.sql, head.lane)?;
 
         let (mut reserved, mut failed) = (Vec::new(), Vec::new());
         let step = loop {
@@ -111,7 +116,7 @@ impl Dispatch<'_, '_> {
                 break Step::Moved;
             }
         };
-        tx.save_accounts(planner.accounts);
+        lease::save_plans(tx, planner);
         tx.save_tasks(failed)?;
         self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), reserved)?);
         Ok(step)
@@ -134,6 +139,31 @@ fn front_of_lane(
         front.append(&mut held);
     }
     Ok((front, is_whole))
+}
+
+/// What goes in place of the `front` of a lane while its batches are on trial: the audits, wherever
+/// they stand in line, and then a batch from all over the job.
+fn front_on_trial(
+    tx: &Transaction<'_>,
+    planner: &Planner<'_>,
+    job: &Job,
+    head: &Head,
+    front: &[Task],
+) -> Result<Option<Vec<Task>>> {
+    if !planner.is_on_trial(job) || front.is_empty() {
+        return Ok(None);
+    }
+    let audits = sampling::ready_audits(tx.sql, head.lane, MOST_ROWS)?;
+    if !audits.is_empty() {
+        return Ok(Some(audits));
+    }
+    let size = match planner.choose(job, front, false) {
+        Choice::Send(Batch { packed, purpose: Purpose::Trial }) => packed.members.len(),
+        _ => return Ok(None),
+    };
+    let drawn = sampling::first_fresh(tx.sql, &job.strata(head.task, size))?;
+    // Retries keep to their like, and the last few tasks are no sample of anything.
+    Ok((front[0].history.batch_limit.is_none() && drawn.len() == size).then_some(drawn))
 }
 
 /// The last ready task from `head` up to `place`.

@@ -9,7 +9,7 @@ use llm_batcher_base::time::Millis;
 
 use super::lease::Lease;
 use super::process::Waits;
-use super::{Transaction, control};
+use super::{Transaction, control, guarantee};
 use crate::queue::choose::{Head, next_turn};
 use crate::queue::request::{InFlight, Phase, slots_taken};
 use crate::queue::task::Ending;
@@ -37,6 +37,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         meet_deadlines(tx)?;
         deadline = tasks::next_deadline(tx.sql)?;
     }
+    guarantee::advance(tx)?;
     let alarm = deadline.unwrap_or(Millis::MAX);
     let mut plan = Plan { leases: Vec::new(), waits: Waits::default(), alarm };
     if !dispatching {
@@ -52,6 +53,10 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         let (plan, in_flight) = (&mut plan, &mut in_flight);
         Dispatch { tx, plan, pool, in_flight, passed: Vec::new(), charged: false }
             .run(max_concurrent)?;
+    }
+    // Tasks that fail unsent can end a step of a test too.
+    if guarantee::advance(tx)? {
+        plan.alarm = tx.now;
     }
     let started =
         plan.leases.iter().filter(|it| it.request.rendering).map(|_| Phase::Rendering(tx.now));

@@ -136,7 +136,6 @@ impl World {
             public_cause: Some(Code::ProviderError.because("it failed")),
             verdicts: vec![verdict; lease.tasks.len()],
             used: Some(used),
-            bill: crate::policy::savings::Bill::new(used, used, 1.0, None),
             jitter: 0.5,
             ..Settlement::default()
         };

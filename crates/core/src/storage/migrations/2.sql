@@ -54,7 +54,10 @@ CREATE TABLE jobs (
     finished_at INTEGER,
     counts TEXT, -- of its finished tasks, if it is large
     prognosis TEXT,
-    stopped TEXT -- the error that its unsent tasks fail with
+    stopped TEXT, -- the error that its unsent tasks fail with
+    assurance TEXT, -- its guarantee
+    has_followers INTEGER NOT NULL DEFAULT false,
+    question TEXT -- what its tasks' memos are made from, if their prompts are yet to be rendered
 );
 -- Format 1 did not note when a job was parked: no sooner than ten minutes after it last moved.
 INSERT INTO jobs
@@ -69,7 +72,7 @@ SELECT job.id, key, company, group_name,
         SELECT max(max(due_at, coalesce(finished_at, 0))) FROM old_tasks
         WHERE id BETWEEN first_task AND first_task + total - 1) END,
     first_task, total, pending, idempotency_key, fingerprint, submitted_at, job.finished_at, NULL,
-    CASE WHEN pending < total THEN '{"has_answer":true}' END, NULL
+    CASE WHEN pending < total THEN '{"has_answer":true}' END, NULL, NULL, false, NULL
 FROM old_jobs AS job LEFT JOIN old_tasks AS first ON first.id = first_task;
 DELETE FROM specs WHERE hash NOT IN (SELECT spec FROM jobs WHERE spec IS NOT NULL);
 DELETE FROM lanes WHERE id NOT IN (SELECT lane FROM jobs WHERE lane IS NOT NULL);
@@ -102,10 +105,11 @@ CREATE TABLE tasks (
     group_id INTEGER,
     label TEXT,
     agent TEXT,
-    memo TEXT, -- names its question, so that a later run can reuse the answer
+    memo TEXT, -- names its question, so that a later job can reuse the answer
     priority INTEGER NOT NULL,
-    place INTEGER NOT NULL, -- its order of arrival, or that of the task it superseded
-    -- held, ready, delayed or parked; running or acting; done, failed, cancelled or expired
+    place INTEGER NOT NULL, -- its order of arrival, or that of the task it superseded or follows
+    -- held, ready, delayed, parked, withheld or following; running or acting; done, failed,
+    -- cancelled or expired
     state TEXT NOT NULL,
     request INTEGER,
     finished_at INTEGER,
@@ -124,14 +128,15 @@ CREATE TABLE tasks (
     sent_at INTEGER,
     batch_size INTEGER,
     bill BLOB,
-    audit TEXT,
+    audit TEXT, -- its answers so far, while it is being asked again alone
+    checked TEXT, -- what that found
     answer TEXT
 );
 INSERT INTO tasks
 SELECT id, job, CASE WHEN desk != 0 THEN lane END, nullif(desk, 0), grp, label, agent, memo,
     priority, place, CASE WHEN desk = 0 AND state = 'running' THEN 'acting' ELSE state END,
     request, finished_at, error_code, note, tokens, characters, attempts, batch_limit, allowance,
-    bounded, NULL, stalls, due_at, expires_at, sent_at, batch_size, bill, hearing, answer
+    bounded, NULL, stalls, due_at, expires_at, sent_at, batch_size, bill, hearing, NULL, answer
 FROM old_tasks;
 DELETE FROM groups WHERE id NOT IN (SELECT group_id FROM tasks WHERE group_id IS NOT NULL);
 
@@ -232,7 +237,9 @@ CREATE INDEX by_group_and_end ON tasks (group_id, finished_at) WHERE group_id IS
 CREATE INDEX by_agent ON tasks (group_id, agent, finished_at)
     WHERE agent IS NOT NULL AND finished_at IS NULL;
 CREATE INDEX by_label ON tasks (label) WHERE label IS NOT NULL;
-CREATE INDEX by_memo ON tasks (memo) WHERE memo IS NOT NULL AND state = 'done';
+-- Of unfinished tasks too: a whole job's entries at once cost far less than a few with each batch.
+CREATE INDEX by_memo ON tasks (memo) WHERE memo IS NOT NULL;
+CREATE INDEX followers ON tasks (place) WHERE state = 'following';
 
 -- Format 1 reads its version only when it starts. These two are the first that it writes to, when
 -- it renews its lease and when it takes a job, so a process that is still running is told why not.

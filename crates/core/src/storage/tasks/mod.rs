@@ -11,7 +11,7 @@ use super::{Result, Row, Sql, Statement};
 use crate::policy::retry::Troubles;
 use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::request::Request;
-use crate::queue::task::{Ending, State, Task};
+use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
 use crate::task::{Cause, TaskError};
 
@@ -20,7 +20,7 @@ macro_rules! changing {
     () => {
         "state, request, finished_at, error_code, note, answer, tokens, characters, attempts,
          batch_limit, allowance, bounded, troubles, crashes, due_at, expires_at, sent_at,
-         batch_size, bill, audit"
+         batch_size, bill, audit, checked"
     };
 }
 
@@ -33,13 +33,17 @@ macro_rules! select {
 
 // After the macros, which it uses.
 mod filter;
+pub mod followers;
+pub mod sampling;
 
-fn encode(task: &Task) -> [Value<'_>; 20] {
+fn encode(task: &Task) -> [Value<'_>; 21] {
     let (state, request, ended) = match &task.state {
         State::Held => ("held", None, None),
         State::Ready => ("ready", None, None),
         State::Delayed => ("delayed", None, None),
         State::Parked => ("parked", None, None),
+        State::Withheld => ("withheld", None, None),
+        State::Following => ("following", None, None),
         State::Running(request) => ("running", Some(*request), None),
         State::Acting => ("acting", None, None),
         State::Ended(ending, at) => (task.state.status().name(), None, Some((ending, *at))),
@@ -70,6 +74,7 @@ fn encode(task: &Task) -> [Value<'_>; 20] {
         task.batch_size,
         task.bill,
         task.audit.as_ref().map(Json),
+        task.check.as_ref().map(Json),
     ]
 }
 
@@ -84,6 +89,7 @@ fn decode(row: &mut Row<'_>) -> Task {
     (history.troubles, task.crashes) = (row.json().unwrap_or_default(), row.take());
     (task.due_at, task.expires_at, task.sent_at) = (row.take(), row.take(), row.take());
     (task.batch_size, task.bill, task.audit) = (row.take(), row.take(), row.json());
+    task.check = row.json();
     Task { damaged: row.damaged, ..task }
 }
 
@@ -99,6 +105,8 @@ fn decode_state(row: &mut Row<'_>) -> (State, Option<String>) {
             ("ready", _) => State::Ready,
             ("delayed", _) => State::Delayed,
             ("running", Some(request)) => State::Running(request),
+            ("withheld", _) => State::Withheld,
+            ("following", _) => State::Following,
             ("acting", _) => State::Acting,
             (other, _) => {
                 row.damaged |= other != "parked";
@@ -125,6 +133,7 @@ pub struct Position {
     pub group: Option<GroupId>,
     /// That of a superseded task.
     pub place: Option<TaskId>,
+    pub first_task: TaskId,
 }
 
 pub fn insert(
@@ -133,10 +142,11 @@ pub fn insert(
     agent: Option<&str>,
     tasks: &[(Task, &NewTask)],
 ) -> Result<()> {
-    let Position { lane, sender_queue, group, place } = position;
+    let Position { lane, sender_queue, group, place, first_task } = position;
     let rows = tasks.iter().map(|(task, new)| {
-        let (label, memo, place) =
-            (new.label.as_ref(), new.memo.as_ref(), place.unwrap_or(task.id));
+        let (label, memo) = (new.label.as_ref(), new.memo.as_ref());
+        let leader = new.repeats.filter(|_| task.state == State::Following);
+        let place = place.unwrap_or(leader.map_or(task.id, |index| first_task + index as TaskId));
         let fixed = values![
             task.id,
             task.job,
@@ -149,7 +159,7 @@ pub fn insert(
             task.priority,
             place
         ];
-        after::<10, 30>(fixed, task)
+        after::<10, 31>(fixed, task)
     });
     sql.execute_set(
         concat!(
@@ -159,7 +169,7 @@ pub fn insert(
         ),
         rows,
     )?;
-    let waiting = tasks.iter().filter(|(task, _)| matches!(task.state, State::Held | State::Ready));
+    let waiting = tasks.iter().filter(|(task, _)| task.state.status() == Status::Queued);
     let inputs = waiting.map(|(task, new)| values![task.id, &new.input]);
     sql.execute_set("INSERT INTO inputs (task, text) $rows", inputs)
 }
@@ -168,7 +178,7 @@ pub fn insert(
 pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
     let rows = tasks
         .iter()
-        .map(|task| after::<4, 24>(values![task.id, task.job, task.priority, 0u8], task));
+        .map(|task| after::<4, 25>(values![task.id, task.job, task.priority, 0u8], task));
     // An insert that always meets its row. For a joined update SQLite would first build a table.
     sql.execute_set(
         concat!(
@@ -182,7 +192,8 @@ pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
             allowance = excluded.allowance, bounded = excluded.bounded,
             troubles = excluded.troubles, crashes = excluded.crashes,
             due_at = excluded.due_at, expires_at = excluded.expires_at, sent_at = excluded.sent_at,
-            batch_size = excluded.batch_size, bill = excluded.bill, audit = excluded.audit"
+            batch_size = excluded.batch_size, bill = excluded.bill, audit = excluded.audit,
+            checked = excluded.checked"
         ),
         rows,
     )?;
@@ -255,12 +266,6 @@ pub fn of_agent(sql: Sql<'_>, group: GroupId, agent: &str) -> Result<Vec<(Task, 
     sql.query(waiting, &values![group, agent], |row| (decode(row), row.take()))
 }
 
-pub fn has_audits_under_way(sql: Sql<'_>, lane: LaneId) -> Result<bool> {
-    let any = "SELECT true FROM tasks
-               WHERE lane = ?1 AND audit IS NOT NULL AND state IN ('running', 'delayed') LIMIT 1";
-    Ok(sql.value::<bool>(any, &values![lane])?.is_some())
-}
-
 /// Those of `tasks` that have not ended, each with the request that holds it.
 pub fn unfinished_among(
     sql: Sql<'_>,
@@ -271,18 +276,22 @@ pub fn unfinished_among(
 }
 
 /// The latest answer to each of `memos` that has one.
-pub fn earlier_answers<'a>(
-    sql: Sql<'_>,
-    memos: impl Iterator<Item = &'a String>,
-) -> Result<Vec<(String, EarlierAnswer)>> {
+pub fn earlier_answers(sql: Sql<'_>, memos: &[String]) -> Result<HashMap<String, EarlierAnswer>> {
     let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size
         FROM wanted JOIN tasks ON id = (
             SELECT max(id) FROM tasks WHERE memo = wanted.memo AND state = 'done')";
-    let found = sql.query_set(latest, &[], memos.map(|memo| values![memo]), |row| {
+    let found = sql.query_set(latest, &[], memos.iter().map(|memo| values![memo]), |row| {
         let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
         (!row.damaged).then_some(found)
     })?;
     Ok(found.into_iter().flatten().collect())
+}
+
+pub fn save_memos(sql: Sql<'_>, memos: &[(TaskId, String)]) -> Result<()> {
+    sql.execute_set(
+        "WITH new (task, name) AS ($rows) UPDATE tasks SET memo = name FROM new WHERE id = task",
+        memos.iter().map(|(task, memo)| values![*task, memo]),
+    )
 }
 
 /// What a task is to ask.
@@ -333,6 +342,7 @@ pub enum Release<'a> {
     /// Those whose delay has ended.
     Due,
     Parked(&'a Filter),
+    Withheld(&'a Filter),
 }
 
 /// Puts tasks in line, or parks those whose job is parked. Returns the account of each.
@@ -348,9 +358,10 @@ pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<Acco
             "group_id = ?2 AND lane = ?3 AND id <= ?4 AND state = 'held'"
         }
         Release::Due => "state = 'delayed' AND due_at <= ?1",
-        Release::Parked(filter) => {
+        Release::Parked(filter) | Release::Withheld(filter) => {
+            let state = if matches!(which, Release::Parked(_)) { "parked" } else { "withheld" };
             rows = filter.rows();
-            &format!("state = 'parked' AND {}", filter.condition(&mut params))
+            &format!("state = '{state}' AND {}", filter.condition(&mut params))
         }
     };
     let update = format!(

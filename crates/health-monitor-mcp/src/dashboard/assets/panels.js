@@ -20,7 +20,10 @@ const METRICS = {
 function metric(metrics, name, unknown = "–") {
   const value = name === "success_rate" && metrics.task_count === 0 ? undefined : metrics[name];
   const tone = value === undefined ? "unknown" : value < 0 && "bad";
-  return h("span", { class: tone, "data-metric": name }, value === undefined ? unknown : METRICS[name][1](value));
+  const text = value === undefined ? unknown : METRICS[name][1](value);
+  // An agreement means nothing without its count.
+  const checked = name === "audit_agreement" && value !== undefined && ` of ${number(metrics.audit_checked)}`;
+  return [h("span", { class: tone, "data-metric": name }, text), checked];
 }
 
 // Shows what the monitor puts in backticks as code.
@@ -51,13 +54,16 @@ export function figures(total) {
   const of = (name) => metric(total, name);
   const known = (name) => total[name] !== undefined;
   const estimated = known("unreported_tokens") && `, and about ${number(total.unreported_tokens)} unreported`;
+  const deduped = known("deduplicated_tasks")
+    && `. Dedupe answered ${number(total.deduplicated_tasks)}, and saved ${known("dedupe_savings_usd")
+      ? dollars(total.dedupe_savings_usd) : count(total.tokens_saved_via_dedupe, "token")} besides`;
   const unpriced = total.requests_total > 0 ? prose("Give each provider a `price`") : "No requests";
   return [
     figure("tokens_saved_via_batching", [of("total_tokens"), " used", estimated]),
     figure("requests_saved", [of("requests_total"), " made"]),
     figure("estimated_savings_usd", known("estimated_cost_usd") ? [of("estimated_cost_usd"), " spent"] : unpriced, "Unknown"),
-    figure("task_count", total.task_count > 0 ? [of("success_rate"), " succeeded"] : "None has finished"),
-    figure("audit_agreement", known("audit_agreement") ? "of audited answers stood" : "None was audited"),
+    figure("task_count", total.task_count > 0 ? [of("success_rate"), " succeeded", deduped] : "None has finished"),
+    figure("audit_agreement", known("audit_agreement") ? "checked answers equalled asking alone" : "0 checked"),
   ];
 }
 

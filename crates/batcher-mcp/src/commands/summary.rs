@@ -1,0 +1,115 @@
+//! What `run` says when it ends: what was done, what it cost, and how far it can be trusted.
+
+use llm_batcher_core::internal::{Agreement, GuaranteeView, Savings, Status, Tally};
+
+pub struct Summary<'a> {
+    pub tally: &'a Tally,
+    pub total: u64,
+    /// Rows that an earlier run had answered.
+    pub reused: u64,
+    /// Rows that were asked although an earlier row has the same prompt.
+    pub repeats: u64,
+}
+
+impl Summary<'_> {
+    pub fn lines(&self) -> Vec<String> {
+        let tally = self.tally;
+        let mut lines = vec![self.outcome()];
+        if let Some(savings) = &tally.savings {
+            lines.extend(spending(savings));
+            lines.extend(self.dedupe(savings));
+        }
+        let has_answers = tally.count(Status::Done) > 0;
+        lines.extend(tally.audit.as_ref().filter(|_| has_answers).map(audit));
+        lines.extend(tally.guarantee.as_ref().map(guarantee));
+        let is_new = |warning: &&String| tally.guarantee.iter().all(|it| it.message != **warning);
+        let warnings = tally.warnings.iter().filter(is_new);
+        lines.extend(warnings.map(|warning| format!("Warning: {warning}")));
+        lines
+    }
+
+    fn outcome(&self) -> String {
+        let others = [
+            ("from an earlier run", self.reused),
+            ("failed", self.tally.count(Status::Failed)),
+            ("expired", self.tally.count(Status::Expired)),
+            ("cancelled", self.tally.count(Status::Cancelled)),
+        ];
+        let others = others.iter().filter(|(_, count)| *count > 0);
+        let others: String = others.map(|(what, count)| format!(", {count} {what}")).collect();
+        format!("{} of {} done{others}.", self.tally.count(Status::Done), self.total)
+    }
+
+    fn dedupe(&self, savings: &Savings) -> Option<String> {
+        if let Some(dedupe) = savings.dedupe {
+            return Some(format!(
+                "--dedupe answered {} from equal ones, and saved about {}.",
+                counted(dedupe.deduplicated_tasks, "row"),
+                amount(dedupe.tokens_saved_via_dedupe, dedupe.dedupe_savings_usd)
+            ));
+        }
+        let share = self.repeats as f64 / self.total as f64;
+        (self.repeats > 0).then(|| {
+            let tokens = (share * savings.total_tokens as f64).round() as i64;
+            format!(
+                "{} had the same prompt as an earlier one; --dedupe would save about {}.",
+                counted(self.repeats as i64, "row"),
+                amount(tokens, savings.estimated_cost_usd.map(|usd| share * usd))
+            )
+        })
+    }
+}
+
+fn spending(savings: &Savings) -> [String; 2] {
+    let cost = savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
+    let money =
+        savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
+    let (avoided, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
+    let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
+    [
+        format!(
+            "Used {} and about {} tokens{cost}.",
+            counted(savings.requests_total, "request"),
+            savings.total_tokens
+        ),
+        format!(
+            "Against asking one at a time, batching {} {} and {} about {} tokens{money}.",
+            verb(avoided),
+            counted(avoided.abs(), "request"),
+            verb(tokens),
+            tokens.abs(),
+        ),
+    ]
+}
+
+fn audit(Agreement { checked, agreed, at_least }: &Agreement) -> String {
+    let share = (at_least * 1e3).round() / 10.0;
+    match checked {
+        0 if *at_least == 1.0 => "Audit: 0 checked, as every answer was asked alone.".into(),
+        0 => "Audit: 0 checked, so it is not known whether batching changed answers.".into(),
+        _ => format!(
+            "Audit: {agreed} of {checked} checked answers agreed with asking alone. With 95% \
+             confidence, at least {share}% of all the answers do."
+        ),
+    }
+}
+
+fn guarantee(view: &GuaranteeView) -> String {
+    let cost = match view.test_requests {
+        0 => String::new(),
+        requests => format!(
+            " The test cost {} and about {}.",
+            counted(requests, "extra request"),
+            amount(view.test_tokens, view.test_cost_usd)
+        ),
+    };
+    format!("Guarantee: {}.{cost}", view.message)
+}
+
+fn counted(count: i64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn amount(tokens: i64, usd: Option<f64>) -> String {
+    format!("{tokens} tokens{}", usd.map_or(String::new(), |usd| format!(" (${usd:.4})")))
+}

@@ -1,0 +1,50 @@
+//! Writes the request of a lease, and measures its parts.
+
+use crate::consolidation::envelope::Prompt;
+use crate::consolidation::keyed::LONE_KEY;
+use crate::operations::lease::{Lease, Leased};
+use crate::policy::baseline::Anatomy;
+use crate::policy::packing::Layout;
+use crate::policy::tokens::Estimate;
+use crate::provider::Call;
+
+/// What a task's note says of an invalid answer from a batch, and what it ends with for a lone one.
+pub(super) const WRONG_FORM: &str = "the answer did not have the form asked for";
+pub(super) const REMEDY: &str = "; make the prompt clearer, or use a stronger model";
+
+/// The call, and the keys or IDs that its answers are to come under.
+pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
+    let (spec, request) = (&lease.spec, &lease.request);
+    let answer_schema = spec.answer_schema.as_ref().filter(|_| request.enforced);
+    let (ids, prompts): (Vec<String>, Vec<Prompt>) = if request.layout == Layout::Envelope {
+        let texts = lease.tasks.iter().map(|task| task.input.as_str());
+        let tasks = request.wire_ids.iter().map(String::as_str).zip(texts);
+        let prompt = Prompt::batch(&spec.system, &spec.constraint, request.enforced, tasks);
+        (request.wire_ids.clone(), vec![prompt])
+    } else {
+        // Vendors enforce only objects, so any other lone answer gets a key too.
+        let key = answer_schema.filter(|schema| !schema.is_object()).map(|_| LONE_KEY.to_owned());
+        (key.into_iter().collect(), lease.tasks.iter().map(|task| lone(lease, task)).collect())
+    };
+    let schema = answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords()));
+    (Call { prompts, output_cap: request.cap.total, schema, omitted: request.omitted.clone() }, ids)
+}
+
+fn lone(lease: &Lease, task: &Leased) -> Prompt {
+    let spec = &lease.spec;
+    let prompt = Prompt::lone(&spec.system, &spec.constraint, &task.input);
+    match task.rejection.as_deref().filter(|_| spec.choices.is_some() || spec.schema.is_some()) {
+        // Any other note is about a batch or the provider, which this prompt knows nothing of.
+        Some(note) => prompt.corrected(note.strip_suffix(REMEDY).unwrap_or(WRONG_FORM)),
+        None => prompt,
+    }
+}
+
+pub(super) fn anatomy(lease: &Lease, call: &Call, reply: Estimate) -> Anatomy {
+    Anatomy {
+        messages: call.prompts.iter().map(|prompt| prompt.size_with(lease.spec.system_size)).sum(),
+        schema: call.schema.as_ref().map(|schema| Estimate::of(&schema.to_string())),
+        reply,
+        texts: lease.tasks.iter().map(|task| Estimate::of(&task.input)).collect(),
+    }
+}

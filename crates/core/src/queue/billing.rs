@@ -1,0 +1,90 @@
+//! What a request cost and saved, and what its usage teaches of the next.
+
+use llm_batcher_base::config::Mode;
+
+use super::profile::Profiles;
+use super::request::Request;
+use super::settle::Settlement;
+use super::task::Task;
+use crate::policy::baseline::Lone;
+use crate::policy::calibration::Work;
+use crate::policy::packing::Layout;
+use crate::policy::savings::{Bill, Usage};
+use crate::policy::tokens::Estimate;
+use crate::spec::Spec;
+
+/// A request that has ended, with its tasks as they were when it left.
+pub struct Billing<'a> {
+    pub request: &'a Request,
+    pub spec: &'a Spec,
+    pub tasks: &'a [Option<Task>],
+    pub settlement: &'a Settlement,
+}
+
+impl Billing<'_> {
+    pub fn bill(&self, profiles: &mut Profiles) -> Bill {
+        let Settlement { anatomy, tariff, .. } = self.settlement;
+        let (used, price) = (self.settlement.used.unwrap_or_default(), tariff.price);
+        let new = self.answered(|task| !is_answered_before(task));
+        let bill = match self.request.layout {
+            // Without batching there would have been no audit, and no probe.
+            _ if self.spec.is_comparison || self.tasks.iter().all(is_answered_before) => {
+                Bill::new(used, Usage::default(), 0.0, price)
+            }
+            Layout::Alone => Bill::new(used, used, 1.0, price),
+            Layout::Multiplexed => Bill::new(used, used, new.tasks, price),
+            Layout::Envelope => {
+                let fit = anatomy.fit(used);
+                if self.request.enforced && self.settlement.reported && new.tasks > 0.0 {
+                    profiles.model.schema_is_free = fit.schema_is_free;
+                }
+                let lone = Lone {
+                    frame: self.spec.lone_frame,
+                    sample: &profiles.own.calibration.lone,
+                    starts_cold: self.request.starts_cold,
+                    tariff: *tariff,
+                };
+                Bill::new(used, anatomy.alone(new, used, fit, lone), new.tasks, price)
+            }
+        };
+        self.calibrate(used, profiles);
+        bill
+    }
+
+    /// The tasks that have an answer now, of those that are `wanted`.
+    fn answered(&self, wanted: impl Fn(&Option<Task>) -> bool) -> Work {
+        let Settlement { verdicts, anatomy, .. } = self.settlement;
+        let mut work = Work::default();
+        for ((task, verdict), text) in self.tasks.iter().zip(verdicts).zip(&anatomy.texts) {
+            let (Ok(answer), true) = (verdict, wanted(task)) else { continue };
+            // The baseline will be worked out from batched answers, which may be shorter.
+            let audit = task.as_ref().and_then(|task| task.audit.as_ref());
+            let answers = Estimate::of(audit.map_or(answer, |audit| &audit.batched));
+            work = work.plus(Work { tasks: 1.0, text: *text, answers });
+        }
+        work
+    }
+
+    /// Learns from a request that went as most do.
+    fn calibrate(&self, used: Usage, profiles: &mut Profiles) {
+        let calibration = &mut profiles.own.calibration;
+        let (sample, is_routine) = match self.request.layout {
+            Layout::Alone => (&mut calibration.lone, self.spec.mode == Mode::Separate),
+            Layout::Envelope => (&mut calibration.batch, self.spec.mode == Mode::Consolidate),
+            Layout::Multiplexed => return,
+        };
+        // No choice hangs on more of these, and each would be a write to the store.
+        if is_routine && sample.is_ample() {
+            return;
+        }
+        let work = self.answered(|task| task.as_ref().is_some_and(|it| it.history.attempts == 0));
+        if work.tasks > 0.0 && work.tasks as usize == self.tasks.len() {
+            let reasoning = self.settlement.reasoning.map_or(used.reasoning, |spent| spent.tokens);
+            sample.observe(work, self.spec.lone_frame.total(), Usage { reasoning, ..used });
+        }
+    }
+}
+
+fn is_answered_before(task: &Option<Task>) -> bool {
+    task.as_ref().is_some_and(|task| task.audit.is_some() || task.history.troubles.was_answered)
+}

@@ -1,0 +1,63 @@
+//! The tasks that trials and guarantees draw from, and those that they wait for.
+
+use std::collections::HashMap;
+
+use super::decode;
+use crate::policy::guarantee::Unanswered;
+use crate::queue::job::Job;
+use crate::queue::task::Task;
+use crate::queue::{LaneId, TaskId};
+use crate::storage::sql::values;
+use crate::storage::{Result, Sql};
+
+pub fn has_audits_under_way(sql: Sql<'_>, lane: LaneId) -> Result<bool> {
+    let any = "SELECT true FROM tasks
+               WHERE lane = ?1 AND audit IS NOT NULL AND state IN ('running', 'delayed') LIMIT 1";
+    Ok(sql.value::<bool>(any, &values![lane])?.is_some())
+}
+
+/// Up to `most` tasks of a lane that are ready to be asked again alone.
+pub fn ready_audits(sql: Sql<'_>, lane: LaneId, most: usize) -> Result<Vec<Task>> {
+    // The concatenation keeps SQLite from walking all that is ready in the lane.
+    let ready = select!("lane = ?1 AND audit IS NOT NULL AND state || '' = 'ready' LIMIT ?2");
+    sql.query(ready, &values![lane, most], decode)
+}
+
+/// For each of some ranges of IDs, the first task in it that is ready and may join any batch.
+pub fn first_fresh(sql: Sql<'_>, ranges: &[(TaskId, TaskId)]) -> Result<Vec<Task>> {
+    let first = concat!(
+        "WITH ranges (low, high) AS ($rows) ",
+        select!(
+            "id IN (SELECT (SELECT id FROM tasks WHERE id BETWEEN low AND high AND state = 'ready'
+                AND batch_limit IS NULL ORDER BY id LIMIT 1) FROM ranges)"
+        )
+    );
+    sql.query_set(first, &[], ranges.iter().map(|(low, high)| values![*low, *high]), decode)
+}
+
+/// Whether any task of `job` is on its way to an answer.
+pub fn is_moving(sql: Sql<'_>, job: &Job) -> Result<bool> {
+    let any = "SELECT true FROM tasks WHERE id BETWEEN ?1 AND ?2
+               AND state IN ('ready', 'running', 'delayed', 'parked') LIMIT 1";
+    Ok(sql.value::<bool>(any, &values![job.first_task, job.last_task()])?.is_some())
+}
+
+/// The tasks of a job that is not moving, in order.
+pub fn unanswered(sql: Sql<'_>, job: &Job) -> Result<Vec<Unanswered>> {
+    let all = "SELECT id, place, state = 'following', audit IS NOT NULL FROM tasks
+               WHERE id BETWEEN ?1 AND ?2 AND finished_at IS NULL ORDER BY id";
+    let mut leaders = HashMap::new();
+    sql.query(all, &values![job.first_task, job.last_task()], |row| {
+        let (id, place, follows): (TaskId, TaskId, bool) = (row.take(), row.take(), row.take());
+        // A leader comes before its followers, also one that has taken over.
+        let leader = if job.has_followers { *leaders.entry(place).or_insert(id) } else { id };
+        Unanswered { id, asked_as: if follows { leader } else { id }, is_batched: row.take() }
+    })
+}
+
+/// Forgets the withheld answers of `job`.
+pub fn discard_answers(sql: Sql<'_>, job: &Job) -> Result<()> {
+    let discard = "UPDATE tasks SET audit = NULL
+                   WHERE id BETWEEN ?1 AND ?2 AND state = 'withheld' AND audit IS NOT NULL";
+    sql.execute(discard, &values![job.first_task, job.last_task()]).map(drop)
+}

@@ -1,0 +1,87 @@
+//! Typical jobs, run against a provider that bills as vendors do.
+
+use serde_json::{Value, json};
+
+use crate::{Rig, Tokenizer, Vendor, Wire, answer_to, merge};
+
+const LABELS: [&str; 4] = ["billing", "delivery", "login", "other"];
+
+/// The sound model's choice.
+pub fn label_of(prompt: &str) -> &'static str {
+    LABELS[usize::from_str_radix(&answer_to(prompt)[..4], 16).unwrap() % LABELS.len()]
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Workload {
+    /// Under a system text of so many tokens.
+    Choices(usize),
+    Schema(usize),
+    FreeText(usize),
+}
+
+/// A job that has ended.
+pub struct Billed {
+    pub rig: Rig,
+    pub vendor: Vendor,
+    pub forecast: Value,
+    pub list: Value,
+}
+
+impl Workload {
+    /// The arguments of `submit_prompts` for so many tasks.
+    pub fn arguments(self, tasks: usize) -> Value {
+        let prompt = |n: usize| {
+            format!("Ticket {n}: my order is late{}.", ", and I have asked before".repeat(n % 3))
+        };
+        let schema = json!({"type": "object", "required": ["team", "urgent"],
+            "properties": {"team": {"enum": LABELS}, "urgent": {"type": "boolean"}}});
+        let (shared, mut arguments) = match self {
+            Self::Choices(shared) => (shared, json!({"choices": LABELS})),
+            Self::Schema(shared) => (shared, json!({"schema": schema})),
+            Self::FreeText(shared) => (shared, json!({})),
+        };
+        let rules = "Read each customer message with care, and follow the house rules. ";
+        arguments["system"] = rules.repeat(shared)[..4 * shared].into();
+        arguments["prompts"] = (0..tasks).map(prompt).collect();
+        arguments
+    }
+
+    pub fn answer(self, prompt: &str) -> String {
+        match self {
+            Self::Choices(_) => label_of(prompt).into(),
+            Self::Schema(_) => json!({"team": label_of(prompt), "urgent": false}).to_string(),
+            Self::FreeText(_) => format!("Ask {}.", label_of(prompt)),
+        }
+    }
+
+    /// A rig with the usual audits, whose vendor answers this workload soundly.
+    pub fn rig(self, wire: Wire, tokenizer: Tokenizer) -> (Rig, Vendor) {
+        let vendor = Vendor::new(tokenizer, 1_024);
+        let billing = vendor.clone();
+        let rig = Rig::new(move |request| billing.reply(request, |prompt| self.answer(prompt)));
+        (rig.provider_config(Vendor::settings(wire)).batching(json!({"auditEvery": null})), vendor)
+    }
+
+    /// Runs 1,000 tasks on a new store, with these `options`, and checks every answer.
+    pub fn run(self, wire: Wire, tokenizer: Tokenizer, options: Value) -> Billed {
+        let (rig, vendor) = self.rig(wire, tokenizer);
+        let (host, mut arguments) = (rig.batcher(), self.arguments(1_000));
+        merge(&mut arguments, options);
+        let mut dry_run = arguments.clone();
+        dry_run["dry_run"] = true.into();
+        let forecast = host.call("submit_prompts", dry_run);
+        let list = host.call("submit_prompts", arguments.clone());
+        let prompts = arguments["prompts"].as_array().unwrap().iter();
+        let expected: Vec<String> = prompts.map(|it| self.answer(it.as_str().unwrap())).collect();
+        assert_eq!(crate::column(&host.all_tasks(&list), "answer"), expected);
+        Billed { rig, vendor, forecast, list }
+    }
+}
+
+impl Billed {
+    /// A figure of the job's `savings`.
+    #[track_caller]
+    pub fn claimed(&self, name: &str) -> f64 {
+        self.list["savings"][name].as_f64().unwrap_or_else(|| panic!("no {name} in {}", self.list))
+    }
+}
