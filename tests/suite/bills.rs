@@ -169,3 +169,15 @@ fn a_text_is_marked_for_the_cache_from_its_models_own_minimum() {
         assert_eq!(body.contains("cache_control"), is_marked, "{model} with {shared}");
     }
 }
+
+#[test]
+fn azures_v1_api_gets_explicit_cache_marks() {
+    let rig = Rig::sound();
+    let url = rig.provider.url().replace("/v1", "/openai/v1");
+    let rig = rig.provider_config(json!({"baseUrl": url, "model": "gpt-6-luna"}));
+    rig.batcher().call("submit_prompts", FreeText(2_000).arguments(1));
+    let body = &rig.provider.request(0).body;
+    let explicit = json!({"mode": "explicit"});
+    let mark = &body["messages"][0]["content"][0]["prompt_cache_breakpoint"];
+    assert_eq!([&body["prompt_cache_options"], mark], [&explicit; 2]);
+}

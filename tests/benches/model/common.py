@@ -17,7 +17,6 @@ class Run:
     answers: list
     metrics: dict
     seconds: float
-    warned: bool
 
 
 def run(prompts, flags, provider=None, batching=None):
@@ -40,7 +39,7 @@ def run(prompts, flags, provider=None, batching=None):
         report = [PROGRAMS / "health-monitor-mcp", "report", "--json", *places]
         metrics = json.loads(subprocess.check_output(report))["total"]
     answers = [json.loads(line).get("answer") for line in done.stdout.splitlines()]
-    return Run(answers, metrics, seconds, "Warning:" in done.stderr)
+    return Run(answers, metrics, seconds)
 
 
 def row(*cells):

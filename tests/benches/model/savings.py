@@ -20,7 +20,7 @@ RUSSIAN = (
 CHINESE = "你负责整理书店顾客的留言。请阅读留言并判断顾客是否满意。不要回复顾客也不要解释原因。" * 5
 
 JOBS = {
-    "prose": (PROSE, (tickets()[0] * 2)[:100]),
+    "prose": (PROSE, (tickets() * 2)[:100]),
     "code": (CODE, [f"is_valid_{n % 12}(&[{n}, {2 * n}])" for n in range(30)]),
     "Russian": (RUSSIAN, [f"Заказ номер {n} пришёл вовремя, спасибо." for n in range(30)]),
     "Chinese": (CHINESE, [f"第{n}号订单送到时已经损坏了。" for n in range(30)]),

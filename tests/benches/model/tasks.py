@@ -1,7 +1,6 @@
-"""Tasks with known answers. They are model-written and model-labelled."""
+"""Model-written tasks."""
 
 import itertools
-import json
 import random
 
 from common import REPOSITORY
@@ -39,37 +38,11 @@ ORDERS_SYSTEM = (
     "You read order notes for a stationery shop. For each note, give the quantity that the "
     "customer orders, and the colour that they ask for."
 )
-COLOURS = ["red", "blue", "green", "black"]
-ORDER_SCHEMA = {
-    "type": "object",
-    "properties": {"quantity": {"type": "integer"}, "colour": {"enum": COLOURS}},
-    "required": ["quantity", "colour"],
-}
-NOTES = [
-    "Please send {0} {1} pens.",
-    "We need {1} folders, {0} of them.",
-    "I would like {0} notebooks in {1}.",
-    "Order: envelopes, {1}, quantity {0}.",
-]
 
 
 def tickets():
-    """72 prompts, their right answers, and the flags to ask with."""
-    tasks = [
-        (complaint.format(book), team)
-        for team, complaints in COMPLAINTS.items()
-        for complaint, book in itertools.product(complaints, BOOKS)
-    ]
-    random.Random(1).shuffle(tasks)
-    prompts, answers = zip(*tasks, strict=True)
-    return prompts, answers, ["--system", TICKETS_SYSTEM, "--choices", ",".join(COMPLAINTS)]
-
-
-def orders():
-    """50 prompts, their right answers as JSON, and the flags to ask with."""
-    chance = random.Random(2)
-    wanted = [(quantity, chance.choice(COLOURS)) for quantity in chance.sample(range(2, 99), 50)]
-    prompts = [chance.choice(NOTES).format(*order) for order in wanted]
-    answers = [{"quantity": quantity, "colour": colour} for quantity, colour in wanted]
-    flags = ["--system", ORDERS_SYSTEM, "--schema", json.dumps(ORDER_SCHEMA), "--max-tokens", "40"]
-    return prompts, answers, flags
+    """72 prompts, in no order."""
+    complaints = itertools.chain.from_iterable(COMPLAINTS.values())
+    prompts = [text.format(book) for text, book in itertools.product(complaints, BOOKS)]
+    random.Random(1).shuffle(prompts)
+    return prompts

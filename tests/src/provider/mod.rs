@@ -163,7 +163,9 @@ fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {
             let handler =
                 move |State(shared), uri, headers, body| serve(shared, wire, uri, headers, body);
             router.route(wire.path(), post(handler))
-        })
+        });
+    // Azure's v1 API is the same under a longer path.
+    let router = (router.clone().nest("/openai", router))
         .layer(DefaultBodyLimit::disable())
         .with_state(shared);
     runtime.spawn(async { axum::serve(listener, router).await });

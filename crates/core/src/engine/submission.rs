@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use super::PromptFn;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::{digest, random_name};
-use crate::policy::packing::{Layout, Size};
+use crate::policy::packing::Size;
 use crate::policy::terms::Terms;
 use crate::provider::Endpoint;
-use crate::queue::admit::{Idempotency, NewJob, NewTask};
+use crate::queue::admit::{CALIBRATING_TASKS, Idempotency, NewJob, NewTask, is_calibrated};
 use crate::queue::job::{Ownership, PromptSource};
 use crate::queue::memo::{self, Memos};
 use crate::setup::{DEFAULT_COMPANY, Setup};
@@ -25,11 +25,6 @@ const DEEPEST_JSON: usize = 64;
 /// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
 /// whereas too large a guess could fail a task that fits.
 pub(super) const UNRENDERED: Size = Size { tokens: 16, characters: 64 };
-/// No audit shows what a lone request of free text costs, and for a short one, an estimate can be off
-/// by a fifth. So in a job of this size, with no more than this shared, a few tasks go alone.
-const CALIBRATED_JOB: usize = 500;
-const CALIBRATED_FRAME: f64 = 300.0;
-const CALIBRATING_TASKS: usize = 10;
 
 /// The tasks of one call.
 pub struct Submission {
@@ -132,12 +127,8 @@ impl Submission {
             .clone()
             .map(|key| Idempotency { key, fingerprint: self.fingerprint() });
         let question = self.question(&batching, endpoint, &spec);
-        let is_calibrated = self.entries.len() >= CALIBRATED_JOB
-            && terms.tariff.price.is_some()
-            && spec.layout(&terms) == Layout::Envelope
-            && spec.lone_frame.total() < CALIBRATED_FRAME
-            && !spec.is_checked()
-            && self.options.group.is_none();
+        let is_calibrated =
+            self.options.group.is_none() && is_calibrated(self.entries.len(), &spec, &terms);
         let Self { options, prompt_source, entries, ownership, reuse, dedupe, .. } = self;
         let job = NewJob {
             tasks: Vec::new(),

@@ -19,6 +19,20 @@ use crate::spec::Spec;
 
 /// A smaller job is counted task by task when it is read, which costs less than keeping count.
 pub const COUNTED_JOB: usize = 200;
+pub const CALIBRATING_TASKS: usize = 10;
+const CALIBRATED_JOB: usize = 500;
+/// In tokens. Beyond it, what is shared dwarfs what an estimate can miss.
+const CALIBRATED_FRAME: f64 = 300.0;
+
+/// Whether a job of so many `tasks` sends its first few alone. Without audits nothing else shows what
+/// a lone request costs, and for a short one an estimate can be off by a fifth.
+pub fn is_calibrated(tasks: usize, spec: &Spec, terms: &Terms) -> bool {
+    tasks >= CALIBRATED_JOB
+        && terms.tariff.price.is_some()
+        && spec.layout(terms) == Layout::Envelope
+        && spec.lone_frame.total() < CALIBRATED_FRAME
+        && !spec.is_checked()
+}
 
 /// A submission that has been checked.
 #[derive(Debug)]

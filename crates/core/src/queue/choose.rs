@@ -6,6 +6,7 @@ use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
+use super::admit::is_calibrated;
 use super::audit;
 use super::job::Job;
 use super::pricing::{Horizon, Pricing};
@@ -197,6 +198,9 @@ impl Planner<'_> {
         if awaits_evidence {
             return Choice::Wait(Wait::Trial);
         }
+        if consolidated && self.is_calibrating(job) {
+            return Choice::Wait(Wait::Trial);
+        }
         if let Some(prefix) = self.prefix(packed.layout, &tasks[0], packed.members.len())
             && let Warmth::Warming(until) = self.profiles.own.cache.warmth(prefix, self.now)
         {
@@ -219,6 +223,13 @@ impl Planner<'_> {
         profile.sizing.is_wary()
             || profile.reasoning.is_wary()
             || is_unpriced && (THIN_SAVING..1.0).contains(&self.ratio(job, tasks, packed))
+    }
+
+    /// Whether the first lone requests of `job` are under way, which its savings will be measured by.
+    fn is_calibrating(&self, job: &Job) -> bool {
+        job.pending == job.total
+            && is_calibrated(job.total as usize, self.spec, &self.terms)
+            && self.in_flight.iter().any(|other| other.job == job.id && other.profile.is_none())
     }
 
     fn pricing(&self) -> Pricing<'_> {
