@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use llm_batcher_base::config::Limits;
 use llm_batcher_fuzz::chunks;
-use llm_batcher_fuzz::rows::{self, RowsError, Table};
+use llm_batcher_fuzz::rows::{self, Cell, Reading, Row, RowsError, SheetFormat, SheetWriter, Table};
 use serde_json::{Value, json};
 
 const WORDS: [&str; 10] = [
@@ -27,35 +27,44 @@ static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir(
 fn read(extension: &str, content: &[u8]) -> Result<Table, RowsError> {
     let path = FOLDER.path().join("rows").with_extension(extension);
     std::fs::write(&path, content).unwrap();
-    let table = rows::read(&path, &["prompt".into()], &Limits::default());
+    let reading = Reading { wanted: vec!["prompt".into()], ..Reading::default() };
+    let table = rows::read(&path, &reading, &Limits::default());
     std::fs::remove_file(path).unwrap();
     table
 }
 
-/// What holds of any table that is accepted.
-fn is_sound(table: &Table, answer: &str) {
-    assert!(!table.rows.is_empty() && table.rows.is_sorted_by_key(|row| row.line));
-    assert!(table.columns.iter().all(|column| table.column(column).unwrap() == column));
-    assert!(
-        table.rows.iter().flat_map(|row| row.cells.keys()).all(|key| table.columns.contains(key))
-    );
+fn all_rows(table: &mut Table) -> Vec<Row> {
+    table.rows().map(Result::unwrap).collect()
+}
 
-    let results = vec![[answer.into(), "done".into(), String::new()]; table.rows.len()];
-    let mut sheet = Vec::new();
-    rows::write_csv(&mut sheet, table, &results).unwrap();
+/// What holds of any table that is accepted.
+fn is_sound(mut table: Table, answer: &str) {
+    let (rows, width) = (all_rows(&mut table), table.columns.names.len());
+    assert!(!rows.is_empty() && rows.is_sorted_by_key(|row| row.line));
+    assert!(table.columns.names.iter().all(|name| table.columns.has(name)));
+    assert!(rows.iter().all(|row| row.cells.len() <= width));
+
+    let (mut sheet, cell) = (Vec::new(), Cell::Text(answer.into()));
+    table.columns.push("answer");
+    let mut writer = SheetWriter::new(SheetFormat::Csv, &mut sheet, None, &table.columns.names).unwrap();
+    for row in &rows {
+        writer.write((0..width).map(|at| row.cell(at)).chain([&cell])).unwrap();
+    }
+    writer.finish().unwrap();
     let records: Vec<_> =
         csv::Reader::from_reader(&sheet[..]).records().map(Result::unwrap).collect();
-    assert_eq!(records.len(), table.rows.len());
+    assert_eq!(records.len(), rows.len());
     for record in records {
-        assert!(record[table.columns.len()].ends_with(answer));
+        assert!(record[width].ends_with(answer));
         assert!(record.iter().all(|cell| !cell.trim_start().starts_with(['=', '@'])));
     }
 }
 
 /// What other programs write is read back as it was.
 fn round_trips(texts: &[String]) {
-    let prompts = |table: Table| -> Vec<Value> {
-        table.rows.into_iter().map(|mut row| row.cells["prompt"].take()).collect()
+    let prompts = |mut table: Table| -> Vec<String> {
+        let column = table.column("prompt").unwrap();
+        all_rows(&mut table).iter().map(|row| row.cell(column).text().into()).collect()
     };
     let rows: Vec<Value> = texts.iter().map(|text| json!({"id": 1, "prompt": text})).collect();
     let lines: Vec<String> = rows.iter().map(Value::to_string).collect();
@@ -79,6 +88,6 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         return round_trips(&chunks);
     };
     for content in [data, chunks.concat().as_bytes()] {
-        read(extension, content).iter().for_each(|table| is_sound(table, &chunks[0]));
+        read(extension, content).into_iter().for_each(|table| is_sound(table, &chunks[0]));
     }
 });

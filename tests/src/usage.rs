@@ -16,10 +16,15 @@ pub fn cpu(pid: u32) -> Duration {
 
 /// The peak resident memory of `pid` and its children, in megabytes.
 pub fn peak_memory(pid: u32) -> f64 {
-    let status = read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let kilobytes: f64 = line.trim_end_matches("kB").trim().parse().unwrap();
-    kilobytes / 1_024.0 + children(pid).into_iter().map(peak_memory).sum::<f64>()
+    try_peak_memory(pid).unwrap()
+}
+
+/// `None` once it has ended.
+pub fn try_peak_memory(pid: u32) -> Option<f64> {
+    let status = read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    let kilobytes: f64 = line.trim_end_matches("kB").trim().parse().ok()?;
+    Some(kilobytes / 1_024.0 + children(pid).into_iter().filter_map(try_peak_memory).sum::<f64>())
 }
 
 pub fn median(mut times: Vec<Duration>) -> Duration {

@@ -1,11 +1,13 @@
 //! Black-box tests of the built programs. They are one executable, so that they link once.
 
+mod analyst;
 mod answers;
 mod arguments;
 mod audit;
 mod batching;
 mod bills;
 mod conformance;
+mod cost_cap;
 mod credits;
 mod dashboard;
 mod dedupe;
@@ -49,3 +51,4 @@ mod templates;
 mod timeline;
 mod upgrade;
 mod wire;
+mod workbooks;

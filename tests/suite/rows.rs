@@ -61,7 +61,7 @@ fn a_broken_sheet_or_a_missing_column_is_refused_with_its_line_before_anything_i
     for (name, content, words) in [
         ("in.csv", "id,ticket_text\n1,a\n2,\"b\n3,c\n", &["line 3", "quote"][..]),
         ("in.csv", "id,ticket_text\n1,a\n2,b, c\n", &["line 3", "more cells"]),
-        ("in.csv", "id,ticket_text,ID\n1,a,2\n", &["line 1", "twice"]),
+        ("in.csv", "id,ticket_text,ID\n1,a,2\n", &["`id`", "twice"]),
         ("in.csv", "id,ticket_txt\n1,a\n", &["ticket_text", "ticket_txt"]),
         (
             "in.jsonl",
@@ -170,10 +170,133 @@ fn a_dry_run_sends_and_writes_nothing_and_foretells_the_requests() {
 }
 
 #[test]
-fn rows_that_give_the_template_nothing_draw_a_warning() {
+fn a_row_with_nothing_to_ask_stays_in_its_place_as_skipped() {
+    let template = "Sort: {{ item.text }}";
+    let files = [
+        ("in.csv", "id,text\n1,a\nTotal, \n3,b\n"),
+        ("one.csv", "text\na\n\nb\n\n"),
+        ("in.jsonl", "{\"text\": \"a\"}\n{\"id\": 2, \"text\": null}\n{\"text\": \"b\"}"),
+        ("in.json", r#"[{"text": "a"}, {"id": 2}, {"text": "b"}]"#),
+    ];
+    for (name, content) in files {
+        let rig = rooted();
+        rig.write(name, content);
+        let forecast =
+            run(&rig, &[name, "--template", template, "--dry-run"]).json_lines().remove(0);
+        assert_eq!(
+            [&forecast["tasks"], &forecast["skipped"], &forecast["already_done"]],
+            [3, 1, 0]
+        );
+        let output = run(&rig, &[name, "--template", template]).expect_code(0);
+        assert_mentions(&output.stderr, &["2 of 3 done, 1 skipped"]);
+        assert_eq!(rig.provider.texts(), ["Sort: a", "Sort: b"], "{name}");
+
+        let list =
+            rig.batcher().call("submit_prompts", json!({"items_file": name, "template": template}));
+        assert_eq!(list["counts"], json!({"done": 2, "skipped": 1}));
+        for tasks in [&output.json_lines(), tasks(&list)] {
+            assert_eq!(column(tasks, "status"), ["done", "skipped", "done"]);
+        }
+    }
     let rig = Rig::sound();
-    rig.write("in.csv", "id,text\n1,a\nTotal,\n");
-    let arguments = ["run", "in.csv", "--template", "Sort: {{ item.text }}", "--dry-run"];
-    let output = rig.run(Program::Batcher, &arguments).expect_code(0);
-    assert_mentions(&output.stderr, &["Warning", "1 of the rows", "line 3"]);
+    rig.write("in.csv", "id,prompt\n1,\n");
+    assert_eq!(column(&run(&rig, &["in.csv"]).expect_code(0).json_lines(), "status"), ["skipped"]);
+    let items =
+        json!({"template": template, "items": [{"text": ""}, {"text": 0}, {"text": false}]});
+    assert_eq!(
+        rig.batcher().call("submit_prompts", items)["counts"],
+        json!({"done": 2, "skipped": 1})
+    );
+}
+
+#[test]
+fn a_row_is_not_skipped_if_the_template_may_read_another_of_its_cells() {
+    let rig = Rig::sound();
+    rig.write("in.csv", "id,text\n1,\n");
+    for template in ["{{ item['text'] }}{{ item | tojson }}", "{{ item.text }}{{ item[vars.c] }}"] {
+        let output = run(&rig, &["in.csv", "--template", template, "--vars", r#"{"c": "id"}"#]);
+        assert_eq!(column(&output.expect_code(0).json_lines(), "status"), ["done"]);
+    }
+}
+
+#[test]
+fn null_reads_as_empty_and_can_still_be_tested_for() {
+    for (template, prompt) in [
+        (
+            "{{ item.a }}|{{ item.b }}|{{ item.b | trim }}|{{ item.c.d }}|{{ item.a ~ item.b }}",
+            "x||||x",
+        ),
+        ("{{ item.a }}{{ item.b }} {{ 'unknown' if item.b is none }}", "x unknown"),
+    ] {
+        let rig = Rig::sound();
+        rig.write("in.jsonl", r#"{"a": "x", "b": null, "c": {"d": null}}"#);
+        let lines = run(&rig, &["in.jsonl", "--template", template]).expect_code(0).json_lines();
+        assert_answered(&lines, &[prompt]);
+        assert_eq!(lines[0]["item"], json!({"a": "x", "b": null, "c": {"d": null}}));
+    }
+}
+
+#[test]
+fn a_template_that_never_uses_the_row_is_refused_by_run_and_draws_a_warning_from_the_tools() {
+    let rig = rooted();
+    rig.write("in.csv", "id,text\n1,a\n2,b\n");
+    let output = run(&rig, &["in.csv", "--template", "Classify: {text}"]).expect_code(2);
+    assert_mentions(&output.stderr, &["{{ item.text }}"]);
+    assert_eq!(rig.provider.count(), 0);
+    for mut job in [
+        json!({"items_file": "in.csv"}),
+        json!({"items": [{"text": "a"}]}),
+        json!({"files": "*.csv", "dry_run": true}),
+    ] {
+        job["template"] = "Classify: {text}".into();
+        let warnings = rig.batcher().call("submit_prompts", job)["warnings"].to_string();
+        assert_mentions(&warnings, &["never uses", "{{ item.text }}"]);
+    }
+}
+
+#[test]
+fn a_second_header_row_that_is_not_sure_draws_a_warning_and_has_a_flag() {
+    let rig = Rig::sound();
+    rig.write("in.csv", "id,prompt\nNumber,What went wrong?\n1,a\n2,b\n3,c\n");
+    for (flags, rows, is_warned) in [
+        (&[][..], 4, true),
+        (&["--header-rows", "2"], 3, false),
+        (&["--header-rows", "1"], 4, false),
+    ] {
+        let output = run(&rig, &[&["in.csv"], flags].concat()).expect_code(0);
+        assert_eq!(
+            (output.json_lines().len(), output.stderr.contains("--header-rows 2")),
+            (rows, is_warned)
+        );
+    }
+}
+
+#[test]
+fn repeated_columns_are_carried_along() {
+    let rig = Rig::new(|request| Reply::each(request, |_| "x".into()));
+    rig.write("in.csv", "Summary,Labels,Labels\nCrash,ui,urgent\n");
+    run(&rig, &["in.csv", "--template", "{{ item.summary }}", "-o", "out.csv"]).expect_code(0);
+    assert_eq!(
+        rig.read("out.csv"),
+        "\u{feff}Summary,Labels,Labels,answer,status,error\r\nCrash,ui,urgent,x,done,\r\n"
+    );
+}
+
+#[test]
+fn a_glob_names_the_files_that_are_not_text_and_needs_no_template() {
+    let rig = rooted();
+    for (name, content) in
+        [("docs/a.md", "Hello"), ("docs/b.pdf", "%PDF-1.7"), ("docs/c.docx", "PK\u{3}\u{4}\0\0")]
+    {
+        rig.write(name, content);
+    }
+    let host = rig.batcher();
+    let list = host.call("submit_prompts", json!({"files": "docs/*", "system": "Summarise it."}));
+    assert_answered(tasks(&list), &["docs/a.md\n\nHello"]);
+    assert_mentions(&list["warnings"].to_string(), &["2 of the", "docs/b.pdf", "docs/c.docx"]);
+    assert_mentions(
+        &host.refusal("submit_prompts", json!({"files": "docs/*.pdf", "system": "?"})),
+        &["b.pdf"],
+    );
+    assert_mentions(&host.refusal("submit_prompts", json!({"files": "docs/*"})), &["`system`"]);
 }

@@ -135,6 +135,16 @@ fn the_stores_of_every_release_open_whole() {
 }
 
 #[test]
+fn the_answers_of_a_release_serve_the_first_temperature_that_asks_and_no_other() {
+    let mut rig = restored(RELEASES[0]);
+    for (temperature, asked) in [(0.2, 0), (0.2, 0), (1.0, 25)] {
+        rig = rig.provider_config(json!({"temperature": temperature}));
+        rig.run(Program::Batcher, &["run", "rows.txt"]).expect_code(0);
+        assert_eq!(rig.provider.texts().len(), asked);
+    }
+}
+
+#[test]
 fn a_stuck_writer_that_blocks_the_migration_is_named_and_work_goes_on_after_it() {
     let rig = restored(RELEASES[0]);
     let lock = crate::store_faults::lock_store(&rig);

@@ -7,15 +7,40 @@ use std::path::{Component, Path};
 use globset::GlobBuilder;
 use ignore::WalkBuilder;
 use llm_batcher_base::files;
+use llm_batcher_base::text::excerpt;
 use llm_batcher_core::internal::Roots;
 
 /// As much of a file as Git reads to call it binary.
 const SNIFFED_BYTES: u64 = 8_000;
+/// So many files that were left out are named.
+const NAMED: usize = 10;
 
-/// The matching paths, in order, each as it is to be named to [`Roots::file`]. Hidden, git-ignored
-/// and binary files are left out, and links are not followed. Stops after `most`.
-pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Vec<String>, String> {
-    let mut found = BTreeSet::new();
+/// Paths in order, each as it is to be named to [`Roots::file`].
+#[derive(Debug, Default)]
+pub struct Matches {
+    pub texts: BTreeSet<String>,
+    /// Those that are not text, such as PDF and Word files.
+    others: BTreeSet<String>,
+}
+
+impl Matches {
+    pub fn warning(&self) -> Option<String> {
+        let named: Vec<_> = self.others.iter().take(NAMED).map(|path| excerpt(path, 200)).collect();
+        let more = if self.others.len() > NAMED { ", and more" } else { "" };
+        (!named.is_empty()).then(|| {
+            format!(
+                "{} of the matching files are not text, and were left out: {}{more}. Convert them to \
+                 text to have them read",
+                self.others.len(),
+                named.join(", ")
+            )
+        })
+    }
+}
+
+/// Hidden and git-ignored files are left out, and links are not followed. Stops after `most`.
+pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Matches, String> {
+    let mut found = Matches::default();
     for root in roots.folders().map_err(|problem| format!("cannot be used: {problem}"))? {
         let relative = Path::new(pattern).strip_prefix(root).unwrap_or(Path::new(pattern));
         let parts: Option<Vec<_>> =
@@ -57,29 +82,31 @@ pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Vec<String>
         {
             let (path, relative) =
                 (entry.path(), entry.path().strip_prefix(root).unwrap_or(entry.path()));
-            if !glob.is_match(relative) || !roots.allows(path) || !is_text(path) {
+            if !glob.is_match(relative) || !roots.allows(path) {
                 continue;
             }
             // An earlier root may hold another file of the same relative name.
             let mut names = [relative, path].into_iter().filter_map(Path::to_str);
-            found.extend(
+            let kind = if is_text(path) { &mut found.texts } else { &mut found.others };
+            kind.extend(
                 names
                     .find(|name| roots.file(name).is_ok_and(|file| file == path))
                     .map(String::from),
             );
-            if found.len() >= most {
-                return Ok(found.into_iter().collect());
+            if found.texts.len() >= most {
+                return Ok(found);
             }
         }
     }
-    if found.is_empty() {
-        return Err(
-            "matches no file under `roots`; hidden, git-ignored and binary files are skipped, and \
-            only ** crosses folders, as in src/**/*.rs"
+    match found.warning() {
+        _ if !found.texts.is_empty() => Ok(found),
+        Some(warning) => Err(format!("matches no file of text: {warning}")),
+        None => Err(
+            "matches no file under `roots`; hidden and git-ignored files are skipped, and only \
+            ** crosses folders, as in src/**/*.rs"
                 .into(),
-        );
+        ),
     }
-    Ok(found.into_iter().collect())
 }
 
 /// The walk opens the ignore files of each folder that it enters, wherever they lead.

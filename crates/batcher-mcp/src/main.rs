@@ -3,16 +3,20 @@
 mod child;
 mod commands;
 mod failure;
+mod fields;
 mod files;
 mod http;
 mod job;
+mod misspelling;
 mod monitor;
 mod options;
 mod output;
 mod page;
 mod rows;
 mod schedule;
+mod selection;
 mod service;
+mod sheet;
 mod tools;
 
 use std::path::PathBuf;

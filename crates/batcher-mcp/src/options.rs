@@ -4,10 +4,15 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use llm_batcher_base::{files, text};
-use llm_batcher_core::{Mode, Options};
+use llm_batcher_core::internal::Submission;
+use llm_batcher_core::{Error, Mode, Options};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::fields;
+use crate::selection::Selection;
+use crate::sheet::SheetOptions;
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -23,8 +28,8 @@ pub struct SharedOptions {
     #[arg(long, allow_hyphen_values = true)]
     pub system: Option<String>,
     /// Each answer must be one of these
-    #[arg(long, value_delimiter = ',', value_name = "A,B")]
-    choices: Option<Vec<String>>,
+    #[arg(long, value_name = "A,B", allow_hyphen_values = true)]
+    pub choices: Option<Vec<String>>,
     /// Each answer must be JSON valid against this JSON Schema
     #[arg(long, value_name = "JSON|FILE", value_parser = unread)]
     pub schema: Option<Value>,
@@ -40,7 +45,7 @@ pub struct SharedOptions {
     pub company: Option<String>,
     /// A configured provider's name
     #[arg(long)]
-    provider: Option<String>,
+    pub provider: Option<String>,
     /// consolidate: one prompt per batch. separate: one per task. auto: whichever costs less
     #[arg(long)]
     mode: Option<ModeName>,
@@ -51,6 +56,49 @@ pub struct SharedOptions {
     /// A task still unsent after this long expires
     #[arg(long)]
     expires_in_ms: Option<u64>,
+}
+
+/// The options of a job of many tasks.
+#[derive(Debug, Default, Deserialize, JsonSchema, clap::Args)]
+pub struct JobOptions {
+    /// In place of a schema, each one of: NAME=A,B (a choice), NAME:many=A,B, NAME:number, NAME:yes-no, NAME (text)
+    #[arg(long = "field", value_name = "FIELD")]
+    fields: Option<Vec<String>>,
+    /// Such as 0.95: with 95% confidence, at least that share of the answers equal asking alone
+    #[arg(long, value_name = "SHARE")]
+    guarantee: Option<f64>,
+    /// Pause the job before it would spend more than this
+    #[arg(long = "max-cost", value_name = "USD", value_parser = dollars)]
+    max_cost_usd: Option<f64>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub sheet: SheetOptions,
+}
+
+impl JobOptions {
+    /// Turns `fields` into the schema of `options`.
+    pub fn add_fields(&self, options: &mut Options) -> Result<(), Error> {
+        let Some(fields) = self.fields.as_ref().filter(|fields| !fields.is_empty()) else {
+            return Ok(());
+        };
+        if options.schema.is_some() || options.choices.is_some() {
+            let problem = "excludes `choices` and `schema`; make a choice one of the fields, as in team=bug,idea";
+            return Err(Error::argument("fields", problem));
+        }
+        options.schema = Some(fields::schema(fields)?);
+        Ok(())
+    }
+
+    pub fn apply(&self, submission: Submission) -> Submission {
+        Submission { guarantee: self.guarantee, max_cost_usd: self.max_cost_usd, ..submission }
+    }
+}
+
+fn dollars(given: &str) -> Result<f64, String> {
+    given.trim_start_matches('$').parse().map_err(|_| "write an amount such as 2.50".into())
 }
 
 impl From<&SharedOptions> for Options {

@@ -6,9 +6,14 @@ use std::path::{Path, PathBuf};
 
 use llm_batcher_base::files;
 use llm_batcher_core::internal::TaskView;
-use serde_json::Map;
+use serde::Serialize;
+use serde_json::{Map, Value};
 
-use crate::rows::{self, Row, Table};
+use crate::rows::{Cell, Columns, Row, SheetFormat, SheetWriter};
+
+const RESULT_COLUMNS: [&str; 3] = ["answer", "status", "error"];
+
+type Out = BufWriter<Box<dyn Write + Send>>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write {}: {cause}", file.display())]
@@ -17,101 +22,171 @@ pub struct OutputError {
     cause: String,
 }
 
+/// Where tasks are to be written. It is opened before any money is spent.
+pub struct Destination {
+    out: Out,
+    /// `None` for JSON lines.
+    format: Option<SheetFormat>,
+    draft: Draft,
+}
+
+/// The file being written, and the name that it takes when it is whole.
+struct Draft(Option<(PathBuf, PathBuf)>);
+
+/// What is written of each task besides its answer, status and error.
+#[derive(Default)]
+pub struct Layout {
+    /// Those of the tasks' rows. Without rows, a spreadsheet has the tasks' IDs and labels.
+    pub columns: Option<Columns>,
+    pub sheet: Option<String>,
+    /// The fields of an answer that get a column each.
+    pub fields: Vec<String>,
+}
+
 pub struct Output {
-    out: BufWriter<Box<dyn Write + Send>>,
-    /// The file being written, and the name that it takes when it is whole.
-    files: Option<(PathBuf, PathBuf)>,
-    sheet: Option<Sheet>,
+    // Before the draft, so that the file is closed when that is deleted.
+    writer: Writer,
+    layout: Layout,
+    draft: Draft,
 }
 
-struct Sheet {
-    /// Without rows of its own, it gets one for each task.
-    table: Table,
-    results: Vec<[String; 3]>,
+enum Writer {
+    Lines(Out),
+    Sheet(SheetWriter<Out>),
 }
 
-impl Output {
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    task: &'a TaskView,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    item: Option<Map<String, Value>>,
+}
+
+impl Destination {
     pub fn stdout() -> Self {
-        Self { out: BufWriter::new(Box::new(io::stdout())), files: None, sheet: None }
+        Self { out: BufWriter::new(Box::new(io::stdout())), format: None, draft: Draft(None) }
     }
 
-    /// Replaces `file` once the new one is whole. A spreadsheet keeps the columns of `table`.
-    pub fn replacing(file: &Path, input: &Path, table: Table) -> Result<Self, OutputError> {
-        if file.is_dir()
-            || file
-                .canonicalize()
-                .is_ok_and(|file| input.canonicalize().is_ok_and(|input| input == file))
-        {
+    /// Replaces `file` once the new one is whole.
+    pub fn replacing(file: &Path, input: &Path) -> Result<Self, OutputError> {
+        let is_input = |file: PathBuf| input.canonicalize().is_ok_and(|input| input == file);
+        if file.is_dir() || file.canonicalize().is_ok_and(is_input) {
             return Err(fault(file, "it is the input or a folder; choose another name"));
         }
-        let sheet = is_spreadsheet(file)?.then_some(table);
         let mut draft = file.as_os_str().to_owned();
         draft.push(".part");
-        Self::open(files::create(draft.as_ref()), draft.into(), file, sheet)
+        Self::open(file, draft.into(), files::create)
     }
 
     /// Creates `file`, which must not exist.
     pub fn creating(file: &Path) -> Result<Self, OutputError> {
-        let sheet = is_spreadsheet(file)?.then(|| Table {
-            columns: vec!["id".into(), "label".into()],
-            rows: Vec::new(),
-            path: file.into(),
-        });
-        Self::open(
-            files::open_with(file, OpenOptions::new().write(true).create_new(true)),
-            file.into(),
-            file,
-            sheet,
-        )
+        let create =
+            |file: &Path| files::open_with(file, OpenOptions::new().write(true).create_new(true));
+        Self::open(file, file.into(), create)
     }
 
     fn open(
-        opened: io::Result<File>,
-        draft: PathBuf,
         file: &Path,
-        table: Option<Table>,
+        draft: PathBuf,
+        create: fn(&Path) -> io::Result<File>,
     ) -> Result<Self, OutputError> {
-        let out = opened.map_err(|error| match error.kind() {
+        let format = match file.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("csv") => Some(SheetFormat::Csv),
+            Some("xlsx") => Some(SheetFormat::Xlsx),
+            Some("jsonl" | "ndjson") => None,
+            _ => {
+                return Err(fault(
+                    file,
+                    "its format is not known; end the name in .xlsx, .csv or .jsonl",
+                ));
+            }
+        };
+        let out = create(&draft).map_err(|error| match error.kind() {
             io::ErrorKind::AlreadyExists => {
                 fault(file, "it exists, and is never overwritten; choose a new name")
             }
             _ => fault(file, format!("{error}; choose a folder that exists and is writable")),
         })?;
-        let sheet = table.map(|table| Sheet { table, results: Vec::new() });
-        Ok(Self { out: BufWriter::new(Box::new(out)), files: Some((draft, file.into())), sheet })
+        Ok(Self {
+            out: BufWriter::new(Box::new(out)),
+            format,
+            draft: Draft(Some((draft, file.into()))),
+        })
     }
 
-    pub fn write(&mut self, tasks: &[TaskView]) -> Result<(), OutputError> {
-        let written = match &mut self.sheet {
-            Some(sheet) => {
-                tasks.iter().for_each(|task| sheet.add(task));
-                Ok(())
-            }
-            None => tasks.iter().try_for_each(|task| {
-                serde_json::to_writer(&mut self.out, task)?;
-                self.out.write_all(b"\n")
-            }),
+    pub fn begin(self, layout: Layout) -> Result<Output, OutputError> {
+        let Self { out, format, draft } = self;
+        let Some(format) = format else {
+            return Ok(Output { writer: Writer::Lines(out), layout, draft });
         };
-        written.and_then(|()| self.out.flush()).map_err(|error| self.failed(&error))
+        let mut columns = layout
+            .columns
+            .clone()
+            .unwrap_or_else(|| Columns::new(vec!["id".into(), "label".into()]));
+        RESULT_COLUMNS
+            .into_iter()
+            .chain(layout.fields.iter().map(String::as_str))
+            .for_each(|it| columns.push(it));
+        let sheet = SheetWriter::new(format, out, layout.sheet.as_deref(), &columns.names);
+        Ok(Output {
+            writer: Writer::Sheet(sheet.map_err(|error| draft.failed(&error))?),
+            layout,
+            draft,
+        })
+    }
+}
+
+impl Output {
+    /// Writes a task, with the `row` that it is of.
+    pub fn write(&mut self, task: &TaskView, row: Option<&Row>) -> Result<(), OutputError> {
+        let row = row.zip(self.layout.columns.as_ref());
+        let written = match &mut self.writer {
+            Writer::Lines(out) => {
+                let line = Line { task, item: row.map(|(row, columns)| columns.fields(row)) };
+                serde_json::to_writer(&mut *out, &line)
+                    .map_err(io::Error::from)
+                    .and_then(|()| out.write_all(b"\n"))
+            }
+            Writer::Sheet(sheet) => {
+                let results = results(task, &self.layout.fields);
+                let names =
+                    [task.id.clone(), task.label.clone().unwrap_or_default()].map(Cell::Text);
+                match row {
+                    Some((row, columns)) => {
+                        sheet.write((0..columns.names.len()).map(|at| row.cell(at)).chain(&results))
+                    }
+                    None => sheet.write(names.iter().chain(&results)),
+                }
+            }
+        };
+        written.map_err(|error| self.draft.failed(&error))
     }
 
-    pub fn finish(&mut self) -> Result<(), OutputError> {
-        let written = self
-            .sheet
-            .as_ref()
-            .map_or(Ok(()), |sheet| rows::write_csv(&mut self.out, &sheet.table, &sheet.results));
-        written.and_then(|()| self.out.flush()).map_err(|error| self.failed(&error))?;
-        // Windows renames only what is closed.
-        self.out = BufWriter::new(Box::new(io::sink()));
-        if let Some((draft, file)) = &self.files {
-            std::fs::rename(draft, file).map_err(|error| self.failed(&error))?;
-        }
-        self.files = None;
+    /// Lets a reader of JSON lines have those so far.
+    pub fn flush(&mut self) -> Result<(), OutputError> {
+        let Writer::Lines(out) = &mut self.writer else { return Ok(()) };
+        out.flush().map_err(|error| self.draft.failed(&error))
+    }
+
+    pub fn finish(self) -> Result<(), OutputError> {
+        let Self { writer, mut draft, .. } = self;
+        // This closes the file too, since Windows renames only what is closed.
+        let closed = match writer {
+            Writer::Lines(mut out) => out.flush(),
+            Writer::Sheet(sheet) => sheet.finish(),
+        };
+        let rename =
+            |()| draft.0.as_ref().map_or(Ok(()), |(draft, file)| std::fs::rename(draft, file));
+        closed.and_then(rename).map_err(|error| draft.failed(&error))?;
+        draft.0 = None;
         Ok(())
     }
+}
 
+impl Draft {
     fn failed(&self, error: &io::Error) -> OutputError {
-        match &self.files {
+        match &self.0 {
             Some((_, file)) => fault(
                 file,
                 format!("{error}; close it if it is open elsewhere, or free some space"),
@@ -122,37 +197,39 @@ impl Output {
 }
 
 /// A file that was never finished would pass for a whole one.
-impl Drop for Output {
+impl Drop for Draft {
     fn drop(&mut self) {
-        self.files.iter().for_each(|(draft, _)| drop(std::fs::remove_file(draft)));
+        self.0.iter().for_each(|(draft, _)| drop(std::fs::remove_file(draft)));
     }
 }
 
-impl Sheet {
-    fn add(&mut self, task: &TaskView) {
-        if self.table.rows.len() == self.results.len() {
-            let cells = [
-                ("id".into(), task.id.clone().into()),
-                ("label".into(), task.label.clone().unwrap_or_default().into()),
-            ];
-            self.table
-                .rows
-                .push(Row { line: self.results.len() + 2, cells: Map::from_iter(cells) });
+/// The cells of the [`RESULT_COLUMNS`], and of the answer's `fields`.
+fn results(task: &TaskView, fields: &[String]) -> Vec<Cell> {
+    let (answer, error) =
+        (task.answer.clone().unwrap_or_default(), task.error.as_ref().map(ToString::to_string));
+    let object: Value = if fields.is_empty() {
+        Value::Null
+    } else {
+        serde_json::from_str(&answer).unwrap_or_default()
+    };
+    let fields = fields.iter().map(|field| spell(&object[field]));
+    [answer, task.status.name().into(), error.unwrap_or_default()]
+        .into_iter()
+        .chain(fields)
+        .map(Cell::Text)
+        .collect()
+}
+
+/// A field's value as a person would write it in a cell.
+pub fn spell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) if items.iter().all(|item| !item.is_array() && !item.is_object()) => {
+            let items: Vec<String> = items.iter().map(spell).collect();
+            items.join(if items.iter().any(|item| item.contains(',')) { "; " } else { ", " })
         }
-        let error = task.error.as_ref().map(ToString::to_string);
-        self.results.push([
-            task.answer.clone().unwrap_or_default(),
-            task.status.name().into(),
-            error.unwrap_or_default(),
-        ]);
-    }
-}
-
-fn is_spreadsheet(file: &Path) -> Result<bool, OutputError> {
-    match file.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("csv") => Ok(true),
-        Some("jsonl" | "ndjson") => Ok(false),
-        _ => Err(fault(file, "its format is not known; end the name in .csv or .jsonl")),
+        other => other.to_string(),
     }
 }
 

@@ -19,6 +19,7 @@ const LEAST_ROOM: usize = 4_000;
 /// Of the counts by choice, so that they leave room for tasks.
 const MOST_COUNT_BYTES: usize = 10_000;
 const KEPT_CENSUSES: usize = 16;
+const RAISE_CAP: &str = "; get_results with a higher `max_cost_usd` goes on";
 
 /// Of long lists, so that their later pages need not count them again.
 static CENSUSES: Mutex<VecDeque<(Query, Census)>> = Mutex::new(VecDeque::new());
@@ -87,6 +88,9 @@ pub struct List {
     pub job_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_cursor: Option<String>,
+    /// The top-level fields of the answers.
+    #[serde(skip)]
+    pub fields: Vec<String>,
 }
 
 /// A task, with all or part of its answer.
@@ -103,11 +107,22 @@ pub struct Part {
 
 /// One page of tasks, with figures over all of them. Without `inline`, only a cursor to them.
 pub async fn list(engine: &Engine, cursor: Cursor, inline: bool) -> Result<List, Error> {
+    list_with(engine, cursor, inline, Vec::new()).await
+}
+
+/// The same, with the caller's own `warnings` first.
+pub async fn list_with(
+    engine: &Engine,
+    cursor: Cursor,
+    inline: bool,
+    mut warnings: Vec<String>,
+) -> Result<List, Error> {
     // The key of a kept census, which must not reach another company.
     let company = engine.tenant().map(String::from).or(cursor.query.company.clone());
     let key = Query { company, ..cursor.query.clone() };
     let list = engine.list(cursor.query.clone(), move |tasks| {
         let tally = tally(tasks, key, cursor.at.0 > 0)?;
+        warnings.extend(tally.cap_reached.clone().map(|why| why + RAISE_CAP));
         let mut list = List {
             tasks: Vec::new(),
             pending: tally.pending(),
@@ -115,7 +130,8 @@ pub async fn list(engine: &Engine, cursor: Cursor, inline: bool) -> Result<List,
             savings: tally.savings,
             audit: tally.audit,
             guarantee: tally.guarantee,
-            warnings: tally.warnings,
+            warnings: [warnings, tally.warnings].concat(),
+            fields: tally.fields,
             job_id: cursor.query.job.clone(),
             next_cursor: Some(cursor.encode(cursor.at)),
         };
@@ -173,7 +189,9 @@ fn counts(tally: &Tally) -> BTreeMap<String, u64> {
     let mut bytes = 0;
     for (choice, count) in choices {
         bytes += json_length(&(choice, count));
-        let name = match Status::ALL.iter().any(|status| status.name() == choice) {
+        // A choice had the name `skipped` before a status did, and keeps it where it can.
+        let is_taken = |status: &Status| *status != Status::Skipped || tally.count(*status) > 0;
+        let name = match Status::ALL.iter().any(|it| it.name() == choice && is_taken(it)) {
             _ if bytes > MOST_COUNT_BYTES => "(other choices)".into(),
             true => format!("choice:{choice}"),
             false => choice.clone(),
@@ -213,6 +231,7 @@ fn with_remedy(mut task: TaskView) -> TaskView {
     let remedy = match &task.wait {
         Some(Wait::Window { .. }) => "; flush_group sends it now",
         Some(Wait::Parked) => "; get_results with `resume`, or flush_group, sends it",
+        Some(Wait::CapReached(_)) => RAISE_CAP,
         _ => "",
     };
     task.waiting_reason.iter_mut().for_each(|reason| reason.push_str(remedy));

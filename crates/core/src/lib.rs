@@ -47,16 +47,17 @@ pub use task::{Error, Event, Options, Outcome, TaskError};
 /// What `batcher-mcp` is built on. Not part of the API: it changes with that program.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::consolidation::form;
     pub use crate::engine::{
-        Engine, Entry, Flaw, Forecast, Listener, Reuse, Submission, Template, WORKER_COMMAND,
-        run_worker,
+        Engine, Entry, Flaw, Forecast, ItemUse, Listener, Reuse, Submission, Template,
+        WORKER_COMMAND, run_worker,
     };
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::operations::tally::{Census, GuaranteeView, Tally};
     pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
-    pub use crate::policy::savings::Savings;
+    pub use crate::policy::savings::{DedupeSavings, Savings};
     pub use crate::queue::TaskId;
     pub use crate::queue::job::{Ownership, PromptSource};
     pub use crate::queue::task::Status;

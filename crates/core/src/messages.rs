@@ -5,6 +5,7 @@ use llm_batcher_base::time::{Millis, SECOND, spell};
 
 use crate::policy::credits;
 use crate::policy::guarantee::{Guarantee, Reason, Stage};
+use crate::queue::job::CostCap;
 use crate::queue::profile::{ModelProfile, Profiles};
 use crate::queue::prognosis::{INVALID_ANSWERS, Stop};
 use crate::queue::wait::Wait;
@@ -97,6 +98,8 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
             "batchers have died while sending it, so it waits until no such task is running".into()
         }
         Wait::Budget => "the company's requests in flight may use up its `dailyTokens`".into(),
+        Wait::Funds => "the job's requests in flight may use up its cap on cost".into(),
+        Wait::CapReached(cap) => cap_reached(*cap),
         Wait::FirstReply => {
             format!("waiting for the first reply of provider `{name}`, which tells its credits")
         }
@@ -138,6 +141,12 @@ pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
          checked against it here, and more may need a retry",
         spec.provider
     ))
+}
+
+pub fn cap_reached(CostCap { usd, spent, .. }: CostCap) -> String {
+    format!(
+        "paused at its cap on cost: ${spent:.4} of ${usd} is spent, and the next request could take more than is left"
+    )
 }
 
 /// How a guarantee stands.

@@ -45,6 +45,22 @@ impl Setup {
         })
     }
 
+    /// The same with another `model` at the provider of this `name`. A configured price is that of the
+    /// configured model, so it goes with that.
+    pub fn with_model(mut self, name: Option<&str>, model: &str) -> Self {
+        let (providers, name) = (&mut self.config.providers, name.unwrap_or("default"));
+        let is_only = providers.len() == 1 && name == "default";
+        if let Some((_, provider)) = providers.iter_mut().find(|(it, _)| is_only || *it == name) {
+            let before = provider.model.replace(model.into());
+            provider.price = provider.price.filter(|_| before.is_none_or(|before| before == model));
+        }
+        let env = |variable: &str| match variable {
+            "BATCHER_MODEL" if self.config.providers.is_empty() => Some(model.into()),
+            _ => places::variable(variable),
+        };
+        Self { endpoints: Endpoints::resolve(&self.config, &self.roots.identity(), &env), ..self }
+    }
+
     /// What a caller with `company`'s token may use. A setup that is confined already stays so.
     pub(crate) fn confined_to(self: &Arc<Self>, company: &str) -> Arc<Self> {
         if self.tenant.is_some() {

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::consolidation::constraint::Constraint;
 use crate::consolidation::envelope::Prompt;
+use crate::consolidation::length::Length;
 use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
@@ -65,6 +66,7 @@ pub struct Spec {
     pub keyed_frame: Estimate,
     /// What an enforced schema adds to a batch: once, and for each task.
     pub schema_tokens: (f64, f64),
+    pub answer_length: Length,
     /// The key of what is learnt of its model under its instructions.
     pub profile: String,
     pub answer_schema: Option<AnswerSchema>,
@@ -87,6 +89,7 @@ impl Spec {
             tagged_frame: batch_frame(false),
             keyed_frame: batch_frame(true),
             schema_tokens: answer_schema.as_ref().map_or((0.0, 0.0), AnswerSchema::tokens),
+            answer_length: Length::of(&constraint),
             system_size,
             profile: digest([&body.model, &body.system, &form].map(String::as_str)),
             answer_schema,
@@ -154,6 +157,7 @@ impl Spec {
             credits: ceiling(Meter::Credits),
             charges_credits: terms.multiplexes,
             budget: None,
+            funds: None,
             terse: self.choices.is_some(),
             reasoning: Reasoning::NONE,
         }

@@ -157,13 +157,14 @@ fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {
     let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
     let listener = runtime.block_on(async { socket.listen(1_024) }).unwrap();
     let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-    let router = [Wire::OpenAi, Wire::Anthropic, Wire::LlmBatch]
-        .into_iter()
-        .fold(Router::new(), |router, wire| {
+    let router = [Wire::OpenAi, Wire::Anthropic, Wire::LlmBatch].into_iter().fold(
+        Router::new(),
+        |router, wire| {
             let handler =
                 move |State(shared), uri, headers, body| serve(shared, wire, uri, headers, body);
             router.route(wire.path(), post(handler))
-        });
+        },
+    );
     // Azure's v1 API is the same under a longer path.
     let router = (router.clone().nest("/openai", router))
         .layer(DefaultBodyLimit::disable())

@@ -1,13 +1,10 @@
 //! One module for each thing that the program can be asked to do.
 
 pub mod check;
-mod compare;
 pub mod host_config;
-mod progress;
 pub mod run;
 pub mod serve;
 pub mod stdio;
-mod summary;
 
 use std::fmt::Display;
 use std::io::Write;

@@ -149,9 +149,7 @@ impl Relay<'_> {
             return Some(0);
         }
         let (mut open, entries): (Vec<_>, Vec<_>) = (requests.into_iter())
-            .map(|(id, input)| {
-                (Some(Open { id, said: String::new(), live }), Entry { input, label: None })
-            })
+            .map(|(id, input)| (Some(Open { id, said: String::new(), live }), Entry::new(input)))
             .unzip();
         let ended = self.answer(entries, live, &mut open).await;
         if let Err(error) = &ended {

@@ -28,9 +28,31 @@ pub(super) enum Fault {
          raise `limits.maxFileBytes`"
     )]
     TooManyCells { line: usize },
-    #[error("workbooks are not read; save the sheet as CSV and use that file")]
-    Workbook,
-    #[error("its format is unknown; use a .txt, .csv, .tsv, .json or .jsonl file")]
+    #[error(
+        "it unpacks to over {max_bytes} bytes; copy the sheet to a workbook of its own, or raise \
+         `limits.maxFileBytes`"
+    )]
+    UnpacksTooLarge { max_bytes: usize },
+    #[error("its rows cannot be kept in a temporary file ({0}); free some space, or set TMPDIR")]
+    Spool(std::io::Error),
+    #[error(
+        "it cannot be read as a workbook ({cause}); remove its password if it has one, or save it \
+         again as .xlsx or CSV"
+    )]
+    BadWorkbook { cause: String },
+    #[error("it is not a workbook, whatever its name; save it again as .xlsx, or as CSV")]
+    NotAWorkbook,
+    #[error(
+        "a team's server reads only .xlsx workbooks without a password; save it as one, or as CSV"
+    )]
+    OnlyXlsx,
+    #[error("it is no workbook, and has no sheets; leave out --sheet (`sheet`)")]
+    NoWorkbook,
+    #[error("there is no sheet `{name}`, only {sheets}; name one of those, or give its number")]
+    NoSheet { name: String, sheets: String },
+    #[error(
+        "its format is unknown; save it as .xlsx or CSV, or use a .txt, .tsv, .json or .jsonl file"
+    )]
     UnknownFormat,
     #[error(transparent)]
     NotText(#[from] NotText),
@@ -38,8 +60,8 @@ pub(super) enum Fault {
     NoRows,
     #[error("there is no column `{name}`, only {columns}; {remedy}")]
     NoColumn { name: String, columns: String, remedy: String },
-    #[error("line {line} names the column `{name}` twice; rename one")]
-    DuplicateColumn { line: usize, name: String },
+    #[error("it names the column `{name}` twice or more, so which is meant is unclear; rename one")]
+    RepeatedColumn { name: String },
     #[error(
         "line {first} and line {second} could each be the header; delete the lines above the \
          real one, or put double quotes around cells that hold `{}`",
@@ -70,13 +92,15 @@ impl Fault {
         RowsError { path: path.into(), fault: self }
     }
 
-    pub fn no_column(name: &str, columns: &[String]) -> Self {
+    /// The first few of some `names`.
+    pub fn list(names: &[String]) -> String {
         const LISTED: usize = 20;
-        let quoted = |column: &String| format!("`{}`", excerpt(column, 40));
-        let mut listed: Vec<_> = columns.iter().take(LISTED).map(quoted).collect();
-        if columns.len() > LISTED {
-            listed.push(format!("and {} more", columns.len() - LISTED));
-        }
+        let quoted = |name: &String| format!("`{}`", excerpt(name, 40));
+        let more = (names.len() > LISTED).then(|| format!("and {} more", names.len() - LISTED));
+        names.iter().take(LISTED).map(quoted).chain(more).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn no_column(name: &str, columns: &[String]) -> Self {
         let mut remedy = match closest(name, columns.iter().map(String::as_str)) {
             Some(column) => format!("did you mean `{}`? If not, add it", excerpt(column, 40)),
             None => "add it".into(),
@@ -84,6 +108,6 @@ impl Fault {
         if name == PROMPT {
             remedy += ", or build the prompts from other columns with `--template`";
         }
-        Self::NoColumn { name: name.into(), columns: listed.join(", "), remedy }
+        Self::NoColumn { name: name.into(), columns: Self::list(columns), remedy }
     }
 }

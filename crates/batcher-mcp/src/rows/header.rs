@@ -4,23 +4,24 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use super::records::{Record, Records};
-use super::{Fault, snake_case};
+use super::{Cell, Fault, snake_case};
 
 /// From the least common to the most, because the last of equals wins.
 const DELIMITERS: [char; 4] = ['|', '\t', ';', ','];
 /// How many records are looked at.
-const SAMPLE: usize = 50;
+pub(super) const SAMPLE: usize = 50;
 
+#[derive(Clone, Copy)]
 pub(super) struct Layout {
-    /// `None` for a single column, whose cells may hold any delimiter unquoted.
+    /// `None` for a workbook, and for a single column, whose cells may hold any delimiter unquoted.
     pub delimiter: Option<char>,
     pub header_line: usize,
 }
 
 /// The top of a file as one delimiter splits it.
-struct Split<'a> {
+struct Split {
     delimiter: char,
-    records: Vec<Record<'a>>,
+    records: Vec<Record>,
 }
 
 pub(super) fn locate(text: &str, wanted: &[String]) -> Result<Layout, Fault> {
@@ -28,17 +29,29 @@ pub(super) fn locate(text: &str, wanted: &[String]) -> Result<Layout, Fault> {
         Some(delimiter) => vec![Split::new(text, delimiter, 2)],
         None => DELIMITERS.map(|delimiter| Split::new(text, delimiter, 1)).into(),
     };
+    find(&splits, wanted).unwrap_or_else(|| {
+        let mut records = Records::new(text, Some(splits[0].delimiter));
+        Err(records.find_map(Result::err).unwrap_or(Fault::NoRows))
+    })
+}
+
+/// The same among the `top` records of a workbook's sheet.
+pub(super) fn among(mut top: Vec<Record>, wanted: &[String]) -> Result<Layout, Fault> {
+    // As if it had been saved as CSV.
+    let width = top.iter().map(|record| record.cells.len()).max().unwrap_or(0);
+    top.iter_mut().for_each(|record| record.cells.resize(width, Cell::EMPTY));
+    let layout = find(&[Split { delimiter: ',', records: top }], wanted).ok_or(Fault::NoRows)??;
+    Ok(Layout { delimiter: None, ..layout })
+}
+
+fn find(splits: &[Split], wanted: &[String]) -> Option<Result<Layout, Fault>> {
     let wanted = wanted.iter().map(|name| snake_case(name)).collect();
-    by_names(&splits, &wanted).or_else(|| by_shape(&splits)).unwrap_or_else(|| {
+    by_names(splits, &wanted).or_else(|| by_shape(splits)).or_else(|| {
         // One column, perhaps with empty ones beside it.
         let firsts = splits.iter().filter_map(|split| Some((split, split.records.first()?)));
-        match firsts.max_by_key(|(_, first)| first.cells.len()) {
-            Some((split, first)) => Ok(split.layout(first)),
-            None => {
-                let mut records = Records::new(text, Some(splits[0].delimiter));
-                Err(records.find_map(Result::err).unwrap_or(Fault::NoRows))
-            }
-        }
+        firsts
+            .max_by_key(|(_, first)| first.cells.len())
+            .map(|(split, first)| Ok(split.layout(first)))
     })
 }
 
@@ -91,16 +104,17 @@ fn by_shape(splits: &[Split]) -> Option<Result<Layout, Fault>> {
     })
 }
 
-impl<'a> Split<'a> {
-    fn new(text: &'a str, delimiter: char, first_line: usize) -> Self {
+impl Split {
+    fn new(text: &str, delimiter: char, first_line: usize) -> Self {
         let records = Records::new(text, Some(delimiter)).map_while(Result::ok);
-        let records = records.skip_while(|record| record.line < first_line).take(SAMPLE).collect();
+        let records = records.filter(|record| record.line >= first_line && record.extent() > 0);
+        let records = records.take(SAMPLE).collect();
         Self { delimiter, records }
     }
 
     /// The records with nothing but titles above them. A line as full as the one directly below
     /// it is a part of the table.
-    fn possible_headers(&self) -> impl Iterator<Item = &Record<'a>> {
+    fn possible_headers(&self) -> impl Iterator<Item = &Record> {
         let below_titles = self.records.windows(2).filter(|pair| {
             let (above, record) = (&pair[0], &pair[1]);
             above.line + 1 < record.line || above.filled().count() < record.filled().count().max(2)

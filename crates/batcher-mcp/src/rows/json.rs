@@ -7,9 +7,9 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Map, Value};
 
-use super::{Contents, Fault, PROMPT, Row, SizeLimit, snake_case};
+use super::{Cell, Fault, Found, PROMPT, Row, Spool, snake_case};
 
-pub(super) fn parse_array(text: &str, limit: SizeLimit) -> Result<Contents, Fault> {
+pub(super) fn parse_array(text: &str, spool: &mut Spool) -> Result<Found, Fault> {
     match text.trim_start().chars().next() {
         None => return Err(Fault::NoRows),
         Some('[') => {}
@@ -17,21 +17,21 @@ pub(super) fn parse_array(text: &str, limit: SizeLimit) -> Result<Contents, Faul
     }
     let bad = |error: serde_json::Error| bad_json(error.line(), &error);
     // Counting takes no memory.
-    if serde_json::from_str::<Vec<IgnoredAny>>(text).map_err(bad)?.len() > limit.most_rows {
-        return Err(Fault::TooManyRows { most: limit.most_rows });
+    if serde_json::from_str::<Vec<IgnoredAny>>(text).map_err(bad)?.len() > spool.most_rows {
+        return Err(Fault::TooManyRows { most: spool.most_rows });
     }
     let values: Vec<&RawValue> = serde_json::from_str(text).map_err(bad)?;
-    let mut rows = Rows::new(text, limit);
+    let mut rows = Rows::new(text, spool);
     values.into_iter().try_for_each(|value| rows.add(value))?;
-    Ok((rows.columns, rows.rows))
+    Ok(Found { columns: rows.columns, ..Found::default() })
 }
 
 /// A value may run over several lines, as `jq` prints it.
-pub(super) fn parse_lines(text: &str, limit: SizeLimit) -> Result<Contents, Fault> {
+pub(super) fn parse_lines(text: &str, spool: &mut Spool) -> Result<Found, Fault> {
     if text.trim_start().starts_with('[') {
-        return parse_array(text, limit);
+        return parse_array(text, spool);
     }
-    let mut rows = Rows::new(text, limit);
+    let mut rows = Rows::new(text, spool);
     let mut values = Deserializer::from_str(text).into_iter();
     while let Some(value) = values.next() {
         match value {
@@ -40,7 +40,7 @@ pub(super) fn parse_lines(text: &str, limit: SizeLimit) -> Result<Contents, Faul
             Err(error) => return Err(bad_json(rows.line_at(values.byte_offset()), &error)),
         }
     }
-    Ok((rows.columns, rows.rows))
+    Ok(Found { columns: rows.columns, ..Found::default() })
 }
 
 fn bad_json(line: usize, error: &serde_json::Error) -> Fault {
@@ -52,19 +52,19 @@ fn bad_json(line: usize, error: &serde_json::Error) -> Fault {
 /// Gathers rows in the order of the text, and their columns as each is first spelled.
 struct Rows<'a> {
     text: &'a str,
-    limit: SizeLimit,
+    spool: &'a mut Spool,
     /// How far line breaks have been counted, and how many there were.
     counted: usize,
     breaks: usize,
-    spellings: HashMap<String, String>,
+    /// By their snake case. There are several where one row spells a name in several ways.
+    positions: HashMap<String, Vec<usize>>,
     columns: Vec<String>,
-    rows: Vec<Row>,
 }
 
 impl<'a> Rows<'a> {
-    fn new(text: &'a str, limit: SizeLimit) -> Self {
-        let (spellings, columns, rows) = Default::default();
-        Self { text, limit, counted: 0, breaks: 0, spellings, columns, rows }
+    fn new(text: &'a str, spool: &'a mut Spool) -> Self {
+        let (positions, columns) = Default::default();
+        Self { text, spool, counted: 0, breaks: 0, positions, columns }
     }
 
     /// `raw` is borrowed from the text, so its address gives its place.
@@ -72,26 +72,30 @@ impl<'a> Rows<'a> {
         let raw = raw.get();
         let line = self.line_at(raw.as_ptr().addr() - self.text.as_ptr().addr());
         let object = match serde_json::from_str(raw).map_err(|error| bad_json(line, &error))? {
-            Value::Object(object) if !object.is_empty() => object,
+            Value::Object(object) => object,
+            Value::Null => Map::new(),
             prompt @ Value::String(_) => Map::from_iter([(PROMPT.into(), prompt)]),
             _ => return Err(Fault::NotARow { line, found: excerpt(raw, 40).into() }),
         };
-        let mut cells = Map::new();
+        let (mut cells, weight) = (Vec::new(), Spool::weight(object.keys().map(String::as_str)));
         for (key, value) in object {
-            if cells.insert(self.column(&key), value).is_some() {
-                return Err(Fault::DuplicateColumn { line, name: excerpt(&key, 40).into() });
-            }
+            let position = self.free_position(&key, &cells);
+            cells.resize(cells.len().max(position + 1), Cell::Absent);
+            cells[position] = value.into();
         }
-        self.rows.push(self.limit.admit(Row { line, cells })?);
-        Ok(())
+        self.spool.push(&Row { line, cells }, weight)
     }
 
-    fn column(&mut self, key: &str) -> String {
-        let spelling = self.spellings.entry(snake_case(key)).or_insert_with(|| {
+    /// The column of this `key` that a row's `cells` have not filled yet.
+    fn free_position(&mut self, key: &str, cells: &[Cell]) -> usize {
+        let known = self.positions.entry(snake_case(key)).or_default();
+        let filled =
+            known.partition_point(|at| cells.get(*at).is_some_and(|it| *it != Cell::Absent));
+        if filled == known.len() {
+            known.push(self.columns.len());
             self.columns.push(key.trim().into());
-            key.trim().into()
-        });
-        spelling.clone()
+        }
+        known[filled]
     }
 
     fn line_at(&mut self, offset: usize) -> usize {

@@ -1,135 +1,140 @@
 //! Reads files of prompts or rows as people save them, and writes them back with their answers.
+//!
+//! Text and workbooks both become `records`, in which `header` finds the header, and of which `grid`
+//! makes rows. Rows go to a `spool`, so that a large table is not in memory beside its prompts.
 
-mod delimited;
+mod cell;
+mod columns;
 mod error;
+mod grid;
 mod header;
 mod json;
 mod records;
-mod size_limit;
+mod spool;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod text;
+mod workbook;
 mod write;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use llm_batcher_base::config::Limits;
-use llm_batcher_base::files;
-use llm_batcher_base::text::decode;
-use serde_json::{Map, Value};
-
+pub use cell::Cell;
+pub use columns::{Columns, snake_case};
 use error::Fault;
 pub use error::RowsError;
-use size_limit::SizeLimit;
-pub use write::write_csv;
+use llm_batcher_base::config::Limits;
+use serde::{Deserialize, Serialize};
+use spool::Spool;
+pub use write::{SheetFormat, SheetWriter};
 
 /// The column that a line of text or a bare JSON string goes into.
-const PROMPT: &str = "prompt";
+pub const PROMPT: &str = "prompt";
 
-#[derive(Debug)]
-pub struct Table {
-    /// As written, without padding. No two differ only as [`Table::column`] forgives.
-    pub columns: Vec<String>,
-    /// At least one.
-    pub rows: Vec<Row>,
-    pub path: PathBuf,
+/// How a file is to be read.
+#[derive(Debug, Clone, Default)]
+pub struct Reading {
+    /// The columns that the caller needs. They tell a header from a title, one delimiter from
+    /// another, and the sheet that is meant. To insist on one, ask [`Table::column`].
+    pub wanted: Vec<String>,
+    /// A workbook's, by name or number.
+    pub sheet: Option<String>,
+    /// How many rows the header has, if that is not to be guessed.
+    pub header_rows: Option<usize>,
+    /// It comes from someone who may be hostile.
+    pub is_foreign: bool,
 }
 
+/// A file with at least one row.
 #[derive(Debug)]
+pub struct Table {
+    pub columns: Columns,
+    pub path: PathBuf,
+    /// The workbook's sheet that it is.
+    pub sheet: Option<String>,
+    /// What was guessed, and may be wrong.
+    pub warnings: Vec<String>,
+    spool: Spool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     /// Where the row starts in its file, from 1.
     pub line: usize,
-    /// Keyed by [`Table::columns`]. A JSON row lacks the keys that its object lacks.
-    pub cells: Map<String, Value>,
+    /// In the order of the columns. Those at the end may be missing.
+    pub cells: Vec<Cell>,
 }
 
-/// What each format's parser finds: the columns and the rows.
-type Contents = (Vec<String>, Vec<Row>);
+/// What each format's parser finds, besides the rows that it spools.
+#[derive(Debug, Default)]
+struct Found {
+    columns: Vec<String>,
+    sheet: Option<String>,
+    warnings: Vec<String>,
+}
 
 /// Reads `path` in the format that its extension names.
-///
-/// `wanted` holds the columns that the caller needs. They tell a header from a title and one
-/// delimiter from another; to insist on one, ask [`Table::column`].
-pub fn read(path: &Path, wanted: &[String], limits: &Limits) -> Result<Table, RowsError> {
-    match read_contents(path, wanted, limits) {
-        Ok((columns, rows)) => Ok(Table { columns, rows, path: path.into() }),
-        Err(fault) => Err(fault.in_file(path)),
-    }
+pub fn read(path: &Path, reading: &Reading, limits: &Limits) -> Result<Table, RowsError> {
+    let mut spool = Spool::new(limits);
+    let Found { columns, sheet, warnings } =
+        parse(path, reading, limits, &mut spool).map_err(|fault| fault.in_file(path))?;
+    Ok(Table { columns: Columns::new(columns), path: path.into(), sheet, warnings, spool })
+}
+
+/// The entries of a list such as `a, "b, c"`, which is read as a row of a CSV is.
+pub fn split_list(list: &str) -> Result<Vec<String>, &'static str> {
+    let records: Result<Vec<_>, _> = records::Records::new(list, Some(',')).collect();
+    let records =
+        records.map_err(|_| "opens a double quote that is not closed before the next comma")?;
+    Ok(records
+        .iter()
+        .flat_map(|record| &record.cells)
+        .map(|cell| cell.text().trim().into())
+        .collect())
 }
 
 impl Table {
-    /// The column that `name` means, whatever its case, padding and word separators.
-    pub fn column(&self, name: &str) -> Result<&str, RowsError> {
-        self.find(name).ok_or_else(|| Fault::no_column(name, &self.columns).in_file(&self.path))
+    /// The position of the column that `name` means, whatever its case, padding and word separators.
+    pub fn column(&self, name: &str) -> Result<usize, RowsError> {
+        self.columns.find(name).map_err(|fault| fault.in_file(&self.path))
     }
 
-    /// What a template sees of `row`: each cell under its column's name as written, in
-    /// `lower_snake_case`, and as `wanted` spells it.
-    pub fn item(&self, row: &Row, wanted: &[String]) -> Map<String, Value> {
-        let snake = row.cells.iter().map(|(column, cell)| (snake_case(column), cell));
-        let asked =
-            wanted.iter().filter_map(|name| Some((name.clone(), row.cells.get(self.find(name)?)?)));
-        let mut item = row.cells.clone();
-        for (name, cell) in snake.chain(asked) {
-            item.entry(name).or_insert_with(|| cell.clone());
-        }
-        item
+    pub fn row_count(&self) -> usize {
+        self.spool.rows
     }
 
-    fn find(&self, name: &str) -> Option<&str> {
-        let name = snake_case(name);
-        self.columns.iter().map(String::as_str).find(|column| snake_case(column) == name)
+    /// Reads the rows from the first on.
+    pub fn rows(&mut self) -> impl Iterator<Item = Result<Row, RowsError>> {
+        let path = &self.path;
+        self.spool.rows().map(|row| row.map_err(|error| Fault::Spool(error).in_file(path)))
     }
 }
 
-/// The form in which two spellings of one column's name are equal.
-fn snake_case(name: &str) -> String {
-    name.split_whitespace().collect::<Vec<_>>().join("_").replace('-', "_").to_lowercase()
+impl Row {
+    pub fn cell(&self, position: usize) -> &Cell {
+        self.cells.get(position).unwrap_or(&Cell::Absent)
+    }
 }
 
-fn read_contents(path: &Path, wanted: &[String], limits: &Limits) -> Result<Contents, Fault> {
+fn parse(
+    path: &Path,
+    reading: &Reading,
+    limits: &Limits,
+    spool: &mut Spool,
+) -> Result<Found, Fault> {
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let (text, limit) = (|| read_text(path, limits.max_file_bytes.get()), SizeLimit::new(limits));
-    let (columns, rows) = match extension.as_str() {
-        "txt" => parse_lines(&text()?, limit)?,
-        "csv" | "tsv" => delimited::parse(&text()?, wanted, limit)?,
-        "json" => json::parse_array(&text()?, limit)?,
-        "jsonl" | "ndjson" => json::parse_lines(&text()?, limit)?,
-        "xlsx" | "xlsm" | "xls" | "ods" | "numbers" => return Err(Fault::Workbook),
+    let max_bytes = limits.max_file_bytes.get();
+    let text = || text::read(path, max_bytes);
+    let found = match extension.as_str() {
+        "xlsx" | "xlsm" | "xls" | "ods" => workbook::parse(path, reading, max_bytes, spool)?,
+        _ if reading.sheet.is_some() => return Err(Fault::NoWorkbook),
+        "txt" => text::parse_lines(&text()?, spool)?,
+        "csv" | "tsv" => text::parse_delimited(&text()?, reading, spool)?,
+        "json" => json::parse_array(&text()?, spool)?,
+        "jsonl" | "ndjson" => json::parse_lines(&text()?, spool)?,
         _ => return Err(Fault::UnknownFormat),
     };
-    if rows.is_empty() { Err(Fault::NoRows) } else { Ok((columns, rows)) }
-}
-
-/// The file's text, with `\n` for every line break.
-fn read_text(path: &Path, max_bytes: usize) -> Result<String, Fault> {
-    let (file, mut bytes) = (files::open(path)?, Vec::new());
-    if file.metadata()?.len() > max_bytes as u64 {
-        return Err(Fault::TooLarge { max_bytes });
-    }
-    // The size on record is not enough: a pipe has none, and a file can grow.
-    file.take((max_bytes as u64).saturating_add(1)).read_to_end(&mut bytes)?;
-    if bytes.len() > max_bytes {
-        return Err(Fault::TooLarge { max_bytes });
-    }
-    let text = decode(&bytes)?;
-    // Joining files leaves byte order marks inside, and on Windows a Ctrl-Z at the end.
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
-    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
-    Ok(inside_fence(&text).map(String::from).unwrap_or(text))
-}
-
-/// What a code fence holds, where one was copied from a chat with the rows. Lines keep their numbers.
-fn inside_fence(text: &str) -> Option<&str> {
-    let fenced = text.strip_prefix("```")?.trim_end().strip_suffix("\n```")?;
-    Some(&fenced[fenced.find('\n')?..])
-}
-
-fn parse_lines(text: &str, mut limit: SizeLimit) -> Result<Contents, Fault> {
-    let prompts = (1..).zip(text.lines().map(str::trim)).filter(|(_, prompt)| !prompt.is_empty());
-    let rows = prompts.map(|(line, prompt)| Row {
-        line,
-        cells: Map::from_iter([(PROMPT.into(), prompt.into())]),
-    });
-    Ok((vec![PROMPT.into()], rows.map(|row| limit.admit(row)).collect::<Result<_, _>>()?))
+    spool.finish()?;
+    Ok(found)
 }

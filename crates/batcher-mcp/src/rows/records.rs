@@ -3,20 +3,26 @@
 //! The `csv` crate never refuses: it lets an unclosed quote swallow the rows below, and drops the
 //! quotes from `"Hi" she said`. Either would change a prompt without a word.
 
-use std::borrow::Cow;
+use super::{Cell, Fault};
 
-use super::Fault;
-
+/// A line of a sheet.
 #[derive(Debug)]
-pub(super) struct Record<'a> {
+pub(super) struct Record {
     pub line: usize,
-    pub cells: Vec<Cow<'a, str>>,
+    pub cells: Vec<Cell>,
+    /// Blank lines between it and the record before.
+    pub blanks_before: usize,
 }
 
-impl Record<'_> {
+impl Record {
     /// The cells that are not blank, with their positions.
     pub fn filled(&self) -> impl Iterator<Item = (usize, &str)> {
-        self.cells.iter().map(|cell| cell.trim()).enumerate().filter(|(_, cell)| !cell.is_empty())
+        (0..self.cells.len()).map(|at| (at, self.text(at))).filter(|(_, cell)| !cell.is_empty())
+    }
+
+    /// The text at a `position`, without padding.
+    pub fn text(&self, position: usize) -> &str {
+        self.cells.get(position).map_or("", |cell| cell.as_str().trim())
     }
 
     /// The number of cells up to the last filled one.
@@ -25,7 +31,7 @@ impl Record<'_> {
     }
 }
 
-/// The records of a text that are not blank. Without a delimiter, each is one cell.
+/// The records of a text, less its blank lines. Without a delimiter, each is one cell.
 pub(super) struct Records<'a> {
     rest: &'a str,
     line: usize,
@@ -37,10 +43,10 @@ impl<'a> Records<'a> {
         Self { rest: text, line: 1, delimiter }
     }
 
-    fn record(&mut self) -> Result<Record<'a>, Fault> {
-        let mut record = Record { line: self.line, cells: Vec::new() };
+    fn record(&mut self) -> Result<Record, Fault> {
+        let mut record = Record { line: self.line, cells: Vec::new(), blanks_before: 0 };
         loop {
-            record.cells.push(self.cell()?);
+            record.cells.push(Cell::Text(self.cell()?));
             let mut rest = self.rest.chars();
             let end = rest.next();
             self.rest = rest.as_str();
@@ -52,7 +58,7 @@ impl<'a> Records<'a> {
     }
 
     /// Takes one cell, and leaves the delimiter or line break that ends it.
-    fn cell(&mut self) -> Result<Cow<'a, str>, Fault> {
+    fn cell(&mut self) -> Result<String, Fault> {
         let text = self.skip_padding(self.rest);
         if let Some(opened) = text.strip_prefix('"') {
             let unclosed = Fault::UnclosedQuote { line: self.line };
@@ -63,7 +69,7 @@ impl<'a> Records<'a> {
             if after.chars().next().is_none_or(|c| self.ends_cell(c)) {
                 self.rest = after;
                 self.line += inside.matches('\n').count();
-                return Ok(inside.replace("\"\"", "\"").into());
+                return Ok(inside.replace("\"\"", "\""));
             }
             // Text after the quote makes it a part of the cell, unless it had a boundary to hide.
             if inside.contains(|c| self.ends_cell(c)) {
@@ -85,13 +91,16 @@ impl<'a> Records<'a> {
 }
 
 impl<'a> Iterator for Records<'a> {
-    type Item = Result<Record<'a>, Fault>;
+    type Item = Result<Record, Fault>;
 
     fn next(&mut self) -> Option<Self::Item> {
+        let mut blanks_before = 0;
         while !self.rest.is_empty() {
+            // That is how the only cell of a row is written when it is empty.
+            let is_explicit = self.rest.starts_with("\"\"\n") || self.rest == "\"\"";
             match self.record() {
-                Ok(record) if record.filled().next().is_none() => {}
-                Ok(record) => return Some(Ok(record)),
+                Ok(record) if record.extent() == 0 && !is_explicit => blanks_before += 1,
+                Ok(record) => return Some(Ok(Record { blanks_before, ..record })),
                 Err(fault) => {
                     self.rest = "";
                     return Some(Err(fault));

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 
@@ -13,26 +13,40 @@ fn open(name: &str, content: impl AsRef<[u8]>, wanted: &[&str]) -> Result<Table,
     let path = folder.path().join(name);
     std::fs::write(&path, content).unwrap();
     let max_file_bytes = (4 << 20).try_into().unwrap();
-    read(&path, &names(wanted), &Limits { max_file_bytes, ..Limits::default() })
+    let reading = Reading { wanted: names(wanted), ..Reading::default() };
+    read(&path, &reading, &Limits { max_file_bytes, ..Limits::default() })
+}
+
+fn rows(table: &mut Table) -> Vec<Row> {
+    table.rows().map(Result::unwrap).collect()
 }
 
 /// The header, then each row.
-fn grid(table: &Table) -> Vec<Vec<&str>> {
-    let rows = table.rows.iter().map(|row| row.cells.values().filter_map(Value::as_str).collect());
-    [table.columns.iter().map(String::as_str).collect()].into_iter().chain(rows).collect()
+fn grid(mut table: Table) -> Vec<Vec<String>> {
+    let texts = |row: Row| row.cells.iter().map(|cell| cell.text().into()).collect();
+    let rows = rows(&mut table).into_iter().map(texts);
+    [table.columns.names].into_iter().chain(rows).collect()
 }
 
 #[track_caller]
 fn prompts(name: &str, content: &str) -> Vec<String> {
-    let table = open(name, content, &[PROMPT]).unwrap();
+    let mut table = open(name, content, &[PROMPT]).unwrap();
     let column = table.column(PROMPT).unwrap();
-    table.rows.iter().map(|row| row.cells[column].as_str().unwrap().into()).collect()
+    rows(&mut table).iter().map(|row| row.cell(column).text().into()).collect()
 }
 
-fn written(table: &Table, answer: &str) -> String {
-    let mut out = Vec::new();
-    let results = vec![[answer.into(), "done".into(), String::new()]; table.rows.len()];
-    write_csv(&mut out, table, &results).unwrap();
+/// As CSV, with a column that holds `answer`.
+fn written(mut table: Table, answer: &str) -> String {
+    let (mut out, mut columns, answer) =
+        (Vec::new(), table.columns.clone(), Cell::Text(answer.into()));
+    columns.push("answer");
+    let mut sheet = SheetWriter::new(SheetFormat::Csv, &mut out, None, &columns.names).unwrap();
+    for row in rows(&mut table) {
+        sheet
+            .write((0..table.columns.names.len()).map(|at| row.cell(at)).chain([&answer]))
+            .unwrap();
+    }
+    sheet.finish().unwrap();
     String::from_utf8(out).unwrap()
 }
 
@@ -55,7 +69,7 @@ fn an_untidy_table_reads_like_a_clean_one() {
     ] {
         for wanted in [&[PROMPT][..], &[]] {
             let table = open("in.csv", content, wanted).unwrap();
-            assert_eq!(grid(&table), [["id", "prompt"], ["007", "a, b"], ["8", "c"]], "{content}");
+            assert_eq!(grid(table), [["id", "prompt"], ["007", "a, b"], ["8", "c"]], "{content}");
         }
     }
 }
@@ -66,19 +80,19 @@ fn a_single_column_keeps_its_commas_and_quotes() {
     assert_eq!(prompts("in.csv", content), ["Well, why; then?", "\"Yes, now\" she said", "a,\nb"]);
     assert_eq!(prompts("in.csv", "My list\nprompt\na, b\nc, d\n"), ["a, b", "c, d"]);
     let unnamed = open("in.csv", "text\na, b\nc\n", &[]).unwrap();
-    assert_eq!(grid(&unnamed), [["text"], ["a, b"], ["c"]]);
+    assert_eq!(grid(unnamed), [["text"], ["a, b"], ["c"]]);
 }
 
 #[test]
 fn a_cell_that_equals_a_wanted_name_is_no_header() {
     let table = open("in.csv", "id,text\n1,prompt\n2,b\n", &[PROMPT]).unwrap();
-    assert_eq!(grid(&table), [["id", "text"], ["1", "prompt"], ["2", "b"]]);
+    assert_eq!(grid(table), [["id", "text"], ["1", "prompt"], ["2", "b"]]);
 }
 
 #[test]
 fn short_rows_and_unnamed_columns_are_filled_in() {
     let table = open("in.csv", ",prompt,note\n0,a\n", &[PROMPT]).unwrap();
-    assert_eq!(grid(&table), [["column 1", "prompt", "note"], ["0", "a", ""]]);
+    assert_eq!(grid(table), [["column 1", "prompt", "note"], ["0", "a", ""]]);
 }
 
 #[test]
@@ -96,8 +110,12 @@ fn rows_know_their_line() {
         ("in.json", "[\n\"a\",\n\n\n\"b\"]"),
         ("in.jsonl", "\n\"a\"\n\n\n\"b\""),
     ] {
-        let table = open(name, content, &[PROMPT]).unwrap();
-        assert_eq!(table.rows.iter().map(|row| row.line).collect::<Vec<_>>(), [2, 5], "{name}");
+        let mut table = open(name, content, &[PROMPT]).unwrap();
+        assert_eq!(
+            rows(&mut table).iter().map(|row| row.line).collect::<Vec<_>>(),
+            [2, 5],
+            "{name}"
+        );
     }
 }
 
@@ -110,14 +128,14 @@ fn a_broken_or_ambiguous_file_is_refused_with_its_line() {
         ("in.csv", "id,prompt\n1,a\n2,b, c\n", "line 3 has more cells"),
         ("in.csv", "id,prompt,note\n1,a,\n2,b, c,\n", "line 3 has more cells"),
         ("in.csv", "prompt,\na, b\n", "line 2 has more cells"),
-        ("in.csv", "prompt,Prompt\na,b\n", "line 1 names the column `Prompt` twice"),
         ("in.csv", "Prompt\nid,prompt\n1,a\n", "line 1 and line 2 could each be the header"),
         ("in.csv", "text\na, b\nc, d\n", "line 1 and line 2 could each be the header"),
         ("in.csv", "id,prompt\n,\n", "it holds no rows"),
         ("in.jsonl", "\"a\"\n\n{\"b\": 1\n\"c\"\n", "line 3 is not valid JSON"),
         ("in.json", "[\n\"a\",\n5]", "line 3 holds `5`"),
         ("in.json", "{\"prompts\": []}", "it is not a JSON array"),
-        ("in.xlsx", "PK", "workbooks are not read; save the sheet as CSV"),
+        ("in.xlsx", "PK", "it cannot be read as a workbook"),
+        ("in.xls", "id,prompt", "it is not a workbook"),
         ("in.pdf", "%PDF", "its format is unknown"),
         ("in.txt", &"a".repeat(5 << 20), "it is over 4194304 bytes"),
     ] {
@@ -129,31 +147,70 @@ fn a_broken_or_ambiguous_file_is_refused_with_its_line() {
 #[test]
 fn columns_answer_to_any_spelling() {
     let table = open("in.csv", "ID, Ticket Text \n1,a\n", &[]).unwrap();
-    assert_eq!(table.column("ticket_text").unwrap(), "Ticket Text");
-    assert_eq!(
-        Value::from(table.item(&table.rows[0], &names(&["Id", "absent"]))),
-        json!({"ID": "1", "id": "1", "Id": "1", "Ticket Text": "a", "ticket_text": "a"})
-    );
+    assert_eq!(table.column("ticket_text").unwrap(), 1);
     let error = table.column("tiket_text").unwrap_err().to_string();
     assert!(error.contains("only `ID`, `Ticket Text`; did you mean `Ticket Text`?"), "{error}");
 }
 
 #[test]
+fn repeated_names_are_carried_along_and_refused_only_when_asked_for() {
+    for (name, content) in [
+        ("in.csv", "Labels,labels,Labels_2,prompt\na,b,c,d\n"),
+        ("in.json", r#"[{"Labels": "a", "labels": "b", "Labels_2": "c", "prompt": "d"}]"#),
+    ] {
+        let mut table = open(name, content, &[PROMPT]).unwrap();
+        let row = &rows(&mut table)[0];
+        let fields = json!({"Labels": "a", "labels_3": "b", "Labels_2": "c", "prompt": "d"});
+        assert_eq!(Value::from(table.columns.fields(row)), fields);
+        assert!(table.column("LABELS").unwrap_err().to_string().contains("twice"));
+        assert!(written(table, "x").starts_with("\u{feff}Labels,labels,Labels_2,prompt,answer"));
+    }
+}
+
+#[test]
+fn in_a_single_column_an_empty_line_is_a_row() {
+    for content in [
+        "prompt\na\n\nb\n\"\"\n\n\n",
+        "prompt,\r\r\na,\r\r\n,\r\r\nb,\r\r\n\"\"",
+        "T\n\nprompt\na\n \nb\n\"\"\n",
+    ] {
+        assert_eq!(prompts("in.csv", content), ["a", "", "b", ""], "{content:?}");
+    }
+}
+
+#[test]
+fn a_surveys_further_header_rows_are_no_rows() {
+    let ids = r#""{""ImportId"":""startDate""}","{""ImportId"":""endDate""}","{""ImportId"":""QID1_TEXT""}""#;
+    for top in [
+        format!("StartDate,EndDate,prompt\nWhen,Until,Why?\n{ids}"),
+        "StartDate,EndDate,prompt\nStart Date,End Date,Why?".into(),
+        "Respondent ID,Start Date,prompt\n,,Open-Ended Response".into(),
+    ] {
+        let content = format!("{top}\n1,2026-01-01,a\n2,2026-01-02,b\n3,2026-01-02,c\n");
+        assert_eq!(prompts("in.csv", &content), ["a", "b", "c"]);
+        assert_eq!(open("in.csv", content, &[]).unwrap().warnings, [""; 0]);
+    }
+    let unnamed =
+        open("in.csv", "Respondent ID,Collector ID,Pets,\n,,Cat,Dog\n1,2,Cat,\n", &[]).unwrap();
+    assert_eq!(unnamed.columns.names, ["Respondent ID", "Collector ID", "Pets", "Dog"]);
+}
+
+#[test]
 fn written_columns_never_replace_the_inputs() {
     let table = open("in.json", r#"[{"Answer": [1], "n": null}, "é"]"#, &[]).unwrap();
-    let lines = ["\u{feff}Answer,n,prompt,answer_2,status,error", "[1],,,x,done,", ",,é,x,done,"];
-    assert_eq!(written(&table, "x").lines().collect::<Vec<_>>(), lines);
+    let lines = ["\u{feff}Answer,n,prompt,answer_2", "[1],,,x", ",,é,x"];
+    assert_eq!(written(table, "x").lines().collect::<Vec<_>>(), lines);
 }
 
 #[test]
 fn no_written_cell_is_a_formula() {
     for formula in ["=1+1", " =A1", "@SUM(A1)", "+A1", "-2+3", "-inf", "- a list"] {
         let table = open("in.json", json!([{formula: formula}]).to_string(), &[]).unwrap();
-        assert_eq!(written(&table, formula).matches('\'').count(), 3, "{formula}");
+        assert_eq!(written(table, formula).matches('\'').count(), 3, "{formula}");
     }
-    let table = open("in.txt", "a=b", &[]).unwrap();
     for number in ["-5", "+1.5", "-1,5", "-.5e-3"] {
-        assert!(!written(&table, number).contains('\''), "{number}");
+        let table = open("in.txt", "a=b", &[]).unwrap();
+        assert!(!written(table, number).contains('\''), "{number}");
     }
 }
 
@@ -199,7 +256,7 @@ proptest! {
             _ => text.chars().map(|c| c as u8).collect(),
         };
         let table = open("in.csv", bytes, &[PROMPT]).unwrap();
-        prop_assert_eq!(grid(&table), cells);
+        prop_assert_eq!(grid(table), cells);
     }
 
     #[test]
@@ -208,7 +265,7 @@ proptest! {
         name in prop::sample::select(&["in.csv", "in.json", "in.jsonl"][..]),
     ) {
         if let Ok(table) = open(name, text, &[PROMPT]) {
-            written(&table, "a");
+            written(table, "a");
         }
     }
 }

@@ -161,7 +161,7 @@ impl Schedule {
         options.provider = definition.provider;
         options.choices = definition.choices;
         options.max_tokens = definition.max_tokens.map(u32::from);
-        let entries = vec![Entry { input, label: None }];
+        let entries = vec![Entry::new(input)];
         Submission::new(options, form, "prompt", entries).into_work(&engine.setup)
     }
 }

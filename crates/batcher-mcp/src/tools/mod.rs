@@ -2,6 +2,7 @@
 
 mod results;
 mod schedules;
+mod sources;
 mod submit;
 mod wait;
 
@@ -60,7 +61,7 @@ impl Tools for Service {
             tool::<results::Get>(
                 "get_results",
                 "Read tasks and answers by `ids`, `job_id`, `group`, `label` or `cursor`, waiting for \
-                 unfinished ones. Can be repeated, and spends nothing unless `resume` is set.",
+                 unfinished ones. Can be repeated, and spends nothing unless it resumes tasks.",
                 Effect::Writes,
             ),
             tool::<results::Selection>(

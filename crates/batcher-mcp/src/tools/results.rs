@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
 use crate::options::named;
-use crate::output::Output;
+use crate::output::{Destination, Layout, Output};
 use crate::page::{self, Cursor};
 
 const RECENT_MS: u32 = 60_000;
@@ -39,7 +39,9 @@ pub struct Get {
     wait_ms: Option<u64>,
     /// Send tasks that were paused because their submitter left
     resume: Option<bool>,
-    /// Write the tasks to this new .csv or .jsonl file under the roots, in place of returning them
+    /// Give a job that is paused at its cap this new one, and resume it
+    max_cost_usd: Option<f64>,
+    /// Write the tasks to this new .xlsx, .csv or .jsonl file under the roots, in place of returning them
     output_file: Option<String>,
 }
 
@@ -52,6 +54,7 @@ enum Status {
     Failed,
     Cancelled,
     Expired,
+    Skipped,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -107,10 +110,13 @@ pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
         .map_err(unusable)?;
     let output = file
         .as_deref()
-        .map(Output::creating)
+        .map(Destination::creating)
         .transpose()
         .map_err(|error| unusable(error.to_string()))?;
-    if args.resume == Some(true) {
+    if let Some(usd) = args.max_cost_usd {
+        engine.set_cap(cursor.query.clone(), usd).await?;
+    }
+    if args.resume == Some(true) || args.max_cost_usd.is_some() {
         engine.resume(cursor.query.clone()).await?;
     }
     until_done(engine, &cursor.query, args.wait_ms.unwrap_or(USUAL_WAIT_MS), call).await?;
@@ -118,6 +124,7 @@ pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
     let mut list = page::list(engine, cursor.clone(), output.is_none()).await?;
     let Some(output) = output else { return Ok(serde_json::to_value(list)?) };
     list.next_cursor = None;
+    let output = output.begin(Layout { fields: list.fields.clone(), ..Layout::default() })?;
     let mut list = serde_json::to_value(list)?;
     list["written"] = write_all(engine, cursor, output).await?.into();
     list["output_file"] = file.map(|file| file.display().to_string()).into();
@@ -132,10 +139,10 @@ async fn write_all(
     let mut written = 0;
     loop {
         let tasks = page::read(engine, &mut cursor, FILE_PAGE, false).await?;
-        output.write(&tasks)?;
+        tasks.iter().try_for_each(|task| output.write(task, None))?;
         written += tasks.len();
         if tasks.len() < FILE_PAGE {
-            output.finish()?;
+            tokio::task::spawn_blocking(|| output.finish()).await??;
             return Ok(written);
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_core::internal::{
-    Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission, Template,
+    Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission,
 };
 use llm_batcher_core::{Error, Options};
 use llm_batcher_mcp_kit::{Call, Refusal};
@@ -12,11 +12,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::sources::Sources;
 use super::{Reply, results, wait};
 use crate::failure::Failure;
-use crate::job::{self, Sheet};
-use crate::options::{SharedOptions, named};
-use crate::{files, page};
+use crate::options::{JobOptions, SharedOptions, named};
+use crate::{job, page};
 
 /// A larger job's answers would crowd the caller's context.
 const MOST_INLINE: usize = 100;
@@ -41,19 +41,12 @@ pub struct One {
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Many {
-    prompts: Option<Vec<String>>,
-    /// Jinja, rendered for each `item`, such as "Classify: {{ item.text }}"
-    template: Option<String>,
-    items: Option<Vec<Value>>,
-    /// A .csv, .tsv, .jsonl, .json or .txt file under the roots; each row is an `item`
-    items_file: Option<String>,
-    /// A glob under the roots, such as src/**/*.rs; gives item.path and item.text
-    files: Option<String>,
-    vars: Option<Value>,
+    #[serde(flatten)]
+    sources: Sources,
     /// Send nothing; return the requests, tokens and cost to expect
     dry_run: Option<bool>,
-    /// Such as 0.95: with 95% confidence, that share of the answers equal asking alone
-    guarantee: Option<f64>,
+    #[serde(flatten)]
+    job: JobOptions,
     #[serde(flatten)]
     common: Common,
 }
@@ -90,23 +83,32 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
             );
         }
     };
-    let mut submission =
-        Submission::new(options, form, "prompt", vec![Entry { input, label: None }]);
+    let mut submission = Submission::new(options, form, "prompt", vec![Entry::new(input)]);
     submission.dedupe = args.common.dedupe.unwrap_or(false);
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let query = submit(engine, submission, &args.common, call).await?;
     results::single(engine, query).await
 }
 
-pub async fn many(engine: &Arc<Engine>, mut args: Many, call: &Call) -> Reply {
-    let submission = while_wanted(call, args.submission(engine)).await?;
+pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
+    let mut options = Options::from(&args.common.options);
+    args.job.add_fields(&mut options)?;
+    let (submission, warnings) =
+        while_wanted(call, args.sources.submission(engine, options, &args.job)).await?;
+    let submission =
+        Submission { dedupe: args.common.dedupe.unwrap_or(false), ..args.job.apply(submission) };
     if args.dry_run.unwrap_or(false) {
-        return Ok(serde_json::to_value(while_wanted(call, forecast(engine, submission)).await?)?);
+        let mut forecast =
+            serde_json::to_value(while_wanted(call, forecast(engine, submission)).await?)?;
+        if !warnings.is_empty() {
+            forecast["warnings"] = warnings.into();
+        }
+        return Ok(forecast);
     }
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let inline = submission.entries.len() <= MOST_INLINE;
     let query = submit(engine, submission, &args.common, call).await?;
-    Ok(serde_json::to_value(page::list(engine, query.into(), inline).await?)?)
+    Ok(serde_json::to_value(page::list_with(engine, query.into(), inline, warnings).await?)?)
 }
 
 /// Drops `work`, and with it any template's worker, once the caller has gone.
@@ -154,74 +156,6 @@ async fn submit(
     Ok(Query::job(&job))
 }
 
-impl Many {
-    /// Takes the tasks out of the arguments. This may read files.
-    async fn submission(&mut self, engine: &Arc<Engine>) -> Result<Submission, Failure> {
-        let options = Options::from(&self.common.options);
-        let vars = job::vars(self.vars.take());
-        let sources =
-            (self.prompts.take(), self.items.take(), named(&self.items_file), named(&self.files));
-        let (argument, form, entries) = match (named(&self.template), sources) {
-            (None, (Some(prompts), None, None, None)) => {
-                ("prompts", PromptSource::Prompts, job::numbered(prompts))
-            }
-            (Some(source), (None, Some(items), None, None)) => {
-                let spell = move |_: &Engine| Ok(job::numbered(items.iter().map(Value::to_string)));
-                (
-                    "items",
-                    PromptSource::Template { source, vars },
-                    job::blocking(engine, spell).await?,
-                )
-            }
-            (template, (None, None, Some(path), None)) => {
-                let form = template.map_or(PromptSource::Prompts, |source| {
-                    PromptSource::Template { source, vars }
-                });
-                let template = job::compile(engine, options.company.as_deref(), &form).await?;
-                let entries = rows(engine, path, template.as_ref()).await;
-                (
-                    "items_file",
-                    form,
-                    entries.map_err(|problem| {
-                        Error::argument("items_file", format!("cannot be used: {problem}"))
-                    })?,
-                )
-            }
-            (Some(source), (None, None, None, Some(glob))) => {
-                let most = engine.setup.config.limits.max_job_tasks.get().saturating_add(1);
-                let search = move |engine: &Engine| {
-                    let paths = files::matching(&engine.setup.roots, &glob, most);
-                    Ok(paths.map_err(|problem| Error::argument("files", problem))?)
-                };
-                let paths = job::blocking(engine, search).await?;
-                let entries =
-                    paths.into_iter().map(|path| Entry { label: Some(path.clone()), input: path });
-                ("files", PromptSource::Files { source, vars }, entries.collect())
-            }
-            _ => {
-                let advice = "must be given by itself; or else give `template` with exactly one of `items`, `items_file` and `files`";
-                return Err(Error::argument("prompts", advice).into());
-            }
-        };
-        let (dedupe, guarantee) = (self.common.dedupe.unwrap_or(false), self.guarantee);
-        Ok(Submission { dedupe, guarantee, ..Submission::new(options, form, argument, entries) })
-    }
-}
-
-/// The entries of a file of rows. It is refused if `template` cannot render one of them.
-async fn rows(
-    engine: &Arc<Engine>,
-    path: String,
-    template: Option<&Template>,
-) -> Result<Vec<Entry>, Failure> {
-    let file = job::blocking(engine, move |engine| Ok(engine.setup.roots.file(&path)?)).await?;
-    let (sheet, entries) = Sheet::read(engine, file, template).await?;
-    if let Some(template) = template {
-        template.check(&entries).await.map_err(|flaw| sheet.locate(flaw))?;
-    }
-    Ok(entries)
-}
-
 /// What `submission` would take, with the prompts that its template makes now.
 async fn forecast(engine: &Arc<Engine>, submission: Submission) -> Result<Forecast, Failure> {
     let company = submission.options.company.as_deref();
@@ -242,10 +176,9 @@ async fn ready_to_compare(
     if submission.dedupe
         && let Some(template) = job::compile(engine, company, &submission.prompt_source).await?
     {
-        let prompts = template.prompts(entries, engine.setup.config.limits.max_file_bytes.get());
-        let prompts = (prompts.await)
-            .map_err(|flaw| template_failure(entries[flaw.index].label.as_deref(), flaw))?;
-        entries.iter_mut().zip(prompts).for_each(|(entry, prompt)| entry.input = prompt);
+        let applied =
+            template.apply(entries, engine.setup.config.limits.max_file_bytes.get()).await;
+        applied.map_err(|flaw| template_failure(entries[flaw.index].label.as_deref(), flaw))?;
         submission.prompt_source = PromptSource::Prompts;
     }
     Ok(submission)

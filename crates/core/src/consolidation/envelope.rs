@@ -18,7 +18,7 @@ const TAGGED_REPLY: &str = "Reply with one element for every task, in the same o
     ID is the task's id, copied exactly. Write each answer as plain text without escaping, and \
     close every element.";
 const KEYED_REPLY: &str = "Reply with one JSON object that has each task's id as a key, and that \
-    task's answer as its value.";
+    task's answer as its value. Write it on one line, without spaces.";
 
 /// The messages of one prompt.
 #[derive(Debug, Clone, Default, PartialEq)]

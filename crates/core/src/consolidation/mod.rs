@@ -7,8 +7,10 @@
 pub mod commands;
 pub mod constraint;
 pub mod envelope;
+pub mod form;
 pub mod judge;
 pub mod keyed;
+pub mod length;
 pub mod lone;
 pub mod scanner;
 pub mod schema;

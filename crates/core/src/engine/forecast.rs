@@ -3,6 +3,7 @@
 use llm_batcher_base::text::excerpt;
 use serde::Serialize;
 
+use crate::consolidation::length::Length;
 use crate::messages;
 use crate::policy::calibration::Work;
 use crate::policy::credits::Credits;
@@ -23,6 +24,8 @@ pub struct Forecast {
     /// Of the tasks, those that an earlier run has answered, and those that cannot be sent.
     pub already_done: usize,
     pub too_large: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<usize>,
     pub requests: i64,
     pub tokens: i64,
     /// The part of `tokens` that rests on a guess at the answers' length.
@@ -32,6 +35,11 @@ pub struct Forecast {
     pub estimated_cost_usd: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<f64>,
+    /// The least and the most, while the answers' length is a guess.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_range: Option<[i64; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_cost_range_usd: Option<[f64; 2]>,
     /// What `dedupe` has taken off these figures; or would, if it is off.
     #[serde(flatten)]
     pub dedupe: Option<DedupeSavings>,
@@ -64,10 +72,22 @@ pub(super) fn forecast(
     });
     let run = deduped.filter(|_| job.dedupes).unwrap_or(whole);
     let savings = Savings::from(run.bill);
+    let Length { least, usual, most } = pricing.answer(job.max_tokens);
+    let range = (least < most && run.answers > 0.0).then(|| {
+        [least, most].map(|length| {
+            let more = Usage { output: run.answers * (length - usual), ..Usage::default() };
+            Savings::from(
+                [run.bill, Bill::new(more, more, 1.0, pricing.terms.tariff.price)]
+                    .into_iter()
+                    .sum::<Bill>(),
+            )
+        })
+    });
     Forecast {
         dry_run: true,
         tasks: job.tasks.len(),
-        already_done: job.tasks.len() - asked(all),
+        already_done: all.iter().filter(|source| source.has_answer()).count(),
+        skipped: Some(job.tasks.iter().filter(|task| task.is_skipped).count()).filter(|it| *it > 0),
         too_large: run.too_large,
         requests: savings.requests_total,
         tokens: savings.total_tokens,
@@ -75,12 +95,13 @@ pub(super) fn forecast(
         tokens_saved_via_batching: savings.tokens_saved_via_batching,
         estimated_cost_usd: savings.estimated_cost_usd,
         estimated_savings_usd: savings.estimated_savings_usd,
+        tokens_range: range.map(|range| range.map(|savings| savings.total_tokens)),
+        estimated_cost_range_usd: range
+            .and_then(|[low, high]| Some([low.estimated_cost_usd?, high.estimated_cost_usd?])),
         dedupe: dedupe.filter(|_| job.dedupes),
         dedupe_would_save: dedupe.filter(|_| !job.dedupes),
         guarantee: run.guarantee.as_ref().map(messages::guarantee_plan),
-        prompt: job
-            .tasks
-            .first()
+        prompt: (job.tasks.iter().find(|task| !task.is_skipped))
             .map_or_else(String::new, |task| excerpt(&task.input, SHOWN_CHARACTERS).into()),
     }
 }
@@ -97,6 +118,8 @@ struct DryRun<'a> {
     unsampled: usize,
     bill: Bill,
     output: f64,
+    /// Those that are written, of checks too.
+    answers: f64,
     too_large: usize,
 }
 
@@ -112,6 +135,7 @@ impl<'a> DryRun<'a> {
             unsampled: 0,
             bill: Bill::default(),
             output: 0.0,
+            answers: 0.0,
             too_large: 0,
         };
         let mut queue: Vec<usize> =
@@ -219,6 +243,6 @@ impl<'a> DryRun<'a> {
 
     fn charge(&mut self, used: Usage, alone: Usage, requests: f64) {
         self.bill += Bill::new(used, alone, requests, self.pricing.terms.tariff.price);
-        self.output += used.output;
+        (self.output, self.answers) = (self.output + used.output, self.answers + requests.max(1.0));
     }
 }

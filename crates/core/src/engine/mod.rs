@@ -21,7 +21,7 @@ pub use forecast::Forecast;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{Millis, now};
-pub use render::{Flaw, PromptFn, Template, WORKER_COMMAND, run_worker};
+pub use render::{Flaw, ItemUse, PromptFn, Template, WORKER_COMMAND, run_worker};
 pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -40,6 +40,8 @@ use crate::queue::pricing::Pricing;
 use crate::setup::Setup;
 use crate::storage::events::{self, Outbox, Receipt};
 use crate::task::Error;
+
+const CAP_POLL: Duration = Duration::from_millis(200);
 
 /// What only the submitting process has of a job.
 #[derive(Clone, Default)]
@@ -174,9 +176,27 @@ impl Engine {
         self.store.read(move |tx| query::pin(tx, &query)).await
     }
 
-    /// Returns when no task of `query` is unfinished.
+    /// Returns when no task of `query` is unfinished, or the job that it names has reached its cap.
     pub async fn wait(&self, query: &Query) -> Result<(), Error> {
-        self.store.wait(self.confine_query(query.clone())?).await
+        let query = self.confine_query(query.clone())?;
+        tokio::select! {
+            biased;
+            ended = self.store.wait(query.clone()) => ended,
+            Ok(true) = self.reaches_cap(query) => Ok(()),
+        }
+    }
+
+    /// No task ends when a job is paused, so this looks now and then. False if there is no cap.
+    async fn reaches_cap(&self, query: Query) -> Result<bool, Error> {
+        let Some(key) = query.job else { return Ok(false) };
+        loop {
+            tokio::time::sleep(CAP_POLL).await;
+            let (key, company) = (key.clone(), query.company.clone());
+            let job = self.store.read(move |tx| query::job(tx, &key, company.as_deref())).await?;
+            if job.cap.is_none() || job.reached_cap().is_some() {
+                return Ok(job.cap.is_some());
+            }
+        }
     }
 
     /// Gives `read` the tasks of `query`, as they are at one moment.
@@ -232,6 +252,13 @@ impl Engine {
     pub async fn resume(&self, query: Query) -> Result<usize, Error> {
         let query = self.confine_query(query)?;
         self.store.write(move |tx| control::resume(tx, &query)).await
+    }
+
+    /// Gives the jobs of `query` that have a cap on cost another one.
+    pub async fn set_cap(&self, query: Query, usd: f64) -> Result<(), Error> {
+        submission::check_cap(usd)?;
+        let query = self.confine_query(query)?;
+        self.store.write(move |tx| control::set_cap(tx, &query, usd)).await
     }
 
     pub async fn cancel(&self, query: Query) -> Result<usize, Error> {

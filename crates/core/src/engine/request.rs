@@ -204,7 +204,7 @@ mod tests {
         let (leases, mut leased) = tokio::sync::mpsc::unbounded_channel();
         let store = Store::start(Arc::clone(&setup), move |it| drop(leases.send(it)));
         let engine = Arc::new(Engine::new(setup, store.unwrap()));
-        let entries = ["a", "b"].map(|input| Entry { input: input.into(), label: None });
+        let entries = ["a", "b"].map(|input| Entry::new(input.into()));
         let both = Submission::new(Options::default(), PromptSource::Prompts, "", entries.into());
         let job = engine.submit(both, None).await.unwrap();
 

@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 
 use super::PromptFn;
 use crate::consolidation::envelope::mentions_envelope;
+use crate::consolidation::form;
 use crate::digest::{digest, random_name};
 use crate::policy::packing::Size;
 use crate::policy::terms::Terms;
 use crate::provider::Endpoint;
 use crate::queue::admit::{CALIBRATING_TASKS, Idempotency, NewJob, NewTask, is_calibrated};
 use crate::queue::job::{Ownership, PromptSource};
-use crate::queue::memo::{self, Memos};
+use crate::queue::memo::{Memos, Question};
 use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::spec::{Spec, SpecBody};
 use crate::task::{DEFAULT_PRIORITY, Error, Options};
@@ -41,6 +42,8 @@ pub struct Submission {
     pub dedupe: bool,
     /// The share of the answers that must equal asking alone.
     pub guarantee: Option<f64>,
+    /// The job is paused before it would spend more.
+    pub max_cost_usd: Option<f64>,
     /// The tasks repeat others, to be compared with them. They count as tokens spent, not as tasks.
     pub is_comparison: bool,
     pub closure: Option<PromptFn>,
@@ -61,6 +64,14 @@ pub enum Reuse {
 pub struct Entry {
     pub input: String,
     pub label: Option<String>,
+    /// Its row has nothing to ask about. It keeps its place, and its input is ignored.
+    pub is_skipped: bool,
+}
+
+impl Entry {
+    pub fn new(input: String) -> Self {
+        Self { input, ..Self::default() }
+    }
 }
 
 impl Submission {
@@ -80,6 +91,7 @@ impl Submission {
             reuse: Reuse::Never,
             dedupe: false,
             guarantee: None,
+            max_cost_usd: None,
             is_comparison: false,
             closure: None,
         }
@@ -93,20 +105,19 @@ impl Submission {
         let (job, entries, mut memos) = self.into_parts(setup)?;
         let (is_plain, consolidates) =
             (job.source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
-        let task = |Entry { input, label }| {
-            let names = is_plain.then(|| memos.name(memo::of(&job.question, &input)));
-            let (memo, repeats) = names.unwrap_or_default();
+        let task = |(index, Entry { input, label, is_skipped })| {
+            let named =
+                (is_plain && !is_skipped).then(|| memos.name(index, job.question.digests(&input)));
             NewTask {
                 size: if is_plain { Size::of(&input) } else { UNRENDERED },
                 alone: consolidates && is_plain && mentions_envelope(&input),
-                memo,
-                repeats,
                 label: label.or_else(|| usual_label.clone()),
-                estimate: None,
+                is_skipped,
                 input,
+                ..named.unwrap_or_default()
             }
         };
-        Ok(NewJob { tasks: entries.into_iter().map(task).collect(), ..job })
+        Ok(NewJob { tasks: entries.into_iter().enumerate().map(task).collect(), ..job })
     }
 
     /// The job without its tasks, for a forecast that makes those from the entries.
@@ -121,6 +132,14 @@ impl Submission {
         let provider = self.options.provider.as_deref().or(batching.provider.as_deref());
         let endpoint = setup.endpoints.get(provider)?;
         let terms = endpoint.terms_at(now());
+        if self.max_cost_usd.is_some() && terms.tariff.price.is_none() {
+            let problem = format!(
+                "cannot be held to, since the price of model `{}` is not known; give provider `{}` a \
+                 `price` in the configuration",
+                endpoint.model, endpoint.name
+            );
+            return Err(Error::argument("max_cost_usd", problem));
+        }
         let spec = Arc::new(spec(&self, &batching, endpoint, &terms, setup)?);
         let idempotency = self
             .idempotency_key
@@ -129,7 +148,9 @@ impl Submission {
         let question = self.question(&batching, endpoint, &spec);
         let is_calibrated =
             self.options.group.is_none() && is_calibrated(self.entries.len(), &spec, &terms);
-        let Self { options, prompt_source, entries, ownership, reuse, dedupe, .. } = self;
+        let Self {
+            options, prompt_source, entries, ownership, reuse, dedupe, max_cost_usd, ..
+        } = self;
         let job = NewJob {
             tasks: Vec::new(),
             key: random_name(),
@@ -147,6 +168,7 @@ impl Submission {
             dedupes: dedupe,
             reuses_any_answer: reuse != Reuse::Remember,
             question,
+            max_cost_usd,
             calibrating: if is_calibrated { CALIBRATING_TASKS } else { 0 },
             company: options.company.unwrap_or(DEFAULT_COMPANY.into()),
             spec,
@@ -156,19 +178,31 @@ impl Submission {
         Ok((job, entries, Memos::new(reuse != Reuse::Never)))
     }
 
-    /// A digest of what decides an answer, less the prompt. A new key or other batch settings do not.
-    fn question(&self, batching: &Batching, endpoint: &Endpoint, spec: &Spec) -> String {
+    /// What decides an answer. A new key, other batch settings and the room for it do not.
+    fn question(&self, batching: &Batching, endpoint: &Endpoint, spec: &Spec) -> Question {
         let options = &self.options;
         // Nor does a price, which decides whether the usual mode is `auto`.
         let mode = options.mode.or(batching.mode).unwrap_or(usual_mode(endpoint, false));
-        let mut terms = json!([mode, spec.choices, spec.schema, options.max_tokens]).to_string();
-        // Only when set, so that the answers of earlier releases are still found.
-        if endpoint.reasoning_effort.is_some() || !endpoint.extra_body.is_empty() {
-            terms += &json!([endpoint.reasoning_effort, endpoint.extra_body]).to_string();
-        }
-        terms.extend(self.guarantee.map(|share| share.to_string()));
         let company = options.company.as_deref().unwrap_or(DEFAULT_COMPANY);
-        digest([company, &endpoint.address(), &endpoint.model, &spec.system, &terms])
+        let of = |terms: Value| {
+            digest([
+                company,
+                &endpoint.address(),
+                &endpoint.model,
+                &spec.system,
+                &terms.to_string(),
+            ])
+        };
+        let Endpoint { temperature, starts_in_reasoning, reasoning_effort, extra_body, .. } =
+            endpoint;
+        let model = json!([temperature, starts_in_reasoning, reasoning_effort, extra_body]);
+        let has_former = (self.reuse == Reuse::Recall || self.dedupe)
+            && (reasoning_effort.is_none() && extra_body.is_empty() && self.guarantee.is_none());
+        Question {
+            present: of(json!([mode, spec.choices, spec.schema, model, self.guarantee])),
+            former: has_former
+                .then(|| of(json!([mode, spec.choices, spec.schema, options.max_tokens]))),
+        }
     }
 
     fn check_options(&self, setup: &Setup) -> Result<(), Error> {
@@ -184,6 +218,7 @@ impl Submission {
         }
         check_size("system", options.system.as_deref().unwrap_or_default(), setup)?;
         options.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
+        self.max_cost_usd.map_or(Ok(()), check_cap)?;
         let unplaced = options.agent.is_none() || options.group.is_none();
         match () {
             () if options.priority > Some(10) => {
@@ -232,7 +267,7 @@ impl Submission {
                 return Err(Error::argument("template", "is blank; write the prompt's text"));
             }
         }
-        for (entry, number) in self.entries.iter().zip(1..) {
+        for (entry, number) in self.entries.iter().zip(1..).filter(|(entry, _)| !entry.is_skipped) {
             let checked = match self.prompt_source == PromptSource::Prompts
                 && entry.input.trim().is_empty()
             {
@@ -259,8 +294,8 @@ impl Submission {
             .for_each(|options| options.retain(|_, value| !value.is_null()));
         terms.sort_all_objects();
         let mut terms = terms.to_string();
-        if self.dedupe || self.guarantee.is_some() {
-            terms += &json!([self.dedupe, self.guarantee]).to_string();
+        if self.dedupe || self.guarantee.or(self.max_cost_usd).is_some() {
+            terms += &json!([self.dedupe, self.guarantee, self.max_cost_usd]).to_string();
         }
         digest(self.entries.iter().map(|entry| entry.input.as_str()).chain([terms.as_str()]))
     }
@@ -292,7 +327,7 @@ fn spec(
         mode: options.mode.or(batching.mode).unwrap_or(usual_mode),
         model: digest([endpoint.address().as_str(), &endpoint.model]),
         choices: options.choices.clone(),
-        schema: options.schema.clone(),
+        schema: options.schema.as_ref().map(form::unwrap).transpose()?,
         max_tasks: batching.max_tasks(),
         max_attempts: batching.max_attempts(),
         audit_every: batching.audit_every(),
@@ -310,6 +345,13 @@ fn spec(
         return Err(Error::argument("guarantee", problem));
     }
     Ok(spec)
+}
+
+pub(super) fn check_cap(usd: f64) -> Result<(), Error> {
+    let problem = "must be an amount of dollars above 0, such as 2.50";
+    (usd > 0.0 && usd.is_finite())
+        .then_some(())
+        .ok_or_else(|| Error::argument("max_cost_usd", problem))
 }
 
 fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {

@@ -3,9 +3,9 @@
 use super::Transaction;
 use super::query::{self, Query};
 use crate::queue::GroupId;
-use crate::queue::job::Ownership;
+use crate::queue::job::{CostCap, Job, Ownership};
 use crate::queue::task::Ending;
-use crate::storage::tasks::Release;
+use crate::storage::tasks::{self, Release};
 use crate::storage::{Result, jobs, lanes};
 
 /// Closes the window of a company's group. Returns how many tasks that released.
@@ -32,6 +32,27 @@ pub fn resume(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
         jobs::renew_parking(tx.sql, &jobs, tx.now)?;
     }
     Ok(released)
+}
+
+/// Parks a job whose cap would not pay for another request.
+pub(super) fn pause_at_cap(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
+    tx.load_jobs([job.id])?;
+    if let Some(job) = tx.change_job(job.id) {
+        (job.parked, job.cap) = (true, job.cap.map(|cap| CostCap { is_reached: true, ..cap }));
+    }
+    jobs::set_parked(tx.sql, std::slice::from_ref(job), Some(tx.now))?;
+    tasks::park(tx.sql, job.first_task..=job.last_task())
+}
+
+/// Gives the unfinished jobs of `query` that have a cap another, which counts what they have spent.
+pub fn set_cap(tx: &mut Transaction<'_>, query: &Query, usd: f64) -> Result<()> {
+    let ids = query::filter(tx, query)?.unfinished().jobs(tx.sql)?;
+    tx.load_jobs(ids.iter().copied())?;
+    for id in ids {
+        let cap = tx.change_job(id).and_then(|job| job.cap.as_mut());
+        cap.into_iter().for_each(|cap| (cap.usd, cap.is_reached) = (usd, false));
+    }
+    Ok(())
 }
 
 pub fn cancel(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {

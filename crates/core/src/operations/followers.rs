@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use super::Transaction;
 use crate::policy::savings::Bill;
 use crate::queue::TaskId;
-use crate::queue::pricing::Pricing;
 use crate::queue::task::{Ending, State, Task};
 use crate::storage::Result;
 use crate::storage::tasks::followers;
@@ -49,15 +48,8 @@ pub(super) fn follow(tx: &mut Transaction<'_>, leaders: Vec<Task>) -> Result<()>
 
 /// What each follower saves by taking the answer of `leader`.
 fn saving(tx: &mut Transaction<'_>, leader: &Task) -> Result<Bill> {
+    let State::Ended(Ending::Done(answer), _) = &leader.state else { return Ok(Bill::default()) };
     let job = tx.job(leader.job)?.cloned().unwrap_or_default();
-    let (State::Ended(Ending::Done(answer), _), Some(spec)) = (&leader.state, tx.spec_of(&job)?)
-    else {
-        return Ok(Bill::default());
-    };
-    let (profiles, terms) = (tx.profiles(&spec, &job.company)?, tx.terms(&spec));
-    let saving = terms.map(|terms| {
-        let pricing = Pricing { spec: &spec, terms: &terms, profiles: &profiles, now: tx.now };
-        pricing.repeat(leader.size.tokens, answer, leader.batch_size)
-    });
+    let saving = tx.price(&job, |it| it.repeat(leader.size.tokens, answer, leader.batch_size))?;
     Ok(saving.unwrap_or(Bill { repeats: 1.0, ..Bill::default() }))
 }

@@ -65,6 +65,19 @@ impl<'a, 'tx> Listing<'a, 'tx> {
         Ok(first)
     }
 
+    /// What a task like the first with an answer has cost lately, if that is known.
+    pub fn usual_usd(&mut self) -> Result<Option<f64>> {
+        let mut first = None;
+        self.filter.each(self.tx.sql, |task, _| {
+            first = Some(task).filter(|task| task.state.status() == Status::Done);
+            Ok(first.is_none())
+        })?;
+        let Some(task) = first else { return Ok(None) };
+        let job = load_job(self.tx, &task)?;
+        let is_batched = task.batch_size > Some(1);
+        Ok(self.tx.price(&job, |pricing| pricing.usual_usd(is_batched))?.flatten())
+    }
+
     /// How many tasks took the answers of an earlier run.
     pub fn reused(&self) -> Result<u64> {
         Ok(self.filter.count_reused(self.tx.sql)? as u64)
@@ -106,6 +119,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
     };
     let outlook = tx.me.outlook();
     let wait = match (&task.state, &spec) {
+        _ if job.reached_cap().is_some() => Wait::CapReached(job.cap.unwrap_or_default()),
         (State::Held, _) => Wait::Window { closes_at: closes_at.unwrap_or(tx.now) },
         (State::Delayed, _) => Wait::Retry { at: task.due_at },
         (State::Parked, _) => Wait::Parked,

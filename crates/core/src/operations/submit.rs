@@ -3,7 +3,7 @@
 use super::query::Query;
 use super::{Transaction, control, quota};
 use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, NewJob, Source, Window};
-use crate::queue::job::{Assurance, Counts, Job, Ownership, PromptSource};
+use crate::queue::job::{Assurance, CostCap, Counts, Job, Ownership, PromptSource};
 use crate::queue::pricing::Pricing;
 use crate::queue::profile::Profiles;
 use crate::queue::prognosis::Prognosis;
@@ -65,8 +65,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     let own_lane = Entry { group: None, lane: -vacancy.job, place: None, ready: asked };
     let entry = match &new.group {
         None => own_lane,
-        // What its test shows would not hold for batches that it shared with other jobs.
-        Some(name) if new.spec.guarantee.is_some() => {
+        Some(name) if !new.can_share() => {
             let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;
             Entry { group: Some(group), ..own_lane }
         }
@@ -88,13 +87,18 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
         submitted_at: tx.now,
         finished_at: (pending == 0).then_some(tx.now),
         counts: (new.tasks.len() >= COUNTED_JOB).then(|| Counts::of(Some(&new.spec))),
-        prognosis: Prognosis::new(pending < sources.len()),
+        prognosis: Prognosis::new(sources.iter().any(Source::has_answer)),
         assurance: guarantee.map(Assurance::new),
         has_followers: asked < pending,
-        question: (new.source != PromptSource::Prompts).then(|| new.question.clone()),
+        question: (new.source != PromptSource::Prompts).then(|| new.question.present.clone()),
+        cap: new.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
         ..Job::default()
     };
     insert_tasks(tx, new, &mut job, &sources, &entry, queue, pricing)?;
+    // They are now kept under the present settings, and so will not be taken for those of others.
+    let recalled =
+        new.tasks.iter().zip(&sources).filter(|(_, it)| matches!(it, Source::Recalled(_)));
+    tasks::forget_memos(tx.sql, recalled.filter_map(|(task, _)| task.former_memo.as_ref()))?;
     jobs::insert(tx.sql, &job, new.priority, new.idempotency.as_ref())?;
     if new.source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.source)?;
@@ -112,8 +116,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
 
 /// Where each task of `job` will get its answer.
 pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
-    let memos: Vec<String> = job.wanted_memos().collect();
-    Ok(job.sources(&tasks::earlier_answers(tx.sql, &memos)?))
+    Ok(job.sources(&tasks::earlier_answers(tx.sql, job.wanted_memos())?))
 }
 
 /// The profiles of a job whose admission depends on prices.

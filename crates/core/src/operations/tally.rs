@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Transaction;
 use super::listing::{Listing, load_job};
+use crate::consolidation::form;
 use crate::messages;
 use crate::policy::agreement::Agreement;
 use crate::policy::guarantee::{Reason, Stage};
@@ -20,6 +21,7 @@ use crate::storage::{Result, requests};
 
 /// A group can hold any number of instructions, and a result must stay short.
 const MOST_WARNINGS: usize = 5;
+const MOST_FIELDS: usize = 1_000;
 /// In tasks read.
 const COSTLY_TALLY: usize = 1_000;
 
@@ -33,6 +35,10 @@ pub struct Tally {
     pub audit: Option<Agreement>,
     /// Where the tasks are of one job, and that has one.
     pub guarantee: Option<GuaranteeView>,
+    /// Why that job is paused, if it has reached its cap.
+    pub cap_reached: Option<String>,
+    /// The top-level fields of the tasks' schemas.
+    pub fields: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -124,6 +130,8 @@ impl Listing<'_, '_> {
             savings: (bill.requests + bill.repeats > 0.0).then(|| bill.into()),
             audit,
             guarantee: assurance.map(GuaranteeView::from),
+            cap_reached: job.and_then(Job::reached_cap).map(messages::cap_reached),
+            fields: census.fields.clone(),
             warnings,
         };
         Ok((tally, census))
@@ -148,8 +156,7 @@ impl Listing<'_, '_> {
                     let job = load_job(tx, &task)?;
                     spec = tx.spec_of(&job)?;
                     census.note_job(&job);
-                    spec.iter()
-                        .try_for_each(|spec| census.note_warnings(tx, spec, &job.company))?;
+                    spec.iter().try_for_each(|spec| census.note_spec(tx, spec, &job.company))?;
                     if job.counts.is_some() && covers(&filter, &job) {
                         (last, next) = (job.last_task(), Some(job.last_task() + 1));
                         whole = Some((job.pending > 0, counts_of(tx, job)?));
@@ -182,6 +189,7 @@ pub struct Census {
     unfinished: Vec<RangeInclusive<TaskId>>,
     profiles: HashSet<String>,
     warnings: Vec<String>,
+    fields: Vec<String>,
     tasks_read: usize,
     /// The first, as it was last seen.
     job: Option<Job>,
@@ -201,13 +209,14 @@ impl Census {
         }
     }
 
-    fn note_warnings(
-        &mut self,
-        tx: &mut Transaction<'_>,
-        spec: &Spec,
-        company: &str,
-    ) -> Result<()> {
-        if self.warnings.len() < MOST_WARNINGS && self.profiles.insert(spec.profile.clone()) {
+    fn note_spec(&mut self, tx: &mut Transaction<'_>, spec: &Spec, company: &str) -> Result<()> {
+        if !self.profiles.insert(spec.profile.clone()) {
+            return Ok(());
+        }
+        let mut fields = spec.schema.as_ref().map(form::fields).unwrap_or_default();
+        fields.retain(|field| !self.fields.contains(field));
+        self.fields.extend(fields.into_iter().take(MOST_FIELDS - self.fields.len()));
+        if self.warnings.len() < MOST_WARNINGS {
             let profiles = tx.profiles(spec, company)?;
             self.warnings.extend(messages::batch_warning(&profiles.own, spec));
             self.warnings.extend(messages::schema_warning(&profiles, spec));

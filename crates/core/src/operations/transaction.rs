@@ -17,6 +17,7 @@ use crate::policy::savings::Bill;
 use crate::policy::terms::Terms;
 use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
 use crate::queue::job::Job;
+use crate::queue::pricing::Pricing;
 use crate::queue::profile::Profiles;
 use crate::queue::prognosis::{Prognosis, Stop};
 use crate::queue::task::{Ending, State, Status, Task};
@@ -128,6 +129,19 @@ impl<'a> Transaction<'a> {
     pub(super) fn terms(&self, spec: &Spec) -> Option<Terms> {
         let endpoint = self.me.setup.endpoints.on_route(&spec.route, &spec.provider)?;
         Some(endpoint.terms_at(self.wall))
+    }
+
+    /// Lets `ask` price tasks of `job`, if this process has their provider.
+    pub(super) fn price<T>(
+        &mut self,
+        job: &Job,
+        ask: impl FnOnce(Pricing<'_>) -> T,
+    ) -> Result<Option<T>> {
+        let Some(spec) = self.spec_of(job)? else { return Ok(None) };
+        let (profiles, now) = (&self.profiles(&spec, &job.company)?, self.now);
+        Ok(self
+            .terms(&spec)
+            .map(|terms| ask(Pricing { spec: &spec, terms: &terms, profiles, now })))
     }
 
     pub(super) fn job(&mut self, id: JobId) -> Result<Option<&Job>> {

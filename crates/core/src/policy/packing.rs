@@ -1,5 +1,6 @@
 //! Which of a lane's first tasks fit into one request, and what that request may cost.
 
+use llm_batcher_base::config::Price;
 use serde::{Deserialize, Serialize};
 
 use super::credits::{CHARACTERS_PER_CREDIT, Cost};
@@ -74,9 +75,36 @@ pub struct BatchLimits {
     pub charges_credits: bool,
     /// What is left of the company's day.
     pub budget: Option<u32>,
+    /// What is left under the job's cap.
+    pub funds: Option<Funds>,
     /// Answers are a word or two, so a generous cap would only let a weak model ramble.
     pub terse: bool,
     pub reasoning: Reasoning,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Funds {
+    pub usd: f64,
+    /// `None` pays for nothing.
+    pub price: Option<Price>,
+    /// Input that a request has beyond what packing counts, such as a schema.
+    pub more_input: f64,
+}
+
+impl Funds {
+    /// The most that a request can cost. Its input may all be written to the cache.
+    pub fn worst(self, input: f64, output: f64) -> f64 {
+        let cost =
+            |it: Price| (input + self.more_input) * it.input.max(it.written()) + output * it.output;
+        self.price.map_or(f64::INFINITY, cost) / 1e6
+    }
+
+    /// The output that they pay for besides `input`.
+    fn output_beside(self, input: u32) -> u32 {
+        let left = self.usd - self.worst(input.into(), 0.0);
+        // Free output makes this infinite, which saturates.
+        self.price.filter(|_| left > 0.0).map_or(0, |price| (1e6 * left / price.output) as u32)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -120,6 +148,7 @@ pub enum Misfit {
     Context { needs: u32, limit: u32 },
     Rate { needs: u32, limit: u32 },
     Budget { needs: u32, left: u32 },
+    Funds,
 }
 
 impl From<Misfit> for TaskError {
@@ -137,6 +166,9 @@ impl From<Misfit> for TaskError {
                 "the task needs about {needs} tokens but the company has {left} left today; \
                  raise its `dailyTokens`, or submit again after 00:00 UTC"
             )),
+            Misfit::Funds => Code::BudgetExceeded.because(
+                "the job reached its cap on cost while this task's answer was in doubt; submit it again",
+            ),
         }
     }
 }
@@ -167,10 +199,12 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
     }
     let layout = load.layout(limits);
     let (input, expected) = (load.input(limits), load.output(limits));
-    let wanted = match limits.tokens_per_minute.or(limits.output_per_minute).or(limits.budget) {
-        _ if !load.guessed => expected,
-        None if !limits.terse => expected.max(OPEN_CAP),
-        _ => expected.max(METERED_CAP),
+    let is_metered = limits.funds.is_some()
+        || limits.tokens_per_minute.or(limits.output_per_minute).or(limits.budget).is_some();
+    let wanted = match () {
+        () if !load.guessed => expected,
+        () if !is_metered && !limits.terse => expected.max(OPEN_CAP),
+        () => expected.max(METERED_CAP),
     };
     let most = limits.output_beside(input, layout);
     let total = wanted.saturating_add(limits.reasoning.room()).min(most);
@@ -191,10 +225,15 @@ impl BatchLimits {
             false => needs,
         };
         let rate = self.tokens_per_minute.into_iter().chain(self.input_per_minute).min();
+        // With less, a reply would be paid for and then cut off.
+        let output = task.allowance.saturating_add(self.reasoning.room()).min(self.output);
         match (rate, self.budget) {
             _ if needs > self.context => Err(Misfit::Context { needs, limit: self.context }),
             (Some(limit), _) if needs > limit => Err(Misfit::Rate { needs, limit }),
             (_, Some(left)) if promised > left => Err(Misfit::Budget { needs: promised, left }),
+            _ if self.funds.is_some_and(|it| it.output_beside(input) < output) => {
+                Err(Misfit::Funds)
+            }
             _ => Ok(()),
         }
     }
@@ -219,6 +258,7 @@ impl BatchLimits {
         totals
             .map(|total| total.saturating_sub(input))
             .chain(self.output_per_minute)
+            .chain(self.funds.map(|funds| funds.output_beside(input)))
             .fold(model, u32::min)
     }
 }
@@ -293,6 +333,7 @@ mod tests {
         credits: None,
         charges_credits: false,
         budget: None,
+        funds: None,
         terse: false,
         reasoning: Reasoning::NONE,
     };

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use llm_batcher_base::time::Millis;
 
+use super::TaskId;
 use super::job::{Ownership, PromptSource, seed_of};
+use super::memo::{self, Question};
 use super::pricing::Pricing;
 use super::task::{Ending, State, Task};
-use super::{TaskId, memo};
 use crate::policy::credits::Credits;
 use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Layout, Size, pack};
@@ -56,8 +57,9 @@ pub struct NewJob {
     pub dedupes: bool,
     /// Also take the answers that any earlier task has had to them.
     pub reuses_any_answer: bool,
-    /// What decides an answer, less the prompt.
-    pub question: String,
+    pub question: Question,
+    /// The most that it may spend.
+    pub max_cost_usd: Option<f64>,
     /// So many of its first tasks go alone, to show what that costs.
     pub calibrating: usize,
     pub tasks: Vec<NewTask>,
@@ -76,6 +78,10 @@ pub struct NewTask {
     pub label: Option<String>,
     /// Names its question, so that a later run can reuse the answer.
     pub memo: Option<String>,
+    /// What format 1 called it.
+    pub former_memo: Option<String>,
+    /// It has nothing to ask.
+    pub is_skipped: bool,
     /// The index of the first task with the same prompt, if that is another.
     pub repeats: Option<usize>,
     pub size: Size,
@@ -101,11 +107,17 @@ pub enum Source {
     Kept(EarlierAnswer),
     /// The equal task at this index is asked.
     Leader(usize),
+    /// It is skipped.
+    Nowhere,
 }
 
 impl Source {
     pub fn is_asked(&self) -> bool {
         matches!(self, Self::Provider)
+    }
+
+    pub fn has_answer(&self) -> bool {
+        matches!(self, Self::Recalled(_) | Self::Kept(_))
     }
 
     pub fn is_pending(&self) -> bool {
@@ -137,9 +149,10 @@ impl NewJob {
     pub fn sources(&self, earlier: &HashMap<String, EarlierAnswer>) -> Vec<Source> {
         let mut sources: Vec<Source> = Vec::with_capacity(self.tasks.len());
         for task in &self.tasks {
-            let recalled = self.own_memo(task).and_then(|memo| earlier.get(memo));
+            let recalled = self.own_memos(task).find_map(|memo| earlier.get(memo));
             let kept = || self.kept_memos(task).find_map(|memo| earlier.get(&memo));
             sources.push(match (recalled, task.repeats.filter(|_| self.dedupes)) {
+                _ if task.is_skipped => Source::Nowhere,
                 (Some(answer), _) => Source::Recalled(answer.clone()),
                 (None, Some(first)) => match &sources[first] {
                     Source::Recalled(answer) | Source::Kept(answer) => Source::Kept(answer.clone()),
@@ -154,16 +167,24 @@ impl NewJob {
     /// The memos under which earlier answers may serve it.
     pub fn wanted_memos(&self) -> impl Iterator<Item = String> {
         (self.tasks.iter())
-            .flat_map(|task| self.kept_memos(task).chain(self.own_memo(task).cloned()))
+            .flat_map(|task| self.kept_memos(task).chain(self.own_memos(task).cloned()))
     }
 
-    fn own_memo<'a>(&self, task: &'a NewTask) -> Option<&'a String> {
-        task.memo.as_ref().filter(|_| self.reuses_answers)
+    fn own_memos<'a>(&self, task: &'a NewTask) -> impl Iterator<Item = &'a String> {
+        let is_wanted = self.reuses_answers;
+        task.memo.iter().chain(&task.former_memo).filter(move |_| is_wanted)
     }
 
     fn kept_memos(&self, task: &NewTask) -> impl Iterator<Item = String> {
         let is_wanted = self.dedupes && self.reuses_any_answer && task.repeats.is_none();
-        task.memo.iter().filter(move |_| is_wanted).flat_map(|memo| memo::of_any_job(memo))
+        let memos = task.memo.iter().chain(&task.former_memo).filter(move |_| is_wanted);
+        memos.flat_map(|memo| memo::of_any_job(memo))
+    }
+
+    /// Whether its tasks may share a request with those of its group's other jobs. A guarantee's test
+    /// would not hold for such a batch, and a cap could not be held to.
+    pub fn can_share(&self) -> bool {
+        self.spec.guarantee.is_none() && self.max_cost_usd.is_none()
     }
 
     /// The task at `index`, less its IDs. If it is to be asked, it starts in this `state`. `saving`
@@ -192,6 +213,7 @@ impl NewJob {
         };
         match source {
             Source::Provider => task.expires_at = self.expires_in.map(|it| now.saturating_add(it)),
+            Source::Nowhere => task.state = State::Ended(Ending::Skipped, now),
             Source::Leader(_) => task.state = State::Following,
             Source::Recalled(earlier) => {
                 task.state = State::Ended(Ending::Done(earlier.answer.clone()), now);

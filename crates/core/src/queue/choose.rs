@@ -1,10 +1,9 @@
-//! Chooses a company's next batch: its most urgent lane, and as many of that lane's tasks as fit.
-
-use std::cmp::Reverse;
+//! Chooses a lane's next batch: as many of its tasks as fit, if nothing makes them wait.
 
 use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 
+use super::RequestId;
 use super::accounts::Accounts;
 use super::admit::is_calibrated;
 use super::audit;
@@ -16,13 +15,12 @@ use super::recover;
 use super::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use super::task::{State, Task};
 use super::wait::Wait;
-use super::{GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
 use crate::consolidation::envelope::{fixed_ids, task_id};
 use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::Cost;
-use crate::policy::fairness::{self, Level, Turns};
+use crate::policy::fairness;
 use crate::policy::health::{Course, Outage};
-use crate::policy::packing::{Layout, Misfit, Packed};
+use crate::policy::packing::{Funds, Layout, Misfit, Packed};
 use crate::policy::savings::Usage;
 use crate::policy::terms::Terms;
 use crate::spec::Spec;
@@ -32,46 +30,13 @@ const MOST_SLOW_RENDERINGS: usize = 2;
 /// A batch that is expected to cost more than this share of asking alone may turn out a loss.
 const THIN_SAVING: f64 = 0.75;
 
-/// The first ready task of one priority in one sender queue.
-#[derive(Debug, Clone, Copy)]
-pub struct Head {
-    pub task: TaskId,
-    pub level: Level,
-    pub place: TaskId,
-    pub job: JobId,
-    pub lane: LaneId,
-    pub group: Option<GroupId>,
-    pub sender_queue: SenderQueueId,
-    /// This process may send it. Otherwise a live peer may.
-    pub mine: bool,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Turn {
-    pub head: Head,
-    /// Its priority is the highest, as opposed to one that has been passed over for long.
-    pub in_order: bool,
-    /// A peer has a more urgent batch of the same company.
-    pub outranked: bool,
-}
-
-/// Which of a company's `heads` this process sends next.
-pub fn next_turn(heads: &[Head], turns: &Turns, now: Millis) -> Option<Turn> {
-    let mut mine: Vec<&Head> = heads.iter().filter(|head| head.mine).collect();
-    mine.sort_by_key(|head| (Reverse(head.level.priority), head.place));
-    mine.dedup_by_key(|head| head.level.priority);
-    let levels: Vec<Level> = mine.iter().map(|head| head.level).collect();
-    let chosen = turns.choose(&levels, now);
-    let (head, in_order) = (**mine.get(chosen)?, chosen == 0);
-    let outranked = in_order && heads.iter().any(|it| it.level.priority > head.level.priority);
-    Some(Turn { head, in_order, outranked })
-}
-
 #[derive(Debug)]
 pub enum Choice {
     Send(Batch),
     /// The first task can never be sent.
     Fail(Misfit),
+    /// Its job has spent what it may.
+    Pause,
     Wait(Wait),
 }
 
@@ -79,6 +44,8 @@ pub enum Choice {
 pub struct Batch {
     pub packed: Packed,
     pub purpose: Purpose,
+    /// The most that it can cost, if its job has a cap.
+    pub usd: f64,
 }
 
 /// What is done in place of sending tasks to a provider that is down.
@@ -144,7 +111,11 @@ impl Planner<'_> {
                 Some(wait) => Recourse::Wait(wait),
                 None => {
                     self.accounts.pool.health.start_probe(now);
-                    Recourse::Probe(Batch { packed: Packed::probe(), purpose: Purpose::Probe })
+                    Recourse::Probe(Batch {
+                        packed: Packed::probe(),
+                        purpose: Purpose::Probe,
+                        usd: 0.0,
+                    })
                 }
             },
         };
@@ -177,6 +148,10 @@ impl Planner<'_> {
     pub fn choose(&self, job: &Job, tasks: &[Task], auditing: bool) -> Choice {
         let packed = match self.fit(job, tasks) {
             Ok(Ok(packed)) => packed,
+            // An audit is given up, so that the answer that was paid for is not lost.
+            Ok(Err(Misfit::Funds)) if tasks[0].audit.is_none() || job.is_under_test() => {
+                return Choice::Pause;
+            }
             Ok(Err(misfit)) => return Choice::Fail(misfit),
             Err(wait) => return Choice::Wait(wait),
         };
@@ -206,14 +181,30 @@ impl Planner<'_> {
         {
             return Choice::Wait(Wait::Warming { until });
         }
-        if job.prognosis.is_doubtful() && self.in_flight.iter().any(|other| other.job == job.id) {
+        let is_in_flight = || self.in_flight.iter().any(|other| other.job == job.id);
+        if job.prognosis.is_doubtful() && is_in_flight() {
             return Choice::Wait(Wait::Rejections);
+        }
+        // The first reply shows how the provider counts.
+        if job.cap.is_some_and(|cap| cap.spent == 0.0 && !self.is_free()) && is_in_flight() {
+            return Choice::Wait(Wait::Funds);
         }
         if recover::is_suspect(&tasks[0]) && self.in_flight.iter().any(|other| other.suspect) {
             return Choice::Wait(Wait::Quarantine);
         }
-        self.lacks_credits(packed.cost)
-            .map_or(Choice::Send(Batch { packed, purpose }), Choice::Wait)
+        match self.lacks_credits(packed.cost) {
+            Some(wait) => Choice::Wait(wait),
+            None => Choice::Send(self.batch(job, packed, purpose)),
+        }
+    }
+
+    fn batch(&self, job: &Job, packed: Packed, purpose: Purpose) -> Batch {
+        let Cost { input, output, .. } = packed.cost;
+        Batch {
+            usd: self.funds(job).map_or(0.0, |funds| funds.worst(input, output)),
+            packed,
+            purpose,
+        }
     }
 
     /// Whether batches should go one at a time, since the next may be wasted or a loss.
@@ -230,6 +221,14 @@ impl Planner<'_> {
         job.pending == job.total
             && is_calibrated(job.total as usize, self.spec, &self.terms)
             && self.in_flight.iter().any(|other| other.job == job.id && other.profile.is_none())
+    }
+
+    fn is_free(&self) -> bool {
+        self.terms.tariff.price.is_some_and(|price| price.input + price.output == 0.0)
+    }
+
+    fn funds(&self, job: &Job) -> Option<Funds> {
+        job.cap.map(|cap| self.pricing().funds(cap.usd - cap.spent))
     }
 
     fn pricing(&self) -> Pricing<'_> {
@@ -275,17 +274,25 @@ impl Planner<'_> {
         // A size must be tested as it may later be used.
         let pays = |packed: &Packed| job.is_under_test() || self.ratio(job, tasks, packed) < 1.0;
         let requests_bind = |requests| credits.is_short_of(self.terms.quota, requests, self.now);
-        let Some(daily) = self.daily_tokens else {
-            return Ok(spec.pack(&candidates, &limits, &self.terms, pays, requests_bind));
-        };
-        let left = daily as f64 - self.accounts.today.tokens;
-        let own = self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
-        let reserved: f64 = own.map(|request| request.tokens).sum();
-        let [at_best, at_worst] = [left, left - reserved].map(|left| {
-            limits.budget = Some(left as u32);
-            spec.pack(&candidates, &limits, &self.terms, pays, requests_bind)
-        });
-        if at_best == at_worst { Ok(at_best) } else { Err(Wait::Budget) }
+        limits.budget =
+            self.daily_tokens.map(|daily| (daily as f64 - self.accounts.today.tokens) as u32);
+        limits.funds = self.funds(job);
+        let pack = |limits: &_| spec.pack(&candidates, limits, &self.terms, pays, requests_bind);
+        let at_best = pack(&limits);
+
+        // Requests in flight may yet use all that they have reserved.
+        if let Some(left) = limits.budget {
+            let own =
+                self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
+            limits.budget = Some((f64::from(left) - own.map(|it| it.tokens).sum::<f64>()) as u32);
+            (pack(&limits) == at_best).then_some(()).ok_or(Wait::Budget)?;
+        }
+        if let Some(funds) = &mut limits.funds {
+            funds.usd -=
+                self.in_flight.iter().filter(|it| it.job == job.id).map(|it| it.usd).sum::<f64>();
+            (pack(&limits) == at_best).then_some(()).ok_or(Wait::Funds)?;
+        }
+        Ok(at_best)
     }
 
     pub fn lacks_credits(&self, cost: Cost) -> Option<Wait> {
@@ -302,7 +309,7 @@ impl Planner<'_> {
         batch: &Batch,
         tasks: &mut [Task],
     ) -> (Request, InFlight) {
-        let Batch { packed: Packed { layout, cap, cost, .. }, purpose } = *batch;
+        let Batch { packed: Packed { layout, cap, cost, .. }, purpose, usd } = *batch;
         let can_enforce = tasks.first().is_some_and(|first| self.enforces(layout, first));
         let tests_schema =
             can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
@@ -327,6 +334,7 @@ impl Planner<'_> {
             pool: pool.key.clone(),
             company: company.company.clone(),
             tokens: cost.input + cost.output,
+            usd,
             profile: consolidated.then(|| spec.profile.clone()),
             suspect: tasks.first().is_some_and(recover::is_suspect),
             job: tasks.first().map_or(0, |task| task.job),
@@ -377,7 +385,9 @@ impl Planner<'_> {
         let mut first = 0;
         let packed = loop {
             match (first < tasks.len()).then(|| self.fit(job, &tasks[first..])) {
-                Some(Ok(Err(misfit))) => tasks[first].fail(misfit, self.now),
+                Some(Ok(Err(misfit))) if misfit != Misfit::Funds => {
+                    tasks[first].fail(misfit, self.now)
+                }
                 Some(Ok(Ok(packed))) if self.lacks_credits(packed.cost).is_none() => {
                     break Some(packed);
                 }
@@ -388,7 +398,7 @@ impl Planner<'_> {
         let mut rest = tasks.split_off(first);
         let going = packed.map(|packed| {
             let members = take_members(&mut rest, &packed);
-            (Batch { packed, purpose }, members)
+            (self.batch(job, packed, purpose), members)
         });
         rest.iter_mut().for_each(|task| task.requeue(0, self.now));
         tasks.append(&mut rest);

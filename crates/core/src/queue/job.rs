@@ -67,10 +67,20 @@ pub struct Job {
     /// What its tasks fail with, in place of being sent.
     pub stopped: Option<TaskError>,
     pub assurance: Option<Assurance>,
+    pub cap: Option<CostCap>,
     /// Some of its tasks wait for the answers of equal ones.
     pub has_followers: bool,
     /// What decides its answers besides the prompts, if those are yet to be rendered.
     pub question: Option<String>,
+}
+
+/// The most that a job may spend.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct CostCap {
+    pub usd: f64,
+    pub spent: f64,
+    /// What is left would not pay for the next request.
+    pub is_reached: bool,
 }
 
 /// A job's guarantee, and what testing it has cost.
@@ -178,6 +188,11 @@ impl Job {
         self.assurance.as_ref().is_some_and(|it| it.guarantee.is_testing())
     }
 
+    /// Its cap, if it is paused for having reached that.
+    pub fn reached_cap(&self) -> Option<CostCap> {
+        self.cap.filter(|cap| cap.is_reached && self.parked && self.pending > 0)
+    }
+
     /// The largest batch that its guarantee allows.
     pub fn batch_limit(&self) -> u32 {
         self.assurance.as_ref().map_or(u32::MAX, |it| it.guarantee.size)
@@ -197,6 +212,7 @@ impl Job {
         if let Some(counts) = &mut self.counts {
             counts.bill += task.news.billed;
         }
+        self.cap.iter_mut().for_each(|cap| cap.spent += task.news.billed.usd);
         if let Some(assurance) = self.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
             assurance.follow(task);
         }

@@ -6,7 +6,28 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
+use super::admit::NewTask;
 use crate::digest::{DIGEST_LENGTH, digest};
+
+/// Digests of what decides an answer, less the prompt.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Question {
+    pub present: String,
+    /// The one of format 1, if answers stored under that may serve. It knew no temperature.
+    pub former: Option<String>,
+}
+
+/// The memos of one prompt, without their number.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Digests(String, Option<String>);
+
+impl Question {
+    pub fn digests(&self, prompt: &str) -> Digests {
+        Digests(of(&self.present, prompt), self.former.as_ref().map(|former| of(former, prompt)))
+    }
+}
 
 pub fn of(question: &str, prompt: &str) -> String {
     digest([question, prompt])
@@ -22,7 +43,6 @@ pub fn of_any_job(memo: &str) -> [String; 2] {
 #[derive(Debug, Default)]
 pub struct Memos {
     is_numbered: bool,
-    tasks: usize,
     /// Where each prompt came first, and how often it has come since.
     seen: HashMap<String, (usize, u32)>,
 }
@@ -32,15 +52,20 @@ impl Memos {
         Self { is_numbered, ..Self::default() }
     }
 
-    /// The memo to keep for the next task, whose `plain` one this is; and the task that it repeats.
-    pub fn name(&mut self, plain: String) -> (Option<String>, Option<usize>) {
+    /// The task at `index`, with only its memos and the task that it repeats.
+    pub fn name(&mut self, index: usize, Digests(plain, former): Digests) -> NewTask {
         let seen = self.seen.entry(plain.clone()).and_modify(|(_, repeats)| *repeats += 1);
-        let (first, repeats) = *seen.or_insert((self.tasks, 0));
-        self.tasks += 1;
-        let memo = match self.is_numbered {
-            true => Some(format!("{plain}{repeats}")),
-            false => (repeats == 0).then_some(plain),
-        };
-        (memo, (repeats > 0).then_some(first))
+        let (first, repeats) = *seen.or_insert((index, 0));
+        let numbered = |memo: String| format!("{memo}{repeats}");
+        NewTask {
+            memo: if self.is_numbered {
+                Some(numbered(plain))
+            } else {
+                (repeats == 0).then_some(plain)
+            },
+            former_memo: former.map(numbered),
+            repeats: (repeats > 0).then_some(first),
+            ..NewTask::default()
+        }
     }
 }

@@ -19,6 +19,7 @@ pub mod request;
 pub mod schedules;
 pub mod settle;
 pub mod task;
+pub mod turn;
 pub mod wait;
 
 pub type TaskId = i64;

@@ -5,18 +5,16 @@ use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 
 use super::profile::Profiles;
+use crate::consolidation::length::Length;
 use crate::policy::cache::{Prefix, UNENFORCED, Warmth};
-use crate::policy::calibration::Work;
+use crate::policy::calibration::{Calibration, Sample, Work};
 use crate::policy::guarantee::{self, Plan};
 use crate::policy::outlook::{Outlook, Prospect, Wrapping};
-use crate::policy::packing::Layout;
+use crate::policy::packing::{Funds, Layout};
 use crate::policy::savings::Bill;
 use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
 use crate::spec::Spec;
-
-/// The length assumed of an answer that is not one of some choices, until some have been seen.
-const USUAL_ANSWER: f64 = 100.0;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Pricing<'a> {
@@ -54,20 +52,18 @@ impl Pricing<'_> {
         }
     }
 
+    /// The tokens to expect of an answer.
+    pub fn answer(&self, max_tokens: Option<u32>) -> Length {
+        let Calibration { batch, lone } = self.profiles.own.calibration;
+        let seen = [batch, lone].into_iter().find(|sample| !sample.is_empty());
+        let seen = seen.map(|sample| sample.work.of_one().answers.total());
+        let length = seen.map_or(self.spec.answer_length, Length::exactly);
+        length.at_most(max_tokens.map_or(f64::MAX, f64::from))
+    }
+
     /// So many `tasks` whose `text` comes to so many tokens, with answers of the usual length.
     pub fn work(&self, tasks: usize, text: f64, max_tokens: Option<u32>) -> Work {
-        let profile = &self.profiles.own;
-        let samples = [profile.calibration.batch, profile.calibration.lone];
-        let seen = samples.iter().find(|sample| !sample.is_empty());
-        let answer = match (seen, &self.spec.choices) {
-            (Some(sample), _) => sample.work.of_one().answers.total(),
-            (None, Some(choices)) => {
-                let all: Estimate = choices.iter().map(|choice| Estimate::of(choice)).sum();
-                all.total() / choices.len() as f64
-            }
-            (None, None) => profile.sizing.output().unwrap_or(USUAL_ANSWER),
-        };
-        let answers = tasks as f64 * answer.min(max_tokens.map_or(f64::MAX, f64::from));
+        let answers = tasks as f64 * self.answer(max_tokens).usual;
         Work {
             tasks: tasks as f64,
             text: Estimate::exactly(text),
@@ -106,6 +102,29 @@ impl Pricing<'_> {
         } else {
             UNENFORCED
         })
+    }
+
+    /// What so many `usd` can pay for.
+    pub fn funds(&self, usd: f64) -> Funds {
+        let (spec, Calibration { lone, batch }) = (self.spec, self.profiles.own.calibration);
+        let (once, each) = spec.schema_tokens;
+        let schema = if self.enforces(Layout::Envelope) {
+            once + each * f64::from(spec.max_tasks)
+        } else {
+            0.0
+        };
+        let unforeseen =
+            |it: Sample| it.used.input - spec.lone_frame.total() - it.work.text.total();
+        let more_input = schema.max(unforeseen(lone)).max(unforeseen(batch));
+        Funds { usd, price: self.terms.tariff.price, more_input }
+    }
+
+    /// What a task has cost when it was last asked in a batch, or else alone, less any audit.
+    pub fn usual_usd(&self, is_batched: bool) -> Option<f64> {
+        let Calibration { lone, batch } = self.profiles.own.calibration;
+        let Sample { work, used, .. } =
+            Some(if is_batched { batch } else { lone }).filter(|it| !it.is_empty())?;
+        Some(used.usd(self.terms.tariff.price?) / work.tasks)
     }
 
     /// The batch sizes for a guarantee to try on so many `tasks`, each of about so many `tokens`.

@@ -71,6 +71,8 @@ pub struct InFlight {
     pub pool: String,
     pub company: String,
     pub tokens: f64,
+    /// The most that it can cost, if its job has a cap.
+    pub usd: f64,
     /// The profile that a consolidated request will teach.
     pub profile: Option<String>,
     /// It holds a task that is suspected of crashing processes.

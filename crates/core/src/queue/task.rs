@@ -37,6 +37,8 @@ pub enum Ending {
     Failed(TaskError),
     Cancelled,
     Expired,
+    /// Its row had nothing to ask about.
+    Skipped,
 }
 
 /// A [`State`], as callers tell them apart.
@@ -47,14 +49,22 @@ pub enum Status {
     Failed,
     Cancelled,
     Expired,
+    Skipped,
     Running,
     #[default]
     Queued,
 }
 
 impl Status {
-    pub const ALL: [Self; 6] =
-        [Self::Done, Self::Failed, Self::Cancelled, Self::Expired, Self::Running, Self::Queued];
+    pub const ALL: [Self; 7] = [
+        Self::Done,
+        Self::Failed,
+        Self::Cancelled,
+        Self::Expired,
+        Self::Skipped,
+        Self::Running,
+        Self::Queued,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -62,6 +72,7 @@ impl Status {
             Self::Failed => "failed",
             Self::Cancelled => "cancelled",
             Self::Expired => "expired",
+            Self::Skipped => "skipped",
             Self::Running => "running",
             Self::Queued => "queued",
         }
@@ -86,6 +97,7 @@ impl State {
             Self::Ended(Ending::Failed(_), _) => Status::Failed,
             Self::Ended(Ending::Cancelled, _) => Status::Cancelled,
             Self::Ended(Ending::Expired, _) => Status::Expired,
+            Self::Ended(Ending::Skipped, _) => Status::Skipped,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use llm_batcher_base::time::Millis;
 
+use super::job::CostCap;
 use crate::policy::credits;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -36,6 +37,10 @@ pub enum Wait {
     Quarantine,
     /// The company's requests in flight may use up its budget.
     Budget,
+    /// The job's requests in flight may use up its cap.
+    Funds,
+    /// The job is paused, since it has spent what it may.
+    CapReached(CostCap),
     /// An `llm-batch` provider has not yet told its credits.
     FirstReply,
     Slot {

@@ -22,7 +22,7 @@ macro_rules! select {
         concat!(
             "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter,
                 parked, first_task, total, pending, submitted_at, finished_at, counts,
-                prognosis, stopped, assurance, has_followers, question FROM jobs WHERE ",
+                prognosis, stopped, assurance, cap, has_followers, question FROM jobs WHERE ",
             $rest
         )
     };
@@ -50,6 +50,7 @@ fn decode(row: &mut Row<'_>) -> Job {
         prognosis: row.json().unwrap_or_default(),
         stopped: row.json(),
         assurance: row.json(),
+        cap: row.json(),
         has_followers: row.take(),
         question: row.take(),
     }
@@ -110,27 +111,39 @@ pub fn insert(
         job.counts.as_ref().map(Json),
         prognosis(job),
         job.assurance.as_ref().map(Json),
+        job.cap.as_ref().map(Json),
         job.has_followers,
         job.question.as_ref(),
     ];
     sql.execute_set(
         "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
             submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
-            finished_at, counts, prognosis, assurance, has_followers, question) $rows",
+            finished_at, counts, prognosis, assurance, cap, has_followers, question) $rows",
         [row],
     )
 }
 
 pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
-        "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance) AS ($rows)
+        "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance, cap) AS ($rows)
          UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
-            prognosis = new.prognosis, stopped = new.stopped, assurance = new.assurance
+            prognosis = new.prognosis, stopped = new.stopped, assurance = new.assurance,
+            cap = new.cap
          FROM new WHERE jobs.id = new.id",
         jobs.map(|job| {
             let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
             let (prognosis, assurance) = (prognosis(job), job.assurance.as_ref().map(Json));
-            values![job.id, job.pending, job.finished_at, counts, prognosis, stopped, assurance]
+            let cap = job.cap.as_ref().map(Json);
+            values![
+                job.id,
+                job.pending,
+                job.finished_at,
+                counts,
+                prognosis,
+                stopped,
+                assurance,
+                cap
+            ]
         }),
     )
 }

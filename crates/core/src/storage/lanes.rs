@@ -5,7 +5,7 @@ use llm_batcher_base::time::Millis;
 use super::sql::{ids, values};
 use super::{Result, Row, Sql};
 use crate::policy::fairness::Level;
-use crate::queue::choose::Head;
+use crate::queue::turn::Head;
 use crate::queue::{AccountId, GroupId, LaneId, ProcessId, SenderQueueId, TaskId};
 
 /// The owner of a sender queue that any process on its route may send from.

@@ -11,8 +11,8 @@ pub fn insert<'a>(
     requests: impl Iterator<Item = (&'a Request, &'a InFlight)>,
 ) -> Result<()> {
     sql.execute_set(
-        "INSERT INTO requests (id, process, pool, company, tokens, profile, suspect, job, phase,
-            rendering_since, body) $rows",
+        "INSERT INTO requests (id, process, pool, company, tokens, usd, profile, suspect, job,
+            phase, rendering_since, body) $rows",
         requests.map(|(request, it)| {
             let (phase, since) = match it.phase {
                 Phase::Rendering(since) => ("rendering", Some(since)),
@@ -20,11 +20,11 @@ pub fn insert<'a>(
                 Phase::Sent => ("sent", None),
                 Phase::Probe => ("probe", None),
             };
-            let InFlight { pool, company, tokens, profile, suspect, job, .. } = it;
+            let InFlight { pool, company, tokens, usd, profile, suspect, job, .. } = it;
             let (profile, body) = (profile.as_ref(), Json(request));
             values![
-                request.id, process, pool, company, *tokens, profile, *suspect, *job, phase, since,
-                body
+                request.id, process, pool, company, *tokens, *usd, profile, *suspect, *job, phase,
+                since, body
             ]
         }),
     )
@@ -49,12 +49,12 @@ pub fn of_process(sql: Sql<'_>, process: ProcessId) -> Result<Vec<RequestId>> {
 }
 
 pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
-    let all =
-        "SELECT pool, company, tokens, profile, suspect, job, phase, rendering_since FROM requests";
+    let all = "SELECT pool, company, tokens, usd, profile, suspect, job, phase, rendering_since FROM requests";
     sql.query(all, &[], |row| InFlight {
         pool: row.take(),
         company: row.take(),
         tokens: row.take(),
+        usd: row.take(),
         profile: row.take(),
         suspect: row.take(),
         job: row.take(),

@@ -9,7 +9,7 @@ use minijinja::value::{Enumerator, Object, Serde};
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, context};
 
 use super::limits::Limits;
-use super::wire::{Form, Kind};
+use super::wire::{Form, ItemUse, Kind};
 use super::{nesting, too_long, usable};
 use crate::queue::job::PromptSource;
 
@@ -28,6 +28,8 @@ pub struct Compiled {
     state: Arc<State>,
     vars: Value,
     reads_files: bool,
+    /// It may test for null, or write JSON.
+    tells_null: bool,
     prompt_bytes: usize,
 }
 
@@ -41,6 +43,11 @@ impl Compiled {
         let mut environment = Environment::new();
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
+        // A model would take "None" for a part of the text.
+        environment.set_formatter(|out, state, value| match value.is_none() {
+            true => Ok(()),
+            false => minijinja::escape_formatter(out, state, value),
+        });
         environment.set_fuel(Some(limits.fuel));
         environment.set_recursion_limit(100);
         // Release builds would otherwise not say which name is undefined.
@@ -63,30 +70,39 @@ impl Compiled {
             state,
             vars: Serde(vars).into(),
             reads_files: matches!(*form.source, PromptSource::Files { .. }),
+            tells_null: ["none", "None", "tojson"].iter().any(|word| source.contains(word)),
             prompt_bytes: limits.prompt_bytes,
         })
     }
 
-    /// The fields of `item` that it names.
-    pub fn item_fields(&self) -> Vec<String> {
-        let Ok(template) = self.environment.get_template(NAME) else { return Vec::new() };
-        let names = template.undeclared_variables(true);
+    pub fn item_use(&self) -> ItemUse {
+        let Ok(template) = self.environment.get_template(NAME) else { return ItemUse::default() };
+        // Jinja tells `item.a`, but takes `item["a b"]` for a use of the whole. So each of those is
+        // noted, and then put out of its sight.
+        let mut parts = template.source().split("item[");
+        let (mut rest, mut fields) = (parts.next().unwrap_or_default().to_owned(), BTreeSet::new());
+        for part in parts {
+            let quote = part.trim_start().chars().next().filter(|c| matches!(c, '"' | '\''));
+            let field = quote.and_then(|quote| part.split(quote).nth(1));
+            rest.extend([if field.is_some() { "vars[" } else { "item[" }, part]);
+            fields.extend(field.map(String::from));
+        }
+        let rest = self.environment.template_from_str(&rest);
+        let names = rest.map(|rest| rest.undeclared_variables(true)).unwrap_or_default();
         let dotted = names.iter().filter_map(|name| name.strip_prefix("item.")?.split('.').next());
-        let quoted = template.source().split("item[").skip(1).filter_map(|rest| {
-            let quote = rest.trim_start().chars().next().filter(|c| matches!(c, '"' | '\''))?;
-            rest.split(quote).nth(1)
-        });
-        dotted.chain(quoted).map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
+        fields.extend(dotted.map(String::from));
+        ItemUse { fields: fields.into_iter().collect(), is_whole: names.contains("item") }
     }
 
     /// The prompt for one input of its job.
     pub fn render(&self, input: &str) -> Result<String, String> {
-        let item = if self.reads_files {
+        let mut item = if self.reads_files {
             let text = (self.state.ask)(Kind::File, input)?;
             Some(serde_json::json!({"path": input, "text": text}))
         } else {
             serde_json::from_str(input).ok()
         };
+        item.iter_mut().filter(|_| !self.tells_null).for_each(blank_nulls);
         self.state.forget_if_large();
         let limit = self.prompt_bytes;
         let template = self.environment.get_template(NAME).map_err(|error| error.to_string())?;
@@ -101,6 +117,16 @@ impl Compiled {
             Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_long(limit)),
             Err(error) => Err(explain(&error, template.source())),
         }
+    }
+}
+
+/// Makes each null an empty text, so that filters such as `trim` do not spell it out either.
+fn blank_nulls(value: &mut serde_json::Value) {
+    match value {
+        serde_json::Value::Null => *value = "".into(),
+        serde_json::Value::Array(items) => items.iter_mut().for_each(blank_nulls),
+        serde_json::Value::Object(fields) => fields.values_mut().for_each(blank_nulls),
+        _ => {}
     }
 }
 

@@ -8,7 +8,7 @@ use crate::engine::forecast::SHOWN_CHARACTERS;
 use crate::policy::packing::Size;
 use crate::policy::tokens::Estimate;
 use crate::queue::admit::NewTask;
-use crate::queue::memo::{self, Memos};
+use crate::queue::memo::{Digests, Memos, Question};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Measure {
@@ -16,19 +16,19 @@ pub struct Measure {
     characters: u32,
     estimate: f64,
     mentions_envelope: bool,
-    memo: String,
+    digests: Digests,
     excerpt: String,
 }
 
 impl Measure {
-    pub fn of(prompt: &str, question: &str, is_shown: bool) -> Self {
+    pub fn of(prompt: &str, question: &Question, is_shown: bool) -> Self {
         let Size { tokens, characters } = Size::of(prompt);
         Self {
             tokens,
             characters,
             estimate: Estimate::of(prompt).total(),
             mentions_envelope: mentions_envelope(prompt),
-            memo: memo::of(question, prompt),
+            digests: question.digests(prompt),
             excerpt: if is_shown {
                 excerpt(prompt, SHOWN_CHARACTERS).into()
             } else {
@@ -38,16 +38,13 @@ impl Measure {
     }
 
     /// A task that stands for the prompt in a forecast.
-    pub fn into_task(self, consolidates: bool, memos: &mut Memos) -> NewTask {
-        let (memo, repeats) = memos.name(self.memo);
+    pub fn into_task(self, index: usize, consolidates: bool, memos: &mut Memos) -> NewTask {
         NewTask {
             input: self.excerpt,
-            label: None,
-            memo,
-            repeats,
             size: Size { tokens: self.tokens, characters: self.characters },
             alone: consolidates && self.mentions_envelope,
             estimate: Some(self.estimate),
+            ..memos.name(index, self.digests)
         }
     }
 }

@@ -23,6 +23,7 @@ pub use batch::PromptFn;
 pub use child::WORKER_COMMAND;
 pub(super) use pool::Pool;
 pub use template::{Flaw, Template};
+pub use wire::ItemUse;
 pub use worker::run_worker;
 
 fn too_long(limit: usize) -> String {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::child::{Child, Loss};
 use super::limits::Limits;
 use super::pool::{Pool, Turn};
-use super::wire::{self, Form, Frame, Kind, Wanted};
+use super::wire::{self, Form, Frame, ItemUse, Kind, Wanted};
 use crate::operations::Store;
 use crate::queue::job::PromptSource;
 use crate::setup::Setup;
@@ -64,10 +64,10 @@ impl Renderer {
         self.patience = self.patience.min(timeout);
     }
 
-    /// Compiles `source`, and returns the fields of `item` that it names.
-    pub async fn compile(&mut self, source: &PromptSource) -> Result<Vec<String>, String> {
-        let fields = self.load(&self.form(source), false).await?;
-        Ok(serde_json::from_str(&fields).unwrap_or_default())
+    /// Compiles `source`, and says what it reads of `item`.
+    pub async fn compile(&mut self, source: &PromptSource) -> Result<ItemUse, String> {
+        let uses = self.load(&self.form(source), false).await?;
+        Ok(serde_json::from_str(&uses).unwrap_or_default())
     }
 
     /// Gives `take` the outcome of each input in order, until it breaks.

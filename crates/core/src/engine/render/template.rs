@@ -7,19 +7,22 @@ use llm_batcher_base::config::Mode;
 
 use super::measure::Measure;
 use super::renderer::Renderer;
-use super::wire::Wanted;
+use super::wire::{ItemUse, Wanted};
 use crate::engine::{Engine, Entry, Forecast, Submission};
+use crate::queue::admit::{NewJob, NewTask};
 use crate::queue::job::PromptSource;
 use crate::setup::DEFAULT_COMPANY;
 use crate::task::Error;
+
+/// Entries are replaced a part at a time, so that a large job is not in memory twice.
+const APPLIED_AT_ONCE: usize = 2_000;
 
 /// A template that compiles.
 pub struct Template {
     engine: Arc<Engine>,
     company: String,
     source: PromptSource,
-    /// The fields of `item` that it names.
-    pub item_fields: Vec<String>,
+    pub uses: ItemUse,
 }
 
 /// The first of a list that failed, and why.
@@ -30,26 +33,33 @@ pub struct Flaw {
 }
 
 impl Template {
-    /// The prompt for each of `entries`. Together they may take up to `most_bytes`.
-    pub async fn prompts(&self, entries: &[Entry], most_bytes: usize) -> Result<Vec<String>, Flaw> {
-        let (mut prompts, mut bytes) = (Vec::new(), 0usize);
-        let keep = |prompt: String| {
-            bytes = bytes.saturating_add(prompt.len());
-            if bytes > most_bytes {
-                return Err(format!(
-                    "the prompts up to here take over {most_bytes} bytes; split the job, or raise \
-                     `limits.maxFileBytes`"
-                ));
-            }
-            prompts.push(prompt);
-            Ok(())
-        };
-        self.each(&inputs(entries), &Wanted::Prompts, keep).await.map(|()| prompts)
+    /// Replaces the input of each of `entries` with its prompt. Those may take `most_bytes` together.
+    pub async fn apply(&self, entries: &mut [Entry], most_bytes: usize) -> Result<(), Flaw> {
+        let mut bytes = 0usize;
+        for (part, start) in entries.chunks_mut(APPLIED_AT_ONCE).zip((0..).step_by(APPLIED_AT_ONCE))
+        {
+            let mut prompts = Vec::new();
+            let keep = |index, prompt: String| {
+                bytes = bytes.saturating_add(prompt.len());
+                if bytes > most_bytes {
+                    return Err(format!(
+                        "the prompts up to here take over {most_bytes} bytes; split the job, or \
+                         raise `limits.maxFileBytes`"
+                    ));
+                }
+                prompts.push((index, prompt));
+                Ok(())
+            };
+            let rendered = self.each(part, &Wanted::Prompts, keep).await;
+            rendered.map_err(|flaw| Flaw { index: start + flaw.index, ..flaw })?;
+            prompts.into_iter().for_each(|(index, prompt)| part[index].input = prompt);
+        }
+        Ok(())
     }
 
     /// Renders each of `entries`, and keeps nothing.
     pub async fn check(&self, entries: &[Entry]) -> Result<(), Flaw> {
-        self.each(&inputs(entries), &Wanted::Verdicts, |_| Ok(())).await
+        self.each(entries, &Wanted::Verdicts, |_, _| Ok(())).await
     }
 
     /// What `submission` would take with the prompts that its entries make now. Only the worker
@@ -59,43 +69,47 @@ impl Template {
         mut submission: Submission,
     ) -> Result<Result<Forecast, Flaw>, Error> {
         submission.options.company = self.engine.confine(submission.options.company)?;
-        let (mut job, entries, mut memos) = submission.outline(&self.engine.setup)?;
+        let (job, entries, mut memos) = submission.outline(&self.engine.setup)?;
         let consolidates = job.spec.mode != Mode::Separate;
         let wanted = Wanted::Measures { question: job.question.clone() };
-        let keep = |json: String| {
+        let unasked = |_| NewTask { is_skipped: true, ..NewTask::default() };
+        let (mut tasks, mut is_first): (Vec<NewTask>, _) =
+            (entries.iter().map(unasked).collect(), true);
+        let keep = |index, json: String| {
             let measure: Measure = serde_json::from_str(&json).map_err(|it| it.to_string())?;
-            let mut task = measure.into_task(consolidates, &mut memos);
-            if !job.tasks.is_empty() {
-                task.input = String::new();
+            tasks[index] = measure.into_task(index, consolidates, &mut memos);
+            if !std::mem::take(&mut is_first) {
+                tasks[index].input = String::new();
             }
-            job.tasks.push(task);
             Ok(())
         };
-        match self.each(&inputs(&entries), &wanted, keep).await {
-            Ok(()) => self.engine.forecast_job(job).await.map(Ok),
-            Err(flaw) => Ok(Err(flaw)),
+        if let Err(flaw) = self.each(&entries, &wanted, keep).await {
+            return Ok(Err(flaw));
         }
+        drop(entries);
+        self.engine.forecast_job(NewJob { tasks, ..job }).await.map(Ok)
     }
 
+    /// Gives `keep` what is `wanted` of each of `entries` that is not skipped, with its index.
     async fn each(
         &self,
-        inputs: &[&str],
+        entries: &[Entry],
         wanted: &Wanted,
-        mut keep: impl FnMut(String) -> Result<(), String>,
+        mut keep: impl FnMut(usize, String) -> Result<(), String>,
     ) -> Result<(), Flaw> {
-        let (mut index, mut flaw) = (0, None);
+        let asked = entries.iter().enumerate().filter(|(_, entry)| !entry.is_skipped);
+        let (indexes, inputs): (Vec<usize>, Vec<&str>) =
+            asked.map(|(index, entry)| (index, entry.input.as_str())).unzip();
+        let (mut indexes, mut flaw) = (indexes.into_iter(), None);
         let take = |outcome: Result<String, String>| {
-            flaw = outcome.and_then(&mut keep).err().map(|problem| Flaw { index, problem });
-            index += 1;
+            let index = indexes.next().unwrap_or_default();
+            flaw =
+                outcome.and_then(|it| keep(index, it)).err().map(|problem| Flaw { index, problem });
             if flaw.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        self.engine.renderer(&self.company).render(&self.source, inputs, wanted, take).await;
+        self.engine.renderer(&self.company).render(&self.source, &inputs, wanted, take).await;
         flaw.map_or(Ok(()), Err)
     }
-}
-
-fn inputs(entries: &[Entry]) -> Vec<&str> {
-    entries.iter().map(|entry| entry.input.as_str()).collect()
 }
 
 impl Engine {
@@ -106,8 +120,8 @@ impl Engine {
         source: PromptSource,
     ) -> Result<Template, String> {
         let company = self.company(Some(company.into())).map_err(|error| error.to_string())?;
-        let item_fields = self.renderer(&company).compile(&source).await?;
-        Ok(Template { engine: Arc::clone(self), company, source, item_fields })
+        let uses = self.renderer(&company).compile(&source).await?;
+        Ok(Template { engine: Arc::clone(self), company, source, uses })
     }
 
     /// Compiles the templates of a configuration, which is read where nothing can be awaited.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::queue::job::PromptSource;
+use crate::queue::memo::Question;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -47,6 +48,15 @@ pub struct Form<'a> {
     pub confined: bool,
 }
 
+/// What a template reads of its `item`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ItemUse {
+    /// The fields that it names.
+    pub fields: Vec<String>,
+    /// It also takes the item as a whole, and so may read any field.
+    pub is_whole: bool,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Wanted {
     Prompts,
@@ -54,7 +64,7 @@ pub enum Wanted {
     Verdicts,
     /// With their memos, which are made from this.
     Measures {
-        question: String,
+        question: Question,
     },
 }
 

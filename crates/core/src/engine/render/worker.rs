@@ -40,8 +40,8 @@ fn serve() -> io::Result<()> {
             (Kind::Compile, _) => {
                 limits::allow_seconds(limits.seconds);
                 let compiled = Compiled::new(&serde_json::from_str(&text)?, limits, state.clone());
-                let fields = compiled.as_ref().map(|it| wire::json(&it.item_fields()));
-                reply(fields.map_err(Clone::clone))?;
+                let uses = compiled.as_ref().map(|it| wire::json(&it.item_use()));
+                reply(uses.map_err(Clone::clone))?;
                 template = compiled.ok();
             }
             (Kind::Input, _) => inputs.push(text),

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Company, Dispatch, Step};
-use crate::operations::Transaction;
 use crate::operations::lease::{self, Reserved};
+use crate::operations::{Transaction, control};
 use crate::policy::packing::Layout;
-use crate::queue::choose::{Batch, Choice, Head, Planner, Recourse, Turn, take_members};
+use crate::queue::choose::{Batch, Choice, Planner, Recourse, take_members};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::Purpose;
 use crate::queue::task::{Ending, State, Task};
+use crate::queue::turn::{Head, Turn};
 use crate::queue::wait::Wait;
 use crate::queue::{TaskId, audit};
 use crate::spec::Spec;
@@ -86,7 +87,7 @@ impl Dispatch<'_, '_> {
         let mut auditing =
             planner.is_on_trial(&job) && sampling::has_audits_under_way(tx.sql, head.lane)?;
 
-        let (mut reserved, mut failed) = (Vec::new(), Vec::new());
+        let (mut reserved, mut failed, mut is_spent) = (Vec::new(), Vec::new(), false);
         let step = loop {
             let first_job = if front[0].job == job.id {
                 &job
@@ -95,6 +96,10 @@ impl Dispatch<'_, '_> {
             };
             match planner.choose(first_job, &front[..reach.min(front.len())], auditing) {
                 Choice::Wait(wait) => break Step::Wait(wait),
+                Choice::Pause => {
+                    is_spent = true;
+                    break Step::Moved;
+                }
                 Choice::Fail(misfit) => {
                     let (mut task, findings) = (front.remove(0), &mut planner.profiles.own.audit);
                     audit::give_up(&mut task, misfit.into(), &spec, &mut findings.clone(), tx.now);
@@ -119,6 +124,9 @@ impl Dispatch<'_, '_> {
         lease::save_plans(tx, planner);
         tx.save_tasks(failed)?;
         self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), reserved)?);
+        if is_spent {
+            control::pause_at_cap(tx, &job)?;
+        }
         Ok(step)
     }
 }
@@ -158,7 +166,7 @@ fn front_on_trial(
         return Ok(Some(audits));
     }
     let size = match planner.choose(job, front, false) {
-        Choice::Send(Batch { packed, purpose: Purpose::Trial }) => packed.members.len(),
+        Choice::Send(Batch { packed, purpose: Purpose::Trial, .. }) => packed.members.len(),
         _ => return Ok(None),
     };
     let drawn = sampling::first_fresh(tx.sql, &job.strata(head.task, size))?;

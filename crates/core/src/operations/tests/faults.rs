@@ -137,7 +137,7 @@ fn an_account_whose_service_is_damaged_stops_nobody() {
 #[test]
 fn a_submission_that_runs_twice_is_queued_once() {
     let mut world = World::plain(1);
-    let entries = vec![Entry { input: "word".into(), label: None }];
+    let entries = vec![Entry::new("word".into())];
     let submission = Submission::new(of("a"), PromptSource::Prompts, "prompts", entries);
     let job = submission.check(&world.processes[0].setup).unwrap();
     let keys = [(); 2].map(|()| world.act(0, |tx| submit::submit(tx, &job)));

@@ -109,7 +109,7 @@ impl World {
     }
 
     fn submit(&mut self, process: usize, options: Options, tasks: usize, words: usize) -> String {
-        let entries = vec![Entry { input: "word ".repeat(words), label: None }; tasks];
+        let entries = vec![Entry::new("word ".repeat(words)); tasks];
         self.submit_as(process, Submission::new(options, PromptSource::Prompts, "prompts", entries))
     }
 

@@ -64,7 +64,7 @@ fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_d
     world.submit(0, of("a"), 1, 5);
     world.run_until(START + SECOND, answered);
     let source = PromptSource::Template { source: "slow".into(), vars: json!({}) };
-    let entries = vec![Entry { input: "1".into(), label: None }; 100];
+    let entries = vec![Entry::new("1".into()); 100];
     world.submit_as(0, Submission::new(of("a"), source, "items", entries));
     let rendering: Vec<Lease> = world.in_flight.drain(..).map(|(.., lease)| lease).collect();
     world.submit(0, of("b"), 20, 5);

@@ -39,7 +39,8 @@ impl World {
     }
 
     fn fire(&mut self, me: usize, now: Millis) -> Claim {
-        let entries = vec![Entry { input: "Good morning".into(), label: Some("job".into()) }];
+        let entries =
+            vec![Entry { label: Some("job".into()), ..Entry::new("Good morning".into()) }];
         let submission =
             Submission::new(Options::default(), PromptSource::Prompts, "prompt", entries);
         let firing = firing(now, submission.into_work(&self.processes[me].setup).unwrap());

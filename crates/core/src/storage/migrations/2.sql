@@ -56,6 +56,7 @@ CREATE TABLE jobs (
     prognosis TEXT,
     stopped TEXT, -- the error that its unsent tasks fail with
     assurance TEXT, -- its guarantee
+    cap TEXT, -- what it may spend, and has
     has_followers INTEGER NOT NULL DEFAULT false,
     question TEXT -- what its tasks' memos are made from, if their prompts are yet to be rendered
 );
@@ -72,7 +73,7 @@ SELECT job.id, key, company, group_name,
         SELECT max(max(due_at, coalesce(finished_at, 0))) FROM old_tasks
         WHERE id BETWEEN first_task AND first_task + total - 1) END,
     first_task, total, pending, idempotency_key, fingerprint, submitted_at, job.finished_at, NULL,
-    CASE WHEN pending < total THEN '{"has_answer":true}' END, NULL, NULL, false, NULL
+    CASE WHEN pending < total THEN '{"has_answer":true}' END, NULL, NULL, NULL, false, NULL
 FROM old_jobs AS job LEFT JOIN old_tasks AS first ON first.id = first_task;
 DELETE FROM specs WHERE hash NOT IN (SELECT spec FROM jobs WHERE spec IS NOT NULL);
 DELETE FROM lanes WHERE id NOT IN (SELECT lane FROM jobs WHERE lane IS NOT NULL);
@@ -109,7 +110,7 @@ CREATE TABLE tasks (
     priority INTEGER NOT NULL,
     place INTEGER NOT NULL, -- its order of arrival, or that of the task it superseded or follows
     -- held, ready, delayed, parked, withheld or following; running or acting; done, failed,
-    -- cancelled or expired
+    -- cancelled, expired or skipped
     state TEXT NOT NULL,
     request INTEGER,
     finished_at INTEGER,
@@ -175,6 +176,7 @@ CREATE TABLE requests (
     pool TEXT NOT NULL,
     company TEXT NOT NULL,
     tokens REAL NOT NULL,
+    usd REAL NOT NULL, -- the most that it can cost, if its job has a cap
     profile TEXT, -- of a consolidated request
     suspect INTEGER NOT NULL,
     job INTEGER NOT NULL, -- of its first task
@@ -183,7 +185,7 @@ CREATE TABLE requests (
     body TEXT NOT NULL
 );
 INSERT INTO requests
-SELECT id, process, pool, company, tokens, habit, false, 0, 'sent', NULL,
+SELECT id, process, pool, company, tokens, 0, habit, false, 0, 'sent', NULL,
     CASE WHEN json_valid(reservation) THEN json_set(reservation,
         '$.account', reservation -> 'share', '$.input_usd', reservation -> 'usd',
         '$.provider', reservation -> '$.event.provider', '$.group', reservation -> '$.event.group',

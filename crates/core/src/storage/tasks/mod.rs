@@ -120,6 +120,7 @@ fn decode_state(row: &mut Row<'_>) -> (State, Option<String>) {
         ("failed", _, Some((code, message))) => Ending::Failed(TaskError { code, message }),
         ("cancelled", ..) => Ending::Cancelled,
         ("expired", ..) => Ending::Expired,
+        ("skipped", ..) => Ending::Skipped,
         _ => Ending::Failed(Cause::Damaged.into()),
     };
     (State::Ended(ending, at), None)
@@ -276,15 +277,26 @@ pub fn unfinished_among(
 }
 
 /// The latest answer to each of `memos` that has one.
-pub fn earlier_answers(sql: Sql<'_>, memos: &[String]) -> Result<HashMap<String, EarlierAnswer>> {
+pub fn earlier_answers(
+    sql: Sql<'_>,
+    memos: impl Iterator<Item = String>,
+) -> Result<HashMap<String, EarlierAnswer>> {
     let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size
         FROM wanted JOIN tasks ON id = (
             SELECT max(id) FROM tasks WHERE memo = wanted.memo AND state = 'done')";
-    let found = sql.query_set(latest, &[], memos.iter().map(|memo| values![memo]), |row| {
-        let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
-        (!row.damaged).then_some(found)
-    })?;
+    let found =
+        sql.query_set(latest, &[], memos.map(|memo| [Value::Text(memo.into())]), |row| {
+            let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
+            (!row.damaged).then_some(found)
+        })?;
     Ok(found.into_iter().flatten().collect())
+}
+
+pub fn forget_memos<'a>(sql: Sql<'_>, memos: impl Iterator<Item = &'a String>) -> Result<()> {
+    sql.execute_set(
+        "UPDATE tasks SET memo = NULL WHERE memo IN ($rows)",
+        memos.map(|it| values![it]),
+    )
 }
 
 pub fn save_memos(sql: Sql<'_>, memos: &[(TaskId, String)]) -> Result<()> {

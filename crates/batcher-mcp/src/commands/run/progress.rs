@@ -5,21 +5,22 @@ use std::mem::{Discriminant, discriminant};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use llm_batcher_core::internal::{TaskView, Wait};
+use llm_batcher_core::internal::{Tally, TaskView, Wait};
 
-use super::tell;
+use crate::commands::tell;
 
 const LINE_EVERY: Duration = Duration::from_secs(10);
+const SLOW_START: Duration = Duration::from_secs(1);
 
 pub struct Progress {
     bar: ProgressBar,
     total: u64,
-    /// Tasks that were done before this run, which say nothing of its speed.
+    /// Tasks that were skipped, or done before this run, which say nothing of its speed.
     reused: u64,
     started: Instant,
     last_line: Instant,
-    /// The kinds of wait that have had a line.
-    told: HashSet<Discriminant<Wait>>,
+    /// The kinds of wait that have had a line. `None` is that for the first reply.
+    told: HashSet<Option<Discriminant<Wait>>>,
 }
 
 impl Progress {
@@ -38,10 +39,12 @@ impl Progress {
     }
 
     /// `first` is the first unfinished task, which says why it waits.
-    pub fn show(&mut self, pending: u64, first: TaskView) {
-        let finished = self.total - pending;
+    pub fn show(&mut self, tally: &Tally, first: TaskView) {
+        let has_reply = tally.savings.is_some_and(|savings| savings.requests_total > 0);
+        let (pending, finished) = (tally.pending(), self.total.saturating_sub(tally.pending()));
         let left = match finished.saturating_sub(self.reused) {
-            0 => "starting".into(),
+            _ if !has_reply => "waiting for the model's first reply".into(),
+            0 => "no answer is final yet".into(),
             fresh => format!(
                 "{} left",
                 HumanDuration(self.started.elapsed().mul_f64(pending as f64 / fresh as f64))
@@ -49,7 +52,9 @@ impl Progress {
         };
         let message =
             first.waiting_reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"));
-        let is_news = first.wait.is_some_and(|wait| self.told.insert(discriminant(&wait)));
+        let is_slow_start = !has_reply && self.started.elapsed() >= SLOW_START;
+        let kind = first.wait.as_ref().map(discriminant);
+        let is_news = (kind.is_some() || is_slow_start) && self.told.insert(kind);
         if self.bar.is_hidden() && (is_news || self.last_line.elapsed() >= LINE_EVERY) {
             tell(format_args!("{finished}/{}, {message}", self.total));
             self.last_line = Instant::now();

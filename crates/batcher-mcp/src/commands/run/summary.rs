@@ -28,9 +28,30 @@ impl Summary<'_> {
         lines
     }
 
+    /// `usual_usd` is what such a row has cost before, for a run that asked none.
+    pub fn cost_of_thousand(&self, usual_usd: Option<f64>) -> String {
+        let asked = (self.tally.count(Status::Done) + self.tally.count(Status::Failed))
+            .saturating_sub(self.reused);
+        let spent = self.tally.savings.filter(|savings| asked > 0 && savings.total_tokens > 0);
+        let of_thousand = |figure: f64| 1_000.0 * figure / asked as f64;
+        let cost = match (spent, usual_usd) {
+            (Some(Savings { estimated_cost_usd: Some(usd), .. }), _) => {
+                format!("about ${:.4}", of_thousand(usd))
+            }
+            (Some(spent), _) => format!(
+                "about {:.0} tokens; for dollars, give the provider a `price`",
+                of_thousand(spent.total_tokens as f64)
+            ),
+            (None, Some(usd)) => format!("about ${:.4}, going by earlier runs", 1_000.0 * usd),
+            (None, None) => "not known, as no row was asked; --fresh asks them again".into(),
+        };
+        format!("Cost for 1,000 rows: {cost}.")
+    }
+
     fn outcome(&self) -> String {
         let others = [
             ("from an earlier run", self.reused),
+            ("skipped as empty", self.tally.count(Status::Skipped)),
             ("failed", self.tally.count(Status::Failed)),
             ("expired", self.tally.count(Status::Expired)),
             ("cancelled", self.tally.count(Status::Cancelled)),
@@ -48,7 +69,7 @@ impl Summary<'_> {
                 amount(dedupe.tokens_saved_via_dedupe, dedupe.dedupe_savings_usd)
             ));
         }
-        let share = self.repeats as f64 / self.total as f64;
+        let share = self.repeats as f64 / (self.total - self.tally.count(Status::Skipped)) as f64;
         (self.repeats > 0).then(|| {
             let tokens = (share * savings.total_tokens as f64).round() as i64;
             format!(
@@ -106,10 +127,10 @@ fn guarantee(view: &GuaranteeView) -> String {
     format!("Guarantee: {}.{cost}", view.message)
 }
 
-fn counted(count: i64, noun: &str) -> String {
+pub fn counted(count: i64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn amount(tokens: i64, usd: Option<f64>) -> String {
+pub fn amount(tokens: i64, usd: Option<f64>) -> String {
     format!("{tokens} tokens{}", usd.map_or(String::new(), |usd| format!(" (${usd:.4})")))
 }

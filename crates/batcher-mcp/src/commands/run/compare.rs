@@ -9,7 +9,7 @@ use llm_batcher_core::internal::{
 };
 use llm_batcher_core::{Error, Mode, Options};
 
-use super::tell;
+use crate::commands::tell;
 use crate::page::{self, Cursor};
 
 pub struct Comparison {
@@ -72,7 +72,7 @@ async fn all_tasks(engine: &Engine, job: &str) -> Result<Vec<TaskView>, Error> {
 }
 
 /// Without control characters, through which a model's text could command the terminal.
-fn indented(text: &str) -> String {
+pub fn indented(text: &str) -> String {
     let lines: Vec<String> = text.lines().map(|line| line.replace(char::is_control, " ")).collect();
     lines.join("\n           ")
 }

@@ -1,0 +1,71 @@
+//! Prints a forecast: in sentences on a terminal, and as JSON for a program.
+
+use std::io::IsTerminal;
+
+use llm_batcher_core::internal::{DedupeSavings, Forecast};
+
+use super::compare::indented;
+use super::summary::{amount, counted};
+use crate::commands;
+use crate::failure::Failure;
+
+pub fn print(forecast: &Forecast) -> Result<(), Failure> {
+    let is_read = std::io::stdout().is_terminal();
+    commands::print(if is_read {
+        lines(forecast).join("\n")
+    } else {
+        serde_json::to_string(forecast)?
+    });
+    Ok(())
+}
+
+fn lines(forecast: &Forecast) -> Vec<String> {
+    let unasked = [
+        (forecast.already_done, "answered by an earlier run"),
+        (forecast.skipped.unwrap_or(0), "skipped as empty"),
+        (forecast.too_large, "too large to send"),
+    ];
+    let unasked = unasked
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, why)| format!(", {count} {why}"));
+    let tokens = match forecast.tokens_range {
+        Some([least, most]) => format!("{least} to {most}"),
+        None => format!("about {}", forecast.tokens),
+    };
+    let cost = match (forecast.estimated_cost_range_usd, forecast.estimated_cost_usd) {
+        (Some([least, most]), _) => format!("${least:.4} to ${most:.4}"),
+        (None, Some(usd)) => format!("about ${usd:.4}"),
+        (None, None) if forecast.requests == 0 => "nothing".into(),
+        (None, None) => "not known; give the provider a `price`".into(),
+    };
+    let (saved, saved_usd) = (forecast.tokens_saved_via_batching, forecast.estimated_savings_usd);
+    let money = saved_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
+    let verb = if saved < 0 { "costs" } else { "saves" };
+    let dedupe = |verb: &str, it: DedupeSavings| {
+        let saving = amount(it.tokens_saved_via_dedupe, it.dedupe_savings_usd);
+        format!(
+            "Repeats:   {}; --dedupe {verb} about {saving}",
+            counted(it.deduplicated_tasks, "row")
+        )
+    };
+    let mut lines = vec![
+        format!("Rows:      {}{}", forecast.tasks, unasked.collect::<String>()),
+        format!("Requests:  {}", forecast.requests),
+        format!("Tokens:    {tokens}"),
+        format!("Cost:      {cost}"),
+        format!(
+            "Batching:  {verb} about {} tokens{money} against asking one at a time",
+            saved.abs()
+        ),
+    ];
+    lines.extend(forecast.dedupe.map(|it| dedupe("saves", it)));
+    lines.extend(forecast.dedupe_would_save.map(|it| dedupe("would save", it)));
+    lines.extend(forecast.guarantee.as_ref().map(|plan| format!("Guarantee: {plan}")));
+    lines.push(format!("Prompt:    {}", indented(&forecast.prompt)));
+    lines.push("\nNothing was sent.".into());
+    let guess =
+        "The range is that of the answers' length; after a try with --sample 20, that is known.";
+    lines.extend(forecast.tokens_range.map(|_| guess.into()));
+    lines
+}

@@ -1,0 +1,134 @@
+//! Writes a job's tasks as they finish, in order, until it ends or is paused; and then sums it up.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use llm_batcher_core::TaskError;
+use llm_batcher_core::internal::{Engine, Query, Status, Tally};
+
+use super::GRACE;
+use super::progress::Progress;
+use super::score::Score;
+use super::summary::Summary;
+use crate::commands::tell;
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::page::{self, Cursor};
+use crate::sheet::Sheet;
+
+/// Exit codes.
+const SOME_FAILED: u8 = 1;
+const CAP_REACHED: u8 = 3;
+pub const INTERRUPTED: u8 = 130;
+
+const TICK: Duration = Duration::from_millis(250);
+const PAGE: usize = 1_000;
+
+pub struct Following<'a> {
+    pub engine: &'a Engine,
+    pub job: &'a str,
+    pub total: u64,
+    /// Rows that have the same prompt as an earlier one, and are asked all the same.
+    pub repeats: u64,
+    pub scores: Vec<Score>,
+}
+
+/// Counted as it is written: a reply may still land between the last write and the tally.
+#[derive(Default)]
+struct Written {
+    first_error: Option<TaskError>,
+    unanswered: u64,
+}
+
+impl Following<'_> {
+    /// Returns the exit code.
+    pub async fn finish(mut self, sheet: &mut Sheet, mut output: Output) -> Result<u8, Failure> {
+        let query = Query::job(self.job);
+        let (reused, start) =
+            self.engine.list(query.clone(), |it| Ok((it.reused()?, it.tally()?))).await?;
+        let progress = Progress::new(self.total, reused + start.count(Status::Skipped));
+        let written = self.write(sheet, &mut output, progress).await?;
+        output.finish()?;
+
+        let (tally, usual_usd) =
+            self.engine.list(query, |it| Ok((it.tally()?, it.usual_usd()?))).await?;
+        let summary = Summary { tally: &tally, total: self.total, reused, repeats: self.repeats };
+        summary.lines().iter().for_each(tell);
+        self.scores.iter().flat_map(Score::lines).for_each(tell);
+        if !self.scores.is_empty() {
+            tell(summary.cost_of_thousand(usual_usd));
+        }
+        written.first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
+        Ok(self.exit_code(&tally, written.unanswered))
+    }
+
+    async fn write(
+        &mut self,
+        sheet: &mut Sheet,
+        output: &mut Output,
+        mut progress: Progress,
+    ) -> Result<Written, Failure> {
+        let (engine, query) = (self.engine, Query::job(self.job));
+        let (mut cursor, mut rows, mut written) =
+            (Cursor::from(query.clone()), sheet.rows(), Written::default());
+        let (mut ended, mut interrupted) =
+            (pin!(engine.wait(&query)), pin!(llm_batcher_mcp_kit::stop_requested()));
+        loop {
+            let last = tokio::select! {
+                ended = &mut ended => ended.map(|()| true)?,
+                () = &mut interrupted => {
+                    engine.drain(GRACE).await;
+                    true
+                }
+                () = tokio::time::sleep(TICK) => false,
+            };
+            let blocker = loop {
+                let mut tasks = page::read(engine, &mut cursor, PAGE, !last).await?;
+                let blocker = tasks.pop_if(|task| !last && task.status.is_pending());
+                progress.beside(|| {
+                    for (task, row) in tasks.iter().zip(&mut rows) {
+                        let row = row?;
+                        output.write(task, Some(&row))?;
+                        self.scores.iter_mut().for_each(|score| score.add(&row, task));
+                        written.first_error =
+                            written.first_error.take().or_else(|| task.error.clone());
+                        written.unanswered += u64::from(task.status.is_pending());
+                    }
+                    Ok::<_, Failure>(output.flush()?)
+                })?;
+                if blocker.is_some() || tasks.len() < PAGE {
+                    break blocker;
+                }
+            };
+            if last {
+                return Ok(written);
+            }
+            let tally = engine.list(query.clone(), |tasks| tasks.tally()).await?;
+            progress.show(&tally, blocker.unwrap_or_default());
+        }
+    }
+
+    /// Says how to go on, if the job is paused.
+    fn exit_code(&self, tally: &Tally, unanswered: u64) -> u8 {
+        match &tally.cap_reached {
+            _ if unanswered == 0 => {
+                let is_whole =
+                    tally.count(Status::Done) + tally.count(Status::Skipped) == self.total;
+                if is_whole { 0 } else { SOME_FAILED }
+            }
+            Some(why) => {
+                tell(format_args!(
+                    "The job is {why}. With {unanswered} to go, run the same command to spend up to \
+                     --max-cost again, or raise that."
+                ));
+                CAP_REACHED
+            }
+            None => {
+                tell(format_args!(
+                    "Paused with {unanswered} to go. Run the same command to continue."
+                ));
+                INTERRUPTED
+            }
+        }
+    }
+}

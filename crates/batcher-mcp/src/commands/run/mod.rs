@@ -1,0 +1,147 @@
+//! `run`: answers a file of prompts or rows.
+//!
+//! Answers are remembered by their prompts, not by row numbers. So the same command pays only for
+//! what is not done, and after an edit or a try, only for the rows that are new.
+
+mod args;
+mod compare;
+mod dry_run;
+mod follow;
+mod progress;
+mod score;
+mod summary;
+
+use std::collections::HashSet;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use args::Args;
+use compare::Comparison;
+use follow::{Following, INTERRUPTED};
+use llm_batcher_core::Error;
+use llm_batcher_core::internal::{
+    Engine, Entry, Ownership, PromptSource, Reuse, Setup, Submission, Template, form,
+};
+use score::Score;
+
+use super::tell;
+use crate::failure::Failure;
+use crate::output::{Destination, Layout};
+use crate::service::Service;
+use crate::sheet::Sheet;
+use crate::{job, misspelling};
+
+/// After Ctrl-C, replies that are this close to their end are still worth having.
+const GRACE: Duration = Duration::from_secs(1);
+const MONITOR_GRACE: Duration = Duration::from_secs(5);
+
+pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
+    let service = Service::start(Setup { sends_for_peers: false, ..args.setup(setup) })?;
+    let code = answer_file(&service.engine, &args).await;
+    service.stop(GRACE, MONITOR_GRACE).await;
+    code.map_err(in_flags)
+}
+
+async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Failure> {
+    let (options, source) = (args.options()?, args.prompt_source()?);
+    let template = job::compile(engine, options.company.as_deref(), &source).await?;
+    let mut sheet = read_sheet(engine, args, &source, template.as_ref())?;
+    let scores = args.expect.iter().map(|given| Score::new(given, &sheet.table, &options));
+    let scores: Vec<Score> = scores.collect::<Result<_, _>>()?;
+    let labels: Vec<usize> = scores.iter().map(|score| score.column).collect();
+    let entries = sheet.entries(args.job.selection, &labels)?;
+
+    let mut submission = Submission {
+        ownership: Ownership::Private,
+        reuse: if args.fresh { Reuse::Remember } else { Reuse::Recall },
+        dedupe: args.dedupe,
+        ..args.job.apply(Submission::new(options.clone(), PromptSource::Prompts, "FILE", entries))
+    };
+    if args.dry_run {
+        // It only measures the prompts.
+        let forecast = match template {
+            Some(template) => {
+                template.forecast(submission).await?.map_err(|it| sheet.locate(it))?
+            }
+            None => engine.forecast(submission).await?,
+        };
+        return dry_run::print(&forecast).map(|()| ExitCode::SUCCESS);
+    }
+    if let Some(template) = &template {
+        template.apply(&mut submission.entries, usize::MAX).await.map_err(|it| sheet.locate(it))?;
+    }
+    let destination = args.output.as_ref().map(|file| Destination::replacing(file, &args.file));
+    let output = destination.unwrap_or_else(|| Ok(Destination::stdout()))?.begin(Layout {
+        columns: Some(sheet.table.columns.clone()),
+        sheet: sheet.table.sheet.clone(),
+        fields: options.schema.as_ref().map(form::fields).unwrap_or_default(),
+    })?;
+    let entries = &submission.entries;
+    let (total, repeats) = (entries.len() as u64, if args.dedupe { 0 } else { repeats(entries) });
+    let comparison = args.audit.map(|count| Comparison {
+        count,
+        options: options.clone(),
+        entries: entries.clone(),
+    });
+    let job = engine.submit(submission, None).await?;
+    if let Some(group) = options.group {
+        // Nothing more will come, so there is nothing to wait for.
+        engine.close_window(job::company(options.company.as_deref()), group).await?;
+    }
+
+    // Money has been spent from here on, so no failure may pass for bad input.
+    let finished = async {
+        let code = Following { engine, job: &job, total, repeats, scores }
+            .finish(&mut sheet, output)
+            .await?;
+        if let Some(comparison) = comparison.filter(|_| code != INTERRUPTED) {
+            tokio::select! {
+                shown = comparison.show(engine, &job) => shown?,
+                () = llm_batcher_mcp_kit::stop_requested() => {}
+            }
+        }
+        Ok::<_, Failure>(code.into())
+    };
+    Ok(finished.await.unwrap_or_else(|error| {
+        tell(format_args!(
+            "batcher-mcp: {error}. The answers so far are kept: run the same command again"
+        ));
+        ExitCode::FAILURE
+    }))
+}
+
+/// On this thread, so that the prompts can take the memory that reading has freed.
+fn read_sheet(
+    engine: &Engine,
+    args: &Args,
+    source: &PromptSource,
+    template: Option<&Template>,
+) -> Result<Sheet, Failure> {
+    let uses = template.map(|template| template.uses.clone());
+    let mut sheet = Sheet::read(engine, &args.file, uses, &args.job.sheet)?;
+    if let (PromptSource::Template { source, .. }, Some(template)) = (source, template) {
+        let columns = &sheet.table.columns.names;
+        misspelling::unused_item(source, &template.uses, columns).map_or(Ok(()), Err)?;
+        sheet.table.warnings.extend(misspelling::single_braces(source, columns));
+    }
+    sheet.table.warnings.iter().for_each(|warning| tell(format_args!("Warning: {warning}")));
+    Ok(sheet)
+}
+
+/// How many of `entries` have the same prompt as an earlier one.
+fn repeats(entries: &[Entry]) -> u64 {
+    let mut seen = HashSet::new();
+    entries.iter().filter(|entry| !entry.is_skipped && !seen.insert(&entry.input)).count() as u64
+}
+
+/// Calls an argument by its flag, where that has another name.
+fn in_flags(failure: Failure) -> Failure {
+    match failure.downcast_ref() {
+        Some(Error::Argument { name: "max_cost_usd", problem }) => {
+            format!("--max-cost {problem}").into()
+        }
+        Some(Error::Argument { name: "fields", problem }) => format!("--field {problem}").into(),
+        _ => failure,
+    }
+}

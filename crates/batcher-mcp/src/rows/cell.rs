@@ -1,0 +1,71 @@
+//! One value of a table.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Cell {
+    /// A JSON row lacks the key.
+    Absent,
+    Text(String),
+    /// Any other JSON value.
+    Json(Value),
+    /// A workbook's truth value.
+    Bool(bool),
+    /// A workbook's number, date or time: as text, and as it is to be written back. The bits are
+    /// those of a float, which JSON would not always give back exactly.
+    Number {
+        text: String,
+        bits: u64,
+        format: Option<String>,
+    },
+}
+
+impl Cell {
+    pub const EMPTY: Self = Self::Text(String::new());
+
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Json(value) if !value.is_null() => value.to_string().into(),
+            _ => self.as_str().into(),
+        }
+    }
+
+    /// The same for a cell of a sheet, which is never JSON.
+    pub(super) fn as_str(&self) -> &str {
+        match self {
+            Self::Text(text) | Self::Number { text, .. } => text,
+            Self::Bool(true) => "TRUE",
+            Self::Bool(false) => "FALSE",
+            Self::Absent | Self::Json(_) => "",
+        }
+    }
+
+    /// What a template sees. A workbook's cells are text, as they would be in a CSV.
+    pub fn value(&self) -> Option<Value> {
+        match self {
+            Self::Absent => None,
+            Self::Json(value) => Some(value.clone()),
+            _ => Some(self.as_str().into()),
+        }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        match self {
+            Self::Json(Value::Array(items)) => items.is_empty(),
+            Self::Json(value) => value.is_null(),
+            _ => self.as_str().trim().is_empty(),
+        }
+    }
+}
+
+impl From<Value> for Cell {
+    fn from(value: Value) -> Self {
+        match value {
+            Value::String(text) => Self::Text(text),
+            other => Self::Json(other),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Makes rows and columns of a sheet's records, once its header has been found.
+
+use std::collections::BTreeMap;
+
+use super::header::{Layout, SAMPLE};
+use super::records::Record;
+use super::{Cell, Fault, Found, Reading, Row, Spool, survey};
+
+pub(super) fn build(
+    records: impl Iterator<Item = Result<Record, Fault>>,
+    layout: Layout,
+    reading: &Reading,
+    spool: &mut Spool,
+) -> Result<Found, Fault> {
+    let mut records = records
+        .skip_while(|record| record.as_ref().is_ok_and(|record| record.line < layout.header_line));
+    let header = records.next().ok_or(Fault::NoRows)??;
+    let mut top: Vec<Record> = records.by_ref().take(SAMPLE).collect::<Result<_, _>>()?;
+    let extra = reading
+        .header_rows
+        .map_or_else(|| survey::extra_header_rows(&header, &top), |rows| rows.saturating_sub(1));
+    let subheader: Vec<Record> = top.drain(..extra.min(top.len())).collect();
+    let doubt = survey::doubt(&top, 1 + subheader.len()).filter(|_| reading.header_rows.is_none());
+
+    let mut grid = Grid::new(&header, &top, layout.delimiter);
+    // Exports that were joined end to end repeat their header.
+    let is_header = |record: &Record| {
+        header.extent() > 1 && subheader.iter().chain([&header]).any(|it| it.cells == record.cells)
+    };
+    for record in top.into_iter().map(Ok).chain(records) {
+        let record = record?;
+        if !is_header(&record) {
+            grid.add(record, spool)?;
+        }
+    }
+    grid.check_widths()?;
+    spool.dropped = (0..grid.in_use.len()).filter(|position| !grid.in_use[*position]).collect();
+    // One without a name, such as the index that pandas writes, is named by its position.
+    let name = |position: usize| {
+        let mut names = [&header].into_iter().chain(&subheader).map(|record| record.text(position));
+        names.find(|name| !name.is_empty()).map_or(format!("column {}", position + 1), String::from)
+    };
+    let columns =
+        (0..grid.in_use.len()).filter(|position| grid.in_use[*position]).map(name).collect();
+    Ok(Found { columns, sheet: None, warnings: doubt.into_iter().collect() })
+}
+
+struct Grid<'a> {
+    header: &'a Record,
+    /// Of a text whose rows have several cells.
+    delimiter: Option<char>,
+    /// In a single column, an empty line is an empty cell. In a wider table it is no row at all.
+    keeps_blanks: bool,
+    in_use: Vec<bool>,
+    weight: usize,
+    /// The first line of each number of cells.
+    widths: BTreeMap<usize, usize>,
+}
+
+impl<'a> Grid<'a> {
+    fn new(header: &'a Record, top: &[Record], delimiter: Option<char>) -> Self {
+        let mut filled =
+            top.iter().chain([header]).flat_map(Record::filled).map(|(position, _)| position);
+        let first = filled.next();
+        Self {
+            header,
+            delimiter,
+            keeps_blanks: filled.all(|position| Some(position) == first),
+            in_use: (0..header.extent())
+                .map(|position| !header.text(position).is_empty())
+                .collect(),
+            weight: Spool::weight(header.filled().map(|(_, name)| name)),
+            widths: BTreeMap::new(),
+        }
+    }
+
+    fn add(&mut self, record: Record, spool: &mut Spool) -> Result<(), Fault> {
+        let (line, extent) = (record.line, record.extent());
+        if extent > self.header.extent() {
+            self.overfull(line)?;
+        }
+        if extent > 0 {
+            self.widths.entry(record.cells.len()).or_insert(line);
+        }
+        self.in_use.resize(self.in_use.len().max(extent), false);
+        record.filled().for_each(|(position, _)| self.in_use[position] = true);
+
+        let row = |line, mut cells: Vec<Cell>| {
+            cells.resize(self.in_use.len(), Cell::EMPTY);
+            Row { line, cells }
+        };
+        for line in (line - record.blanks_before..line).filter(|_| self.keeps_blanks) {
+            spool.push(&row(line, Vec::new()), self.weight)?;
+        }
+        if extent > 0 || self.keeps_blanks {
+            spool.push(&row(line, record.cells), self.weight)?;
+        }
+        Ok(())
+    }
+
+    /// An extra cell shows an unquoted delimiter even when it is empty, unless every record has it.
+    fn check_widths(&self) -> Result<(), Fault> {
+        let usual =
+            self.widths.keys().next().map_or(0, |least| self.header.cells.len().max(*least));
+        let first = self.widths.range(usual + 1..).map(|(_, line)| *line).min();
+        first.map_or(Ok(()), |line| self.overfull(line))
+    }
+
+    /// Refuses a line that an unquoted delimiter may have pushed to the right.
+    fn overfull(&self, line: usize) -> Result<(), Fault> {
+        let header = self.header.line;
+        self.delimiter
+            .map_or(Ok(()), |delimiter| Err(Fault::ExtraCells { line, header, delimiter }))
+    }
+}

@@ -1,0 +1,79 @@
+//! Files of text: a prompt on each line, or a table whose cells a delimiter separates.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::Path;
+
+use llm_batcher_base::files;
+use llm_batcher_base::text::decode;
+
+use super::records::Records;
+use super::{Cell, Fault, Found, PROMPT, Reading, Row, Spool, grid, header};
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// The file's text, with `\n` for every line break.
+pub(super) fn read(path: &Path, max_bytes: usize) -> Result<String, Fault> {
+    let file = files::open(path)?;
+    let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+    if size > max_bytes {
+        return Err(Fault::TooLarge { max_bytes });
+    }
+    // The size on record is not enough: a pipe has none, and a file can grow.
+    let mut bytes = Vec::with_capacity(size + 1);
+    file.take((max_bytes as u64).saturating_add(1)).read_to_end(&mut bytes)?;
+    if bytes.len() > max_bytes {
+        return Err(Fault::TooLarge { max_bytes });
+    }
+    if let Cow::Owned(text) = decode(&bytes)? {
+        bytes = text.into_bytes();
+    }
+    tidy(&mut bytes);
+    let text =
+        String::from_utf8(bytes).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into());
+    Ok(inside_fence(&text).map(String::from).unwrap_or(text))
+}
+
+/// Makes line breaks alike, and drops what joining files leaves: byte order marks inside, and on
+/// Windows a Ctrl-Z at the end. In place, as the text may be a large part of our memory.
+fn tidy(text: &mut Vec<u8>) {
+    let (mut from, mut to) = (0, 0);
+    while from < text.len() {
+        let (rest, starts_line) = (&text[from..], to == 0 || text[to - 1] == b'\n');
+        let (length, byte) = match rest {
+            // Python's `csv` writes the first on Windows.
+            [b'\r', b'\r', b'\n', ..] => (3, Some(b'\n')),
+            [b'\r', b'\n', ..] => (2, Some(b'\n')),
+            [b'\r', ..] => (1, Some(b'\n')),
+            _ if starts_line && rest.starts_with(BYTE_ORDER_MARK) => (BYTE_ORDER_MARK.len(), None),
+            _ => (1, Some(rest[0])),
+        };
+        if let Some(byte) = byte {
+            (text[to], to) = (byte, to + 1);
+        }
+        from += length;
+    }
+    text.truncate(text[..to].iter().rposition(|byte| *byte != 0x1a).map_or(0, |last| last + 1));
+}
+
+/// What a code fence holds, where one was copied from a chat with the rows. Lines keep their numbers.
+fn inside_fence(text: &str) -> Option<&str> {
+    let fenced = text.strip_prefix("```")?.trim_end().strip_suffix("\n```")?;
+    Some(&fenced[fenced.find('\n')?..])
+}
+
+pub(super) fn parse_lines(text: &str, spool: &mut Spool) -> Result<Found, Fault> {
+    for (line, prompt) in (1..).zip(text.lines().map(str::trim)).filter(|(_, it)| !it.is_empty()) {
+        spool.push(&Row { line, cells: vec![Cell::Text(prompt.into())] }, 0)?;
+    }
+    Ok(Found { columns: vec![PROMPT.into()], ..Found::default() })
+}
+
+pub(super) fn parse_delimited(
+    text: &str,
+    reading: &Reading,
+    spool: &mut Spool,
+) -> Result<Found, Fault> {
+    let layout = header::locate(text, &reading.wanted)?;
+    grid::build(Records::new(text, layout.delimiter), layout, reading, spool)
+}

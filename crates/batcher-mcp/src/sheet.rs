@@ -1,0 +1,155 @@
+//! A file of rows as the source of a job: which rows are asked, and what each gives the template.
+
+use std::path::Path;
+
+use llm_batcher_core::internal::{Engine, Entry, Flaw, ItemUse};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::failure::Failure;
+use crate::job;
+use crate::options::named;
+use crate::rows::{self, Cell, Columns, PROMPT, Reading, Row, RowsError, Table, snake_case};
+use crate::selection::{Selection, taken};
+
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema, clap::Args)]
+pub struct SheetOptions {
+    /// A workbook's sheet, by name or number
+    #[arg(long, value_name = "NAME")]
+    sheet: Option<String>,
+    /// How many rows the header has, as in a survey's export
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=20))]
+    #[schemars(range(min = 1, max = 20))]
+    header_rows: Option<u8>,
+}
+
+pub struct Sheet {
+    pub table: Table,
+    /// `None` without a template.
+    uses: Option<ItemUse>,
+    /// The columns that the prompts are made of, and the names that they go by there.
+    used: Vec<(String, usize)>,
+    /// For each row, whether the job has it.
+    taken: Vec<bool>,
+    /// For each row of the job, where it starts.
+    lines: Vec<usize>,
+}
+
+impl Sheet {
+    /// Reads `file` for a template that `uses` its rows so, or else for its `prompt` column.
+    pub fn read(
+        engine: &Engine,
+        file: &Path,
+        uses: Option<ItemUse>,
+        options: &SheetOptions,
+    ) -> Result<Self, Failure> {
+        let reading = Reading {
+            wanted: uses.as_ref().map_or_else(|| vec![PROMPT.into()], |uses| uses.fields.clone()),
+            sheet: named(&options.sheet),
+            header_rows: options.header_rows.map(usize::from),
+            is_foreign: engine.tenant().is_some(),
+        };
+        let table = rows::read(file, &reading, &engine.setup.config.limits)?;
+        // A template may have a default for one that is missing.
+        let names =
+            reading.wanted.into_iter().filter(|name| uses.is_none() || table.columns.has(name));
+        let used = names.map(|name| table.column(&name).map(|at| (name, at)));
+        let used = used.collect::<Result<_, RowsError>>()?;
+        Ok(Self { table, uses, used, taken: Vec::new(), lines: Vec::new() })
+    }
+
+    /// An entry for each row that `selection` takes. A sample is of rows that are not blank, and that
+    /// have something in one of the `required` columns, if there are any.
+    pub fn entries(
+        &mut self,
+        selection: Selection,
+        required: &[usize],
+    ) -> Result<Vec<Entry>, Failure> {
+        let columns = self.table.columns.clone();
+        let maker = InputMaker { columns: &columns, uses: self.uses.as_ref(), used: &self.used };
+        let has_required =
+            |row: &Row| required.is_empty() || required.iter().any(|at| !row.cell(*at).is_blank());
+        let eligible = match selection.is_sample() {
+            true => self
+                .table
+                .rows()
+                .map(|row| row.map(|it| !maker.is_blank(&it) && has_required(&it)))
+                .collect::<Result<_, _>>()?,
+            false => vec![true; self.table.row_count()],
+        };
+        self.taken = selection.of(&eligible)?;
+        let (name, mut entries) = (self.table.path.display().to_string(), Vec::new());
+        for (index, row) in taken(self.table.rows().enumerate(), &self.taken) {
+            let row = row?;
+            let input = maker
+                .input(&row)
+                .map_err(|problem| format!("{name}, line {}: {problem}", row.line))?;
+            entries.push(job::entry(index, input));
+            self.lines.push(row.line);
+        }
+        Ok(entries)
+    }
+
+    /// The rows that [`Self::entries`] has taken.
+    pub fn rows(&mut self) -> impl Iterator<Item = Result<Row, RowsError>> {
+        taken(self.table.rows(), &self.taken)
+    }
+
+    /// Names the row that a template has failed on.
+    pub fn locate(&self, Flaw { index, problem }: Flaw) -> Failure {
+        let (line, mut fields) =
+            (self.lines[index], self.uses.iter().flat_map(|uses| &uses.fields));
+        match fields.find_map(|name| self.table.column(name).err()) {
+            Some(missing) => format!("the template fails at line {line} of {missing}").into(),
+            None => format!("{}, line {line}: {problem}", self.table.path.display()).into(),
+        }
+    }
+}
+
+/// Turns rows into inputs.
+struct InputMaker<'a> {
+    columns: &'a Columns,
+    uses: Option<&'a ItemUse>,
+    used: &'a [(String, usize)],
+}
+
+impl InputMaker<'_> {
+    /// `None` if the row has nothing to ask about.
+    fn input(&self, row: &Row) -> Result<Option<String>, &'static str> {
+        match self.uses {
+            _ if self.is_blank(row) => Ok(None),
+            Some(uses) => Ok(Some(Value::from(self.item(row, uses)).to_string())),
+            None => match row.cell(self.used[0].1) {
+                Cell::Json(value) if !value.is_number() => Err(
+                    "its `prompt` is not text; make it a string, or build the prompt with a template",
+                ),
+                cell => Ok(Some(cell.text().into())),
+            },
+        }
+    }
+
+    fn is_blank(&self, row: &Row) -> bool {
+        match self.uses {
+            Some(uses) if uses.is_whole || self.used.is_empty() => {
+                row.cells.iter().all(Cell::is_blank)
+            }
+            _ => self.used.iter().all(|(_, at)| row.cell(*at).is_blank()),
+        }
+    }
+
+    /// What the template sees: the cells that it names, as it spells them. If it may read any, it sees
+    /// each under its column's name as written, and in `lower_snake_case`.
+    fn item(&self, row: &Row, uses: &ItemUse) -> Map<String, Value> {
+        let sees_all = uses.is_whole || self.used.len() < uses.fields.len();
+        let mut item = if sees_all { self.columns.fields(row) } else { Map::new() };
+        let snake: Vec<_> =
+            item.iter().map(|(name, cell)| (snake_case(name), cell.clone())).collect();
+        let named =
+            self.used.iter().filter_map(|(name, at)| Some((name.clone(), row.cell(*at).value()?)));
+        for (name, cell) in snake.into_iter().chain(named) {
+            item.entry(name).or_insert(cell);
+        }
+        item
+    }
+}

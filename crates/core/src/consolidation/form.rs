@@ -1,0 +1,142 @@
+//! Schemas as people write them.
+
+use llm_batcher_base::text::excerpt;
+use serde_json::{Map, Value};
+
+use crate::task::Error;
+
+/// The keys under which the vendors' APIs hold a schema, beside its name.
+const WRAPPERS: [&str; 6] =
+    ["json_schema", "schema", "input_schema", "parameters", "function", "format"];
+const BESIDE_A_WRAPPED: [&str; 4] = ["name", "strict", "type", "description"];
+/// The keywords that describe an object's fields or stand in for that, and those that check other values.
+const STRUCTURE: [&str; 10] = [
+    "properties",
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "enum",
+    "const",
+    "items",
+    "patternProperties",
+    "additionalProperties",
+];
+const CHECKS: &str = "type required not if prefixItems contains uniqueItems pattern format multipleOf \
+    propertyNames dependentRequired dependentSchemas dependencies unevaluatedProperties \
+    unevaluatedItems exclusiveMinimum exclusiveMaximum minimum maximum minLength maxLength minItems \
+    maxItems minProperties maxProperties $dynamicRef";
+const NOTES: [&str; 7] =
+    ["title", "description", "default", "examples", "definitions", "then", "else"];
+const TYPE_NAMES: &str = "str string text int integer float number bool boolean list array object";
+
+/// The schema itself, without the wrapper that it has in a vendor's request. One that only looks like
+/// a schema is refused, since any answer would be valid against it.
+pub fn unwrap(mut schema: &Value) -> Result<Value, Error> {
+    while let Some(inner) = schema.as_object().and_then(wrapped) {
+        schema = inner;
+    }
+    match schema.as_object().and_then(stray_field) {
+        None => Ok(schema.clone()),
+        Some(field) => {
+            let field = excerpt(field, 40);
+            let problem = format!(
+                "would not check `{field}`, which is no keyword of JSON Schema. Put it under \
+                 `properties`, as in {{\"type\": \"object\", \"properties\": {{\"{field}\": \
+                 {{\"type\": \"integer\"}}}}, \"required\": [\"{field}\"]}}; or use `fields` \
+                 (--field) in place of a schema"
+            );
+            Err(Error::argument("schema", problem))
+        }
+    }
+}
+
+fn wrapped(outer: &Map<String, Value>) -> Option<&Value> {
+    let mut others = outer.iter().filter(|(key, _)| !BESIDE_A_WRAPPED.contains(&key.as_str()));
+    let (key, inner) = others.next().filter(|_| others.next().is_none())?;
+    (WRAPPERS.contains(&key.as_str()) && inner.is_object()).then_some(inner)
+}
+
+/// A key that was meant as a field of the answer.
+fn stray_field(schema: &Map<String, Value>) -> Option<&String> {
+    let is_in = |words: &str, word: &str| words.split_whitespace().any(|known| known == word);
+    if STRUCTURE.iter().any(|keyword| schema.contains_key(*keyword)) {
+        return None;
+    }
+    let checks_something = schema.keys().any(|key| is_in(CHECKS, key));
+    let is_stray = |(key, value): &(&String, &Value)| {
+        let names_a_type = value.as_str().is_some_and(|it| is_in(TYPE_NAMES, &it.to_lowercase()));
+        match key.as_str() {
+            key if is_in(CHECKS, key) || key.starts_with('$') => false,
+            key if NOTES.contains(&key) => names_a_type && !checks_something,
+            _ => {
+                !checks_something
+                    || names_a_type
+                    || value.get("type").or(value.get("enum")).is_some()
+            }
+        }
+    };
+    schema.iter().find(is_stray).map(|(key, _)| key)
+}
+
+/// What `part` of the `root` schema refers to, or itself.
+pub fn resolve<'a>(part: &'a Value, root: &'a Value) -> &'a Value {
+    let pointer = part["$ref"].as_str().and_then(|target| target.strip_prefix('#'));
+    pointer.and_then(|pointer| root.pointer(pointer)).unwrap_or(part)
+}
+
+/// The top-level fields of the answers that are valid against `schema`.
+pub fn fields(schema: &Value) -> Vec<String> {
+    let own = resolve(schema, schema);
+    let parts = own["allOf"].as_array().into_iter().flatten().map(|part| resolve(part, schema));
+    let mut fields = Vec::new();
+    for name in
+        parts.chain([own]).flat_map(|part| part["properties"].as_object()).flat_map(Map::keys)
+    {
+        if !fields.contains(name) {
+            fields.push(name.clone());
+        }
+    }
+    fields
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_vendors_wrapper_comes_off() {
+        let schema = json!({"type": "object", "properties": {"schema": {"type": "string"}}});
+        let named = json!({"name": "review", "strict": true, "schema": schema});
+        for wrapped in [
+            schema.clone(),
+            json!({"type": "json_schema", "json_schema": named}),
+            json!({"format": {"type": "json_schema", "schema": schema}}),
+            json!({"name": "review", "description": "d", "input_schema": schema}),
+            json!({"type": "function", "function": {"name": "review", "parameters": schema}}),
+            named,
+        ] {
+            assert_eq!(unwrap(&wrapped), Ok(schema.clone()));
+        }
+    }
+
+    #[test]
+    fn a_sketch_of_an_answer_is_refused_and_a_loose_schema_is_not() {
+        for sketch in [
+            json!({"stars": "int"}),
+            json!({"stars": 5, "title": "Good"}),
+            json!({"title": "string"}),
+            json!({"stars": {"type": "integer"}}),
+            json!({"type": "object", "stars": {"type": "integer"}, "required": ["stars"]}),
+        ] {
+            assert!(unwrap(&sketch).unwrap_err().to_string().contains("`properties`"), "{sketch}");
+        }
+        for loose in
+            [json!({}), json!({"description": "Any JSON"}), json!({"type": "object", "x-id": 1})]
+        {
+            assert_eq!(unwrap(&loose), Ok(loose.clone()));
+        }
+    }
+}
