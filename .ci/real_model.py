@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 answers, metrics = (Path(name).read_text() for name in sys.argv[1:])
-orders = (Path(__file__).parent.parent / "examples/orders.txt").read_text().splitlines()
+orders = (Path(__file__).parent.parent / "examples/orders.csv").read_text().splitlines()[1:]
 tasks = [json.loads(line) for line in answers.splitlines()]
 total = json.loads(metrics)["total"]
 

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Builds both programs, sorts the example orders by colour, and shows what batching saved.
+# Builds both programs, sorts the example orders by colour, scores that, and shows what
+# batching saved.
 # It uses your provider if one is configured, and otherwise a small model on this computer.
 #
 #   QUICKSTART_PROFILE   the Cargo profile to build (default: release)
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
-orders=$root/examples/orders.txt
+orders=$root/examples/orders.csv
 profile=${QUICKSTART_PROFILE:-release}
 target=${CARGO_TARGET_DIR:-$root/target}
 case $profile in
@@ -19,8 +20,8 @@ say() { printf '%s\n' "$@" >&2; }
 
 # Arguments, if any, are a command to run it under.
 sort_orders() {
-    step "Sorting examples/orders.txt"
-    "$@" "$programs/batcher-mcp" run "$orders" \
+    step "Sorting examples/orders.csv"
+    "$@" "$programs/batcher-mcp" run "$orders" --template '{{ item.note }}' --expect colour \
         --system-file "$root/examples/orders-system.txt" --choices red,blue,green,black \
         >"$BATCHER_DATA_DIR/answers.jsonl"
 }
@@ -59,9 +60,9 @@ esac
 # 1 means that some orders failed, which the report counts. After worse there is nothing to report.
 [ "$outcome" -le 1 ] || exit "$outcome"
 
-step "The answers, from $BATCHER_DATA_DIR/answers.jsonl"
-sed -e 's/.*"answer":"\([a-z]*\)".*/\1/' -e 's/^{.*/(failed)/' "$BATCHER_DATA_DIR/answers.jsonl" |
-    paste - "$orders" | expand -t 10
+step "The first answers, from $BATCHER_DATA_DIR/answers.jsonl"
+sed -n -e '11q' -e 's/.*"answer":"\([a-z]*\)".*"note":"\([^"]*\)".*/\1:\2/p' \
+    "$BATCHER_DATA_DIR/answers.jsonl" | tr : '\t' | expand -t 10
 
 step "What the monitor counted"
 "$programs/health-monitor-mcp" report

@@ -56,6 +56,10 @@ jobs:
         run: cargo test --workspace --locked --test suite host_config
         env:
           TEST_PROGRAMS: ${{ github.workspace }}/staged/bin
+      - name: Make the wheel, and try it
+        run: |
+          python3 scripts/make-wheel.py staged/bin dist
+          scripts/check-wheel.sh dist/*.whl
       - name: Make the bundle and the archive
         run: |
           scripts/bundle.sh staged/bin "dist/$NAME.mcpb"
@@ -84,9 +88,9 @@ jobs:
           merge-multiple: true
       - name: Draft the release
         run: |
-          sha256sum llm-batcher-* >SHA256SUMS
+          sha256sum llm?batcher-* >SHA256SUMS
           gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes \
-            llm-batcher-* SHA256SUMS
+            llm?batcher-* SHA256SUMS
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}

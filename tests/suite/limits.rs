@@ -276,7 +276,7 @@ fn the_size_of_a_schema() {
 #[test]
 fn the_depth_of_json() {
     // As text, which gets deeper than a message can.
-    let nested = |levels| format!("{}1{}", r#"{"a":"#.repeat(levels), "}".repeat(levels));
+    let nested = |levels| format!("{}true{}", r#"{"items":"#.repeat(levels), "}".repeat(levels));
     survives(&rig(), |host| {
         for argument in ["vars", "schema"] {
             let submission = |levels| held(json!({"template": "a", argument: nested(levels)}));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::consolidation::constraint::Constraint;
-use crate::consolidation::envelope::Prompt;
+use crate::consolidation::envelope::{Prompt, reminder};
 use crate::consolidation::length::Length;
 use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
@@ -67,6 +67,7 @@ pub struct Spec {
     /// What an enforced schema adds to a batch: once, and for each task.
     pub schema_tokens: (f64, f64),
     pub answer_length: Length,
+    reminder_tokens: u32,
     /// The key of what is learnt of its model under its instructions.
     pub profile: String,
     pub answer_schema: Option<AnswerSchema>,
@@ -90,6 +91,7 @@ impl Spec {
             keyed_frame: batch_frame(true),
             schema_tokens: answer_schema.as_ref().map_or((0.0, 0.0), AnswerSchema::tokens),
             answer_length: Length::of(&constraint),
+            reminder_tokens: Size::of(&reminder(&constraint)).tokens,
             system_size,
             profile: digest([&body.model, &body.system, &form].map(String::as_str)),
             answer_schema,
@@ -149,6 +151,7 @@ impl Spec {
             layout: self.layout(terms),
             tasks: self.max_tasks,
             shared: self.shared,
+            reminder: self.reminder_tokens,
             context: terms.context_tokens,
             output: terms.max_output_tokens,
             tokens_per_minute: ceiling(Meter::Tokens),

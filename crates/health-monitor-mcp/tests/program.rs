@@ -81,10 +81,10 @@ async fn the_tool_and_the_report_give_the_same_figures() {
     assert_eq!(
         String::from_utf8(rig.report(&["--timeframe", "last_week"]).stdout).unwrap(),
         "\
-Company    Tasks  Batched  Success  Avg time  Requests  Avoided  Tokens  Unreported  Tokens saved  Agreement     Cost  Cost saved
-acme           4        3      75%    250 ms         1        3     900           -         4,100        50%  $0.0020     $0.0100
-東京'; --      0        0        -         -         1        0       0          70           -20          -        -           -
-Total          4        3      75%    250 ms         2        3     900          70         4,080        50%        -           -
+Company    Tasks  Batched  Success  Avg time  Requests  Avoided  Tokens  Unreported  Tokens saved         Agreement     Cost  Cost saved
+acme           4        3      75%    250 ms         1        3     900           -         4,100  50% of 2 checked  $0.0020     $0.0100
+東京'; --      0        0        -         -         1        0       0          70           -20                 -        -           -
+Total          4        3      75%    250 ms         2        3     900          70         4,080  50% of 2 checked        -           -
 
 Savings are estimates, against sending each task alone.
 "

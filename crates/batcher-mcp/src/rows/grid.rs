@@ -22,11 +22,16 @@ pub(super) fn build(
     let subheader: Vec<Record> = top.drain(..extra.min(top.len())).collect();
     let doubt = survey::doubt(&top, 1 + subheader.len()).filter(|_| reading.header_rows.is_none());
 
-    let mut grid = Grid::new(&header, &top, layout.delimiter);
+    // One without a name, such as the index that pandas writes, is named by its position below.
+    let headers = || [&header].into_iter().chain(&subheader);
+    let name =
+        |position| headers().map(|record| record.text(position)).find(|name| !name.is_empty());
+    let names: Vec<Option<&str>> =
+        (0..headers().map(Record::extent).max().unwrap_or(0)).map(name).collect();
+    let mut grid = Grid::new(&header, &names, &top, layout.delimiter);
     // Exports that were joined end to end repeat their header.
-    let is_header = |record: &Record| {
-        header.extent() > 1 && subheader.iter().chain([&header]).any(|it| it.cells == record.cells)
-    };
+    let is_header =
+        |record: &Record| header.extent() > 1 && headers().any(|it| it.cells == record.cells);
     for record in top.into_iter().map(Ok).chain(records) {
         let record = record?;
         if !is_header(&record) {
@@ -35,11 +40,7 @@ pub(super) fn build(
     }
     grid.check_widths()?;
     spool.dropped = (0..grid.in_use.len()).filter(|position| !grid.in_use[*position]).collect();
-    // One without a name, such as the index that pandas writes, is named by its position.
-    let name = |position: usize| {
-        let mut names = [&header].into_iter().chain(&subheader).map(|record| record.text(position));
-        names.find(|name| !name.is_empty()).map_or(format!("column {}", position + 1), String::from)
-    };
+    let name = |position| name(position).map_or(format!("column {}", position + 1), String::from);
     let columns =
         (0..grid.in_use.len()).filter(|position| grid.in_use[*position]).map(name).collect();
     Ok(Found { columns, sheet: None, warnings: doubt.into_iter().collect() })
@@ -47,6 +48,8 @@ pub(super) fn build(
 
 struct Grid<'a> {
     header: &'a Record,
+    /// The cells up to the last that has a name.
+    named: usize,
     /// Of a text whose rows have several cells.
     delimiter: Option<char>,
     /// In a single column, an empty line is an empty cell. In a wider table it is no row at all.
@@ -58,25 +61,29 @@ struct Grid<'a> {
 }
 
 impl<'a> Grid<'a> {
-    fn new(header: &'a Record, top: &[Record], delimiter: Option<char>) -> Self {
+    fn new(
+        header: &'a Record,
+        names: &[Option<&str>],
+        top: &[Record],
+        delimiter: Option<char>,
+    ) -> Self {
         let mut filled =
             top.iter().chain([header]).flat_map(Record::filled).map(|(position, _)| position);
         let first = filled.next();
         Self {
             header,
+            named: names.len(),
             delimiter,
             keeps_blanks: filled.all(|position| Some(position) == first),
-            in_use: (0..header.extent())
-                .map(|position| !header.text(position).is_empty())
-                .collect(),
-            weight: Spool::weight(header.filled().map(|(_, name)| name)),
+            in_use: names.iter().map(Option::is_some).collect(),
+            weight: Spool::weight(names.iter().flatten().copied()),
             widths: BTreeMap::new(),
         }
     }
 
     fn add(&mut self, record: Record, spool: &mut Spool) -> Result<(), Fault> {
         let (line, extent) = (record.line, record.extent());
-        if extent > self.header.extent() {
+        if extent > self.named {
             self.overfull(line)?;
         }
         if extent > 0 {

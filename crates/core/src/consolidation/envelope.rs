@@ -19,6 +19,8 @@ const TAGGED_REPLY: &str = "Reply with one element for every task, in the same o
     close every element.";
 const KEYED_REPLY: &str = "Reply with one JSON object that has each task's id as a key, and that \
     task's answer as its value. Write it on one line, without spaces.";
+/// In bytes. What follows the tasks cannot be cached, so a longer rule is only pointed to.
+const LONGEST_REPEATED_RULE: usize = 400;
 
 /// The messages of one prompt.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -62,6 +64,7 @@ impl Prompt {
             user.push(b'\n');
         }
         user.pop();
+        let user = String::from_utf8(user).expect("only text was written");
         Self {
             system: system.into(),
             // The reply's form comes last: small models obey the last rule and forget the others.
@@ -69,7 +72,7 @@ impl Prompt {
                 &paragraphs(TASKS, &constraint.guidance("Each")),
                 if keyed { KEYED_REPLY } else { TAGGED_REPLY },
             ),
-            user: String::from_utf8(user).expect("only text was written"),
+            user: paragraphs(&user, &reminder(constraint)),
         }
     }
 
@@ -92,6 +95,14 @@ impl Prompt {
     /// All of it as one text, for providers that have no system message.
     pub fn whole(&self) -> String {
         paragraphs(&self.instructions(), &self.user)
+    }
+}
+
+/// Follows the tasks. Without it, small models reply to what a task says, in place of labelling it.
+pub fn reminder(constraint: &Constraint) -> String {
+    match constraint.guidance("Each") {
+        rule if rule.len() <= LONGEST_REPEATED_RULE => rule,
+        _ => "Each answer must have the form that the instructions give, and nothing else.".into(),
     }
 }
 
@@ -138,6 +149,18 @@ mod tests {
         assert!(
             prompt.instructions().starts_with("Be brief.\n\n") && prompt.guidance.len() < 1_000
         );
+    }
+
+    #[test]
+    fn the_rule_follows_the_tasks_unless_it_is_long() {
+        let ending = |choices: usize| {
+            let constraint = Constraint::Choices(vec!["spam".into(); choices]);
+            Prompt::batch("", &constraint, true, [("1", "a")]).user
+        };
+        assert!(ending(2).ends_with(
+            "</task>\n\nEach answer must be exactly one of these, and nothing else: spam, spam"
+        ));
+        assert!(!ending(200).contains("spam"));
     }
 
     #[test]

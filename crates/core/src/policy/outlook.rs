@@ -15,7 +15,7 @@ pub struct Wrapping {
 impl Wrapping {
     /// As measured with real tokenizers.
     pub const TAGS: Self = Self { prefix: 0.0, input: 11.0, output: 11.0 };
-    pub const KEYS: Self = Self { prefix: 0.0, input: 8.0, output: 5.0 };
+    pub const KEYS: Self = Self { prefix: 0.0, input: 8.0, output: 3.0 };
 }
 
 /// All that is known of one set of instructions at one provider, in tokens.

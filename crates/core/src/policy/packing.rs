@@ -64,6 +64,8 @@ pub struct BatchLimits {
     pub tasks: u32,
     /// The system text, and whatever else every prompt carries.
     pub shared: Size,
+    /// The tokens that follow the tasks of an envelope.
+    pub reminder: u32,
     pub context: u32,
     pub output: u32,
     /// Rate limits, which no wait can stretch.
@@ -295,7 +297,9 @@ impl Load {
     fn input(&self, limits: &BatchLimits) -> u32 {
         let frame = CHAT_TOKENS.saturating_add(limits.shared.tokens);
         self.text.tokens.saturating_add(match self.layout(limits) {
-            Layout::Envelope => frame.saturating_add(WRAPPER_TOKENS + self.tasks * TAG_TOKENS),
+            Layout::Envelope => {
+                frame.saturating_add(WRAPPER_TOKENS + limits.reminder + self.tasks * TAG_TOKENS)
+            }
             _ => frame.saturating_mul(self.tasks),
         })
     }
@@ -310,7 +314,8 @@ impl Load {
         if self.layout(limits) != Layout::Envelope {
             return self.credits_apart;
         }
-        let envelope = 4 * (WRAPPER_TOKENS + self.tasks * TAG_TOKENS) + limits.shared.characters;
+        let envelope = 4 * (WRAPPER_TOKENS + limits.reminder + self.tasks * TAG_TOKENS)
+            + limits.shared.characters;
         self.text.characters.saturating_add(envelope).div_ceil(CHARACTERS_PER_CREDIT)
     }
 }
@@ -334,6 +339,7 @@ mod tests {
         charges_credits: false,
         budget: None,
         funds: None,
+        reminder: 0,
         terse: false,
         reasoning: Reasoning::NONE,
     };
