@@ -80,7 +80,29 @@ fn the_largest_sound_size_is_taken_and_discarded_answers_save_nothing() {
         Choices(640).run(Wire::OpenAi, Tokenizer::Length, json!({"mode": "separate"})).vendor.usd();
     let claimed = list["savings"]["estimated_savings_usd"].as_f64().unwrap();
     assert!((claimed - (alone - vendor.usd())).abs() < 0.02 * alone, "{claimed}");
-    assert_eq!(list["savings"]["requests_saved"], 1_000 - rig.provider.count());
+    let monitored = rig.metrics(1_000)["total"].take();
+    assert!((monitored["estimated_savings_usd"].as_f64().unwrap() - claimed).abs() < 1e-6);
+    for figures in [&list["savings"], &monitored] {
+        assert_eq!(figures["requests_saved"], 1_000 - rig.provider.count());
+    }
+}
+
+#[test]
+fn a_run_that_is_paused_in_its_test_claims_no_saving_and_says_what_is_lost() {
+    let ((rig, _), job) = (harming(|_, _| false), arguments(600));
+    rig.write("in.json", job["prompts"].to_string());
+    let flags = [
+        "--system",
+        job["system"].as_str().unwrap(),
+        "--choices",
+        "billing,delivery,login,other",
+        "--guarantee",
+        "0.95",
+        "--max-cost",
+        "0.03",
+    ];
+    let output = rig.run(Program::Batcher, &[&["run", "in.json"][..], &flags].concat());
+    assert_mentions(&output.expect_code(3).stderr, &["batching cost", "starts the test again"]);
 }
 
 #[test]

@@ -300,3 +300,15 @@ fn a_glob_names_the_files_that_are_not_text_and_needs_no_template() {
     );
     assert_mentions(&host.refusal("submit_prompts", json!({"files": "docs/*"})), &["`system`"]);
 }
+
+#[test]
+fn a_template_that_shows_the_whole_row_shows_each_column_once() {
+    let rig = Rig::sound();
+    rig.write("in.csv", "Ticket Text\na\n");
+    for (template, prompt) in [
+        ("{% for name in item %}{{ name }};{% endfor %}", "Ticket Text;"),
+        ("{% set row = item %}{{ row.ticket_text }}", "a"),
+    ] {
+        assert_answered(&run(&rig, &["in.csv", "--template", template]).json_lines(), &[prompt]);
+    }
+}

@@ -71,7 +71,7 @@ fn values_read_as_people_write_them_and_are_written_back_with_their_types() {
     );
 
     let mut input: Xlsx<_> = calamine::open_workbook(rig.path("in.xlsx")).unwrap();
-    let mut expected = input.worksheet_range("Orders").unwrap().rows().last().unwrap().to_vec();
+    let mut expected = input.worksheet_range("Orders").unwrap().rows().next_back().unwrap().to_vec();
     expected.extend([Data::String("=SUM(A1)".into()), Data::String("done".into()), Data::Empty]);
     let written = load(&rig, "out.xlsx");
     assert_eq!(
@@ -93,6 +93,8 @@ fn the_sheet_is_the_one_named_or_else_the_first_with_the_columns() {
         assert_eq!(column(&lines, "answer"), [&answer_to(first), "", &answer_to("last")]);
         assert_eq!(output.stderr.contains("and not `June`"), flags.is_empty());
     }
+    let typo = run(&rig, &["in.xlsx", "--template", "{{ item.promt }}"]).expect_code(2);
+    assert_mentions(&typo.stderr, &["`May`", "did you mean `prompt`"]);
     let missing = run(&rig, &["in.xlsx", "--sheet", "July"]).expect_code(2);
     assert_mentions(&missing.stderr, &["`July`", "`Notes`, `May`, `June`"]);
 
@@ -118,6 +120,14 @@ fn a_workbook_that_unpacks_too_far_is_refused_whatever_it_says_of_itself() {
         rig.write("in.xlsx", bytes);
         assert_mentions(&run(&rig, &["in.xlsx"]).expect_code(2).stderr, &[words]);
     }
+}
+
+#[test]
+fn a_formula_that_was_never_computed_draws_a_warning() {
+    let (rig, mut sheet) = (Rig::sound(), sheet("Data", &[&["id", "prompt"], &["1"]]));
+    sheet.set_formula_result_default("").write_formula(1, 1, "=A2").unwrap();
+    save(&rig, [sheet]);
+    assert_mentions(&run(&rig, &["in.xlsx"]).stderr, &["row 2 has a formula"]);
 }
 
 #[test]

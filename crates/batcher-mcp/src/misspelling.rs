@@ -6,7 +6,7 @@ use crate::rows::snake_case;
 
 /// What is wrong with a template that never reads its item, whose rows have these `columns`.
 pub fn unused_item(source: &str, uses: &ItemUse, columns: &[String]) -> Option<String> {
-    (*uses == ItemUse::default()).then(|| {
+    (uses.fields.is_empty() && !uses.is_whole).then(|| {
         let meant = in_braces(source).find_map(|name| column(name, columns));
         let example = meant.or(columns.first()).map_or("text", String::as_str);
         format!(

@@ -27,7 +27,8 @@ impl Selection {
                 Ok((0..eligible.len()).map(|at| limit.is_none_or(|it| at < it)).collect())
             }
             (None, Some(_)) if !eligible.contains(&true) => {
-                Err("`sample` finds no row to ask about".into())
+                Err("no row can be sampled, as each is empty or has no label to score against"
+                    .into())
             }
             (None, Some(count)) => {
                 // All are shuffled, so that a larger sample holds a smaller one, and reuses its answers.

@@ -91,6 +91,12 @@ impl Sheet {
         Ok(entries)
     }
 
+    /// Whether the prompts may hold the column at this `position`.
+    pub fn may_send(&self, position: usize) -> bool {
+        self.uses.as_ref().is_some_and(|uses| uses.is_whole)
+            || self.used.iter().any(|(_, at)| *at == position)
+    }
+
     /// The rows that [`Self::entries`] has taken.
     pub fn rows(&mut self) -> impl Iterator<Item = Result<Row, RowsError>> {
         taken(self.table.rows(), &self.taken)
@@ -139,12 +145,12 @@ impl InputMaker<'_> {
     }
 
     /// What the template sees: the cells that it names, as it spells them. If it may read any, it sees
-    /// each under its column's name as written, and in `lower_snake_case`.
+    /// each under its column's name as written; and if it looks them up, in `lower_snake_case` too.
     fn item(&self, row: &Row, uses: &ItemUse) -> Map<String, Value> {
         let sees_all = uses.is_whole || self.used.len() < uses.fields.len();
         let mut item = if sees_all { self.columns.fields(row) } else { Map::new() };
-        let snake: Vec<_> =
-            item.iter().map(|(name, cell)| (snake_case(name), cell.clone())).collect();
+        let aliased = item.iter().filter(|_| !uses.is_only_shown);
+        let snake: Vec<_> = aliased.map(|(name, cell)| (snake_case(name), cell.clone())).collect();
         let named =
             self.used.iter().filter_map(|(name, at)| Some((name.clone(), row.cell(*at).value()?)));
         for (name, cell) in snake.into_iter().chain(named) {

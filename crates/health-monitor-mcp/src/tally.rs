@@ -30,7 +30,7 @@ pub struct Breakdown(pub BTreeMap<Key, Tally>);
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tally {
-    // A stored row has only one of the two.
+    // A stored row mostly has only one of the two.
     #[serde(skip_serializing_if = "is_empty")]
     pub requests: RequestTally,
     #[serde(skip_serializing_if = "is_empty")]
@@ -117,7 +117,12 @@ impl Tally {
     pub fn add(&mut self, fact: &Fact) {
         match fact {
             Fact::Request(request) => self.requests.add(request),
-            Fact::Tasks(tasks) => self.tasks.add(tasks),
+            Fact::Tasks(tasks) => {
+                self.tasks.add(tasks);
+                self.requests.saved += tasks.requests_saved;
+                self.requests.tokens_saved += tasks.tokens_saved;
+                self.requests.savings.usd += tasks.savings_usd;
+            }
             Fact::ToolCalls(_) | Fact::Snapshot(_) => {}
         }
     }

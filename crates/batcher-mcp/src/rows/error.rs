@@ -64,7 +64,7 @@ pub(super) enum Fault {
     RepeatedColumn { name: String },
     #[error(
         "line {first} and line {second} could each be the header; delete the lines above the \
-         real one, or put double quotes around cells that hold `{}`",
+         real one, or in a CSV put double quotes around cells that hold `{}`",
         delimiter.escape_default()
     )]
     TwoHeaders { first: usize, second: usize, delimiter: char },

@@ -41,7 +41,7 @@ pub fn unwrap(mut schema: &Value) -> Result<Value, Error> {
         Some(field) => {
             let field = excerpt(field, 40);
             let problem = format!(
-                "would not check `{field}`, which is no keyword of JSON Schema. Put it under \
+                "would not check a field `{field}`, as JSON Schema does not name fields there. Put it under \
                  `properties`, as in {{\"type\": \"object\", \"properties\": {{\"{field}\": \
                  {{\"type\": \"integer\"}}}}, \"required\": [\"{field}\"]}}; or use `fields` \
                  (--field) in place of a schema"

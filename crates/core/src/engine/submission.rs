@@ -135,7 +135,7 @@ impl Submission {
         if self.max_cost_usd.is_some() && terms.tariff.price.is_none() {
             let problem = format!(
                 "cannot be held to, since the price of model `{}` is not known; give provider `{}` a \
-                 `price` in the configuration",
+                 `price` in the configuration, and that `model`",
                 endpoint.model, endpoint.name
             );
             return Err(Error::argument("max_cost_usd", problem));

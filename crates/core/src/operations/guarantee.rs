@@ -3,7 +3,7 @@
 use super::Transaction;
 use crate::policy::guarantee::{Reason, Step};
 use crate::queue::job::Job;
-use crate::queue::task::{Ending, Task};
+use crate::queue::task::Task;
 use crate::queue::{TaskId, audit};
 use crate::storage::tasks::{self, Filter, Release, sampling};
 use crate::storage::{MOST_ROWS, Result};
@@ -51,11 +51,7 @@ fn step(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
         Step::Release => {
             guarantee.size = guarantee.size.min(largest);
             let batched = unanswered.iter().filter(|task| task.is_batched).map(|task| task.id);
-            change(tx, &batched.collect::<Vec<_>>(), |task| {
-                if let Some(pending) = task.audit.take() {
-                    task.end(Ending::Done(pending.batched), now);
-                }
-            })?;
+            change(tx, &batched.collect::<Vec<_>>(), |task| audit::release(task, now))?;
             tx.release(Release::Withheld(&Filter::of(job))).map(drop)
         }
     }

@@ -305,7 +305,14 @@ impl<'a> Transaction<'a> {
         {
             job.report(task, ended_of(&mut self.ended, job), self.now);
         }
-        account.map_or(Ok(()), |account| self.count_unfinished(account, -1))
+        let Some(account) = account else { return Ok(()) };
+        if task.news.credited != Bill::default()
+            && let Some(mut accounts) = self.accounts(account)?
+        {
+            accounts.today += task.news.credited;
+            self.save_accounts(accounts);
+        }
+        self.count_unfinished(account, -1)
     }
 
     /// Tells the monitor of a task that was done as soon as `job` was submitted.

@@ -74,8 +74,6 @@ pub struct Troubles {
     pub tests_schema: bool,
     /// Its last reply held no valid answer, which a lone retry tells the model.
     pub was_invalid: bool,
-    /// A batch has answered it, and was credited with that. Any further request is only a cost.
-    pub was_answered: bool,
 }
 
 /// What follows a task's last attempt, if a probe shows that the provider was not down.

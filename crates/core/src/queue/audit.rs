@@ -7,6 +7,7 @@ use super::task::{Ending, PendingAudit, State, Task};
 use crate::policy::agreement::Check;
 use crate::policy::audit::{Audit, Finding};
 use crate::policy::packing::Layout;
+use crate::policy::savings::Bill;
 use crate::spec::Spec;
 use crate::task::TaskError;
 
@@ -19,19 +20,34 @@ pub fn sample(answers: usize, request: &Request, spec: &Spec, findings: &mut Aud
     findings.sample(answers, request.tasks.len() as u32, on_trial, spec.audit_every)
 }
 
-/// Takes a valid answer of a task that is not being audited.
-pub fn accept(task: &mut Task, answer: &str, request: &Request, is_sampled: bool, now: Millis) {
-    let is_withheld = request.purpose == Purpose::Provisional && request.layout == Layout::Envelope;
-    if !is_sampled && !is_withheld {
+/// Takes a valid answer of a task that is not being audited. `credit` is what it saves, if it is withheld.
+pub fn accept(
+    task: &mut Task,
+    answer: &str,
+    request: &Request,
+    is_sampled: bool,
+    credit: Bill,
+    now: Millis,
+) {
+    if !is_sampled && !request.withholds() {
         return task.end(Ending::Done(answer.into()), now);
     }
     let batch_size = request.tasks.len() as u32;
-    task.audit = Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None });
+    task.audit =
+        Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None, credit });
     (task.expires_at, task.history.troubles.was_invalid) = (None, false);
-    if is_withheld {
-        (task.state, task.history.troubles.was_answered) = (State::Withheld, true);
+    if request.withholds() {
+        task.state = State::Withheld;
     } else {
         ask_alone(task, now);
+    }
+}
+
+/// Lets a task have the answer that was withheld.
+pub fn release(task: &mut Task, now: Millis) {
+    if let Some(PendingAudit { batched, credit, .. }) = task.audit.take() {
+        task.credit(credit);
+        task.end(Ending::Done(batched), now);
     }
 }
 
@@ -44,13 +60,14 @@ pub fn compare(
     findings: &mut Audit,
     now: Millis,
 ) {
-    let PendingAudit { batched, batch_size, first_lone } = pending;
+    let PendingAudit { batched, batch_size, first_lone, credit } = pending;
     let (finding, stands, stands_from) = match first_lone {
         None if spec.constraint.agree(&batched, lone) => (Finding::Agreed, batched, batch_size),
         // A guarantee is about one lone answer, whatever a second would say.
         None if spec.guarantee.is_some() => (Finding::Overturned, lone.into(), 1),
         None => {
-            task.audit = Some(PendingAudit { batched, batch_size, first_lone: Some(lone.into()) });
+            task.audit =
+                Some(PendingAudit { batched, batch_size, first_lone: Some(lone.into()), credit });
             return ask_alone(task, now);
         }
         Some(first) if spec.constraint.agree(&first, lone) => (Finding::Overturned, first, 1),
@@ -58,6 +75,7 @@ pub fn compare(
     };
     record(task, Check { finding, batch_size }, spec, findings);
     task.batch_size = Some(stands_from);
+    task.credit(credit);
     task.end(Ending::Done(stands), now);
 }
 
@@ -65,7 +83,7 @@ pub fn compare(
 /// lost, unless a lone answer or the audits of others have spoken against it, or a guarantee has yet
 /// to speak for it.
 pub fn give_up(task: &mut Task, error: TaskError, spec: &Spec, findings: &mut Audit, now: Millis) {
-    let Some(PendingAudit { batched, batch_size, first_lone }) = task.audit.take() else {
+    let Some(PendingAudit { batched, batch_size, first_lone, .. }) = task.audit.take() else {
         return task.fail(error, now);
     };
     record(task, Check { finding: Finding::Failed, batch_size }, spec, findings);

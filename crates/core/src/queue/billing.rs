@@ -22,7 +22,8 @@ pub struct Billing<'a> {
 }
 
 impl Billing<'_> {
-    pub fn bill(&self, profiles: &mut Profiles) -> Bill {
+    /// The request's bill, and what each of its withheld answers will save if it is kept.
+    pub fn bill(&self, profiles: &mut Profiles) -> (Bill, Bill) {
         let Settlement { anatomy, tariff, .. } = self.settlement;
         let (used, price) = (self.settlement.used.unwrap_or_default(), tariff.price);
         let new = self.answered(|task| !is_answered_before(task));
@@ -48,7 +49,11 @@ impl Billing<'_> {
             }
         };
         self.calibrate(used, profiles);
-        bill
+        if !self.request.withholds() {
+            return (bill, Bill::default());
+        }
+        let cost = Bill::new(used, Usage::default(), 0.0, price);
+        (cost, [bill, cost.times(-1.0)].into_iter().sum::<Bill>().times(1.0 / new.tasks.max(1.0)))
     }
 
     /// The tasks that have an answer now, of those that are `wanted`.
@@ -86,5 +91,5 @@ impl Billing<'_> {
 }
 
 fn is_answered_before(task: &Option<Task>) -> bool {
-    task.as_ref().is_some_and(|task| task.audit.is_some() || task.history.troubles.was_answered)
+    task.as_ref().is_some_and(|task| task.audit.is_some())
 }

@@ -242,6 +242,9 @@ impl Job {
         let agreed = task.check.and_then(Check::agreed);
         fact.audited += u32::from(agreed.is_some());
         fact.stood += u32::from(agreed == Some(true));
+        fact.requests_saved += task.news.credited.requests_saved.round() as i64;
+        fact.tokens_saved += task.news.credited.tokens_saved;
+        fact.savings_usd += task.news.credited.usd_saved;
         fact.deduplicated += task.bill.repeats as u32;
         fact.dedupe_tokens += task.bill.repeat_tokens;
         fact.dedupe_usd += task.bill.repeat_usd;

@@ -117,6 +117,11 @@ pub fn slots_taken(in_flight: &[InFlight], pool: &str, now: Millis) -> usize {
 }
 
 impl Request {
+    /// Whether its answers do not count until a guarantee's test has ended.
+    pub fn withholds(&self) -> bool {
+        self.purpose == Purpose::Provisional && self.layout == Layout::Envelope
+    }
+
     /// Lets another request warm the cache, since this one has not.
     pub fn give_up_warming(&self, cache: &mut PromptCache) {
         self.prefix.filter(|_| self.warms).into_iter().for_each(|prefix| cache.on_unread(prefix));

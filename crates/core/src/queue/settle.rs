@@ -16,7 +16,7 @@ use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
-use crate::policy::savings::{Tariff, Usage};
+use crate::policy::savings::{Bill, Tariff, Usage};
 use crate::spec::Spec;
 use crate::task::TaskError;
 
@@ -132,7 +132,7 @@ impl Settling<'_> {
         self.settle_credits(settlement);
         self.learn(settlement);
         let (request, spec) = (self.request, self.spec);
-        let bill = Billing { request, spec, tasks, settlement }.bill(self.profiles);
+        let (bill, credit) = Billing { request, spec, tasks, settlement }.bill(self.profiles);
         self.accounts.today += bill;
 
         let share = bill.times(1.0 / tasks.len() as f64);
@@ -147,7 +147,7 @@ impl Settling<'_> {
                 return Fate::Over;
             }
             match verdict {
-                Ok(answer) => self.take_answer(task, answer, is_sampled),
+                Ok(answer) => self.take_answer(task, answer, is_sampled, credit),
                 Err(setback) => self.take_setback(task, setback, settlement),
             }
         };
@@ -224,11 +224,17 @@ impl Settling<'_> {
         }
     }
 
-    fn take_answer(&mut self, task: &mut Task, answer: &str, is_sampled: bool) -> Fate {
+    fn take_answer(
+        &mut self,
+        task: &mut Task,
+        answer: &str,
+        is_sampled: bool,
+        credit: Bill,
+    ) -> Fate {
         let findings = &mut self.profiles.own.audit;
         match task.audit.take() {
             Some(pending) => audit::compare(task, pending, answer, self.spec, findings, self.now),
-            None => audit::accept(task, answer, self.request, is_sampled, self.now),
+            None => audit::accept(task, answer, self.request, is_sampled, credit, self.now),
         }
         Fate::of(task)
     }

@@ -108,6 +108,9 @@ pub struct PendingAudit {
     pub batched: String,
     pub batch_size: u32,
     pub first_lone: Option<String>,
+    /// What a withheld answer saves, which does not count until the task is done.
+    #[serde(default)]
+    pub credit: Bill,
 }
 
 /// What can change about a task, and what decides the changes. Its prompt is kept apart.
@@ -144,6 +147,8 @@ pub struct News {
     /// The status that it has ended from.
     pub ended_from: Option<Status>,
     pub billed: Bill,
+    /// The part of that which no request has told of.
+    pub credited: Bill,
     /// It has ended as a follower, so no other task waits for it.
     pub was_following: bool,
 }
@@ -187,6 +192,11 @@ impl Task {
     pub fn charge(&mut self, share: Bill) {
         self.bill += share;
         self.news.billed += share;
+    }
+
+    pub fn credit(&mut self, saving: Bill) {
+        self.charge(saving);
+        self.news.credited += saving;
     }
 
     pub fn candidate(&self, usual_allowance: u32) -> Candidate {

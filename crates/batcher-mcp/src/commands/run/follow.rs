@@ -27,15 +27,16 @@ const PAGE: usize = 1_000;
 pub struct Following<'a> {
     pub engine: &'a Engine,
     pub job: &'a str,
-    pub total: u64,
-    /// Rows that have the same prompt as an earlier one, and are asked all the same.
-    pub repeats: u64,
+    /// For each row, whether it has the same prompt as an earlier one.
+    pub repeats: Vec<bool>,
+    pub dedupes: bool,
     pub scores: Vec<Score>,
 }
 
 /// Counted as it is written: a reply may still land between the last write and the tally.
 #[derive(Default)]
 struct Written {
+    rows: usize,
     first_error: Option<TaskError>,
     unanswered: u64,
 }
@@ -46,13 +47,16 @@ impl Following<'_> {
         let query = Query::job(self.job);
         let (reused, start) =
             self.engine.list(query.clone(), |it| Ok((it.reused()?, it.tally()?))).await?;
-        let progress = Progress::new(self.total, reused + start.count(Status::Skipped));
+        let total = self.repeats.len() as u64;
+        let progress = Progress::new(total, reused + start.count(Status::Skipped));
         let written = self.write(sheet, &mut output, progress).await?;
         output.finish()?;
 
         let (tally, usual_usd) =
             self.engine.list(query, |it| Ok((it.tally()?, it.usual_usd()?))).await?;
-        let summary = Summary { tally: &tally, total: self.total, reused, repeats: self.repeats };
+        let repeats =
+            self.repeats.iter().filter(|is_repeat| **is_repeat && !self.dedupes).count() as u64;
+        let summary = Summary { tally: &tally, total, reused, repeats };
         summary.lines().iter().for_each(tell);
         self.scores.iter().flat_map(Score::lines).for_each(tell);
         if !self.scores.is_empty() {
@@ -89,7 +93,9 @@ impl Following<'_> {
                     for (task, row) in tasks.iter().zip(&mut rows) {
                         let row = row?;
                         output.write(task, Some(&row))?;
-                        self.scores.iter_mut().for_each(|score| score.add(&row, task));
+                        let is_copy = self.dedupes && self.repeats[written.rows];
+                        written.rows += 1;
+                        self.scores.iter_mut().for_each(|score| score.add(&row, task, is_copy));
                         written.first_error =
                             written.first_error.take().or_else(|| task.error.clone());
                         written.unanswered += u64::from(task.status.is_pending());
@@ -104,16 +110,24 @@ impl Following<'_> {
                 return Ok(written);
             }
             let tally = engine.list(query.clone(), |tasks| tasks.tally()).await?;
-            progress.show(&tally, blocker.unwrap_or_default());
+            if tally.cap_reached.is_none() {
+                progress.show(&tally, blocker.unwrap_or_default());
+            }
         }
     }
 
     /// Says how to go on, if the job is paused.
     fn exit_code(&self, tally: &Tally, unanswered: u64) -> u8 {
+        if unanswered > 0 && tally.guarantee.as_ref().is_some_and(|it| it.status == "testing") {
+            tell(
+                "Warning: the guarantee's test had not ended, so the batched answers that it withheld \
+                 are not kept, and the next run starts the test again. Let that one run to its end.",
+            );
+        }
         match &tally.cap_reached {
             _ if unanswered == 0 => {
-                let is_whole =
-                    tally.count(Status::Done) + tally.count(Status::Skipped) == self.total;
+                let is_whole = tally.count(Status::Done) + tally.count(Status::Skipped)
+                    == self.repeats.len() as u64;
                 if is_whole { 0 } else { SOME_FAILED }
             }
             Some(why) => {

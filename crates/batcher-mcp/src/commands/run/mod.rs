@@ -50,6 +50,11 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     let scores = args.expect.iter().map(|given| Score::new(given, &sheet.table, &options));
     let scores: Vec<Score> = scores.collect::<Result<_, _>>()?;
     let labels: Vec<usize> = scores.iter().map(|score| score.column).collect();
+    if labels.iter().any(|column| sheet.may_send(*column)) {
+        tell(
+            "Warning: the template sends the column of --expect to the model, so its score means little",
+        );
+    }
     let entries = sheet.entries(args.job.selection, &labels)?;
 
     let mut submission = Submission {
@@ -78,7 +83,7 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
         fields: options.schema.as_ref().map(form::fields).unwrap_or_default(),
     })?;
     let entries = &submission.entries;
-    let (total, repeats) = (entries.len() as u64, if args.dedupe { 0 } else { repeats(entries) });
+    let repeats = repeats(entries);
     let comparison = args.audit.map(|count| Comparison {
         count,
         options: options.clone(),
@@ -92,7 +97,7 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
 
     // Money has been spent from here on, so no failure may pass for bad input.
     let finished = async {
-        let code = Following { engine, job: &job, total, repeats, scores }
+        let code = Following { engine, job: &job, repeats, dedupes: args.dedupe, scores }
             .finish(&mut sheet, output)
             .await?;
         if let Some(comparison) = comparison.filter(|_| code != INTERRUPTED) {
@@ -129,10 +134,10 @@ fn read_sheet(
     Ok(sheet)
 }
 
-/// How many of `entries` have the same prompt as an earlier one.
-fn repeats(entries: &[Entry]) -> u64 {
+/// Whether each of `entries` has the same prompt as an earlier one.
+fn repeats(entries: &[Entry]) -> Vec<bool> {
     let mut seen = HashSet::new();
-    entries.iter().filter(|entry| !entry.is_skipped && !seen.insert(&entry.input)).count() as u64
+    entries.iter().map(|entry| !entry.is_skipped && !seen.insert(&entry.input)).collect()
 }
 
 /// Calls an argument by its flag, where that has another name.

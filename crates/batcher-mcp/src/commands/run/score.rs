@@ -23,6 +23,8 @@ pub struct Score {
     field: Option<String>,
     right: u64,
     failed: u64,
+    /// Rows that took the answer of another, and so add no evidence.
+    copies: u64,
     /// How often each label got each wrong answer, by their plain forms; and how they were first written.
     confusions: BTreeMap<[String; 2], (u64, [String; 2])>,
 }
@@ -44,16 +46,25 @@ impl Score {
             None => None,
         };
         let name = table.columns.names[column].clone();
-        Ok(Self { column, name, field, right: 0, failed: 0, confusions: BTreeMap::new() })
+        Ok(Self {
+            column,
+            name,
+            field,
+            right: 0,
+            failed: 0,
+            copies: 0,
+            confusions: BTreeMap::new(),
+        })
     }
 
     /// A row without a label, or that was not asked, does not count.
-    pub fn add(&mut self, row: &Row, task: &TaskView) {
+    pub fn add(&mut self, row: &Row, task: &TaskView, is_copy: bool) {
         let label = match row.cell(self.column) {
             cell if cell.is_blank() => return,
             Cell::Json(value) => spell(value),
             cell => cell.text().trim().to_owned(),
         };
+        self.copies += u64::from(is_copy && matches!(task.status, Status::Done | Status::Failed));
         self.failed += u64::from(task.status == Status::Failed);
         let Some(answer) = &task.answer else { return };
         let answer = match &self.field {
@@ -76,7 +87,9 @@ impl Score {
         if scored == 0 {
             return vec![format!("{what}: none, as no row that was answered has a label there.")];
         }
-        let [share, low, high] = wilson(self.right, scored).map(|share| 100.0 * share);
+        let share = self.right as f64 / scored as f64;
+        let [share, low, high] =
+            wilson(share, (scored - self.copies).max(1)).map(|share| 100.0 * share);
         let failed = if self.failed > 0 {
             format!(" The {} that failed count as wrong.", self.failed)
         } else {
@@ -142,8 +155,11 @@ fn is_right(answer: &Value, label: &str) -> bool {
             let set = |list: &str| list.split([',', ';', '|']).map(plain).collect::<BTreeSet<_>>();
             set(&spell(answer)) == set(label)
         }
-        Value::Number(number) => label.parse().ok() == number.as_f64(),
-        _ => plain(&spell(answer)) == plain(label),
+        _ => match (spell(answer).parse::<f64>(), label.parse::<f64>()) {
+            // Codes such as 007 and 7 differ, unless one is written as a fraction.
+            (Ok(number), Ok(other)) if answer.is_number() || label.contains('.') => number == other,
+            _ => plain(&spell(answer)) == plain(label),
+        },
     }
 }
 
@@ -157,9 +173,9 @@ fn printable(text: &str) -> String {
     excerpt(text, 60).replace(char::is_control, " ")
 }
 
-/// The share, and Wilson's interval around it.
-fn wilson(right: u64, scored: u64) -> [f64; 3] {
-    let (share, weight) = (right as f64 / scored as f64, Z * Z / scored as f64);
+/// A `share` of so many `trials`, and Wilson's interval around it.
+fn wilson(share: f64, trials: u64) -> [f64; 3] {
+    let weight = Z * Z / trials as f64;
     let spread = (weight * share * (1.0 - share) + weight * weight / 4.0).sqrt();
     let bound = |spread: f64| ((share + weight / 2.0 + spread) / (1.0 + weight)).clamp(0.0, 1.0);
     [share, bound(-spread), bound(spread)]
@@ -174,7 +190,8 @@ mod tests {
     #[test]
     fn the_interval_is_wilsons() {
         for (right, scored, expected) in [(81, 263, [0.2553, 0.3662]), (0, 20, [0.0, 0.1611])] {
-            let [_, low, high] = wilson(right, scored).map(|share| (share * 1e4).round() / 1e4);
+            let [_, low, high] = wilson(f64::from(right) / scored as f64, scored)
+                .map(|share| (share * 1e4).round() / 1e4);
             assert_eq!([low, high], expected);
         }
     }
@@ -183,7 +200,7 @@ mod tests {
     fn a_label_is_right_however_it_is_written() {
         for (answer, right, wrong) in [
             (json!("card_delivery"), " Card Delivery ", "card"),
-            (json!("-1"), "-1", "1"),
+            (json!("-1"), "-1.0", "1"),
             (json!(true), "Yes", "no"),
             (json!(3), "3.0", "three"),
             (json!(["b", "a"]), "A; B", "a"),

@@ -20,7 +20,11 @@ impl Summary<'_> {
             lines.extend(self.dedupe(savings));
         }
         let has_answers = tally.count(Status::Done) > 0;
-        lines.extend(tally.audit.as_ref().filter(|_| has_answers).map(audit));
+        lines.extend(tally.audit.as_ref().filter(|_| has_answers).map(|it| {
+            let earlier = self.reused > 0 && it.at_least < 1.0;
+            audit(it)
+                + if earlier { " Answers of earlier runs count as unchecked here." } else { "" }
+        }));
         lines.extend(tally.guarantee.as_ref().map(guarantee));
         let is_new = |warning: &&String| tally.guarantee.iter().all(|it| it.message != **warning);
         let warnings = tally.warnings.iter().filter(is_new);
@@ -35,6 +39,15 @@ impl Summary<'_> {
         let spent = self.tally.savings.filter(|savings| asked > 0 && savings.total_tokens > 0);
         let of_thousand = |figure: f64| 1_000.0 * figure / asked as f64;
         let cost = match (spent, usual_usd) {
+            // A try bears the whole trial, and the writing of the cache.
+            (Some(Savings { estimated_cost_usd: Some(usd), .. }), Some(usual))
+                if usd > 1.25 * usual * asked as f64 =>
+            {
+                let (usd, usual) = (of_thousand(usd), 1_000.0 * usual);
+                format!(
+                    "about ${usd:.4} at this run's rate, and ${usual:.4} without audits and retries"
+                )
+            }
             (Some(Savings { estimated_cost_usd: Some(usd), .. }), _) => {
                 format!("about ${:.4}", of_thousand(usd))
             }

@@ -7,7 +7,7 @@ use std::io::{self, BufReader, Read, Seek};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use calamine::{Data, Ods, Reader, SheetType, SheetVisible, Sheets, Xls, Xlsx};
+use calamine::{Data, DataRef, Ods, Reader, SheetType, SheetVisible, Sheets, Xls, Xlsx};
 use llm_batcher_base::files;
 use llm_batcher_base::text::excerpt;
 
@@ -33,6 +33,7 @@ pub(super) fn parse(
         let (sheet, others) = choose_sheet(&mut workbook, reading)?;
         let layout = header::among(top(&mut workbook, &sheet)?, &reading.wanted)?;
         let mut found = grid::build(records(&mut workbook, &sheet)?, layout, reading, spool)?;
+        found.warnings.extend(uncomputed_formula(&mut workbook, &sheet));
         found.warnings.extend((!others.is_empty()).then(|| {
             format!(
                 "only the sheet `{}` is read, and not {}; name another with --sheet (`sheet`)",
@@ -112,13 +113,30 @@ fn choose_sheet(
         let cells: Vec<String> =
             top.iter().flat_map(Record::filled).map(|(_, it)| snake_case(it)).collect();
         let has_wanted = reading.wanted.iter().all(|name| cells.contains(&snake_case(name)));
-        candidates.extend((!top.is_empty()).then_some((name, has_wanted)));
+        candidates.extend((top.len() > 1).then_some((name, has_wanted, cells.len())));
     }
-    if candidates.iter().any(|(_, has_wanted)| *has_wanted) {
-        candidates.retain(|(_, has_wanted)| *has_wanted);
+    if candidates.iter().any(|(_, has_wanted, _)| *has_wanted) {
+        candidates.retain(|(_, has_wanted, _)| *has_wanted);
+    } else {
+        // A name is mistyped, and the fullest sheet is the likeliest to have the right one.
+        candidates.sort_by_key(|(.., cells)| std::cmp::Reverse(*cells));
     }
-    let mut names = candidates.into_iter().map(|(name, _)| name);
+    let mut names = candidates.into_iter().map(|(name, ..)| name);
     Ok((names.next().ok_or(Fault::NoRows)?, names.collect()))
+}
+
+/// A warning if one of a sheet's first cells has a formula but no value, as some libraries write them.
+fn uncomputed_formula(workbook: &mut Workbook, sheet: &str) -> Option<String> {
+    const LOOKED_AT: usize = 2_000;
+    let Sheets::Xlsx(xlsx) = workbook else { return None };
+    let mut reader = xlsx.worksheet_cells_reader(sheet).ok()?;
+    let mut cells = std::iter::from_fn(|| reader.next_cell_with_formula().ok()?).take(LOOKED_AT);
+    let (row, _) = cells.find(|it| it.formula.is_some() && it.value == DataRef::Empty)?.pos;
+    Some(format!(
+        "row {} has a formula without a saved value, which reads as empty; open the workbook in a \
+         spreadsheet and save it",
+        row + 1
+    ))
 }
 
 fn top(workbook: &mut Workbook, sheet: &str) -> Result<Vec<Record>, Fault> {

@@ -19,7 +19,14 @@ pub(super) fn cell(data: Data, format: Option<&str>) -> Cell {
     };
     match data {
         Data::Empty => Cell::EMPTY,
-        Data::String(text) | Data::DateTimeIso(text) | Data::DurationIso(text) => Cell::Text(text),
+        Data::String(text) => Cell::Text(text),
+        Data::DateTimeIso(text) | Data::DurationIso(text) => match serial_of(&text) {
+            Some(days) => {
+                let moment = ExcelDateTime::new(days, ExcelDateTimeType::DateTime, false);
+                cell(Data::DateTime(moment), format)
+            }
+            None => Cell::Text(text),
+        },
         Data::Error(error) => Cell::Text(error.to_string()),
         Data::Bool(truth) => Cell::Bool(truth),
         Data::Int(whole) => number(spell_number(whole as f64, format), whole as f64, None),
@@ -36,6 +43,13 @@ pub(super) fn cell(data: Data, format: Option<&str>) -> Cell {
     }
 }
 
+/// The days that a date stands for, or a time of day as OpenDocument writes it: `PT09H30M00S`.
+fn serial_of(iso: &str) -> Option<f64> {
+    let clock = |time: &str| time.trim_end_matches('S').replace(['H', 'M'], ":");
+    let text = iso.strip_prefix("PT").map_or(iso.into(), clock);
+    Some(rust_xlsxwriter::ExcelDateTime::parse_from_str(&text).ok()?.to_excel())
+}
+
 /// In full and without a needless `.0`. A format of only zeros, as for postcodes, adds leading ones.
 fn spell_number(value: f64, format: Option<&str>) -> String {
     let rounded: f64 = format!("{value:.*e}", SIGNIFICANT_DIGITS - 1).parse().unwrap_or(value);
@@ -50,7 +64,7 @@ fn spell_moment(moment: ExcelDateTime) -> (String, &'static str) {
         let (sign, whole) = (if seconds < 0 { "-" } else { "" }, seconds.unsigned_abs());
         return (
             format!("{sign}{:02}:{:02}:{:02}", whole / 3_600, whole / 60 % 60, whole % 60),
-            "[hh]:mm:ss",
+            if moment.is_duration() { "[hh]:mm:ss" } else { "hh:mm:ss" },
         );
     }
     match moment.to_ymd_hms_milli() {
@@ -59,5 +73,23 @@ fn spell_moment(moment: ExcelDateTime) -> (String, &'static str) {
             format!("{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}"),
             "yyyy-mm-dd hh:mm:ss",
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_workbooks_dates_read_alike_and_count_from_1900() {
+        let from_1904 = ExcelDateTime::new(44_620.0, ExcelDateTimeType::DateTime, true);
+        for (data, expected, days) in [
+            (Data::DateTime(from_1904), "2026-03-01", 46_082.0),
+            (Data::DateTimeIso("2026-03-01T12:00:00".into()), "2026-03-01T12:00:00", 46_082.5),
+            (Data::DurationIso("PT06H00M00S".into()), "06:00:00", 0.25),
+        ] {
+            let Cell::Number { text, bits, .. } = cell(data, None) else { panic!("{expected}") };
+            assert_eq!((text.as_str(), f64::from_bits(bits)), (expected, days));
+        }
     }
 }

@@ -87,11 +87,18 @@ impl Compiled {
             rest.extend([if field.is_some() { "vars[" } else { "item[" }, part]);
             fields.extend(field.map(String::from));
         }
+        let bare: String = rest.split_whitespace().collect();
+        let is_only_shown =
+            !["item[", "=item", "(item", ",item", "|attr"].iter().any(|it| bare.contains(it));
         let rest = self.environment.template_from_str(&rest);
         let names = rest.map(|rest| rest.undeclared_variables(true)).unwrap_or_default();
         let dotted = names.iter().filter_map(|name| name.strip_prefix("item.")?.split('.').next());
         fields.extend(dotted.map(String::from));
-        ItemUse { fields: fields.into_iter().collect(), is_whole: names.contains("item") }
+        ItemUse {
+            fields: fields.into_iter().collect(),
+            is_whole: names.contains("item"),
+            is_only_shown,
+        }
     }
 
     /// The prompt for one input of its job.

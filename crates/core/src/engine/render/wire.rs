@@ -49,12 +49,14 @@ pub struct Form<'a> {
 }
 
 /// What a template reads of its `item`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ItemUse {
     /// The fields that it names.
     pub fields: Vec<String>,
     /// It also takes the item as a whole, and so may read any field.
     pub is_whole: bool,
+    /// It does that only to print it or go through it, never to look up a field.
+    pub is_only_shown: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
