@@ -71,7 +71,8 @@ fn values_read_as_people_write_them_and_are_written_back_with_their_types() {
     );
 
     let mut input: Xlsx<_> = calamine::open_workbook(rig.path("in.xlsx")).unwrap();
-    let mut expected = input.worksheet_range("Orders").unwrap().rows().next_back().unwrap().to_vec();
+    let mut expected =
+        input.worksheet_range("Orders").unwrap().rows().next_back().unwrap().to_vec();
     expected.extend([Data::String("=SUM(A1)".into()), Data::String("done".into()), Data::Empty]);
     let written = load(&rig, "out.xlsx");
     assert_eq!(
@@ -127,6 +128,19 @@ fn a_formula_that_was_never_computed_draws_a_warning() {
     let (rig, mut sheet) = (Rig::sound(), sheet("Data", &[&["id", "prompt"], &["1"]]));
     sheet.set_formula_result_default("").write_formula(1, 1, "=A2").unwrap();
     save(&rig, [sheet]);
+    assert!(!run(&rig, &["in.xlsx"]).stderr.contains("formula"), "it has come to an empty text");
+
+    // As openpyxl writes it, without a type.
+    let mut computed =
+        zip::ZipArchive::new(std::fs::File::open(rig.path("in.xlsx")).unwrap()).unwrap();
+    let mut bare = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for index in 0..computed.len() {
+        let part = computed.by_index(index).unwrap();
+        bare.start_file(part.name().unwrap(), zip::write::SimpleFileOptions::default()).unwrap();
+        bare.write_all(std::io::read_to_string(part).unwrap().replace(" t=\"str\"", "").as_bytes())
+            .unwrap();
+    }
+    rig.write("in.xlsx", bare.finish().unwrap().into_inner());
     assert_mentions(&run(&rig, &["in.xlsx"]).stderr, &["row 2 has a formula"]);
 }
 

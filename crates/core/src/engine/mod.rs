@@ -1,5 +1,6 @@
 //! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
+mod checks;
 mod compose;
 mod diagnosis;
 mod forecast;
@@ -256,7 +257,7 @@ impl Engine {
 
     /// Gives the jobs of `query` that have a cap on cost another one.
     pub async fn set_cap(&self, query: Query, usd: f64) -> Result<(), Error> {
-        submission::check_cap(usd)?;
+        checks::check_cap(usd)?;
         let query = self.confine_query(query)?;
         self.store.write(move |tx| control::set_cap(tx, &query, usd)).await
     }
@@ -273,10 +274,10 @@ impl Engine {
         value: Option<serde_json::Value>,
     ) -> Result<(), Error> {
         let company = self.company(Some(company))?;
-        submission::check_name("company", Some(&company))?;
-        submission::check_name("key", Some(&key))?;
+        checks::check_name("company", Some(&company))?;
+        checks::check_name("key", Some(&key))?;
         let json = value.map(|value| value.to_string());
-        submission::check_size("value", json.as_deref().unwrap_or_default(), &self.setup)?;
+        checks::check_size("value", json.as_deref().unwrap_or_default(), &self.setup)?;
         self.store.write(move |tx| quota::set_state(tx, &company, &key, json.as_deref())).await?
     }
 

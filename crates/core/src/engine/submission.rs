@@ -1,4 +1,4 @@
-//! Checks what a caller asks for, and fills it in from the configuration.
+//! Makes a job of what a caller asks for, and fills it in from the configuration.
 
 use std::sync::Arc;
 
@@ -20,9 +20,6 @@ use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::spec::{Spec, SpecBody};
 use crate::task::{DEFAULT_PRIORITY, Error, Options};
 
-const LONGEST_NAME: usize = 1_000;
-/// Well within what the store's JSON reader takes: a job that it cannot read back would fail.
-const DEEPEST_JSON: usize = 64;
 /// A prompt that is yet to be rendered is guessed small. The batch is corrected once it is known,
 /// whereas too large a guess could fail a task that fits.
 pub(super) const UNRENDERED: Size = Size { tokens: 16, characters: 64 };
@@ -205,85 +202,6 @@ impl Submission {
         }
     }
 
-    fn check_options(&self, setup: &Setup) -> Result<(), Error> {
-        let options = &self.options;
-        for (argument, name) in [
-            ("company", &options.company),
-            ("group", &options.group),
-            ("label", &options.label),
-            ("agent", &options.agent),
-            ("idempotency_key", &self.idempotency_key),
-        ] {
-            check_name(argument, name.as_deref())?;
-        }
-        check_size("system", options.system.as_deref().unwrap_or_default(), setup)?;
-        options.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
-        self.max_cost_usd.map_or(Ok(()), check_cap)?;
-        let unplaced = options.agent.is_none() || options.group.is_none();
-        match () {
-            () if options.priority > Some(10) => {
-                Err(Error::argument("priority", "must be from 0 to 10"))
-            }
-            () if options.max_tokens == Some(0) => {
-                Err(Error::argument("max_tokens", "must be 1 or more; or leave it out"))
-            }
-            () if self.guarantee.is_some_and(|share| !(share > 0.0 && share < 1.0)) => {
-                let problem = "must be a share above 0 and below 1, such as 0.95; for all answers \
-                               to be lone ones, use mode `separate`";
-                Err(Error::argument("guarantee", problem))
-            }
-            () if options.supersede && unplaced => Err(Error::argument(
-                "supersede",
-                "replaces an agent's task in a group; give `agent` and `group` too",
-            )),
-            () => Ok(()),
-        }
-    }
-
-    fn check_count(&self, setup: &Setup) -> Result<(), Error> {
-        let (argument, count, limit) =
-            (self.argument, self.entries.len(), setup.config.limits.max_job_tasks);
-        if count == 0 {
-            return Err(Error::argument(argument, "is empty; give at least one"));
-        }
-        if count > limit.get() {
-            let problem = format!(
-                "makes {count} tasks, and a job holds at most {limit}; split it, or raise `limits.maxJobTasks`"
-            );
-            return Err(Error::argument(argument, problem));
-        }
-        Ok(())
-    }
-
-    fn check_entries(&self, setup: &Setup) -> Result<(), Error> {
-        let (argument, count) = (self.argument, self.entries.len());
-        if let PromptSource::Template { source, vars } | PromptSource::Files { source, vars } =
-            &self.prompt_source
-        {
-            check_size("template", source, setup)?;
-            check_depth("vars", vars)?;
-            check_size("vars", &vars.to_string(), setup)?;
-            if source.trim().is_empty() {
-                return Err(Error::argument("template", "is blank; write the prompt's text"));
-            }
-        }
-        for (entry, number) in self.entries.iter().zip(1..).filter(|(entry, _)| !entry.is_skipped) {
-            let checked = match self.prompt_source == PromptSource::Prompts
-                && entry.input.trim().is_empty()
-            {
-                true => Err(Error::argument(argument, "is blank; write the text to be answered")),
-                false => check_size(argument, &entry.input, setup),
-            };
-            checked.map_err(|error| match error {
-                Error::Argument { name, problem } if count > 1 => {
-                    Error::argument(name, format!("entry {number} {problem}"))
-                }
-                error => error,
-            })?;
-        }
-        Ok(())
-    }
-
     fn fingerprint(&self) -> String {
         // Without nulls, so that an option added later leaves earlier fingerprints as they are.
         let options = Options { company: None, ..self.options.clone() };
@@ -345,46 +263,4 @@ fn spec(
         return Err(Error::argument("guarantee", problem));
     }
     Ok(spec)
-}
-
-pub(super) fn check_cap(usd: f64) -> Result<(), Error> {
-    let problem = "must be an amount of dollars above 0, such as 2.50";
-    (usd > 0.0 && usd.is_finite())
-        .then_some(())
-        .ok_or_else(|| Error::argument("max_cost_usd", problem))
-}
-
-fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {
-    fn fits(value: &Value, levels: usize) -> bool {
-        match value {
-            Value::Array(items) => levels > 0 && items.iter().all(|item| fits(item, levels - 1)),
-            Value::Object(map) => levels > 0 && map.values().all(|item| fits(item, levels - 1)),
-            _ => true,
-        }
-    }
-    let too_deep = || format!("is nested over {DEEPEST_JSON} levels deep; flatten it");
-    fits(value, DEEPEST_JSON).then_some(()).ok_or_else(|| Error::argument(argument, too_deep()))
-}
-
-pub(super) fn check_name(argument: &'static str, name: Option<&str>) -> Result<(), Error> {
-    match name {
-        Some(name) if name.trim().is_empty() => {
-            Err(Error::argument(argument, "is blank; give a name, or leave it out"))
-        }
-        Some(name) if name.len() > LONGEST_NAME => {
-            Err(Error::argument(argument, format!("is over {LONGEST_NAME} bytes; shorten it")))
-        }
-        _ => Ok(()),
-    }
-}
-
-pub(super) fn check_size(argument: &'static str, text: &str, setup: &Setup) -> Result<(), Error> {
-    let (bytes, limit) = (text.len(), setup.config.limits.max_prompt_bytes.get());
-    if bytes > limit {
-        let problem = format!(
-            "is {bytes} bytes, over the limit of {limit}; shorten it, or raise `limits.maxPromptBytes`"
-        );
-        return Err(Error::argument(argument, problem));
-    }
-    Ok(())
 }

@@ -10,11 +10,11 @@ use crate::policy::retry::Troubles;
 use crate::policy::savings::Tariff;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Accounts;
-use crate::queue::choose::{self, Batch, Planner};
+use crate::queue::choose::{Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
-use crate::queue::{TaskId, memo};
+use crate::queue::{TaskId, memo, reserve};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
 use crate::task::TaskError;
@@ -206,7 +206,7 @@ pub fn refit(
         }
     }
     let mut accounts = tx.accounts(lease.request.account)?.unwrap_or_default();
-    choose::withdraw(&lease.request, &mut accounts, tx.now);
+    reserve::withdraw(&lease.request, &mut accounts, tx.now);
     let mut in_flight = requests::in_flight(tx.sql)?;
     let has_slot = slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
         < lease.endpoint.terms.max_concurrent as usize;

@@ -3,7 +3,6 @@
 use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 
-use super::RequestId;
 use super::accounts::Accounts;
 use super::admit::is_calibrated;
 use super::audit;
@@ -12,16 +11,13 @@ use super::pricing::{Horizon, Pricing};
 use super::profile::Profiles;
 use super::prognosis::Stop;
 use super::recover;
-use super::request::{InFlight, Phase, Purpose, Request, slots_taken};
-use super::task::{State, Task};
+use super::request::{InFlight, Purpose, slots_taken};
+use super::task::Task;
 use super::wait::Wait;
-use crate::consolidation::envelope::{fixed_ids, task_id};
 use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::Cost;
-use crate::policy::fairness;
 use crate::policy::health::{Course, Outage};
 use crate::policy::packing::{Funds, Layout, Misfit, Packed};
-use crate::policy::savings::Usage;
 use crate::policy::terms::Terms;
 use crate::spec::Spec;
 use crate::task::Code;
@@ -231,7 +227,7 @@ impl Planner<'_> {
         job.cap.map(|cap| self.pricing().funds(cap.usd - cap.spent))
     }
 
-    fn pricing(&self) -> Pricing<'_> {
+    pub(super) fn pricing(&self) -> Pricing<'_> {
         Pricing { spec: self.spec, terms: &self.terms, profiles: &self.profiles, now: self.now }
     }
 
@@ -251,7 +247,7 @@ impl Planner<'_> {
     }
 
     /// Whether a request whose `first` task is this one is to have its schema enforced.
-    fn enforces(&self, layout: Layout, first: &Task) -> bool {
+    pub(super) fn enforces(&self, layout: Layout, first: &Task) -> bool {
         self.pricing().enforces(layout)
             || first.history.troubles.was_invalid
                 && self.profiles.can_enforce(self.spec, &self.terms)
@@ -300,80 +296,6 @@ impl Planner<'_> {
         credits.wait_for(self.terms.quota, cost, self.behind.into(), self.now).map(Wait::Credits)
     }
 
-    /// Makes `tasks` request `id`: takes a slot, reserves credits and charges the company. Their
-    /// wire IDs, where those are fresh, are the ones from number `serial` on.
-    pub fn reserve(
-        &mut self,
-        id: RequestId,
-        serial: usize,
-        batch: &Batch,
-        tasks: &mut [Task],
-    ) -> (Request, InFlight) {
-        let Batch { packed: Packed { layout, cap, cost, .. }, purpose, usd } = *batch;
-        let can_enforce = tasks.first().is_some_and(|first| self.enforces(layout, first));
-        let tests_schema =
-            can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
-        let enforced = can_enforce && !tests_schema;
-        let prefix = self.pricing().prefix(enforced, tasks.len());
-        let cache = &mut self.profiles.own.cache;
-        let starts_cold = prefix.is_some() && cache.is_idle(self.now);
-        let warms = prefix.is_some_and(|prefix| cache.on_sent(prefix, self.now));
-
-        let (spec, terms, now) = (self.spec, &self.terms, self.now);
-        let Accounts { pool, company, .. } = &mut self.accounts;
-        let ticket = pool.credits.reserve(terms.quota, cost, now);
-        let worth = pool.credits.worth(terms.quota, cost);
-        fairness::charge(&mut company.service, &mut pool.clock, worth, spec.weight);
-
-        let (count, consolidated) = (tasks.len(), layout == Layout::Envelope);
-        for task in &mut *tasks {
-            (task.state, task.batch_size) = (State::Running(id), Some(count as u32));
-            task.sent_at.get_or_insert(now);
-        }
-        let in_flight = InFlight {
-            pool: pool.key.clone(),
-            company: company.company.clone(),
-            tokens: cost.input + cost.output,
-            usd,
-            profile: consolidated.then(|| spec.profile.clone()),
-            suspect: tasks.first().is_some_and(recover::is_suspect),
-            job: tasks.first().map_or(0, |task| task.job),
-            phase: if purpose == Purpose::Probe { Phase::Probe } else { Phase::Sent },
-        };
-        self.in_flight.push(in_flight.clone());
-        let alone = matches!(purpose, Purpose::Audit | Purpose::Probe)
-            || spec.layout(terms) == Layout::Alone;
-        let input = Usage { input: cost.input, ..Usage::default() };
-        let wire_ids = match consolidated {
-            true if enforced => fixed_ids(count),
-            true => (serial..serial + count).map(task_id).collect(),
-            false => Vec::new(),
-        };
-        let request = Request {
-            id,
-            account: company.id,
-            spec: spec.hash.clone(),
-            tasks: tasks.iter().map(|task| task.id).collect(),
-            wire_ids,
-            layout,
-            purpose,
-            cap,
-            omitted: self.profiles.model.omitted.clone(),
-            enforced,
-            tests_schema,
-            prefix,
-            warms,
-            starts_cold,
-            ticket,
-            quota: terms.quota,
-            service: worth / spec.weight,
-            capacity: if alone { count as u32 } else { spec.max_tasks },
-            input_usd: terms.tariff.price.map(|price| input.usd(price)),
-            ..Request::default()
-        };
-        (request, in_flight)
-    }
-
     /// Packs again the `tasks` of a request, now that their true sizes are known. Returns what may
     /// go. The others have failed, or are back in their places.
     pub fn refit(
@@ -411,10 +333,4 @@ pub fn take_members(candidates: &mut Vec<Task>, packed: &Packed) -> Vec<Task> {
     let (mut members, mut positions) = (packed.members.iter().peekable(), 0..);
     let is_member = |_: &mut Task| members.next_if_eq(&&positions.next().unwrap_or(0)).is_some();
     candidates.extract_if(.., is_member).collect()
-}
-
-/// Undoes the reservation of a request that was never sent.
-pub fn withdraw(request: &Request, accounts: &mut Accounts, now: Millis) {
-    accounts.pool.credits.withdraw(request.quota, &request.ticket, now);
-    accounts.company.service -= request.service;
 }

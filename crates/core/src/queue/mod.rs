@@ -16,6 +16,7 @@ pub mod profile;
 pub mod prognosis;
 pub mod recover;
 pub mod request;
+pub mod reserve;
 pub mod schedules;
 pub mod settle;
 pub mod task;
