@@ -6,7 +6,9 @@ use std::sync::LazyLock;
 
 use llm_batcher_base::config::Limits;
 use llm_batcher_fuzz::chunks;
-use llm_batcher_fuzz::rows::{self, Cell, Reading, Row, RowsError, SheetFormat, SheetWriter, Table};
+use llm_batcher_fuzz::rows::{
+    self, Cell, Reading, Row, RowsError, SheetFormat, SheetWriter, Table,
+};
 use serde_json::{Value, json};
 
 const WORDS: [&str; 10] = [
@@ -46,7 +48,8 @@ fn is_sound(mut table: Table, answer: &str) {
 
     let (mut sheet, cell) = (Vec::new(), Cell::Text(answer.into()));
     table.columns.push("answer");
-    let mut writer = SheetWriter::new(SheetFormat::Csv, &mut sheet, None, &table.columns.names).unwrap();
+    let mut writer =
+        SheetWriter::new(SheetFormat::Csv, &mut sheet, None, &table.columns.names).unwrap();
     for row in &rows {
         writer.write((0..width).map(|at| row.cell(at)).chain([&cell])).unwrap();
     }

@@ -23,7 +23,8 @@ pub fn numbered(inputs: impl IntoIterator<Item = String>) -> Vec<Entry> {
 /// The entry of the row at `index`. Without an `input`, it is skipped.
 pub fn entry(index: usize, input: Option<String>) -> Entry {
     let label = Some((index + 1).to_string());
-    Entry { is_skipped: input.is_none(), input: input.unwrap_or_default(), label }
+    // A copy has no spare capacity, which would double the memory of a large job.
+    Entry { is_skipped: input.is_none(), input: input.as_deref().unwrap_or_default().into(), label }
 }
 
 /// Runs `work`, which reads files, where it holds up no other call.

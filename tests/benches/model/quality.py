@@ -42,7 +42,9 @@ with open(args.file, newline="", encoding="utf-8-sig") as file:
         parser.error(f"{args.file} has no column {column}; name it with --text or --label")
     rows = [(line[args.text], line[args.label].strip()) for line in reader]
 rows = [(text, label) for text, label in rows if text.strip() and label]
-choices = ",".join(f'"{label}"' for label in sorted({label.replace('"', '""') for _, label in rows}))
+choices = ",".join(
+    f'"{label}"' for label in sorted({label.replace('"', '""') for _, label in rows})
+)
 prompts, labels = zip(*rows[: args.rows], strict=True)
 price = {"price": dict(zip(["input", "output"], args.price, strict=True))}
 
