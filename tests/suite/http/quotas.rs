@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::{ACME, GLOBEX, team};
 
-/// Tasks that wait in their window.
+/// Tasks that wait in their window. With longer answers they would fill a request, and leave.
 fn waiting(count: usize) -> Value {
-    json!({"prompts": prompts("question", count), "group": "g", "wait_ms": 0})
+    json!({"prompts": prompts("question", count), "group": "g", "max_tokens": 10, "wait_ms": 0})
 }
 
 #[test]
