@@ -17,9 +17,9 @@ programs=$scratch/venv/bin
 "$programs/pip" install --quiet --disable-pip-version-check --no-index "$wheel"
 "$programs/pip" install --quiet --disable-pip-version-check uv
 
-# With nothing else on the PATH, so that no Rust and no other copy can stand in.
+# With nothing else on the PATH, so that no Rust can be in play.
 for program in batcher-mcp health-monitor-mcp; do
     PATH=$programs UV_CACHE_DIR=$scratch/uv \
-        "$programs/uvx" --quiet --offline --from "$wheel" "$program" --version
+        "$programs/uvx" --quiet --offline --python "$programs/python" --from "$wheel" "$program" --version
 done
 TEST_PROGRAMS=$programs cargo test --workspace --locked --test suite -- host_config workbooks
