@@ -3,6 +3,7 @@
 //!
 //! This crate serves the llm-batcher programs. Other programs should use `llm-batcher-core`.
 
+pub mod api;
 pub mod config;
 pub mod database;
 pub mod event;

@@ -50,7 +50,7 @@ enum Command {
     HostConfig { host: commands::host_config::Host },
     /// Stays up without a host, runs the schedules, and can serve a team over HTTP
     Serve {
-        /// Also serve MCP at /mcp and POST /llm/batch, at an address such as 127.0.0.1:8080
+        /// Also serve MCP at /mcp, the vendors' APIs at /v1 and POST /llm/batch, at an address such as 127.0.0.1:8080
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
     },

@@ -25,6 +25,7 @@
 //! # }
 //! ```
 
+mod api_call;
 mod batcher;
 mod consolidation;
 mod digest;
@@ -47,17 +48,19 @@ pub use task::{Error, Event, Options, Outcome, TaskError};
 /// What `batcher-mcp` is built on. Not part of the API: it changes with that program.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::api_call::*;
     pub use crate::consolidation::form;
     pub use crate::engine::{
         Engine, Entry, Flaw, Forecast, ItemUse, Listener, Reuse, Submission, Template,
-        WORKER_COMMAND, run_worker,
+        WORKER_COMMAND, is_usable_schema, run_worker,
     };
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::operations::tally::{Census, GuaranteeView, Tally};
     pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
-    pub use crate::policy::savings::{DedupeSavings, Savings};
+    pub use crate::policy::savings::{DedupeSavings, Savings, Usage};
+    pub use crate::provider::Endpoint;
     pub use crate::queue::TaskId;
     pub use crate::queue::job::{Ownership, PromptSource};
     pub use crate::queue::task::Status;

@@ -2,18 +2,22 @@
 
 use std::ops::Deref;
 
+use llm_batcher_base::api::Message;
 use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::api_call::{ApiCall, Context, Raw};
 use crate::consolidation::constraint::Constraint;
 use crate::consolidation::envelope::{Prompt, reminder};
 use crate::consolidation::length::Length;
 use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
-use crate::policy::packing::{BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack};
+use crate::policy::packing::{
+    BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack, pack_raw,
+};
 use crate::policy::reasoning::Reasoning;
 use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
@@ -50,6 +54,27 @@ pub struct SpecBody {
     /// The share of a job's answers that must equal asking alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guarantee: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<ApiCall>,
+}
+
+impl SpecBody {
+    pub fn raw(&self) -> Option<&Raw> {
+        if let Some(ApiCall::Raw(raw)) = &self.call { Some(raw) } else { None }
+    }
+
+    pub fn context(&self) -> Option<&Context> {
+        if let Some(ApiCall::Text(context)) = &self.call { Some(context) } else { None }
+    }
+
+    pub fn history(&self) -> &[Message] {
+        self.context().map_or(&[], |context| &context.history)
+    }
+
+    /// The most output that any one of its tasks may have.
+    pub fn answer_limit(&self) -> Option<u32> {
+        self.context()?.max_tokens
+    }
 }
 
 #[derive(Debug)]
@@ -79,21 +104,31 @@ pub struct Spec {
 impl Spec {
     pub fn new(body: SpecBody) -> Result<Self, Error> {
         let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
-        let shared = Size::of(&[body.system.as_str(), &constraint.guidance("Each")].concat());
+        let turns = || body.history().iter().map(|turn| turn.content.as_str());
+        let instructions = [body.system.as_str(), &constraint.guidance("Each")].concat();
+        let shared = turns().chain([instructions.as_str()]).map(Size::of).sum();
         let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
         let form = serde_json::json!([body.choices, body.schema, body.tenant]).to_string();
         let (system_size, answer_schema) =
             (Estimate::of(&body.system), AnswerSchema::of(&constraint));
-        let batch_frame = |keyed| Prompt::batch("", &constraint, keyed, []).size_with(system_size);
+        let batch_frame = |keyed| {
+            let prompt = Prompt::batch("", &constraint, keyed, []);
+            prompt.batch_after(body.history(), keyed).size_with(system_size)
+        };
+        let raw = body.raw().map(|raw| raw.api.path());
         Ok(Self {
-            lone_frame: Prompt::lone("", &constraint, "").size_with(system_size),
+            lone_frame: Prompt::lone("", &constraint, "")
+                .after(body.history())
+                .size_with(system_size),
             tagged_frame: batch_frame(false),
             keyed_frame: batch_frame(true),
             schema_tokens: answer_schema.as_ref().map_or((0.0, 0.0), AnswerSchema::tokens),
             answer_length: Length::of(&constraint),
             reminder_tokens: Size::of(&reminder(&constraint)).tokens,
             system_size,
-            profile: digest([&body.model, &body.system, &form].map(String::as_str)),
+            profile: digest(
+                [&*body.model, &body.system, &form].into_iter().chain(turns()).chain(raw),
+            ),
             answer_schema,
             form: digest([form.as_str()]),
             audits: body.audit_every > 0 && body.guarantee.is_none() && constraint.is_comparable(),
@@ -135,6 +170,9 @@ impl Spec {
         pays: impl Fn(&Packed) -> bool,
         requests_bind: impl Fn(usize) -> bool,
     ) -> Result<Packed, Misfit> {
+        if self.raw().is_some() {
+            return pack_raw(&candidates[0], limits);
+        }
         let (packed, apart) = (pack(candidates, limits)?, layout_apart(terms));
         let is_wanted =
             || pays(&packed) || apart == Layout::Alone && requests_bind(packed.members.len());
@@ -162,6 +200,7 @@ impl Spec {
             budget: None,
             funds: None,
             terse: self.choices.is_some(),
+            answer: self.answer_limit(),
             reasoning: Reasoning::NONE,
         }
     }

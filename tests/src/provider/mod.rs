@@ -165,6 +165,10 @@ fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {
             router.route(wire.path(), post(handler))
         },
     );
+    // A script that expects these looks at the request's `uri`.
+    let other =
+        move |State(shared), uri, headers, body| serve(shared, Wire::OpenAi, uri, headers, body);
+    let router = router.route("/v1/responses", post(other)).route("/v1/embeddings", post(other));
     // Azure's v1 API is the same under a longer path.
     let router = (router.clone().nest("/openai", router))
         .layer(DefaultBodyLimit::disable())
@@ -213,6 +217,7 @@ async fn serve(
     for step in &reply.before {
         hold(step).await;
     }
+    let reply = if request.is_streamed() { reply } else { reply.unstreamed(wire, usage) };
     let mut response = Response::builder().status(reply.status);
     for (name, value) in &reply.headers {
         response = response.header(name, value);
@@ -222,6 +227,7 @@ async fn serve(
         loop {
             let chunk = match steps.next()? {
                 Step::Text(text) => Ok(wire.delta(&text).into_bytes()),
+                Step::Tool(call) => Ok(wire.tool_call(&call).into_bytes()),
                 Step::Bytes(bytes) => Ok(bytes),
                 Step::Reset => {
                     // The server drops what it has not yet flushed when a body fails.

@@ -33,6 +33,8 @@ impl Gate {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Ending {
     Stop,
+    /// The model waits for the results of its tool calls.
+    Tools,
     /// The output cap was reached.
     Length,
     /// A content filter stepped in.
@@ -59,9 +61,18 @@ pub(super) struct Details {
 }
 
 #[derive(Debug)]
+pub(super) struct ToolCall {
+    /// Among the calls of its reply.
+    pub index: usize,
+    pub name: String,
+    pub arguments: Value,
+}
+
+#[derive(Debug)]
 pub(super) enum Step {
     /// Model output, to be framed in the request's wire format.
     Text(String),
+    Tool(ToolCall),
     Bytes(Vec<u8>),
     Pause(Duration),
     Wait(Gate),
@@ -170,6 +181,12 @@ impl Reply {
         self.then(Step::Text(text.into()))
     }
 
+    pub fn then_tool(self, name: &str, arguments: Value) -> Self {
+        let index = self.steps.iter().filter(|step| matches!(step, Step::Tool(_))).count();
+        self.then(Step::Tool(ToolCall { index, name: name.into(), arguments }))
+            .ending(Ending::Tools)
+    }
+
     pub fn then_event(self, event: Value) -> Self {
         self.then_bytes(sse(&event))
     }
@@ -223,6 +240,7 @@ impl Reply {
         }
         let written = self.steps.iter().map(|step| match step {
             Step::Text(text) => text.len() as u64,
+            Step::Tool(call) => call.arguments.to_string().len() as u64,
             _ => 0,
         });
         let output = written.sum::<u64>().div_ceil(4) + self.details.reasoning;
@@ -232,6 +250,25 @@ impl Reply {
     fn then(mut self, step: Step) -> Self {
         self.steps.push(step);
         self
+    }
+
+    /// A model's reply as one JSON document, which comes after all its waits.
+    pub(super) fn unstreamed(mut self, wire: Wire, usage: Option<Usage>) -> Self {
+        let Some(ending) = self.ending.take_if(|it| !matches!(it, Ending::Eof | Ending::Reset))
+        else {
+            return self;
+        };
+        let (mut text, mut calls) = (String::new(), Vec::new());
+        for step in std::mem::take(&mut self.steps) {
+            match step {
+                Step::Text(more) => text += &more,
+                Step::Tool(call) => calls.push(call),
+                other => self.steps.push(other),
+            }
+        }
+        self.headers[0].1 = "application/json".into();
+        let body = wire.whole(&text, &calls, ending, usage, self.details);
+        self.then_bytes(body.to_string())
     }
 
     pub(super) fn into_steps(mut self, wire: Wire, usage: Option<Usage>) -> Vec<Step> {

@@ -62,6 +62,10 @@ impl Request {
         self.tasks.len() == 1
     }
 
+    pub fn is_streamed(&self) -> bool {
+        self.wire == Wire::LlmBatch || self.body["stream"] == true
+    }
+
     /// It holds no task, and only asks whether the provider works.
     pub fn is_probe(&self) -> bool {
         self.prompt == "Reply with the word OK."
@@ -93,7 +97,10 @@ impl Request {
     }
 
     pub fn input_tokens(&self) -> u64 {
-        (self.system.len() + self.prompt.len()).div_ceil(4) as u64
+        let turns = self.body["messages"].as_array().into_iter().flatten().rev().skip(1);
+        let turns = turns.filter(|turn| turn["role"] == "user" || turn["role"] == "assistant");
+        let history: usize = turns.map(|turn| text_of(&turn["content"]).len()).sum();
+        (self.system.len() + history + self.prompt.len()).div_ceil(4) as u64
     }
 
     /// `pattern` with `$0` to `$9` replaced by the IDs of this request's tasks.

@@ -83,7 +83,8 @@ impl Iterator for Exchange {
             match self.unread.iter().position(|byte| *byte == b'\n') {
                 Some(end) => {
                     let line: Vec<u8> = self.unread.drain(..=end).collect();
-                    if let Some(data) = line.strip_prefix(b"data:") {
+                    if let Some(data) = line.strip_prefix(b"data:").filter(|it| it != b" [DONE]\n")
+                    {
                         return Some(serde_json::from_slice(data).expect("an event holds JSON"));
                     }
                 }

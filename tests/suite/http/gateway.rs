@@ -238,3 +238,24 @@ fn a_client_batcher_does_not_multiply_the_servers_attempts() {
     assert_mentions(assert_failed(&tasks(&list)[2], "refused"), &["Not that."]);
     assert_eq!(upstream.provider.requests().iter().filter(|it| !it.is_probe()).count(), 1 + 2 + 1);
 }
+
+#[test]
+fn system_and_max_tokens_reach_the_provider_from_a_request_or_its_batch() {
+    let rig = Rig::sound();
+    let server = Served::start(&rig);
+    let requests = json!([
+        {"request_id": 1, "prompt": "usual"},
+        {"request_id": 2, "prompt": "own", "system": "Be long.", "max_tokens": 90},
+        {"request_id": "bad", "prompt": "bad", "max_tokens": "many"},
+    ]);
+    let body = json!({"system": "Be brief.", "max_tokens": 40, "requests": requests});
+    let events: Vec<_> = server.request("POST /llm/batch", &[], &body.to_string()).collect();
+
+    assert_eq!(of_type(&events, "complete").len(), 2);
+    assert_mentions(ending(&events, "bad")["error"]["message"].as_str().unwrap(), &["max_tokens"]);
+    let sent = rig.provider.requests();
+    let mut sent: Vec<_> =
+        sent.iter().map(|it| (&*it.prompt, &*it.system, it.max_tokens())).collect();
+    sent.sort();
+    assert_eq!(sent, [("own", "Be long.", Some(90)), ("usual", "Be brief.", Some(40))]);
+}

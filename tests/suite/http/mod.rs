@@ -10,6 +10,7 @@ mod guard;
 mod isolation;
 mod mcp;
 mod quotas;
+mod v1;
 
 use llm_batcher_tests::Rig;
 use serde_json::{Value, json};

@@ -50,6 +50,8 @@ pub struct Provider {
     pub tokens_per_minute: Option<f64>,
     pub max_concurrent: Option<NonZeroU32>,
     pub structured_output: Option<bool>,
+    /// It serves OpenAI's `/responses`.
+    pub responses_api: Option<bool>,
     pub context_tokens: Option<NonZeroU32>,
     pub max_output_tokens: Option<NonZeroU32>,
     pub timeout_ms: Option<NonZeroU32>,
@@ -157,6 +159,11 @@ impl Batching {
         self.window_ms.unwrap_or(30_000).into()
     }
 
+    /// The window of calls whose caller waits on a connection.
+    pub fn call_window_ms(&self) -> Millis {
+        self.window_ms.unwrap_or(100).into()
+    }
+
     pub fn max_tasks(&self) -> u32 {
         self.max_tasks.map_or(10, NonZeroU32::get)
     }
@@ -238,6 +245,8 @@ pub struct Limits {
     pub request_timeout_ms: NonZeroU32,
     /// How long `serve` goes on with what is under way, once it has been asked to stop.
     pub drain_ms: u32,
+    /// How long a call of `/v1` may stand in the queue.
+    pub call_wait_ms: NonZeroU32,
 }
 
 impl Default for Limits {
@@ -256,6 +265,8 @@ impl Default for Limits {
             request_timeout_ms: const { NonZeroU32::new(30_000).unwrap() },
             // With what follows it, under the 10 s after which Docker kills what it has stopped.
             drain_ms: 7_000,
+            // Node's `fetch` gives up on a silent server after five minutes.
+            call_wait_ms: const { NonZeroU32::new(280_000).unwrap() },
         }
     }
 }

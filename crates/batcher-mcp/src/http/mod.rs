@@ -1,25 +1,29 @@
-//! The batcher over HTTP: MCP at `/mcp`, the `llm-batch` protocol at `/llm/batch`, and `/health`.
+//! The batcher over HTTP: MCP at `/mcp`, the vendors' APIs under `/v1`, the `llm-batch` protocol at
+//! `/llm/batch`, and `/health`.
 
-mod credits;
 mod llm_batch;
-mod request;
-mod turns;
+mod relay;
+mod v1;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::extract::rejection::ExtensionRejection;
+use axum::extract::{FromRequestParts, Path, State};
 use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
+use llm_batcher_base::api::Api;
 use llm_batcher_core::internal::Engine;
-use llm_batcher_mcp_kit::http::{self, Caller, Listener, refusal};
+use llm_batcher_mcp_kit::http::{self, Admission, Caller, Listener, refusal};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::turns::Turns;
+use self::llm_batch::Turns;
 use crate::service::Service;
 
 /// For replies that the drain did not finish to say how far they got.
@@ -46,22 +50,80 @@ pub async fn serve(
     listener.serve(guarded(service, &interrupt), open, stop, drain + TIME_TO_REPLY).await;
 }
 
+/// The one place where a token becomes a company: routes see the service only through this.
+#[derive(Clone)]
+struct Services {
+    whole: Arc<Service>,
+    /// Confining copies the configuration, which is too slow to do for every call.
+    confined: Arc<Mutex<HashMap<String, Arc<Service>>>>,
+    interrupt: CancellationToken,
+}
+
+impl Services {
+    fn of(&self, caller: &Caller) -> Arc<Service> {
+        let Some(company) = caller.company() else { return Arc::clone(&self.whole) };
+        let mut confined = self.confined.lock().unwrap_or_else(PoisonError::into_inner);
+        Arc::clone(
+            confined.entry(company.into()).or_insert_with(|| self.whole.confined_to(company)),
+        )
+    }
+}
+
+/// A caller that has passed the guard, and what it may use.
+struct Client {
+    caller: Caller,
+    engine: Arc<Engine>,
+    admission: Admission,
+    /// Cancelled when the server can wait no longer.
+    interrupt: CancellationToken,
+}
+
+impl FromRequestParts<Services> for Client {
+    type Rejection = ExtensionRejection;
+
+    async fn from_request_parts(
+        head: &mut Parts,
+        services: &Services,
+    ) -> Result<Self, Self::Rejection> {
+        let Extension(caller) = Extension::from_request_parts(head, services).await?;
+        let Extension(admission) = Extension::from_request_parts(head, services).await?;
+        let (engine, interrupt) =
+            (Arc::clone(&services.of(&caller).engine), services.interrupt.clone());
+        Ok(Self { caller, engine, admission, interrupt })
+    }
+}
+
 fn guarded(service: &Arc<Service>, interrupt: &CancellationToken) -> Router {
-    // The one place where a token becomes a company: routes see the service only through this.
-    let service = Arc::clone(service);
-    let service_for = move |caller: &Caller| match caller.company() {
-        Some(company) => service.confined_to(company),
-        None => Arc::clone(&service),
+    let services = Services {
+        whole: Arc::clone(service),
+        confined: Arc::default(),
+        interrupt: interrupt.clone(),
     };
-    let mcp = http::mcp(service_for.clone(), interrupt.clone());
-    let interrupt = interrupt.clone();
-    let turns = Turns::default();
-    let llm_batch = async move |Extension(caller), Extension(admission), body| {
-        let engine = Arc::clone(&service_for(&caller).engine);
-        llm_batch::answer(engine, body, admission, turns.of(caller), interrupt)
-    };
-    Router::new().route("/mcp", mcp).route("/llm/batch", post(llm_batch)).fallback(async || {
-        let message = "nothing is served here; use /mcp, /llm/batch or /health";
+    let (turns, retries) = (Turns::default(), Arc::new(v1::Retries::default()));
+    let llm_batch =
+        async move |client, headers, body| llm_batch::answer(client, &turns, headers, body);
+    let models = async |client: Client| v1::models::list(&client.engine.setup);
+    let model =
+        async |client: Client, Path::<String>(name)| v1::models::show(&client.engine.setup, &name);
+    let mut routes = Router::new()
+        .route("/llm/batch", post(llm_batch))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model));
+    for api in Api::ALL {
+        let retries = Arc::clone(&retries);
+        let answer = move |client, headers, body| v1::answer(api, client, retries, headers, body);
+        routes = routes.route(&format!("/v1{}", api.path()), post(answer));
+    }
+    let routes = routes.method_not_allowed_fallback(async || {
+        let message = "this route takes another method; use GET for /v1/models, and otherwise POST";
+        refusal(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+    });
+    let routes = routes.with_state(services.clone());
+    let mcp = http::mcp(move |caller: &Caller| services.of(caller), interrupt.clone());
+    routes.route("/mcp", mcp).fallback(async || {
+        let message = "nothing is served here; use /v1/chat/completions, /v1/responses, /v1/messages, \
+                       /v1/embeddings, /v1/models, /mcp, /llm/batch or /health. OpenAI's SDKs take a \
+                       base URL that ends in /v1, and Anthropic's one that does not";
         refusal(StatusCode::NOT_FOUND, "not_found", message)
     })
 }

@@ -1,7 +1,9 @@
 //! Writes the prompt of a request.
 
+use llm_batcher_base::api::Message;
 use quick_xml::Writer;
 use quick_xml::events::BytesText;
+use serde_json::{Value, json};
 
 use super::constraint::Constraint;
 pub use super::tag::mentions_envelope;
@@ -29,12 +31,26 @@ pub struct Prompt {
     pub system: String,
     /// What we add to it.
     pub guidance: String,
+    /// The turns of a conversation that come before `user`.
+    pub history: Vec<Message>,
     pub user: String,
 }
 
 impl Prompt {
     pub fn lone(system: &str, constraint: &Constraint, text: &str) -> Self {
-        Self { system: system.into(), guidance: constraint.guidance("The"), user: text.into() }
+        let guidance = constraint.guidance("The");
+        Self { system: system.into(), guidance, user: text.into(), ..Self::default() }
+    }
+
+    /// The same, as the last turn of a conversation.
+    pub fn after(self, history: &[Message]) -> Self {
+        Self { history: history.to_vec(), ..self }
+    }
+
+    /// The same for a batch. The form of its reply is repeated, or the model would copy the earlier turns.
+    pub fn batch_after(self, history: &[Message], keyed: bool) -> Self {
+        let reminder = if history.is_empty() { "" } else { reply_form(keyed) };
+        Self { user: paragraphs(&self.user, reminder), ..self }.after(history)
     }
 
     /// The same, saying what was wrong with an earlier answer. The user's text stays as it is.
@@ -70,8 +86,9 @@ impl Prompt {
             // The reply's form comes last: small models obey the last rule and forget the others.
             guidance: paragraphs(
                 &paragraphs(TASKS, &constraint.guidance("Each")),
-                if keyed { KEYED_REPLY } else { TAGGED_REPLY },
+                reply_form(keyed),
             ),
+            history: Vec::new(),
             user: paragraphs(&user, &reminder(constraint)),
         }
     }
@@ -89,7 +106,14 @@ impl Prompt {
         let instructions = system + Estimate::of(&self.guidance);
         let system =
             if instructions.total() > 0.0 { instructions + MESSAGE_FRAME } else { instructions };
-        system + MESSAGE_FRAME + Estimate::of(&self.user)
+        let turns = self.history.iter().map(|turn| &turn.content).chain([&self.user]);
+        system + turns.map(|text| MESSAGE_FRAME + Estimate::of(text)).sum()
+    }
+
+    /// What follows the instructions.
+    pub fn messages(&self) -> impl Iterator<Item = Value> {
+        let history = self.history.iter().map(|turn| json!(turn));
+        history.chain([json!({"role": "user", "content": self.user})])
     }
 
     /// All of it as one text, for providers that have no system message.
@@ -104,6 +128,10 @@ pub fn reminder(constraint: &Constraint) -> String {
         rule if rule.len() <= LONGEST_REPEATED_RULE => rule,
         _ => "Each answer must have the form that the instructions give, and nothing else.".into(),
     }
+}
+
+fn reply_form(keyed: bool) -> &'static str {
+    if keyed { KEYED_REPLY } else { TAGGED_REPLY }
 }
 
 fn paragraphs(first: &str, second: &str) -> String {

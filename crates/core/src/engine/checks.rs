@@ -3,6 +3,9 @@
 use serde_json::Value;
 
 use super::Submission;
+use crate::api_call::ApiCall;
+use crate::consolidation::constraint::Constraint;
+use crate::consolidation::form;
 use crate::queue::job::PromptSource;
 use crate::setup::Setup;
 use crate::task::Error;
@@ -24,6 +27,10 @@ impl Submission {
             check_name(argument, name.as_deref())?;
         }
         check_size("system", options.system.as_deref().unwrap_or_default(), setup)?;
+        if let Some(ApiCall::Text(context)) = &self.call {
+            let history: String = context.history.iter().map(|turn| &*turn.content).collect();
+            check_size(self.argument, &history, setup)?;
+        }
         options.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
         self.max_cost_usd.map_or(Ok(()), check_cap)?;
         let unplaced = options.agent.is_none() || options.group.is_none();
@@ -74,6 +81,10 @@ impl Submission {
                 return Err(Error::argument("template", "is blank; write the prompt's text"));
             }
         }
+        // A raw request's text is measured apart from its images.
+        if matches!(self.call, Some(ApiCall::Raw(_))) {
+            return Ok(());
+        }
         for (entry, number) in self.entries.iter().zip(1..).filter(|(entry, _)| !entry.is_skipped) {
             let checked = match self.prompt_source == PromptSource::Prompts
                 && entry.input.trim().is_empty()
@@ -90,6 +101,12 @@ impl Submission {
         }
         Ok(())
     }
+}
+
+/// Whether answers can be asked for under `schema`, and checked against it.
+pub fn is_usable_schema(schema: &Value) -> bool {
+    check_depth("schema", schema).is_ok()
+        && form::unwrap(schema).is_ok_and(|schema| Constraint::new(None, Some(&schema)).is_ok())
 }
 
 pub(super) fn check_cap(usd: f64) -> Result<(), Error> {
@@ -124,7 +141,15 @@ pub(super) fn check_name(argument: &'static str, name: Option<&str>) -> Result<(
 }
 
 pub(super) fn check_size(argument: &'static str, text: &str, setup: &Setup) -> Result<(), Error> {
-    let (bytes, limit) = (text.len(), setup.config.limits.max_prompt_bytes.get());
+    check_length(argument, text.len(), setup)
+}
+
+pub(super) fn check_length(
+    argument: &'static str,
+    bytes: usize,
+    setup: &Setup,
+) -> Result<(), Error> {
+    let limit = setup.config.limits.max_prompt_bytes.get();
     if bytes > limit {
         let problem = format!(
             "is {bytes} bytes, over the limit of {limit}; shorten it, or raise `limits.maxPromptBytes`"

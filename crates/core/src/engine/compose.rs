@@ -20,19 +20,21 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
         let texts = lease.tasks.iter().map(|task| task.input.as_str());
         let tasks = request.wire_ids.iter().map(String::as_str).zip(texts);
         let prompt = Prompt::batch(&spec.system, &spec.constraint, request.enforced, tasks);
-        (request.wire_ids.clone(), vec![prompt])
+        (request.wire_ids.clone(), vec![prompt.batch_after(spec.history(), request.enforced)])
     } else {
         // Vendors enforce only objects, so any other lone answer gets a key too.
         let key = answer_schema.filter(|schema| !schema.is_object()).map(|_| LONE_KEY.to_owned());
         (key.into_iter().collect(), lease.tasks.iter().map(|task| lone(lease, task)).collect())
     };
     let schema = answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords()));
-    (Call { prompts, output_cap: request.cap.total, schema, omitted: request.omitted.clone() }, ids)
+    let (output_cap, omitted) = (request.cap.total, request.omitted.clone());
+    let settings = spec.context().map(|context| context.settings.clone()).unwrap_or_default();
+    (Call { prompts, output_cap, schema, omitted, settings }, ids)
 }
 
 fn lone(lease: &Lease, task: &Leased) -> Prompt {
     let spec = &lease.spec;
-    let prompt = Prompt::lone(&spec.system, &spec.constraint, &task.input);
+    let prompt = Prompt::lone(&spec.system, &spec.constraint, &task.input).after(spec.history());
     match task.rejection.as_deref().filter(|_| spec.choices.is_some() || spec.schema.is_some()) {
         // Any other note is about a batch or the provider, which this prompt knows nothing of.
         Some(note) => prompt.corrected(note.strip_suffix(REMEDY).unwrap_or(WRONG_FORM)),

@@ -4,6 +4,7 @@
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
+use crate::api_call::Refusal;
 use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
@@ -44,6 +45,15 @@ pub(super) fn signal(failure: &Failure, endpoint: &Endpoint) -> Signal {
         Class::BadRequest => Signal::Rejected(error(failure, endpoint)),
         class if is_silence(class) => Signal::Silent(error(failure, endpoint)),
         _ => Signal::Refused(error(failure, endpoint)),
+    }
+}
+
+/// What the caller of a request's only task is told of it, besides the task's error.
+pub(super) fn refusal(failure: &Failure, endpoint: &Endpoint) -> Option<Refusal> {
+    match failure.class {
+        Class::Throttled => Some(Refusal::Throttled { delay: failure.delay }),
+        Class::Oversized | Class::Content | Class::BadRequest => failure.as_invalid(endpoint),
+        _ => None,
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
 
+use crate::api_call::Update;
 use crate::consolidation::commands::CommandScanner;
 use crate::consolidation::constraint::Constraint;
 use crate::task::Event;
@@ -25,7 +26,7 @@ pub struct Listener {
 #[derive(Debug, Default)]
 struct Backlog {
     /// Each with its task's index in the job, and its weight.
-    events: VecDeque<(usize, Event, usize)>,
+    events: VecDeque<(usize, Update, usize)>,
     bytes: usize,
     /// Tasks that have lost a delta, and so get no more until they start again.
     lagging: HashSet<usize>,
@@ -34,23 +35,43 @@ struct Backlog {
 impl Listener {
     /// The next event, with its task's index in the job.
     pub async fn next(&self) -> (usize, Event) {
+        self.first(Self::try_next).await
+    }
+
+    pub fn try_next(&self) -> Option<(usize, Event)> {
+        std::iter::from_fn(|| self.try_next_update()).find_map(|(index, update)| match update {
+            Update::Event(event) => Some((index, event)),
+            _ => None,
+        })
+    }
+
+    /// The next news of any kind.
+    pub async fn next_update(&self) -> (usize, Update) {
+        self.first(Self::try_next_update).await
+    }
+
+    async fn first<T>(&self, take: fn(&Self) -> Option<T>) -> T {
         loop {
-            if let Some(event) = self.try_next() {
-                return event;
+            if let Some(found) = take(self) {
+                return found;
             }
             self.arrived.notified().await;
         }
     }
 
-    pub fn try_next(&self) -> Option<(usize, Event)> {
+    pub fn try_next_update(&self) -> Option<(usize, Update)> {
         let mut backlog = self.backlog();
         let (index, event, weight) = backlog.events.pop_front()?;
         backlog.bytes -= weight;
         Some((index, event))
     }
 
-    fn send(&self, index: usize, event: Event) {
-        self.backlog().push(index, event);
+    pub(super) fn send(&self, index: usize, update: Update) {
+        match update {
+            Update::Event(event) => self.backlog().push(index, event),
+            // Never dropped. A raw reply is bounded as it is read.
+            update => self.backlog().events.push_back((index, update, 0)),
+        }
         self.arrived.notify_one();
     }
 
@@ -79,17 +100,26 @@ impl Backlog {
         }
         let crowded = self.events.len() >= CROWD;
         let latest = self.events.iter_mut().rev().take(CROWD).find(|(other, ..)| *other == index);
-        if let (true, Event::Delta { text: more }, Some((_, Event::Delta { text }, weight))) =
-            (crowded, &event, latest)
+        if let (
+            true,
+            Event::Delta { text: more },
+            Some((_, Update::Event(Event::Delta { text }), weight)),
+        ) = (crowded, &event, latest)
         {
             text.push_str(more);
             *weight += bytes;
             self.bytes += bytes;
         } else {
             self.bytes += bytes + EVENT_BYTES;
-            self.events.push_back((index, event, bytes + EVENT_BYTES));
+            self.events.push_back((index, Update::Event(event), bytes + EVENT_BYTES));
         }
     }
+}
+
+/// What a task's listener is owed once its request has been settled.
+pub(super) enum Notice {
+    Stream(Option<Tap>),
+    Call(Vec<Update>),
 }
 
 /// What one task has told its listener during one attempt.
@@ -114,10 +144,14 @@ impl Tap {
         }
     }
 
+    fn send(&self, event: Event) {
+        self.listener.send(self.index, Update::Event(event));
+    }
+
     pub fn delta(&mut self, text: &str) {
         if !text.is_empty() {
             self.sent.push_str(text);
-            self.listener.send(self.index, Event::Delta { text: text.into() });
+            self.send(Event::Delta { text: text.into() });
         }
     }
 
@@ -127,14 +161,14 @@ impl Tap {
             self.commands.push(text).into_iter().filter(|value| constraint.allows_command(value))
         {
             self.committed = true;
-            self.listener.send(self.index, Event::Command { value });
+            self.send(Event::Command { value });
         }
     }
 
     pub fn reset(&mut self) {
         self.sent.clear();
         self.commands = CommandScanner::default();
-        self.listener.send(self.index, Event::Reset);
+        self.send(Event::Reset);
     }
 
     /// Makes the deltas add up to `answer`, and emits its commands unless that has been done.

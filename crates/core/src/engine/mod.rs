@@ -7,6 +7,7 @@ mod forecast;
 mod listener;
 mod output;
 mod probe;
+mod raw;
 mod render;
 mod reply;
 mod request;
@@ -18,6 +19,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+pub use checks::is_usable_schema;
 pub use forecast::Forecast;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;

@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
+use llm_batcher_base::api::Api;
+use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::time::{Millis, now};
+use serde_json::json;
 
 use super::{Engine, diagnosis};
+use crate::api_call::Raw;
 use crate::operations::lease::Lease;
 use crate::policy::dialect::Omitted;
 use crate::policy::health::Signal;
 use crate::policy::savings::Usage;
-use crate::provider::{Call, Class, End, Endpoint, Failure, Piece};
+use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall};
 use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
 
@@ -68,9 +72,17 @@ impl Engine {
             Piece::Usage(usage) => (settlement.used, settlement.reported) = (Some(usage), true),
             Piece::Limits(report) => settlement.report.extend(report),
             Piece::End(_, found) => end = Some(found),
-            Piece::Text(..) | Piece::Whole(..) | Piece::Reasoning => {}
+            _ => {}
         };
         let byte_limit = self.setup.config.limits.max_event_bytes.get();
+        // An embedding model would reject a chat, and only its name shows that it is one.
+        if endpoint.kind == ProviderKind::Openai && endpoint.model.to_lowercase().contains("embed")
+        {
+            let raw = Raw { api: Api::Embeddings, headers: Default::default() };
+            let body = json!({"model": endpoint.model, "input": call.prompts[0].user}).to_string();
+            let call = RawCall { raw: &raw, body, streams: false, added: Omitted::new() };
+            return self.http.call_raw(endpoint, &call, byte_limit, &mut take).await;
+        }
         let result = self.http.call(endpoint, call, byte_limit, &mut take).await;
         match diagnosis::final_end(end, &result) {
             End::Failed(failure) => Err(failure),

@@ -5,14 +5,14 @@ use llm_batcher_base::text::excerpt;
 
 use super::compose::{REMEDY, WRONG_FORM, anatomy, compose};
 use super::diagnosis::{self, final_end};
-use super::listener::Tap;
+use super::listener::{Notice, Tap};
 use super::output::Output;
+use crate::api_call::Update;
 use crate::consolidation::commands::CommandScanner;
 use crate::consolidation::judge::{Doubt, judge};
 use crate::consolidation::keyed;
 use crate::consolidation::lone::LoneReply;
 use crate::consolidation::scanner::{Scan, Scanner};
-use crate::digest::random;
 use crate::operations::lease::Lease;
 use crate::policy::baseline::Anatomy;
 use crate::policy::credits::Report;
@@ -21,6 +21,7 @@ use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::Setback;
 use crate::policy::savings::Usage;
+use crate::policy::shares;
 use crate::policy::tokens::Estimate;
 use crate::provider::{Call, Class, End, Failure, Piece, redact};
 use crate::queue::TaskId;
@@ -88,6 +89,7 @@ impl<'a> ReplyReader<'a> {
         match piece {
             Piece::Accepted => self.accepted = true,
             Piece::Reasoning => self.reasoned = true,
+            Piece::ToolCall(_) | Piece::Frame { .. } => {}
             Piece::Limits(report) => self.report.extend(report),
             Piece::Usage(usage) => self.usage = Some(usage),
             Piece::Text(at, text) => self.read(at, &text, true),
@@ -99,7 +101,10 @@ impl<'a> ReplyReader<'a> {
                 }
             },
             Piece::End(at, end) => {
-                let early = self.lease.request.layout == Layout::Multiplexed && end == End::Stopped;
+                // The caller of an API must wait for its share of the usage.
+                let early = self.lease.request.layout == Layout::Multiplexed
+                    && end == End::Stopped
+                    && self.lease.spec.call.is_none();
                 self.replies[at].end = Some(end);
                 if early {
                     let answer = self.verdicts_of(at, &End::Stopped).pop()?.ok()?;
@@ -138,7 +143,7 @@ impl<'a> ReplyReader<'a> {
         mut self,
         call: &Call,
         result: Option<Result<(), Failure>>,
-    ) -> (Settlement, Vec<Option<Tap>>) {
+    ) -> (Settlement, Vec<Notice>) {
         let mut ends = self.ends(call, result.as_ref().unwrap_or(&Ok(())));
         let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
         let anatomy = anatomy(self.lease, call, reply);
@@ -169,6 +174,7 @@ impl<'a> ReplyReader<'a> {
                 .filter(|verdict| !matches!(verdict, Ok(_) | Err(Setback::Final(_))))
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
+        let report = std::mem::take(&mut self.report);
         let settlement = Settlement {
             anatomy,
             tariff: self.lease.tariff,
@@ -176,7 +182,7 @@ impl<'a> ReplyReader<'a> {
             outcome,
             used: (self.accepted || self.usage.is_some()).then_some(used),
             reported: self.usage.is_some(),
-            report: self.report,
+            report,
             signal,
             public_cause: failures()
                 .next()
@@ -184,9 +190,35 @@ impl<'a> ReplyReader<'a> {
             may_be_outage: failures().any(Failure::is_bare_not_found),
             lesson,
             reasoning: self.reasoning,
-            jitter: (random() % 1_000) as f64 / 1_000.0,
+            jitter: fastrand::f64(),
         };
-        (settlement, self.taps)
+        let notices = match self.lease.spec.call {
+            Some(_) => self.updates(&settlement, &ends[0]).into_iter().map(Notice::Call).collect(),
+            None => self.taps.into_iter().map(Notice::Stream).collect(),
+        };
+        (settlement, notices)
+    }
+
+    /// What the caller of each task is told of this request, which came to this `end`.
+    fn updates(&self, settlement: &Settlement, end: &End) -> Vec<Vec<Update>> {
+        let answer =
+            |verdict: &Verdict| verdict.as_deref().map_or(0.0, |it| Estimate::of(it).total());
+        let texts = settlement.anatomy.texts.iter().map(|text| text.total());
+        let own: Vec<_> = texts.zip(settlement.verdicts.iter().map(answer)).collect();
+        let is_own = self.lease.tasks.len() == 1 && !self.lease.is_audit();
+        let more = match (end, &self.replies[0].parser) {
+            (End::CutOff, Parser::Lone(lone)) if is_own => {
+                Some(Update::CutOff(lone.answer(&[]).into()))
+            }
+            (End::Failed(failure), _) if is_own || failure.class == Class::Throttled => {
+                diagnosis::refusal(failure, &self.lease.endpoint).map(Update::Refused)
+            }
+            _ => None,
+        };
+        let shares = shares::divide(settlement.used.unwrap_or_default(), &own).into_iter();
+        shares
+            .map(|share| [Update::Usage(share)].into_iter().chain(more.clone()).collect())
+            .collect()
     }
 
     /// How each prompt's reply ended. A failure quotes no task that its reader may not see.
@@ -200,7 +232,8 @@ impl<'a> ReplyReader<'a> {
                 end = End::Failed(failure.clone());
             }
             if let End::Failed(failure @ Failure { settled: false, .. }) = &mut end {
-                failure.discount(self.prompts().chain([self.lease.spec.system.as_str()]));
+                let history = self.lease.spec.history().iter().map(|turn| turn.content.as_str());
+                failure.discount(self.prompts().chain(history).chain([&*self.lease.spec.system]));
                 if is_shared {
                     failure.quote = redact::prompts(&failure.quote, self.prompts(), redact::TRACE);
                 }
@@ -252,6 +285,9 @@ impl<'a> ReplyReader<'a> {
         let whole = *end == End::Stopped;
         let verdicts = |scan: &Scan| {
             let verdict = |(task, answer): (usize, Result<String, Doubt>)| match answer {
+                Ok(answer) if self.is_too_long(&answer) => {
+                    Err(Setback::CutOff("the answer passed its caller's `max_tokens`".into()))
+                }
                 Ok(answer) => self.check(task, &answer),
                 Err(doubt) => Err(self.setback(end, doubt.to_string())),
             };
@@ -266,6 +302,11 @@ impl<'a> ReplyReader<'a> {
                 let question = [self.lease.spec.system.as_str(), &self.lease.tasks[at].input];
                 let verdict = match lone.answer(&question) {
                     answer if whole && !answer.is_empty() => self.check(at, answer),
+                    answer if *end == End::CutOff && self.ends_at_length() => {
+                        let cause = "the answer was cut off; raise `max_tokens`";
+                        (self.lease.spec.constraint.check(answer))
+                            .map_err(|_| Setback::Final(Code::InvalidAnswer.because(cause)))
+                    }
                     // More room would only let it ramble on.
                     answer
                         if *end == End::CutOff
@@ -282,6 +323,19 @@ impl<'a> ReplyReader<'a> {
                 })]
             }
         }
+    }
+
+    /// Whether an answer from a batch is one that asking alone would have cut off.
+    fn is_too_long(&self, answer: &str) -> bool {
+        let limit = self.lease.spec.answer_limit().filter(|_| self.lease.tasks.len() > 1);
+        limit.is_some_and(|limit| Estimate::of(answer).at_least() > limit.into())
+    }
+
+    /// Whether a lone reply that was cut off is all that its caller will get, as from a vendor's API.
+    fn ends_at_length(&self) -> bool {
+        let cap = self.lease.request.cap;
+        let needs_room = cap.can_grow && self.reasoning.is_some_and(|spent| spent.cut_off);
+        self.lease.spec.call.is_some() && (cap.is_bound || !cap.can_grow) && !needs_room
     }
 
     /// Holds an answer to the job's `choices` or `schema`.

@@ -7,17 +7,20 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::Engine;
-use super::listener::Tap;
+use super::listener::{Listener, Notice, Tap};
+use super::raw::RawReader;
 use super::render::batch::{self, Built};
 use super::reply::ReplyReader;
-use crate::operations::lease::{self, Lease};
+use crate::api_call::Raw;
+use crate::operations::lease::{self, Lease, Leased};
 use crate::operations::{Transaction, settle};
-use crate::provider::Piece;
+use crate::policy::retry::Setback;
+use crate::provider::{Failure, Piece, RawCall};
 use crate::queue::RequestId;
 use crate::queue::recover::Interruption;
 use crate::queue::request::Purpose;
 use crate::queue::settle::{Fate, Settlement};
-use crate::task::Error;
+use crate::task::{Cause, Error};
 
 /// How often a request checks that a peer has not cancelled all its tasks.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -47,31 +50,60 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
     if lease.awaits_slot && await_slot(engine, &lease).await.is_none() {
         return;
     }
-    let taps = lease.tasks.iter().map(|task| {
-        let listener = engine.local_jobs().get(&task.job)?.listener.upgrade()?;
+    let (settlement, notices) = match lease.spec.raw() {
+        Some(raw) => ask_raw(engine, &lease, raw).await,
+        None => ask(engine, &lease).await,
+    };
+    record(engine, lease, settlement, notices).await;
+}
+
+async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
+    // An API's caller cannot take back what it has read, so it gets an answer once that is judged.
+    let tap = |task: &Leased| {
+        let listener = listener(engine, task).filter(|_| lease.spec.call.is_none())?;
         Some(Tap::new(listener, task.index))
-    });
-    let (call, mut reader) = ReplyReader::start(&lease, taps.collect());
+    };
+    let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(tap).collect());
 
     let mut warms = lease.request.warms;
     let mut take = |piece: Piece| {
         if matches!(piece, Piece::Text(..) | Piece::Reasoning) && std::mem::take(&mut warms) {
-            let lease = Arc::clone(&lease);
+            let lease = Arc::clone(lease);
             drop(engine.store.write(move |tx| settle::report_warm(tx, &lease)));
         }
-        pass_on_limits(engine, &lease, &piece);
+        pass_on_limits(engine, lease, &piece);
         if let Some((task, answer)) = reader.take(piece) {
             let request = lease.request.id;
             drop(engine.store.write(move |tx| settle::answer_early(tx, request, task, &answer)));
         }
     };
     let byte_limit = engine.setup.config.limits.max_event_bytes.get();
-    let result = tokio::select! {
-        result = engine.http.call(&lease.endpoint, &call, byte_limit, &mut take) => Some(result),
-        () = unwanted(engine, &lease) => None,
+    let sent = engine.http.call(&lease.endpoint, &call, byte_limit, &mut take);
+    let result = while_wanted(engine, lease, sent).await;
+    reader.conclude(&call, result)
+}
+
+async fn ask_raw(engine: &Engine, lease: &Arc<Lease>, raw: &Raw) -> (Settlement, Vec<Notice>) {
+    let (task, request) = (&lease.tasks[0], &lease.request);
+    let Some(call) = RawCall::new(raw, &task.input, &lease.endpoint, request.cap, &request.omitted)
+    else {
+        let verdicts = vec![Err(Setback::Final(Cause::Damaged.into()))];
+        return (Settlement { verdicts, ..Settlement::default() }, Vec::new());
     };
-    let (settlement, taps) = reader.conclude(&call, result);
-    record(engine, lease, settlement, taps).await;
+    let mut reader = RawReader::new(lease, &call, listener(engine, task));
+    let mut take = |piece: Piece| {
+        pass_on_limits(engine, lease, &piece);
+        reader.take(piece);
+    };
+    let byte_limit = engine.setup.config.limits.max_event_bytes.get();
+    let sent = engine.http.call_raw(&lease.endpoint, &call, byte_limit, &mut take);
+    let result = while_wanted(engine, lease, sent).await;
+    let (settlement, updates) = reader.conclude(result);
+    (settlement, vec![Notice::Call(updates)])
+}
+
+fn listener(engine: &Engine, task: &Leased) -> Option<Arc<Listener>> {
+    engine.local_jobs().get(&task.job)?.listener.upgrade()
 }
 
 /// `None` if the request is no longer ours to send.
@@ -85,25 +117,28 @@ async fn await_slot(engine: &Engine, lease: &Arc<Lease>) -> Option<()> {
     }
 }
 
-async fn record(
-    engine: &Engine,
-    lease: Arc<Lease>,
-    settlement: Settlement,
-    taps: Vec<Option<Tap>>,
-) {
-    let taps = Arc::new(Mutex::new(taps));
+async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, notices: Vec<Notice>) {
+    let listeners = lease.tasks.iter().map(|task| listener(engine, task));
+    let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
     persist(engine, move |tx| {
         let fates = settle::settle(tx, lease.request.id, &settlement)?;
-        let (lease, taps) = (Arc::clone(&lease), Arc::clone(&taps));
+        let (lease, owed) = (Arc::clone(&lease), Arc::clone(&owed));
         // After the commit, so that no command comes from an answer that was not recorded.
         tx.after_commit(move || {
-            let mut taps = taps.lock().unwrap_or_else(PoisonError::into_inner);
-            for (tap, fate) in taps.iter_mut().zip(fates) {
-                match (tap, fate) {
-                    (Some(tap), Fate::Done(answer)) => {
-                        tap.conclude(&answer, &lease.spec.constraint)
+            let mut owed = owed.lock().unwrap_or_else(PoisonError::into_inner);
+            for ((notice, listener), fate) in owed.drain(..).zip(fates) {
+                match (notice, listener, fate) {
+                    (Notice::Stream(Some(mut tap)), _, Fate::Done(answer)) => {
+                        tap.conclude(&answer, &lease.spec.constraint);
                     }
-                    (Some(tap), Fate::Retried | Fate::Audited) if !lease.is_audit() => tap.reset(),
+                    (Notice::Stream(Some(mut tap)), _, Fate::Retried | Fate::Audited)
+                        if !lease.is_audit() =>
+                    {
+                        tap.reset();
+                    }
+                    (Notice::Call(updates), Some(listener), _) => {
+                        updates.into_iter().for_each(|update| listener.send(0, update));
+                    }
                     _ => {}
                 }
             }
@@ -149,14 +184,25 @@ fn pass_on_limits(engine: &Engine, lease: &Arc<Lease>, piece: &Piece) {
     );
 }
 
-/// Returns when no task waits for this request any more. Hanging up then stops the spending.
-async fn unwanted(engine: &Engine, lease: &Arc<Lease>) {
-    loop {
-        let _ = tokio::time::timeout(RECHECK, engine.store.cancellations().notified()).await;
-        let lease = Arc::clone(lease);
-        if engine.store.read(move |tx| settle::is_wanted(tx, &lease.request)).await == Ok(false) {
-            return;
+/// Hangs up, which stops the spending, once no task waits for the reply to what was `sent`.
+async fn while_wanted(
+    engine: &Engine,
+    lease: &Arc<Lease>,
+    sent: impl Future<Output = Result<(), Failure>>,
+) -> Option<Result<(), Failure>> {
+    let unwanted = async {
+        loop {
+            let _ = tokio::time::timeout(RECHECK, engine.store.cancellations().notified()).await;
+            let lease = Arc::clone(lease);
+            let is_wanted = engine.store.read(move |tx| settle::is_wanted(tx, &lease.request));
+            if is_wanted.await == Ok(false) {
+                return;
+            }
         }
+    };
+    tokio::select! {
+        result = sent => Some(result),
+        () = unwanted => None,
     }
 }
 

@@ -7,12 +7,14 @@ use llm_batcher_base::time::{Millis, now};
 use serde_json::{Value, json};
 
 use super::PromptFn;
+use super::checks::check_length;
+use crate::api_call::ApiCall;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::consolidation::form;
 use crate::digest::{digest, random_name};
 use crate::policy::packing::Size;
 use crate::policy::terms::Terms;
-use crate::provider::Endpoint;
+use crate::provider::{Endpoint, raw};
 use crate::queue::admit::{CALIBRATING_TASKS, Idempotency, NewJob, NewTask, is_calibrated};
 use crate::queue::job::{Ownership, PromptSource};
 use crate::queue::memo::{Memos, Question};
@@ -44,6 +46,8 @@ pub struct Submission {
     /// The tasks repeat others, to be compared with them. They count as tokens spent, not as tasks.
     pub is_comparison: bool,
     pub closure: Option<PromptFn>,
+    /// Its one task stands for this, and needs a listener.
+    pub call: Option<ApiCall>,
 }
 
 /// Whether answers are remembered one for each task, for a later run of the same file.
@@ -91,6 +95,7 @@ impl Submission {
             max_cost_usd: None,
             is_comparison: false,
             closure: None,
+            call: None,
         }
     }
 
@@ -98,8 +103,17 @@ impl Submission {
         self.check_options(setup)?;
         self.check_count(setup)?;
         self.check_entries(setup)?;
-        let usual_label = self.options.label.clone();
+        let (usual_label, argument) = (self.options.label.clone(), self.argument);
         let (job, entries, mut memos) = self.into_parts(setup)?;
+        if job.spec.raw().is_some() {
+            let task = |Entry { input, .. }| {
+                let size = raw::size(&input);
+                check_length(argument, size.characters as usize, setup)?;
+                Ok(NewTask { size, input, ..NewTask::default() })
+            };
+            let tasks = entries.into_iter().map(task).collect::<Result<_, Error>>()?;
+            return Ok(NewJob { tasks, ..job });
+        }
         let (is_plain, consolidates) =
             (job.source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
         let task = |(index, Entry { input, label, is_skipped })| {
@@ -151,7 +165,11 @@ impl Submission {
         let job = NewJob {
             tasks: Vec::new(),
             key: random_name(),
-            window: batching.window_ms(),
+            window: if spec.call.is_some() {
+                batching.call_window_ms()
+            } else {
+                batching.window_ms()
+            },
             ownership,
             priority: options.priority.unwrap_or(DEFAULT_PRIORITY),
             max_tokens: options.max_tokens,
@@ -238,15 +256,18 @@ fn spec(
     let options = &submission.options;
     let company = setup.config.companies.get(options.company.as_deref().unwrap_or(DEFAULT_COMPANY));
     let usual_mode = usual_mode(endpoint, terms.tariff.price.is_some() && options.group.is_none());
+    let mode = options.mode.or(batching.mode).unwrap_or(usual_mode);
+    // A batch of one is full at once, so its caller waits for no window.
+    let is_lone_call = submission.call.is_some() && mode == Mode::Separate;
     let spec = Spec::new(SpecBody {
         provider: endpoint.name.clone(),
         pool: endpoint.pool.clone(),
         route: endpoint.route.clone(),
-        mode: options.mode.or(batching.mode).unwrap_or(usual_mode),
+        mode,
         model: digest([endpoint.address().as_str(), &endpoint.model]),
         choices: options.choices.clone(),
         schema: options.schema.as_ref().map(form::unwrap).transpose()?,
-        max_tasks: batching.max_tasks(),
+        max_tasks: if is_lone_call { 1 } else { batching.max_tasks() },
         max_attempts: batching.max_attempts(),
         audit_every: batching.audit_every(),
         min_agreement: batching.min_agreement(),
@@ -256,6 +277,7 @@ fn spec(
         tenant: setup.tenant.clone(),
         system: options.system.as_ref().or(batching.system.as_ref()).cloned().unwrap_or_default(),
         guarantee: submission.guarantee,
+        call: submission.call.clone(),
     })?;
     if spec.guarantee.is_some() && !spec.constraint.is_comparable() {
         let problem = "needs answers that can be compared exactly, which free text cannot; give \

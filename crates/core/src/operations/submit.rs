@@ -63,7 +63,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     });
     let guarantee = pricing.and_then(|pricing| new.guarantee(&sources, pricing));
     let own_lane = Entry { group: None, lane: -vacancy.job, place: None, ready: asked };
-    let entry = match &new.group {
+    let entry = match &new.group.as_ref().map(|group| new.window_name(group)) {
         None => own_lane,
         Some(name) if !new.can_share() => {
             let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;

@@ -15,6 +15,7 @@ pub mod packing;
 pub mod reasoning;
 pub mod retry;
 pub mod savings;
+pub mod shares;
 pub mod sizing;
 pub mod terms;
 pub mod tokens;

@@ -1,5 +1,7 @@
 //! Which of a lane's first tasks fit into one request, and what that request may cost.
 
+use std::iter::Sum;
+
 use llm_batcher_base::config::Price;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +47,15 @@ impl Size {
     }
 }
 
+impl Sum for Size {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, more| Self {
+            tokens: sum.tokens.saturating_add(more.tokens),
+            characters: sum.characters.saturating_add(more.characters),
+        })
+    }
+}
+
 /// A waiting task, as far as packing cares.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Candidate {
@@ -81,6 +92,8 @@ pub struct BatchLimits {
     pub funds: Option<Funds>,
     /// Answers are a word or two, so a generous cap would only let a weak model ramble.
     pub terse: bool,
+    /// The most that any one answer may take, however little is expected of it.
+    pub answer: Option<u32>,
     pub reasoning: Reasoning,
 }
 
@@ -203,19 +216,45 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
     let (input, expected) = (load.input(limits), load.output(limits));
     let is_metered = limits.funds.is_some()
         || limits.tokens_per_minute.or(limits.output_per_minute).or(limits.budget).is_some();
-    let wanted = match () {
+    let lone_bound = limits.answer.filter(|_| layout == Layout::Alone);
+    let wanted = lone_bound.unwrap_or(match () {
         () if !load.guessed => expected,
         () if !is_metered && !limits.terse => expected.max(OPEN_CAP),
         () => expected.max(METERED_CAP),
-    };
+    });
+    let is_bound = !load.guessed || lone_bound.is_some();
     let most = limits.output_beside(input, layout);
     let total = wanted.saturating_add(limits.reasoning.room()).min(most);
-    let cap =
-        Cap { total, answers: wanted.min(most), is_bound: !load.guessed, can_grow: total < most };
+    let cap = Cap { total, answers: wanted.min(most), is_bound, can_grow: total < most };
     let credits = if limits.charges_credits { load.credits(limits) } else { 0 };
     let cost =
         Cost { requests: 1.0, input: input.into(), output: total.into(), credits: credits.into() };
     Ok(Packed { members, layout, cap, cost })
+}
+
+/// The request of a `task` that is sent as its caller wrote it. Its size is only roughly known, so
+/// whether it fits the model is left to the provider.
+pub fn pack_raw(task: &Candidate, limits: &BatchLimits) -> Result<Packed, Misfit> {
+    let input = task.size.tokens.saturating_add(CHAT_TOKENS);
+    let (least, wanted) = match task.bounded {
+        true => (task.allowance, task.allowance),
+        false => (LEAST_OUTPUT, limits.output),
+    };
+    let rate = limits.tokens_per_minute.into_iter().chain(limits.input_per_minute).min();
+    let needs = input.saturating_add(least);
+    let total = match (rate, limits.budget) {
+        (Some(limit), _) if input > limit => return Err(Misfit::Rate { needs: input, limit }),
+        (_, Some(left)) if needs > left => return Err(Misfit::Budget { needs, left }),
+        (_, left) => left.map_or(wanted, |left| wanted.min(left - input)),
+    };
+    let is_bound = task.bounded || total < wanted;
+    let output = task.allowance.min(total).into();
+    Ok(Packed {
+        members: vec![0],
+        layout: Layout::Alone,
+        cap: Cap { total, answers: total, is_bound, can_grow: false },
+        cost: Cost { requests: 1.0, input: input.into(), output, credits: 0.0 },
+    })
 }
 
 impl BatchLimits {
@@ -278,13 +317,11 @@ struct Load {
 impl Load {
     fn with(self, task: &Candidate, limits: &BatchLimits) -> Self {
         let characters = task.size.characters.saturating_add(limits.shared.characters);
+        let allowance = task.allowance.min(limits.output).min(limits.answer.unwrap_or(u32::MAX));
         Self {
             tasks: self.tasks + 1,
-            text: Size {
-                tokens: self.text.tokens.saturating_add(task.size.tokens),
-                characters: self.text.characters.saturating_add(task.size.characters),
-            },
-            allowance: self.allowance.saturating_add(task.allowance.min(limits.output)),
+            text: [self.text, task.size].into_iter().sum(),
+            allowance: self.allowance.saturating_add(allowance),
             credits_apart: self.credits_apart + characters.div_ceil(CHARACTERS_PER_CREDIT),
             guessed: self.guessed || !task.bounded,
         }
@@ -341,6 +378,7 @@ mod tests {
         funds: None,
         reminder: 0,
         terse: false,
+        answer: None,
         reasoning: Reasoning::NONE,
     };
 

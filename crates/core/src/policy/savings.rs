@@ -47,6 +47,18 @@ impl Usage {
     }
 }
 
+impl Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, more| Self {
+            input: sum.input + more.input,
+            cached: sum.cached + more.cached,
+            written: sum.written + more.written,
+            output: sum.output + more.output,
+            reasoning: sum.reasoning + more.reasoning,
+        })
+    }
+}
+
 /// How a provider charges.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Tariff {

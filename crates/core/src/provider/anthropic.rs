@@ -3,7 +3,8 @@
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count};
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count, text};
+use crate::api_call::ToolCall;
 use crate::policy::dialect::Optional;
 use crate::policy::savings::Usage;
 
@@ -20,7 +21,7 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         "model": endpoint.model,
         "max_tokens": call.output_cap,
         "stream": call.has(Optional::Streaming),
-        "messages": [{"role": "user", "content": prompt.user}],
+        "messages": prompt.messages().collect::<Value>(),
     });
     match cache::marked(endpoint, call, "cache_control", &json!({"type": "ephemeral"})) {
         Some(blocks) => body["system"] = blocks.into(),
@@ -56,10 +57,11 @@ impl Decoder for Stream {
         if !event["error"].is_null() {
             return Err(Failure::reported(None, &event["error"]));
         }
+        let index = event["index"].as_u64().unwrap_or(0);
         match event["type"].as_str().unwrap_or_default() {
             "message_start" => self.count(&event["message"]["usage"], piece),
-            "content_block_start" => text(&event["content_block"], piece),
-            "content_block_delta" => text(&event["delta"], piece),
+            "content_block_start" => block(index, &event["content_block"], piece),
+            "content_block_delta" => block(index, &event["delta"], piece),
             "message_delta" => {
                 self.count(&event["usage"], piece);
                 self.stop(event["delta"]["stop_reason"].as_str(), piece);
@@ -70,11 +72,8 @@ impl Decoder for Stream {
             }
             // A reply that was not streamed.
             "message" => {
-                event["content"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .for_each(|block| text(block, piece));
+                let blocks = event["content"].as_array().into_iter().flatten();
+                (0..).zip(blocks).for_each(|(index, whole)| block(index, whole, piece));
                 self.count(&event["usage"], piece);
                 self.stop(event["stop_reason"].as_str(), piece);
             }
@@ -108,7 +107,7 @@ impl Stream {
         self.ended = true;
         let end = match reason {
             "max_tokens" | "model_context_window_exceeded" => End::CutOff,
-            "refusal" => End::Failed(Failure::new(Class::Content, "the model declined to answer")),
+            "refusal" => End::Failed(Failure::declined()),
             "schema_enforcement_failed" => {
                 piece(Piece::Whole(0, String::new()));
                 End::Failed(Failure::new(Class::Server, "it could not enforce the schema"))
@@ -119,10 +118,18 @@ impl Stream {
     }
 }
 
-/// Thinking comes under other names, and is left out.
-fn text(block: &Value, piece: &mut dyn FnMut(Piece)) {
-    if matches!(block["type"].as_str(), Some("thinking" | "redacted_thinking")) {
-        piece(Piece::Reasoning);
+/// Reads a block of content, or more of one. Thinking comes under other names, and is left out.
+fn block(index: u64, block: &Value, piece: &mut dyn FnMut(Piece)) {
+    match block["type"].as_str() {
+        Some("thinking" | "redacted_thinking") => piece(Piece::Reasoning),
+        Some("tool_use" | "input_json_delta") => {
+            let [id, name, more] = ["id", "name", "partial_json"].map(|key| text(&block[key]));
+            // In a stream the input starts as an empty object, which is no part of what follows.
+            let whole = block["input"].as_object().filter(|input| !input.is_empty());
+            let arguments = whole.map_or(more, |_| block["input"].to_string());
+            piece(Piece::ToolCall(ToolCall { index, id, name, arguments }));
+        }
+        _ => {}
     }
     if let Some(text) = block["text"].as_str().filter(|text| !text.is_empty()) {
         piece(Piece::Text(0, text.into()));

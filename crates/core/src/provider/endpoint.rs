@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use llm_batcher_base::api::Api;
 use llm_batcher_base::config::{Config, Provider, ProviderKind};
 use llm_batcher_base::time::{HOUR, Millis};
 use llm_batcher_base::{files, places, text};
@@ -53,6 +54,8 @@ pub struct Endpoint {
     pub reasoning_effort: Option<String>,
     pub extra_body: Map<String, Value>,
     pub starts_in_reasoning: bool,
+    /// Whether it serves OpenAI's `/responses`, if that is known.
+    pub responses_api: Option<bool>,
     /// Equal for processes that share credits: the same URL, model and key.
     pub pool: String,
     /// Equal for processes that may send each other's tasks: the same pool and roots.
@@ -94,6 +97,17 @@ impl Endpoint {
     /// The URL without its credentials or query, which may hold a key.
     pub fn address(&self) -> String {
         format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
+    }
+
+    /// The API that tasks are sent to, unless it speaks `llm-batch`.
+    pub fn api(&self) -> Api {
+        if self.kind == ProviderKind::Anthropic { Api::Messages } else { Api::Chat }
+    }
+
+    pub(super) fn url_of(&self, api: Api) -> Url {
+        let mut url = self.url.clone();
+        url.set_path(&[self.url.path().trim_end_matches(self.api().path()), api.path()].concat());
+        url
     }
 
     /// Whether it is plain HTTP on this machine, which needs neither certificates nor a proxy.
@@ -142,8 +156,8 @@ impl Endpoint {
         env: Environment<'_>,
     ) -> Result<Self, String> {
         let (home, path) = match provider.kind {
-            ProviderKind::Openai => ("https://api.openai.com/v1", "/chat/completions"),
-            ProviderKind::Anthropic => ("https://api.anthropic.com/v1", "/messages"),
+            ProviderKind::Openai => ("https://api.openai.com/v1", Api::Chat.path()),
+            ProviderKind::Anthropic => ("https://api.anthropic.com/v1", Api::Messages.path()),
             ProviderKind::LlmBatch => ("", "/llm/batch"),
         };
         let mut url = Url::parse(provider.base_url.as_deref().unwrap_or(home))
@@ -170,7 +184,10 @@ impl Endpoint {
             (Vendor::of(&url), prices::look_up(url.host_str().unwrap_or_default(), &model));
         let enforces = matches!(vendor, Vendor::OpenAi | Vendor::Azure | Vendor::Anthropic)
             || url.port() == Some(OLLAMA_PORT);
+        let has_responses = vendor == Vendor::OpenAi
+            || vendor == Vendor::Azure && url.path().contains("/openai/v1/");
         Ok(Self {
+            responses_api: provider.responses_api.or(has_responses.then_some(true)),
             name: name.into(),
             kind: provider.kind,
             vendor,

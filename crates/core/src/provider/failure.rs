@@ -8,6 +8,7 @@ use llm_batcher_base::time::Millis;
 use serde_json::Value;
 
 use super::{Endpoint, redact};
+use crate::api_call::Refusal;
 use crate::policy::dialect::Optional;
 
 /// Of a provider's words: what is kept to sort them by, and what is shown.
@@ -122,10 +123,43 @@ pub enum Objection {
     ThisSchema,
 }
 
+impl Objection {
+    /// Whether `text` has any of the words by which an objection to `part` is known.
+    pub fn is_named_in(part: Optional, text: &str) -> bool {
+        let text = text.to_lowercase();
+        OPTIONAL_FIELDS.iter().any(|(field, names)| *field == part && any(&text, names))
+    }
+}
+
 impl Failure {
     pub fn new(class: Class, summary: impl Into<String>) -> Self {
         let (quote, objection, report, delay, settled) = Default::default();
         Self { class, summary: summary.into(), quote, objection, report, delay, settled }
+    }
+
+    /// The end of a reply in which the model or a filter declined to answer.
+    pub fn declined() -> Self {
+        Self::new(Class::Content, "the model declined to answer")
+    }
+
+    pub fn is_declined(&self) -> bool {
+        self.class == Class::Content && self.report.is_none()
+    }
+
+    /// The provider's own error, for the caller whose request it is about.
+    pub fn as_invalid(&self, endpoint: &Endpoint) -> Option<Refusal> {
+        fn redact(value: &mut Value, endpoint: &Endpoint) {
+            match value {
+                Value::String(text) => *text = endpoint.redact(text),
+                Value::Array(items) => items.iter_mut().for_each(|it| redact(it, endpoint)),
+                Value::Object(fields) => fields.values_mut().for_each(|it| redact(it, endpoint)),
+                _ => {}
+            }
+        }
+        let (status, mut error) = self.report.as_deref()?.clone();
+        redact(&mut error, endpoint);
+        let status = status.filter(|status| (400..500).contains(status) && *status != 429);
+        Some(Refusal::Invalid { status: status.map_or(400, |status| status as u16), error })
     }
 
     /// From an `error` value, which came with an HTTP `status` or else inside a stream.

@@ -10,7 +10,9 @@ mod limits;
 mod llm_batch;
 mod openai;
 mod prices;
+pub mod raw;
 pub mod redact;
+mod responses;
 mod sse;
 
 use std::sync::OnceLock;
@@ -18,13 +20,16 @@ use std::time::Duration;
 
 pub use endpoint::{Endpoint, Endpoints};
 pub use failure::{Class, Failure, Objection};
+use llm_batcher_base::api::Api;
 use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::time::{now, spell};
-use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
-use reqwest::{Client, RequestBuilder, Response};
+pub use raw::RawCall;
+use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Client, RequestBuilder, Response, Url};
 use secrecy::ExposeSecret;
 use serde_json::{Map, Value};
 
+use crate::api_call::ToolCall;
 use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
 use crate::policy::dialect::{Omitted, Optional};
@@ -33,22 +38,26 @@ use crate::policy::savings::Usage;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ERROR: usize = 64 << 10;
+/// A raw reply is kept with its framing, and may be vectors, so it has this many times the room of a text.
+const RAW_ROOM: usize = 4;
 
 /// One request. Only an `llm-batch` provider takes more than one prompt.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Call {
     pub prompts: Vec<Prompt>,
     pub output_cap: u32,
     /// A JSON Schema for the provider to enforce on the reply.
     pub schema: Option<Value>,
     pub omitted: Omitted,
+    /// The callers' own fields of the request.
+    pub settings: Map<String, Value>,
 }
 
 impl Call {
     /// A very small request that holds no task.
     pub fn probe(omitted: Omitted) -> Self {
         let prompt = Prompt { user: "Reply with the word OK.".into(), ..Prompt::default() };
-        Self { prompts: vec![prompt], output_cap: PROBE_CAP, schema: None, omitted }
+        Self { prompts: vec![prompt], output_cap: PROBE_CAP, omitted, ..Self::default() }
     }
 
     fn has(&self, part: Optional) -> bool {
@@ -63,6 +72,12 @@ pub enum Piece {
     Accepted,
     Limits(Report),
     Text(usize, String),
+    ToolCall(ToolCall),
+    /// What the pieces since the last frame were read from. Only a raw reply has these.
+    Frame {
+        data: String,
+        is_whole: bool,
+    },
     /// The model reasons apart from its text.
     Reasoning,
     /// The whole text, in place of the pieces so far.
@@ -92,6 +107,16 @@ trait Decoder: Send {
     fn decode(&mut self, event: &[u8], piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure>;
 }
 
+/// A request that is ready to be signed and sent.
+struct Outgoing {
+    url: Url,
+    headers: HeaderMap,
+    body: String,
+    decoder: Box<dyn Decoder>,
+    streams: bool,
+    is_raw: bool,
+}
+
 /// Connection pools. Each is made on first use, because loading certificates takes a while.
 #[derive(Debug, Default)]
 pub struct Http {
@@ -109,29 +134,61 @@ impl Http {
         byte_limit: usize,
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
-        let request = self.client(endpoint)?.post(endpoint.url.clone());
-        let (request, mut body, mut decoder): (_, _, Box<dyn Decoder>) = match endpoint.kind {
-            ProviderKind::Openai => (
-                openai::sign(request, endpoint),
-                openai::body(endpoint, call),
-                Box::new(openai::Stream::default()),
-            ),
-            ProviderKind::Anthropic => (
-                anthropic::sign(request, endpoint),
-                anthropic::body(endpoint, call),
-                Box::new(anthropic::Stream::default()),
-            ),
-            ProviderKind::LlmBatch => (
-                bearer(request, endpoint),
-                llm_batch::body(call),
-                Box::new(llm_batch::Stream::new(call)),
-            ),
+        let (mut body, decoder) = match endpoint.kind {
+            ProviderKind::Openai => (openai::body(endpoint, call), decoder(Api::Chat)),
+            ProviderKind::Anthropic => (anthropic::body(endpoint, call), decoder(Api::Messages)),
+            ProviderKind::LlmBatch => {
+                (llm_batch::body(call), Box::new(llm_batch::Stream::new(call)) as _)
+            }
         };
-        let request =
-            request.header(CONTENT_TYPE, "application/json").header(ACCEPT, "text/event-stream");
+        merge(&mut body, &call.settings);
         merge(&mut body, &endpoint.extra_body);
-        let request = request.headers(endpoint.headers.clone()).body(body.to_string());
-        let mut watch = endpoint.activity.watch(endpoint.idle_timeout);
+        let (url, headers, body) = (endpoint.url.clone(), HeaderMap::new(), body.to_string());
+        let outgoing = Outgoing { url, headers, body, decoder, streams: true, is_raw: false };
+        self.send(endpoint, outgoing, byte_limit, piece).await
+    }
+
+    /// The same for a request that its caller wrote.
+    pub async fn call_raw(
+        &self,
+        endpoint: &Endpoint,
+        call: &RawCall<'_>,
+        byte_limit: usize,
+        piece: &mut (dyn FnMut(Piece) + Send),
+    ) -> Result<(), Failure> {
+        let header = |(name, value): (&String, &String)| {
+            HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok())
+        };
+        let outgoing = Outgoing {
+            url: endpoint.url_of(call.raw.api),
+            headers: call.raw.headers.iter().filter_map(header).collect(),
+            body: call.body.clone(),
+            decoder: decoder(call.raw.api),
+            streams: call.streams,
+            is_raw: true,
+        };
+        self.send(endpoint, outgoing, byte_limit.saturating_mul(RAW_ROOM), piece).await
+    }
+
+    async fn send(
+        &self,
+        endpoint: &Endpoint,
+        Outgoing { url, headers, body, mut decoder, streams, is_raw }: Outgoing,
+        byte_limit: usize,
+        piece: &mut (dyn FnMut(Piece) + Send),
+    ) -> Result<(), Failure> {
+        let request = self.client(endpoint)?.post(url);
+        let request = match endpoint.kind {
+            ProviderKind::Openai => openai::sign(request, endpoint),
+            ProviderKind::Anthropic => anthropic::sign(request, endpoint),
+            ProviderKind::LlmBatch => bearer(request, endpoint),
+        };
+        let request = (request.header(CONTENT_TYPE, "application/json"))
+            .header(ACCEPT, if streams { "text/event-stream" } else { "application/json" });
+        let request = request.headers(headers).headers(endpoint.headers.clone()).body(body);
+        // A reply that is not streamed is silent until it is whole.
+        let silence = if streams { endpoint.idle_timeout } else { endpoint.timeout };
+        let mut watch = endpoint.activity.watch(silence);
         let exchange = async {
             let response = watch.next(request.send()).await.ok_or_else(|| silent(endpoint))?;
             let response = response.map_err(Failure::transport)?;
@@ -143,7 +200,7 @@ impl Http {
                     .unwrap_or_else(|| silent(endpoint)));
             }
             piece(Piece::Accepted);
-            read(response, endpoint, watch, decoder.as_mut(), byte_limit, piece).await
+            read(response, endpoint, watch, decoder.as_mut(), is_raw, byte_limit, piece).await
         };
         let late = || {
             Failure::new(
@@ -175,11 +232,21 @@ impl Http {
     }
 }
 
+fn decoder(api: Api) -> Box<dyn Decoder> {
+    match api {
+        // An embedding's reply reads as a chat's that has only usage.
+        Api::Chat | Api::Embeddings => Box::new(openai::Stream::default()),
+        Api::Messages => Box::new(anthropic::Stream::default()),
+        Api::Responses => Box::new(responses::Stream),
+    }
+}
+
 async fn read(
     mut response: Response,
     endpoint: &Endpoint,
     mut watch: idle::Watch<'_>,
     decoder: &mut dyn Decoder,
+    is_raw: bool,
     byte_limit: usize,
     piece: &mut (dyn FnMut(Piece) + Send),
 ) -> Result<(), Failure> {
@@ -192,16 +259,24 @@ async fn read(
     loop {
         let chunk = watch.next(response.chunk()).await.ok_or_else(|| silent(endpoint))?;
         let chunk = chunk.map_err(Failure::transport)?;
+        let is_whole = events.is_plain();
         let mut event = |data: &[u8]| {
-            if flow == Ok(Flow::More) {
-                flow = decoder.decode(data, &mut |found| {
-                    match &found {
-                        Piece::Text(_, text) => text_bytes += text.len(),
-                        Piece::Whole(_, text) => whole_bytes += text.len(),
-                        _ => {}
+            if flow != Ok(Flow::More) {
+                return;
+            }
+            let mut take = |found: Piece| {
+                match &found {
+                    Piece::Text(_, text) => text_bytes += text.len(),
+                    Piece::Whole(_, text) | Piece::Frame { data: text, .. } => {
+                        whole_bytes += text.len();
                     }
-                    piece(found);
-                });
+                    _ => {}
+                }
+                piece(found);
+            };
+            flow = decoder.decode(data, &mut take);
+            if is_raw && flow.is_ok() {
+                take(Piece::Frame { data: String::from_utf8_lossy(data).into(), is_whole });
             }
         };
         match &chunk {
@@ -283,6 +358,11 @@ fn key_header(request: RequestBuilder, name: &'static str, endpoint: &Endpoint) 
 fn parse<'a, T: serde::Deserialize<'a>>(event: &'a [u8]) -> Result<T, Failure> {
     serde_json::from_slice(event)
         .map_err(|_| Failure::new(Class::Broken, "an event could not be read"))
+}
+
+/// A string, or else nothing.
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
 }
 
 /// A count from a provider's usage, if it is one.

@@ -5,9 +5,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::endpoint::Vendor;
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count};
+use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count, text};
+use crate::api_call::ToolCall;
 use crate::consolidation::schema::is_strict;
-use crate::policy::dialect::Optional;
+use crate::policy::dialect::{Omitted, Optional};
 use crate::policy::savings::Usage;
 
 pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
@@ -38,7 +39,7 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     let messages: Vec<Value> = system
         .map(|text| json!({"role": "system", "content": text}))
         .into_iter()
-        .chain([json!({"role": "user", "content": prompt.user})])
+        .chain(prompt.messages())
         .collect();
     let mut body = json!({"model": endpoint.model});
     if call.has(Optional::Streaming) {
@@ -48,7 +49,7 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         body["stream_options"] = json!({"include_usage": true});
     }
     body["messages"] = messages.into();
-    body[cap_field(endpoint, call)] = call.output_cap.into();
+    body[cap_field(endpoint, &call.omitted)] = call.output_cap.into();
     if marks_cache {
         // Otherwise tasks that never recur would be written to the cache, at a premium.
         body["prompt_cache_options"] = json!({"mode": "explicit"});
@@ -75,12 +76,12 @@ fn pays_for_cache_writes(model: &str) -> bool {
 }
 
 /// OpenAI's reasoning models reject the old name, even behind a gateway. Ollama ignores the new.
-fn cap_field(endpoint: &Endpoint, call: &Call) -> &'static str {
+pub fn cap_field(endpoint: &Endpoint, omitted: &Omitted) -> &'static str {
     let reasons = matches!(
         endpoint.model.as_bytes(),
         [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..]
     );
-    if (endpoint.vendor == Vendor::Other && !reasons) == call.has(Optional::CapName) {
+    if (endpoint.vendor == Vendor::Other && !reasons) != omitted.contains(&Optional::CapName) {
         "max_tokens"
     } else {
         "max_completion_tokens"
@@ -115,6 +116,8 @@ struct Message {
     reasoning: Value,
     #[serde(default)]
     reasoning_content: Value,
+    #[serde(default)]
+    tool_calls: Value,
 }
 
 fn content(content: Value, piece: &mut dyn FnMut(Piece)) {
@@ -161,13 +164,19 @@ impl Decoder for Stream {
         let Some(choice) = chunk.choices.into_iter().flatten().next() else {
             return Ok(Flow::More);
         };
-        let blocked = || End::Failed(Failure::new(Class::Content, "the model declined to answer"));
+        let blocked = || End::Failed(Failure::declined());
         if let Some(message) = choice.delta.or(choice.message) {
             let is_text = |field: &Value| field.as_str().is_some_and(|text| !text.is_empty());
             if is_text(&message.reasoning) || is_text(&message.reasoning_content) {
                 piece(Piece::Reasoning);
             }
             content(message.content, piece);
+            for (place, call) in (0..).zip(message.tool_calls.as_array().into_iter().flatten()) {
+                let [name, arguments] =
+                    ["name", "arguments"].map(|key| text(&call["function"][key]));
+                let (index, id) = (call["index"].as_u64().unwrap_or(place), text(&call["id"]));
+                piece(Piece::ToolCall(ToolCall { index, id, name, arguments }));
+            }
             if message.refusal.is_some_and(|text| !text.is_empty()) {
                 self.end(blocked(), piece);
             }

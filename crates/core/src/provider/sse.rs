@@ -45,6 +45,11 @@ impl Events {
         self.within_limit()
     }
 
+    /// Whether the body is one JSON document, which `finish` gives as its only event.
+    pub fn is_plain(&self) -> bool {
+        self.plain == Some(true)
+    }
+
     /// Ends the body.
     pub fn finish(&mut self, event: &mut impl FnMut(&[u8])) {
         self.end_line(event);

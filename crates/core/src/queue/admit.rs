@@ -145,6 +145,12 @@ impl Window {
 }
 
 impl NewJob {
+    /// The name of the window that it waits in, as one of `group`. Calls of an API have their own,
+    /// since they should neither wait for the group's other tasks nor hurry them.
+    pub fn window_name(&self, group: &str) -> String {
+        if self.spec.call.is_some() { format!("{group}\n/v1") } else { group.into() }
+    }
+
     /// The source of each task's answer, given the `earlier` answers by their memos.
     pub fn sources(&self, earlier: &HashMap<String, EarlierAnswer>) -> Vec<Source> {
         let mut sources: Vec<Source> = Vec::with_capacity(self.tasks.len());

@@ -98,7 +98,9 @@ impl Profiles {
 
     /// Whether a request of this `layout` usually has its schema enforced.
     pub fn enforces(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
-        (layout == Layout::Envelope || self.own.needs_schema) && self.can_enforce(spec, terms)
+        // The caller of an API has asked for it.
+        let is_wanted = layout == Layout::Envelope || self.own.needs_schema || spec.call.is_some();
+        is_wanted && self.can_enforce(spec, terms)
     }
 
     /// What the provider said, if it has rejected the schema of `spec`.

@@ -47,7 +47,7 @@ impl Planner<'_> {
         let in_flight = InFlight {
             pool: pool.key.clone(),
             company: company.company.clone(),
-            tokens: cost.input + cost.output,
+            tokens: cost.input + f64::from(cap.total),
             usd,
             profile: consolidated.then(|| spec.profile.clone()),
             suspect: tasks.first().is_some_and(recover::is_suspect),

@@ -118,13 +118,24 @@ async fn resolve(address: &str) -> Result<SocketAddr, String> {
     found.ok_or_else(|| format!("--listen {address} is not an address; write it as 127.0.0.1:8080"))
 }
 
-/// An error reply, in the shape that LLM providers use: `{"error": {"code", "message"}}`.
+/// An error reply, in the shape that LLM providers use.
 pub fn refusal(status: StatusCode, code: &str, message: impl Into<String>) -> Response {
-    (status, Json(error_body(code, &message.into()))).into_response()
+    (status, Json(error_body(status, code, &message.into()))).into_response()
 }
 
-fn error_body(code: &str, message: &str) -> Value {
-    json!({"error": {"code": code, "message": message}})
+/// It has all that OpenAI's SDKs look for, and all that Anthropic's do.
+pub fn error_body(status: StatusCode, code: &str, message: &str) -> Value {
+    let kind = match status.as_u16() {
+        401 => "authentication_error",
+        403 => "permission_error",
+        404 => "not_found_error",
+        413 => "request_too_large",
+        429 => "rate_limit_error",
+        503 => "overloaded_error",
+        500.. => "api_error",
+        _ => "invalid_request_error",
+    };
+    json!({"type": "error", "error": {"type": kind, "code": code, "message": message, "param": null}})
 }
 
 async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
@@ -146,9 +157,11 @@ async fn admit(
     let (mut head, mut body) = request.into_parts();
     let mut discard = || guard.intake.discard(std::mem::take(&mut body));
     let caller = guard.tokens.identify(&mut head.headers).inspect_err(|_| discard())?;
-    let mut claim = guard.shares.claim(&caller).inspect_err(|_| discard())?;
-    let body = guard.intake.read(body, &mut claim).await?;
-    let admission = claim.admit(body.len())?;
+    let refused = || guard.shares.note_refusal();
+    let mut claim =
+        guard.shares.claim(&caller).inspect_err(|_| discard()).inspect_err(|_| refused())?;
+    let body = guard.intake.read(body, &mut claim).await.inspect_err(|_| refused())?;
+    let admission = claim.admit(body.len()).inspect_err(|_| refused())?;
 
     let busy = head.extensions.get::<Connection>().map(Connection::busy);
     head.extensions.insert(caller);

@@ -5,22 +5,27 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use axum::http::header::{CONNECTION, RETRY_AFTER};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 use llm_batcher_base::config::Limits;
+use llm_batcher_base::time::{Millis, SECOND, now};
 
 use super::Caller;
 use super::pool::{Lease, Pool};
 
 /// The room for long bodies, in messages of the greatest length.
 const MESSAGES: usize = 8;
+/// A client that was told to come back in a second has done so by then.
+const RETURN_SPAN: Millis = 10 * SECOND;
 
 pub struct Shares {
     total: Share,
     /// Empty unless there are several, as a lone caller may use everything.
     companies: HashMap<Caller, Share>,
+    refused_at: AtomicI64,
 }
 
 struct Share {
@@ -33,6 +38,14 @@ struct Share {
 #[derive(Clone)]
 pub struct Admission {
     _leases: Arc<[Lease]>,
+    follows_refusals: bool,
+}
+
+impl Admission {
+    /// Whether requests have just been turned away, so that this may be one of them again.
+    pub fn follows_refusals(&self) -> bool {
+        self.follows_refusals
+    }
 }
 
 /// What a request has been given so far.
@@ -41,6 +54,7 @@ pub struct Claim<'a> {
     own: Option<&'a Share>,
     seats: Vec<Lease>,
     bytes: Vec<Lease>,
+    follows_refusals: bool,
 }
 
 /// What has run out.
@@ -65,14 +79,21 @@ impl Shares {
         Self {
             total: Share { seats: Pool::new(seats), bytes: Pool::new(bytes) },
             companies: several.map(|company| (company, share())).collect(),
+            refused_at: 0.into(),
         }
+    }
+
+    pub fn note_refusal(&self) {
+        self.refused_at.store(now(), Relaxed);
     }
 
     /// Takes one of the company's seats for a request whose head has come.
     pub fn claim(&self, caller: &Caller) -> Result<Claim<'_>, Shortage> {
         let own = self.companies.get(caller);
         let seat = own.map(|own| own.seats.take(1).ok_or(Shortage::OwnSeats)).transpose()?;
-        Ok(Claim { total: &self.total, own, seats: Vec::from_iter(seat), bytes: Vec::new() })
+        let follows_refusals = now() - self.refused_at.load(Relaxed) < RETURN_SPAN;
+        let (seats, bytes) = (Vec::from_iter(seat), Vec::new());
+        Ok(Claim { total: &self.total, own, seats, bytes, follows_refusals })
     }
 }
 
@@ -92,7 +113,8 @@ impl Claim<'_> {
     pub fn admit(mut self, length: usize) -> Result<Admission, Shortage> {
         self.seats.push(self.total.seats.take(1).ok_or(Shortage::Seats)?);
         self.bytes.iter_mut().for_each(|lease| lease.shrink_to(length));
-        Ok(Admission { _leases: self.seats.into_iter().chain(self.bytes).collect() })
+        let leases = self.seats.into_iter().chain(self.bytes).collect();
+        Ok(Admission { _leases: leases, follows_refusals: self.follows_refusals })
     }
 }
 
@@ -131,7 +153,7 @@ impl Shortage {
     /// The reply as it is sent, for a connection that hyper has let go of.
     pub fn to_http(self) -> String {
         let (status, code) = self.status_and_code();
-        let body = super::error_body(code, self.message()).to_string();
+        let body = super::error_body(status, code, self.message()).to_string();
         let headers = Self::HEADERS.map(|(name, value)| format!("{name}: {value}\r\n")).concat();
         format!(
             "HTTP/1.1 {status}\r\n{headers}content-type: application/json\r\n\

@@ -4,12 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 use llm_batcher_base::config::{Config, ConfigError};
 use llm_batcher_base::places;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+
+/// Where Anthropic's clients put their key.
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
 /// Who is asking.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -73,16 +76,19 @@ impl Tokens {
 
     /// The token is removed from `headers`, so that no route can log or keep it.
     pub fn identify(&self, headers: &mut HeaderMap) -> Result<Caller, Stranger> {
-        let header = headers.remove(AUTHORIZATION);
+        let [bearer, key] = [AUTHORIZATION, API_KEY].map(|name| headers.remove(name));
         if !self.required() {
             return Ok(Caller(None));
         }
-        header.and_then(|header| self.holder(&header)).map(Holder::caller).ok_or(Stranger)
+        let [bearer, key] = [&bearer, &key].map(|it| it.as_ref().and_then(|it| it.to_str().ok()));
+        let bearer = bearer.and_then(|it| it.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let mut offered = bearer.map(|(_, token)| token).into_iter().chain(key);
+        offered.find_map(|token| self.holder(token)).map(Holder::caller).ok_or(Stranger)
     }
 
-    fn holder(&self, header: &HeaderValue) -> Option<&Holder> {
-        let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
-        let offered = scheme.eq_ignore_ascii_case("bearer").then(|| digest(token))?;
+    fn holder(&self, token: &str) -> Option<&Holder> {
+        let offered = digest(token);
         self.0.iter().find(|holder| holder.digest.ct_eq(&offered).into())
     }
 }
@@ -102,8 +108,8 @@ impl IntoResponse for Stranger {
         let reply = super::refusal(
             StatusCode::UNAUTHORIZED,
             "unauthorized",
-            "the token is missing or unknown; send your company's token in the header \
-             `Authorization: Bearer TOKEN`",
+            "the token is missing or unknown; send your company's token as the API key, in the header \
+             `Authorization: Bearer TOKEN` or `x-api-key`",
         );
         ([(WWW_AUTHENTICATE, "Bearer")], reply).into_response()
     }

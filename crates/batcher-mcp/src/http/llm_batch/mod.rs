@@ -1,50 +1,52 @@
 //! The server side of the `llm-batch` protocol: each request becomes a task, and their events go
 //! back interleaved.
 
-use std::pin::pin;
+mod credits;
+mod request;
+mod turns;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::TryFutureExt;
-use futures_util::stream::{self, FuturesUnordered, StreamExt, TryStreamExt};
+use futures_util::future::join_all;
+use futures_util::stream::{self, StreamExt};
 use llm_batcher_core::internal::{
-    Engine, Entry, Listener, Ownership, PromptSource, Query, Status, Submission, TaskView,
+    Engine, Entry, PromptSource, Query, Status, Submission, TaskView, Update,
 };
 use llm_batcher_core::{Error, Event, Mode, Options};
-use llm_batcher_mcp_kit::http::{Admission, refusal};
+use llm_batcher_mcp_kit::http::refusal;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::credits::Demand;
-use super::request::{self, Request};
-use super::turns::Turnstile;
+use self::credits::Demand;
+use self::request::{Request, Settings};
+pub use self::turns::Turns;
+use self::turns::Turnstile;
+use super::Client;
+use super::relay::{self, News, Relay};
 
 /// A client that reads slowly is then held up in the listener, which bounds what it keeps.
 const EVENTS_AHEAD: usize = 64;
-/// The rest of a slow client's answers wait in the store.
-const ANSWERS_AHEAD: usize = 4;
 /// A longer answer is sent only to a client that has caught up.
 const SHORT_ANSWER_BYTES: usize = 16 << 10;
 
-pub fn answer(
-    engine: Arc<Engine>,
-    body: Bytes,
-    admission: Admission,
-    turnstile: Turnstile,
-    interrupt: CancellationToken,
-) -> Response {
-    let requests = match request::parse(&body, engine.setup.config.limits.max_prompt_bytes.get()) {
-        Ok(requests) => requests,
+pub(super) fn answer(client: Client, turns: &Turns, headers: HeaderMap, body: Bytes) -> Response {
+    let Client { caller, engine, admission, interrupt } = client;
+    let requests = request::parse(&body, engine.setup.config.limits.max_prompt_bytes.get());
+    let (requests, priority) = match requests.and_then(|it| Ok((it, relay::priority(&headers)?))) {
+        Ok(parsed) => parsed,
         Err(problem) => return refusal(StatusCode::BAD_REQUEST, "invalid_request", problem),
     };
-    let (client, mut events) = mpsc::channel(EVENTS_AHEAD);
+    let ((client, mut events), turnstile) = (mpsc::channel(EVENTS_AHEAD), turns.of(caller));
+    let batch = Batch { engine, client: Events(client), interrupt, priority };
     // A task of its own, which outlives the connection in order to cancel what is left.
     tokio::spawn(async move {
-        serve(engine, requests, Client(client), turnstile, interrupt).await;
+        batch.serve(requests, turnstile).await;
         drop(admission);
     });
     let events = stream::poll_fn(move |context| events.poll_recv(context))
@@ -54,48 +56,9 @@ pub fn answer(
     ([("x-accel-buffering", "no")], events).into_response()
 }
 
-async fn serve(
-    engine: Arc<Engine>,
-    requests: Vec<Request>,
-    client: Client,
-    turnstile: Turnstile,
-    interrupt: CancellationToken,
-) {
-    let mut demand =
-        Demand::of(requests.iter().filter_map(|request| request.prompt.as_deref().ok()));
-    let (mut streamed, mut whole) = (Vec::new(), Vec::new());
-    let any_sound = requests.iter().any(|request| request.prompt.is_ok());
-    client.send(demand.event(&engine, if any_sound { demand.credits() } else { 0.0 }).await).await;
-    for Request { id, prompt, stream } in requests {
-        match prompt {
-            Ok(prompt) if stream => streamed.push((id, prompt)),
-            Ok(prompt) => whole.push((id, prompt)),
-            Err(mistake) => client.error(&id, mistake.code, &mistake.message).await,
-        }
-    }
-    let relay = Relay { engine: &engine, client: &client, interrupt: &interrupt };
-    let _turn = tokio::select! {
-        biased;
-        turn = turnstile.enter(streamed.len() + whole.len()) => turn,
-        () = relay.stopped() => {
-            for (id, _) in streamed.drain(..).chain(whole.drain(..)) {
-                client.error(&id, "unavailable", &Error::Stopped.to_string()).await;
-            }
-            None
-        }
-    };
-    if let (Some(first), Some(second)) =
-        tokio::join!(relay.run(streamed, true), relay.run(whole, false))
-        && first + second > 0
-    {
-        demand.took((first + second) as f64);
-    }
-    client.send(demand.event(&engine, 0.0).await).await;
-}
+struct Events(mpsc::Sender<Value>);
 
-struct Client(mpsc::Sender<Value>);
-
-impl Client {
+impl Events {
     /// A client that has hung up is noticed elsewhere.
     async fn send(&self, event: Value) {
         let _ = self.0.send(event).await;
@@ -113,8 +76,7 @@ impl Client {
     }
 
     async fn error(&self, id: &Value, code: &str, message: &str) {
-        // The rest have had their attempts here, which a client's own would multiply.
-        let retryable = matches!(code, "interrupted" | "owner_lost" | "unavailable");
+        let retryable = relay::is_retryable(code);
         let error = json!({"code": code, "message": message, "retryable": retryable});
         self.send(json!({"type": "error", "request_id": id, "error": error})).await;
     }
@@ -130,28 +92,59 @@ struct Open {
     live: bool,
 }
 
-/// Runs requests as one job, and tells the client what becomes of them.
-struct Relay<'a> {
-    engine: &'a Arc<Engine>,
-    client: &'a Client,
-    interrupt: &'a CancellationToken,
+/// Runs the requests of one batch, and tells the client what becomes of them.
+struct Batch {
+    engine: Arc<Engine>,
+    client: Events,
+    interrupt: CancellationToken,
+    priority: Option<u8>,
 }
 
-impl Relay<'_> {
+impl Batch {
+    async fn serve(&self, requests: Vec<Request>, turnstile: Turnstile) {
+        let Self { engine, client, .. } = self;
+        let sound = || requests.iter().filter_map(|request| request.task.as_ref().ok());
+        let (mut demand, count) =
+            (Demand::of(sound().map(|(prompt, _)| &**prompt)), sound().count());
+        client
+            .send(demand.event(engine, if count > 0 { demand.credits() } else { 0.0 }).await)
+            .await;
+        let mut jobs: BTreeMap<Settings, Vec<(Value, String)>> = BTreeMap::new();
+        for Request { id, task } in requests {
+            match task {
+                Ok((prompt, settings)) => jobs.entry(settings).or_default().push((id, prompt)),
+                Err(mistake) => client.error(&id, mistake.code, &mistake.message).await,
+            }
+        }
+        let _turn = tokio::select! {
+            biased;
+            turn = turnstile.enter(count) => turn,
+            () = self.stopped() => {
+                for (id, _) in std::mem::take(&mut jobs).into_values().flatten() {
+                    client.error(&id, "unavailable", &Error::Stopped.to_string()).await;
+                }
+                None
+            }
+        };
+        let runs = jobs.into_iter().map(|(settings, requests)| self.run(requests, settings));
+        if let Some(tokens @ 1..) = join_all(runs).await.into_iter().sum() {
+            demand.took(tokens as f64);
+        }
+        client.send(demand.event(engine, 0.0).await).await;
+    }
+
     /// Resolves when the client has hung up, or the server can wait no longer.
     async fn stopped(&self) {
         self.interrupt.run_until_cancelled(self.client.0.closed()).await;
     }
 
-    /// Ends every request, and returns the tokens they took if all were answered.
-    async fn run(&self, requests: Vec<(Value, String)>, live: bool) -> Option<i64> {
-        if requests.is_empty() {
-            return Some(0);
-        }
+    /// Runs `requests` as one job, ends each, and returns the tokens they took if all were answered.
+    async fn run(&self, requests: Vec<(Value, String)>, settings: Settings) -> Option<i64> {
+        let live = settings.stream;
         let (mut open, entries): (Vec<_>, Vec<_>) = (requests.into_iter())
             .map(|(id, input)| (Some(Open { id, said: String::new(), live }), Entry::new(input)))
             .unzip();
-        let ended = self.answer(entries, live, &mut open).await;
+        let ended = self.answer(entries, settings, &mut open).await;
         if let Err(error) = &ended {
             for request in open.iter().flatten() {
                 self.client.error(&request.id, "unavailable", &error.to_string()).await;
@@ -163,60 +156,42 @@ impl Relay<'_> {
     async fn answer(
         &self,
         entries: Vec<Entry>,
-        live: bool,
+        Settings { system, max_tokens, stream }: Settings,
         open: &mut [Option<Open>],
     ) -> Result<Option<i64>, Error> {
         let mut options = Options::default();
-        options.mode = Some(Mode::Separate);
-        let mut submission = Submission::new(options, PromptSource::Prompts, "requests", entries);
-        // Either way the tasks end with this process, since nobody could collect their answers. A
-        // listener is for streams only: it stops the retries of a task that has written a command.
-        submission.ownership = Ownership::Private;
-        let listener = Arc::new(Listener::default());
-        let job = self.engine.submit(submission, live.then_some(&listener)).await?;
+        (options.mode, options.priority) = (Some(Mode::Separate), self.priority);
+        (options.system, options.max_tokens) = (system.as_deref().map(String::from), max_tokens);
+        let submission = Submission::new(options, PromptSource::Prompts, "requests", entries);
+        let mut relay = Relay::submit(&self.engine, submission, stream).await?;
 
         let followed = tokio::select! {
-            followed = self.follow(&job, &listener, open) => followed,
+            followed = self.follow(&mut relay, open) => followed,
             () = self.stopped() => Err(Error::Stopped),
         };
         if let Err(error) = followed {
-            self.engine.cancel(Query::job(&job)).await?;
+            relay.cancel().await?;
             return Err(error);
         }
-        let tally = self.engine.list(Query::job(&job), |tasks| tasks.tally()).await?;
+        let tally = self.engine.list(Query::job(&relay.job), |tasks| tasks.tally()).await?;
         let all_answered = tally.count(Status::Done) == open.len() as u64;
         Ok(tally.savings.filter(|_| all_answered).map(|savings| savings.total_tokens))
     }
 
-    async fn follow(
-        &self,
-        job: &str,
-        listener: &Listener,
-        open: &mut [Option<Open>],
-    ) -> Result<(), Error> {
-        let endings: FuturesUnordered<_> =
-            (0..open.len()).map(|index| self.ending(job, index)).collect();
-        let read = |(index, query)| self.engine.task(query).map_ok(move |task| (index, task));
-        let mut endings = pin!(endings.map_ok(read).try_buffer_unordered(ANSWERS_AHEAD));
-        loop {
-            tokio::select! {
-                biased;
-                (index, event) = listener.next() => self.pass_on(&mut open[index], event).await,
-                ending = endings.next() => {
-                    let Some((index, task)) = ending.transpose()? else { return Ok(()) };
-                    if let Some(request) = &open[index] {
-                        self.conclude(request, task).await;
-                    }
+    async fn follow(&self, relay: &mut Relay, open: &mut [Option<Open>]) -> Result<(), Error> {
+        while let Some((index, news)) = relay.next().await? {
+            match (news, &open[index]) {
+                (News::Update(Update::Event(event)), _) => {
+                    self.pass_on(&mut open[index], event).await
+                }
+                (News::Ended(task), Some(request)) => {
+                    self.conclude(request, *task).await;
                     open[index] = None;
                 }
+                _ => {}
             }
         }
-    }
-
-    async fn ending(&self, job: &str, index: usize) -> Result<(usize, Query), Error> {
-        let query = Query { ids: Some(vec![format!("{job}-{}", index + 1)]), ..Query::default() };
-        self.engine.wait(&query).await?;
-        Ok((index, query))
+        Ok(())
     }
 
     async fn pass_on(&self, request: &mut Option<Open>, event: Event) {

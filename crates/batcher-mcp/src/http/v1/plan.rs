@@ -1,0 +1,148 @@
+//! Decides how a call is sent: merged with others, passed through whole, or translated.
+
+use axum::http::HeaderMap;
+use llm_batcher_base::api::Api;
+use llm_batcher_base::config::ProviderKind;
+use llm_batcher_core::internal::{
+    ApiCall, Context, Endpoint, Entry, PromptSource, Raw, Setup, Submission, is_usable_schema,
+};
+use llm_batcher_core::{Mode, Options};
+use serde_json::Value;
+
+use super::errors::ApiError;
+use super::models::{self, Target};
+use super::replies::Writer;
+use super::requests::{Conversation, Obstacle, Request};
+
+/// They change what a body means. No other header of the caller's reaches a provider.
+const PASSED_HEADERS: [&str; 3] = ["anthropic-version", "anthropic-beta", "openai-beta"];
+
+pub struct Plan {
+    pub submission: Submission,
+    pub writer: Writer,
+}
+
+impl Plan {
+    pub fn new(setup: &Setup, mut request: Request, headers: &HeaderMap) -> Result<Self, ApiError> {
+        let Target { endpoint, group } = models::find(setup, &request.model)?;
+        let mut options = Options::default();
+        options.provider = Some(endpoint.name.clone());
+        if group.is_some() {
+            let system = setup.config.batching_for(group.as_deref()).system;
+            system.into_iter().for_each(|system| request.default_system(system));
+        }
+        options.group = group;
+        let planner = Planner { request, endpoint, options, headers };
+        match planner.options.group.as_ref().and_then(|_| planner.conversation().ok()) {
+            Some(conversation) if conversation.can_share() => Ok(planner.text(conversation)),
+            _ => planner.alone(),
+        }
+    }
+}
+
+struct Planner<'a> {
+    request: Request,
+    endpoint: &'a Endpoint,
+    options: Options,
+    headers: &'a HeaderMap,
+}
+
+impl Planner<'_> {
+    fn alone(mut self) -> Result<Plan, ApiError> {
+        self.options.mode = Some(Mode::Separate);
+        let Endpoint { kind, responses_api, .. } = *self.endpoint;
+        match (self.request.api, kind) {
+            (Api::Chat | Api::Embeddings, ProviderKind::Openai)
+            | (Api::Messages, ProviderKind::Anthropic) => Ok(self.whole()),
+            (Api::Responses, ProviderKind::Openai) if responses_api == Some(true) => {
+                Ok(self.whole())
+            }
+            // Every such server has chat completions, so the other API is only a last resort.
+            (Api::Responses, ProviderKind::Openai) => match self.request.to_chat() {
+                Ok(body) => Ok(self.translated(Api::Chat, body.into())),
+                Err(obstacle) if responses_api.is_some() => Err(self.refusal(obstacle)),
+                Err(obstacle) => {
+                    let refusal = self.refusal(obstacle);
+                    let mut plan = self.whole();
+                    plan.writer.unless_served = Some(refusal);
+                    Ok(plan)
+                }
+            },
+            _ => match self.conversation().map_err(|obstacle| self.refusal(obstacle))? {
+                // Its answer is checked against the schema, whether or not the provider can enforce one.
+                text if text.format.is_some() || kind == ProviderKind::LlmBatch => {
+                    Ok(self.text(text))
+                }
+                text => {
+                    let api = self.endpoint.api();
+                    Ok(self.translated(api, text.into_body(api)))
+                }
+            },
+        }
+    }
+
+    /// The call as plain text that the provider can be sent.
+    fn conversation(&self) -> Result<Conversation, Obstacle> {
+        let conversation = self.request.conversation()?.adapted_to(self.endpoint.kind)?;
+        match &conversation.format {
+            Some(format) if !is_usable_schema(&format.schema) => {
+                Err(Obstacle("a schema that is not valid by itself, or is too large".into()))
+            }
+            _ => Ok(conversation),
+        }
+    }
+
+    fn refusal(&self, Obstacle(what): Obstacle) -> ApiError {
+        let (name, path) = (&self.endpoint.name, self.request.api.path());
+        let remedy = match self.endpoint.kind {
+            _ if self.request.api == Api::Embeddings => "name a provider that has them".into(),
+            ProviderKind::LlmBatch => "leave that out, or name another provider".into(),
+            _ => format!(
+                "leave that out, or call /v1{}, which passes everything through",
+                self.endpoint.api().path()
+            ),
+        };
+        ApiError::invalid(format!(
+            "provider `{name}` does not serve /v1{path}, and {what} cannot be translated for it; {remedy}"
+        ))
+    }
+
+    fn text(mut self, conversation: Conversation) -> Plan {
+        let Conversation { system, history, prompt, settings, format } = conversation;
+        let (schema, tool) = format.map(|format| (format.schema, format.tool)).unzip();
+        (self.options.system, self.options.schema) = (Some(system), schema);
+        let context = Context { history, max_tokens: self.request.max_tokens, settings };
+        let mut plan = self.plan(ApiCall::Text(context), prompt);
+        plan.writer.tool = tool.flatten();
+        plan
+    }
+
+    fn translated(mut self, api: Api, mut body: Value) -> Plan {
+        // The engine writes it, under the name that the provider takes.
+        self.options.max_tokens = self.request.max_tokens;
+        body["stream"] = self.request.streams.into();
+        self.plan(ApiCall::Raw(Raw { api, headers: Default::default() }), body.to_string())
+    }
+
+    fn whole(mut self) -> Plan {
+        let header = |name: &str| {
+            let values = self.headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
+            let value = values.collect::<Vec<_>>().join(",");
+            (!value.is_empty()).then(|| (name.into(), value))
+        };
+        let (api, headers) =
+            (self.request.api, PASSED_HEADERS.into_iter().filter_map(header).collect());
+        self.options.max_tokens = self.request.most_output();
+        let body = self.request.take_body();
+        let mut plan = self.plan(ApiCall::Raw(Raw { api, headers }), body);
+        plan.writer.passes_frames = true;
+        plan
+    }
+
+    fn plan(self, call: ApiCall, input: String) -> Plan {
+        let (field, entries) = (self.request.input_field(), vec![Entry::new(input)]);
+        let mut submission = Submission::new(self.options, PromptSource::Prompts, field, entries);
+        submission.call = Some(call);
+        Plan { submission, writer: Writer::new(&self.request) }
+    }
+}

@@ -1,0 +1,187 @@
+//! A call that holds nothing but text, and so can share a prompt or go to any vendor.
+
+use llm_batcher_base::api::{Api, Message, Role};
+use llm_batcher_base::config::ProviderKind;
+use serde_json::{Value, json};
+
+use super::{Fields, Obstacle, is_instruction, list, set_fields, text_of};
+
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Conversation {
+    pub system: String,
+    pub history: Vec<Message>,
+    /// The last message, which is the user's.
+    pub prompt: String,
+    pub settings: Fields,
+    pub format: Option<Format>,
+}
+
+/// The form that the answer must have.
+#[derive(Debug, PartialEq)]
+pub struct Format {
+    pub schema: Value,
+    /// The answer is wanted as a call of this tool.
+    pub tool: Option<String>,
+}
+
+impl Conversation {
+    pub(super) fn of_chat(mut chat: Fields) -> Result<Self, Obstacle> {
+        let mut take = |name| chat.remove(name).unwrap_or_default();
+        let [messages, tools, choice, format, _] =
+            ["messages", "tools", "tool_choice", "response_format", "parallel_tool_calls"]
+                .map(&mut take);
+        let format = match (forced_tool(&tools, &choice)?, response_format(&format)?) {
+            (Some(_), Some(_)) => return Err(Obstacle("a response schema beside `tools`".into())),
+            (tool, format) => tool.or(format),
+        };
+        let mut conversation = Self { format, ..Self::default() };
+        conversation.read_messages(list("messages", &messages)?)?;
+        for (name, value) in chat {
+            conversation.settings.extend(setting(&name, value)?.map(|value| (name, value)));
+        }
+        // Equal settings must read the same, in whatever order they came.
+        conversation.settings.sort_keys();
+        Ok(conversation)
+    }
+
+    fn read_messages(&mut self, messages: &[Value]) -> Result<(), Obstacle> {
+        let mut instructions = Vec::new();
+        for message in messages {
+            let other = set_fields(message).find(|(name, _)| !["role", "content"].contains(name));
+            if let Some((name, _)) = other {
+                return Err(Obstacle::field(name));
+            }
+            let content = text_of(&message["content"])?;
+            match message["role"].as_str() {
+                Some("user") => self.history.push(Message { role: Role::User, content }),
+                Some("assistant") => self.history.push(Message { role: Role::Assistant, content }),
+                _ if !is_instruction(message) => {
+                    return Err(Obstacle(
+                        "a message of a `role` other than system, user or assistant".into(),
+                    ));
+                }
+                _ if self.history.is_empty() => instructions.push(content),
+                _ => {
+                    return Err(Obstacle(
+                        "a `system` message after the conversation's start".into(),
+                    ));
+                }
+            }
+        }
+        self.system = instructions.join("\n\n");
+        let last =
+            self.history.pop().filter(|it| it.role == Role::User && !it.content.trim().is_empty());
+        let problem = || Obstacle("a last message that is blank, or the `assistant`'s".into());
+        self.prompt = last.ok_or_else(problem)?.content;
+        Ok(())
+    }
+
+    /// A stop sequence would end the whole batch's reply.
+    pub fn can_share(&self) -> bool {
+        !["stop", "stop_sequences"].iter().any(|name| self.settings.contains_key(*name))
+    }
+
+    /// The same with its settings as a provider of this `kind` names them.
+    pub fn adapted_to(mut self, kind: ProviderKind) -> Result<Self, Obstacle> {
+        if kind == ProviderKind::LlmBatch && !self.history.is_empty() {
+            return Err(Obstacle("a history of `messages`".into()));
+        }
+        let adapt = |(name, value): (String, Value)| match (kind, name.as_str()) {
+            (ProviderKind::Openai, _)
+            | (ProviderKind::Anthropic, "temperature" | "top_p" | "top_k") => Ok((name, value)),
+            (ProviderKind::Anthropic, "stop") => Ok(("stop_sequences".into(), value)),
+            (ProviderKind::Anthropic, "reasoning_effort") => {
+                Ok(("output_config".into(), json!({"effort": value})))
+            }
+            _ => Err(Obstacle::field(&name)),
+        };
+        self.settings = self.settings.into_iter().map(adapt).collect::<Result<_, _>>()?;
+        Ok(self)
+    }
+
+    /// A request of `api`, to which it must have been adapted. It has no format, model or cap.
+    pub fn into_body(self, api: Api) -> Value {
+        let Self { system, history, prompt, settings, .. } = self;
+        let (mut body, mut messages) = (Value::Object(settings), Vec::new());
+        match api {
+            _ if system.is_empty() => {}
+            Api::Messages => body["system"] = system.into(),
+            _ => messages.push(json!({"role": "system", "content": system})),
+        }
+        let turns = history.into_iter().chain([Message { role: Role::User, content: prompt }]);
+        body["messages"] = messages.into_iter().chain(turns.map(|turn| json!(turn))).collect();
+        body
+    }
+}
+
+/// A sampling setting in one spelling; `None` if it has its usual value.
+fn setting(name: &str, value: Value) -> Result<Option<Value>, Obstacle> {
+    let is_text = |texts: &Vec<Value>| texts.iter().all(Value::is_string);
+    match (name, value.as_f64()) {
+        ("n", Some(1.0)) | ("presence_penalty" | "frequency_penalty", Some(0.0)) => Ok(None),
+        ("modalities", _) if value == json!(["text"]) => Ok(None),
+        ("temperature" | "top_p" | "presence_penalty" | "frequency_penalty", Some(number)) => {
+            Ok(Some(number.into()))
+        }
+        ("top_k" | "seed", Some(_)) => Ok(Some(value)),
+        ("reasoning_effort" | "verbosity", _) if EFFORTS.iter().any(|it| value == *it) => {
+            Ok(Some(value))
+        }
+        ("stop", _) if value.is_string() => Ok(Some(json!([value]))),
+        ("stop", _) if value.as_array().is_some_and(is_text) => Ok(Some(value)),
+        _ => Err(Obstacle::field(name)),
+    }
+}
+
+/// A tool that must be called only describes the answer, so it becomes a schema.
+fn forced_tool(tools: &Value, choice: &Value) -> Result<Option<Format>, Obstacle> {
+    let named = &choice["function"]["name"];
+    let tool = match tools.as_array().map(Vec::as_slice) {
+        None if tools.is_null() && (choice.is_null() || choice == "auto" || choice == "none") => {
+            return Ok(None);
+        }
+        Some([only]) if choice == "required" => Some(only),
+        Some(tools) if named.is_string() => {
+            tools.iter().find(|it| it["function"]["name"] == *named)
+        }
+        _ => None,
+    };
+    let function = tool.map_or(&Value::Null, |tool| &tool["function"]);
+    let name = function["name"].as_str();
+    let name = name.ok_or_else(|| Obstacle("`tools`, unless exactly one is forced,".into()))?;
+    let mut schema = described(&function["parameters"], function)?;
+    // Arguments are always an object.
+    schema.entry("type").or_insert("object".into());
+    Ok(Some(Format { schema: schema.into(), tool: Some(name.into()) }))
+}
+
+fn response_format(format: &Value) -> Result<Option<Format>, Obstacle> {
+    let wrapper = &format["json_schema"];
+    let schema = match format["type"].as_str() {
+        _ if format.is_null() => return Ok(None),
+        Some("text") => return Ok(None),
+        Some("json_object") => json!({"type": "object"}),
+        Some("json_schema") if wrapper["schema"].is_object() => {
+            described(&wrapper["schema"], wrapper)?.into()
+        }
+        _ => return Err(Obstacle::kind("a response format", format)),
+    };
+    Ok(Some(Format { schema, tool: None }))
+}
+
+/// `schema` with the description that its `wrapper` gives, which often says what the task is.
+fn described(schema: &Value, wrapper: &Value) -> Result<Fields, Obstacle> {
+    let mut schema = match schema {
+        Value::Object(schema) => schema.clone(),
+        Value::Null => Fields::new(),
+        _ => return Err(Obstacle::field("parameters")),
+    };
+    if let Some(outer) = wrapper["description"].as_str().filter(|it| !it.is_empty()) {
+        let inner = schema.get("description").and_then(Value::as_str).filter(|it| *it != outer);
+        let both = [outer].into_iter().chain(inner).collect::<Vec<_>>().join(" ");
+        schema.insert("description".into(), both.into());
+    }
+    Ok(schema)
+}

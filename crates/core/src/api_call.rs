@@ -1,0 +1,102 @@
+//! Tasks that stand for a call of a vendor's API, whose caller waits on a connection.
+
+use std::collections::BTreeMap;
+
+use llm_batcher_base::api::{Api, Message};
+use llm_batcher_base::time::Millis;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::policy::savings::Usage;
+use crate::task::Event;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ApiCall {
+    /// The task's input is the body of a request. It goes alone, and its reply is not judged.
+    Raw(Raw),
+    /// The task's input is the last message of a conversation.
+    Text(Context),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Raw {
+    pub api: Api,
+    /// Those of the caller's that say how to read the body.
+    pub headers: BTreeMap<String, String>,
+}
+
+/// What calls must have in common, besides their instructions, to share a prompt.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Context {
+    pub history: Vec<Message>,
+    /// Callers set it far above what they expect, so unlike an allowance it does not size batches.
+    pub max_tokens: Option<u32>,
+    /// Sampling settings, as fields of the provider's request.
+    pub settings: Map<String, Value>,
+}
+
+/// News of a task, for its listener. Only an [`ApiCall`] has any but events.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Update {
+    Event(Event),
+    /// More of a raw reply. It is final: the task will not be asked again.
+    Frame(Frame),
+    /// A request has ended, of which this is the task's share, in whole tokens.
+    Usage(Usage),
+    /// The reply to that request reached its cap after this text.
+    CutOff(String),
+    /// The provider turned that request down.
+    Refused(Refusal),
+}
+
+/// One event of a provider's stream, or the body of a reply that was not streamed.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Frame {
+    pub data: String,
+    pub is_whole: bool,
+    /// What it says, in terms that all dialects have.
+    pub parts: Vec<Part>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Part {
+    Text(String),
+    ToolCall(ToolCall),
+    Finish(Finish),
+    Usage,
+}
+
+/// A call of a tool, or more of its arguments.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ToolCall {
+    /// Tells the calls of one reply apart.
+    pub index: u64,
+    /// These two are empty after the first part.
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Finish {
+    #[default]
+    Stop,
+    Length,
+    /// The model or a filter declined to answer.
+    Filtered,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Refusal {
+    /// For what the caller sent. `error` is the provider's own, less any key.
+    Invalid {
+        status: u16,
+        error: Value,
+    },
+    /// The provider does not serve the API.
+    NoSuchApi,
+    Throttled {
+        delay: Option<Millis>,
+    },
+}

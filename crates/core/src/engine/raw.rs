@@ -1,0 +1,204 @@
+//! Reads the reply to a raw request. It is passed on and paid for, but not judged.
+
+use std::sync::Arc;
+
+use llm_batcher_base::event::RequestOutcome;
+
+use super::diagnosis::{self, final_end};
+use super::listener::Listener;
+use crate::api_call::{Finish, Frame, Part, Refusal, Update};
+use crate::operations::lease::Lease;
+use crate::policy::credits::Report;
+use crate::policy::health::Signal;
+use crate::policy::retry::Setback;
+use crate::policy::savings::Usage;
+use crate::policy::tokens::Estimate;
+use crate::provider::{Class, End, Failure, Objection, Piece, RawCall};
+use crate::queue::profile::Lesson;
+use crate::queue::settle::{Settlement, Verdict};
+use crate::task::Code;
+
+/// No stream opens with more events than these before it says anything.
+const OPENING_FRAMES: usize = 4;
+
+pub(super) struct RawReader<'a> {
+    lease: &'a Lease,
+    call: &'a RawCall<'a>,
+    listener: Option<Arc<Listener>>,
+    /// Those of the frame that is being read.
+    parts: Vec<Part>,
+    /// A stream's opening waits, since until then a failure can be retried unseen. Its close waits
+    /// for the bill to be recorded, since the caller may hang up on it.
+    held: Vec<Frame>,
+    is_committed: bool,
+    text: String,
+    /// Output besides the text, in case the provider does not count it.
+    arguments: Estimate,
+    has_output: bool,
+    end: Option<End>,
+    accepted: bool,
+    usage: Option<Usage>,
+    report: Report,
+}
+
+impl<'a> RawReader<'a> {
+    pub fn new(lease: &'a Lease, call: &'a RawCall<'a>, listener: Option<Arc<Listener>>) -> Self {
+        let (parts, held, is_committed, text, arguments, has_output, end) = Default::default();
+        let (accepted, usage, report) = Default::default();
+        Self {
+            lease,
+            call,
+            listener,
+            parts,
+            held,
+            is_committed,
+            text,
+            arguments,
+            has_output,
+            end,
+            accepted,
+            usage,
+            report,
+        }
+    }
+
+    pub fn take(&mut self, piece: Piece) {
+        self.has_output |= matches!(piece, Piece::Text(..) | Piece::ToolCall(_) | Piece::Reasoning);
+        match piece {
+            Piece::Accepted => self.accepted = true,
+            Piece::Limits(report) => self.report.extend(report),
+            Piece::Usage(usage) => {
+                self.usage = Some(usage);
+                self.parts.push(Part::Usage);
+            }
+            Piece::Text(_, text) => {
+                self.text.push_str(&text);
+                self.parts.push(Part::Text(text));
+            }
+            Piece::ToolCall(call) => {
+                self.arguments = self.arguments + Estimate::of(&call.arguments);
+                self.parts.push(Part::ToolCall(call));
+            }
+            Piece::End(_, end) => {
+                self.parts.extend(finish(&end).map(Part::Finish));
+                self.end = Some(end);
+            }
+            Piece::Frame { data, is_whole } => self.pass_on(data, is_whole),
+            Piece::Reasoning | Piece::Whole(..) => {}
+        }
+    }
+
+    fn pass_on(&mut self, data: String, is_whole: bool) {
+        self.held.push(Frame { data, is_whole, parts: std::mem::take(&mut self.parts) });
+        if is_whole {
+            self.end.get_or_insert(End::Stopped);
+        }
+        let has_begun = self.is_committed || self.has_output || self.held.len() > OPENING_FRAMES;
+        if self.call.streams && has_begun && self.end.is_none() {
+            self.is_committed = true;
+            for frame in self.held.drain(..) {
+                if let Some(listener) = &self.listener {
+                    listener.send(0, Update::Frame(frame));
+                }
+            }
+        }
+    }
+
+    /// Ends the reading. `result` is `None` if we hung up. The updates are for after the commit.
+    pub fn conclude(mut self, result: Option<Result<(), Failure>>) -> (Settlement, Vec<Update>) {
+        let used = self.usage.or(self
+            .accepted
+            .then_some(Usage { input: self.lease.request.ticket.cost.input, ..Usage::default() }));
+        let written = (Estimate::of(&self.text) + self.arguments).total().floor();
+        let is_counted = self.usage.is_some() && self.end.is_some();
+        let used = used.map(|used| match is_counted {
+            true => used,
+            false => Usage { output: used.output.max(written), ..used },
+        });
+        let mut settlement = Settlement {
+            used,
+            reported: self.usage.is_some(),
+            tariff: self.lease.tariff,
+            report: std::mem::take(&mut self.report),
+            jitter: fastrand::f64(),
+            ..Settlement::default()
+        };
+        let mut updates = Vec::from_iter(used.map(Update::Usage));
+        let Some(result) = result else {
+            settlement.outcome = RequestOutcome::Abandoned;
+            return (Settlement { verdicts: vec![Err(Setback::Returned)], ..settlement }, updates);
+        };
+        // With several choices the first end is not the last, so a broken stream always counts.
+        let verdict = match final_end(self.end.take().filter(|_| result.is_ok()), &result) {
+            End::Failed(failure) if !failure.is_declined() => {
+                self.fail(failure, &mut settlement, &mut updates)
+            }
+            _ => {
+                settlement.signal = Signal::Answered;
+                updates.extend(self.held.into_iter().map(Update::Frame));
+                Ok(self.text)
+            }
+        };
+        (Settlement { verdicts: vec![verdict], ..settlement }, updates)
+    }
+
+    fn fail(
+        &self,
+        mut failure: Failure,
+        settlement: &mut Settlement,
+        updates: &mut Vec<Update>,
+    ) -> Verdict {
+        let endpoint = &self.lease.endpoint;
+        failure.discount([self.lease.tasks[0].input.as_str()].into_iter());
+        settlement.outcome = diagnosis::outcome(&failure);
+        settlement.lesson = self.lesson(&failure);
+        if settlement.lesson.is_some() {
+            settlement.signal = Signal::Responded;
+            return Err(Setback::Returned);
+        }
+        // Anyone can send a bad body, or ask for an API that the provider lacks. Neither may pause it.
+        let is_aside = self.call.raw.api != endpoint.api();
+        let refusal = match failure.class {
+            Class::NotFound if is_aside => Some(Refusal::NoSuchApi),
+            Class::Forbidden if is_aside => failure.as_invalid(endpoint),
+            _ => diagnosis::refusal(&failure, endpoint),
+        };
+        let is_callers = matches!(refusal, Some(Refusal::NoSuchApi | Refusal::Invalid { .. }));
+        updates.extend(refusal.map(Update::Refused));
+        let cause = diagnosis::public_cause(&failure, endpoint);
+        settlement.signal = match is_callers {
+            true => Signal::Declined(cause.clone()),
+            false => diagnosis::signal(&failure, endpoint),
+        };
+        settlement.may_be_outage = failure.is_bare_not_found() && !self.is_committed;
+        settlement.public_cause = Some(cause);
+        Err(match diagnosis::setback(&failure, endpoint) {
+            _ if self.is_committed => Setback::Final(Code::Interrupted.because(format!(
+                "the reply broke off after it had begun: {}",
+                failure.describe(endpoint)
+            ))),
+            // The cap is the caller's, so no smaller one is tried.
+            Setback::Oversized(cause) => Setback::Final(Code::TooLarge.because(cause)),
+            setback => setback,
+        })
+    }
+
+    /// A lesson holds for all companies, so it is drawn only from a part that the caller had no hand in.
+    fn lesson(&self, failure: &Failure) -> Option<Lesson> {
+        let Objection::Field(part) = failure.objection.filter(|_| !self.accepted)? else {
+            return None;
+        };
+        let is_ours =
+            self.call.added.contains(&part) && !self.lease.request.omitted.contains(&part);
+        let body = serde_json::from_str::<serde_json::Value>(&self.lease.tasks[0].input).ok()?;
+        (is_ours && !Objection::is_named_in(part, &body.to_string())).then_some(Lesson::Omit(part))
+    }
+}
+
+fn finish(end: &End) -> Option<Finish> {
+    match end {
+        End::Stopped => Some(Finish::Stop),
+        End::CutOff => Some(Finish::Length),
+        End::Failed(failure) => failure.is_declined().then_some(Finish::Filtered),
+    }
+}
