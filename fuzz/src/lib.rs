@@ -14,6 +14,8 @@ pub mod policy {
     pub mod savings;
     pub mod tokens;
 }
+#[path = "../../crates/batcher-mcp/src/http/v1/requests/mod.rs"]
+pub mod requests;
 #[path = "../../crates/batcher-mcp/src/rows/mod.rs"]
 pub mod rows;
 #[path = "../../crates/core/src/provider/sse.rs"]

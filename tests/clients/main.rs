@@ -1,10 +1,11 @@
-//! The official MCP clients against the built programs. Run `tests/clients/install.sh` once, then
+//! The official MCP clients, and the vendors' SDKs, against the built programs. Run `tests/clients/install.sh` once, then
 //! `cargo test --workspace --features outside-clients --test clients`.
 
 #[cfg(unix)]
 mod bundle;
 mod conformance;
 mod dashboard;
+mod sdks;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

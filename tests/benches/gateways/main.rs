@@ -52,18 +52,24 @@ fn main() {
     let direct = peers::Client::new(rig.provider.url()).latency();
     let (litellm, litellm_latency) = peers::litellm(&rig, &python);
     // By turns, since the speed of shared cores drifts.
-    let mut rounds: [Vec<_>; 4] = Default::default();
+    let mut rounds: [Vec<_>; 5] = Default::default();
     for _ in 0..ROUNDS {
         rounds[0].push(peers::tensorzero(&rig, &python));
         rounds[1].push(ours::calls());
         rounds[2].push((ours::job("separate"), Duration::ZERO));
         rounds[3].push((ours::job("consolidate"), Duration::ZERO));
+        rounds[4].push(ours::endpoint());
     }
-    let [(tensorzero, tensorzero_latency), (calls, our_latency), (separate, _), (tens, _)] = rounds
-        .map(|mut runs| {
-            runs.sort_by_key(|(figures, _)| figures.cpu_per_task);
-            runs[ROUNDS / 2]
-        });
+    let [
+        (tensorzero, tensorzero_latency),
+        (calls, our_latency),
+        (separate, _),
+        (tens, _),
+        (v1, v1_latency),
+    ] = rounds.map(|mut runs| {
+        runs.sort_by_key(|(figures, _)| figures.cpu_per_task);
+        runs[ROUNDS / 2]
+    });
 
     println!(
         "| | CPU a task | Against TensorZero | Tasks a second | Peak memory | Against LiteLLM |"
@@ -72,6 +78,7 @@ fn main() {
     for (name, Figures { cpu_per_task, per_second, memory }) in [
         ("LiteLLM proxy", litellm),
         ("TensorZero, embedded", tensorzero),
+        ("Ours, `/v1/chat/completions`", v1),
         ("Ours, a `submit_prompt` call a task", calls),
         ("Ours, a job of 20,000, `separate`", separate),
         ("Ours, a job of 20,000, in tens", tens),
@@ -90,7 +97,8 @@ fn main() {
     for (name, latency) in [
         ("LiteLLM proxy", litellm_latency),
         ("TensorZero, embedded", tensorzero_latency),
-        ("Ours", our_latency),
+        ("Ours, `/v1/chat/completions`", v1_latency),
+        ("Ours, `submit_prompt`", our_latency),
     ] {
         let added = latency.saturating_sub(direct);
         println!(

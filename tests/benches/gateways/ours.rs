@@ -7,6 +7,7 @@ use llm_batcher_tests::*;
 use rmcp::ServiceExt;
 use serde_json::json;
 
+use crate::peers::Client;
 use crate::{AT_A_TIME, Figures, LONE, measure, system};
 
 /// The argument that makes this benchmark a server that does nothing.
@@ -48,6 +49,16 @@ pub fn calls() -> (Figures, Duration) {
         });
     });
     (figures, latency)
+}
+
+/// The same through `/v1`, with the client that LiteLLM gets.
+pub fn endpoint() -> (Figures, Duration) {
+    const TASKS: usize = 4_000;
+    let rig = Rig::sound();
+    let server = Served::start(&rig);
+    let client = Client::new(&format!("{}/v1", server.url()));
+    let latency = client.latency();
+    (measure(server.pid(), TASKS, || drop(client.series(TASKS, AT_A_TIME))), latency)
 }
 
 /// One job, with every answer read back.

@@ -44,7 +44,7 @@ impl Client {
         started.elapsed()
     }
 
-    fn series(&self, tasks: usize, at_a_time: usize) -> Vec<Duration> {
+    pub fn series(&self, tasks: usize, at_a_time: usize) -> Vec<Duration> {
         let worker = async |first| {
             let mut times = Vec::new();
             for number in (first..tasks).step_by(at_a_time) {
