@@ -48,6 +48,8 @@ pub enum Update {
     CutOff(String),
     /// The provider turned that request down.
     Refused(Refusal),
+    /// The task is done, and the store has this answer. Any other end is known only to the store.
+    Answered(String),
 }
 
 /// One event of a provider's stream, or the body of a reply that was not streamed.

@@ -1,6 +1,7 @@
 //! Runs a job for a caller who waits on a connection, and tells what becomes of each task.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::HeaderMap;
 use futures_util::stream::{BoxStream, FuturesUnordered, StreamExt, TryStreamExt};
@@ -12,6 +13,8 @@ use llm_batcher_core::internal::{
 const PRIORITY: &str = "x-batcher-priority";
 /// The rest of a slow client's answers wait in the store.
 const ANSWERS_AHEAD: usize = 4;
+/// An API call is told its answer, and watches the store only for other ends. A quick one is spared that.
+const QUICK_CALL: Duration = Duration::from_millis(50);
 
 pub struct Relay {
     engine: Arc<Engine>,
@@ -38,12 +41,16 @@ impl Relay {
     ) -> Result<Self, Error> {
         submission.ownership = Ownership::Private;
         let (tasks, listener) = (submission.entries.len(), Arc::new(Listener::default()));
+        let is_call = submission.call.is_some();
         let job = engine.submit(submission, listens.then_some(&listener)).await?;
 
         let wait = |index: usize| {
             let (engine, id) = (Arc::clone(engine), format!("{job}-{}", index + 1));
             async move {
                 let query = Query { ids: Some(vec![id]), ..Query::default() };
+                if is_call {
+                    tokio::time::sleep(QUICK_CALL).await;
+                }
                 engine.wait(&query).await?;
                 Ok(async move { Ok((index, engine.task(query).await?)) })
             }

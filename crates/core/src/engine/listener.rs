@@ -5,6 +5,7 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use crate::api_call::Update;
 use crate::consolidation::commands::CommandScanner;
@@ -21,6 +22,13 @@ const CROWD: usize = 64;
 pub struct Listener {
     backlog: Mutex<Backlog>,
     arrived: Notify,
+    dropped: CancellationToken,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.dropped.cancel();
+    }
 }
 
 #[derive(Debug, Default)]
@@ -64,6 +72,10 @@ impl Listener {
         let (index, event, weight) = backlog.events.pop_front()?;
         backlog.bytes -= weight;
         Some((index, event))
+    }
+
+    pub(super) fn dropped(&self) -> CancellationToken {
+        self.dropped.clone()
     }
 
     pub(super) fn send(&self, index: usize, update: Update) {

@@ -125,6 +125,8 @@ impl Engine {
             listener: listener.map_or(Weak::new(), Arc::downgrade),
         };
         let is_local = local.closure.is_some() || listener.is_some();
+        // Without a closure, nothing is left to keep once the listener has gone.
+        let unheard = listener.filter(|_| local.closure.is_none()).map(|it| it.dropped());
         if is_local {
             submission.ownership = Ownership::Attended;
         }
@@ -143,7 +145,10 @@ impl Engine {
         let (caller, reply) = oneshot::channel();
         tokio::spawn(async move {
             let _ = caller.send(submitted.await);
-            let _ = store.wait(Query::job(&key)).await;
+            match unheard {
+                Some(unheard) => unheard.cancelled().await,
+                None => drop(store.wait(Query::job(&key)).await),
+            }
             local_jobs.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner).remove(&key)
         });
         reply.await.unwrap_or(Err(Error::Stopped))

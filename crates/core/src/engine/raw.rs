@@ -123,7 +123,7 @@ impl<'a> RawReader<'a> {
             jitter: fastrand::f64(),
             ..Settlement::default()
         };
-        let mut updates = Vec::from_iter(used.map(Update::Usage));
+        let mut updates = vec![Update::Usage(used.unwrap_or_default())];
         let Some(result) = result else {
             settlement.outcome = RequestOutcome::Abandoned;
             return (Settlement { verdicts: vec![Err(Setback::Returned)], ..settlement }, updates);

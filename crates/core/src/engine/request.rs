@@ -11,7 +11,7 @@ use super::listener::{Listener, Notice, Tap};
 use super::raw::RawReader;
 use super::render::batch::{self, Built};
 use super::reply::ReplyReader;
-use crate::api_call::Raw;
+use crate::api_call::{Raw, Update};
 use crate::operations::lease::{self, Lease, Leased};
 use crate::operations::{Transaction, settle};
 use crate::policy::retry::Setback;
@@ -136,7 +136,10 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
                     {
                         tap.reset();
                     }
-                    (Notice::Call(updates), Some(listener), _) => {
+                    (Notice::Call(mut updates), Some(listener), fate) => {
+                        if let Fate::Done(answer) = fate {
+                            updates.push(Update::Answered(answer));
+                        }
                         updates.into_iter().for_each(|update| listener.send(0, update));
                     }
                     _ => {}

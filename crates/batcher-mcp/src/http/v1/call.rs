@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use llm_batcher_base::time::{Millis, SECOND, spell};
-use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
     Engine, Finish, Query, Refusal, Status, Submission, TaskView, Update, Wait,
 };
+use llm_batcher_core::{Error, TaskError};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -68,7 +68,7 @@ impl Call {
         writer: &mut Writer,
     ) -> Result<Result<(), ApiError>, Error> {
         let mut last = Attempt::default();
-        loop {
+        let (answer, error) = loop {
             match relay.next().await?.ok_or(Error::Stopped)?.1 {
                 News::Update(Update::Frame(frame)) => self.transcript.write(writer.frame(frame)),
                 News::Update(Update::Usage(share)) => {
@@ -78,13 +78,11 @@ impl Call {
                 News::Update(Update::CutOff(text)) => last.cut_off = Some(text),
                 News::Update(Update::Refused(refusal)) => last.refusal = Some(refusal),
                 News::Update(Update::Event(_)) => {}
-                News::Ended(task) => {
-                    return Ok(
-                        conclude(*task, last, writer).map(|rest| self.transcript.write(rest))
-                    );
-                }
+                News::Update(Update::Answered(answer)) => break (Some(answer), None),
+                News::Ended(task) => break (task.answer, task.error),
             }
-        }
+        };
+        Ok(conclude(answer, error, last, writer).map(|rest| self.transcript.write(rest)))
     }
 
     /// Resolves when nobody will read the reply. A request in flight is being paid for, so it is kept
@@ -132,9 +130,14 @@ impl Call {
     }
 }
 
-/// The rest of the reply to a `task` that has ended.
-fn conclude(task: TaskView, last: Attempt, writer: &mut Writer) -> Result<String, ApiError> {
-    match (task.answer, task.error, last) {
+/// The rest of the reply to a task that has ended.
+fn conclude(
+    answer: Option<String>,
+    error: Option<TaskError>,
+    last: Attempt,
+    writer: &mut Writer,
+) -> Result<String, ApiError> {
+    match (answer, error, last) {
         (Some(answer), _, Attempt { cut_off: None, .. }) => Ok(writer.close(answer, Finish::Stop)),
         (_, _, Attempt { cut_off: Some(text), .. }) => Ok(writer.close(text, Finish::Length)),
         (_, Some(error), Attempt { refusal: None, .. }) if error.code == "refused" => {
