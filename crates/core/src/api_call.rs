@@ -44,8 +44,8 @@ pub enum Update {
     Frame(Frame),
     /// A request has ended, of which this is the task's share, in whole tokens.
     Usage(Usage),
-    /// The reply to that request reached its cap after this text.
-    CutOff(String),
+    /// The reply to that request ended early, with this text.
+    Unfinished(String, Finish),
     /// The provider turned that request down.
     Refused(Refusal),
     /// The task is done, and the store has this answer. Any other end is known only to the store.
@@ -96,8 +96,6 @@ pub enum Refusal {
         status: u16,
         error: Value,
     },
-    /// The provider does not serve the API.
-    NoSuchApi,
     Throttled {
         delay: Option<Millis>,
     },

@@ -16,7 +16,7 @@ use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
 use crate::policy::packing::{
-    BatchLimits, Candidate, Layout, Misfit, Packed, Size, pack, pack_raw,
+    BatchLimits, Candidate, Layout, Misfit, OPEN_CAP, Packed, Size, pack, pack_raw,
 };
 use crate::policy::reasoning::Reasoning;
 use crate::policy::terms::Terms;
@@ -201,6 +201,8 @@ impl Spec {
             funds: None,
             terse: self.choices.is_some(),
             answer: self.answer_limit(),
+            // A call of an API expects the model's whole cap, and should not pay twice to reach it.
+            open_cap: if self.call.is_some() { terms.max_output_tokens } else { OPEN_CAP },
             reasoning: Reasoning::NONE,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use llm_batcher_base::api::Api;
 use llm_batcher_base::event::RequestOutcome;
 
 use super::diagnosis::{self, final_end};
@@ -71,7 +72,7 @@ impl<'a> RawReader<'a> {
                 self.usage = Some(usage);
                 self.parts.push(Part::Usage);
             }
-            Piece::Text(_, text) => {
+            Piece::Text(_, text) | Piece::Refusal(text) => {
                 self.text.push_str(&text);
                 self.parts.push(Part::Text(text));
             }
@@ -90,7 +91,8 @@ impl<'a> RawReader<'a> {
 
     fn pass_on(&mut self, data: String, is_whole: bool) {
         self.held.push(Frame { data, is_whole, parts: std::mem::take(&mut self.parts) });
-        if is_whole {
+        // Some servers give no reason for the end of a reply that is plainly one.
+        if is_whole && (self.has_output || self.call.raw.api == Api::Embeddings) {
             self.end.get_or_insert(End::Stopped);
         }
         let has_begun = self.is_committed || self.has_output || self.held.len() > OPENING_FRAMES;
@@ -156,14 +158,18 @@ impl<'a> RawReader<'a> {
             settlement.signal = Signal::Responded;
             return Err(Setback::Returned);
         }
-        // Anyone can send a bad body, or ask for an API that the provider lacks. Neither may pause it.
-        let is_aside = self.call.raw.api != endpoint.api();
+        // Anyone can send a bad body, name a file that is not there, or ask for an API or a feature that the
+        // provider lacks. None of that may pause it.
+        let is_of_setup = failure.is_bare_not_found() || failure.names_model(endpoint);
         let refusal = match failure.class {
-            Class::NotFound if is_aside => Some(Refusal::NoSuchApi),
-            Class::Forbidden if is_aside => failure.as_invalid(endpoint),
+            Class::NotFound | Class::Forbidden
+                if self.call.raw.api != endpoint.api() || !is_of_setup =>
+            {
+                failure.as_invalid(endpoint)
+            }
             _ => diagnosis::refusal(&failure, endpoint),
         };
-        let is_callers = matches!(refusal, Some(Refusal::NoSuchApi | Refusal::Invalid { .. }));
+        let is_callers = matches!(refusal, Some(Refusal::Invalid { .. }));
         updates.extend(refusal.map(Update::Refused));
         let cause = diagnosis::public_cause(&failure, endpoint);
         settlement.signal = match is_callers {

@@ -7,7 +7,7 @@ use super::compose::{REMEDY, WRONG_FORM, anatomy, compose};
 use super::diagnosis::{self, final_end};
 use super::listener::{Notice, Tap};
 use super::output::Output;
-use crate::api_call::Update;
+use crate::api_call::{Finish, Update};
 use crate::consolidation::commands::CommandScanner;
 use crate::consolidation::judge::{Doubt, judge};
 use crate::consolidation::keyed;
@@ -53,6 +53,7 @@ pub(super) struct ReplyReader<'a> {
     /// The model reasoned apart from its text.
     reasoned: bool,
     reasoning: Option<Spent>,
+    refusal: String,
     usage: Option<Usage>,
     report: Report,
 }
@@ -68,6 +69,7 @@ impl<'a> ReplyReader<'a> {
             accepted: false,
             reasoned: false,
             reasoning: None,
+            refusal: String::new(),
             usage: None,
             report: Report::new(),
         };
@@ -89,6 +91,7 @@ impl<'a> ReplyReader<'a> {
         match piece {
             Piece::Accepted => self.accepted = true,
             Piece::Reasoning => self.reasoned = true,
+            Piece::Refusal(words) => self.refusal.push_str(&words),
             Piece::ToolCall(_) | Piece::Frame { .. } => {}
             Piece::Limits(report) => self.report.extend(report),
             Piece::Usage(usage) => self.usage = Some(usage),
@@ -208,7 +211,10 @@ impl<'a> ReplyReader<'a> {
         let is_own = self.lease.tasks.len() == 1 && !self.lease.is_audit();
         let more = match (end, &self.replies[0].parser) {
             (End::CutOff, Parser::Lone(lone)) if is_own => {
-                Some(Update::CutOff(lone.answer(&[]).into()))
+                Some(Update::Unfinished(lone.answer(&[]).into(), Finish::Length))
+            }
+            (End::Failed(failure), _) if is_own && failure.is_declined() => {
+                Some(Update::Unfinished(self.refusal.clone(), Finish::Filtered))
             }
             (End::Failed(failure), _) if is_own || failure.class == Class::Throttled => {
                 diagnosis::refusal(failure, &self.lease.endpoint).map(Update::Refused)

@@ -18,7 +18,7 @@ const TAG_TOKENS: u32 = 16;
 const LEAST_OUTPUT: u32 = 32;
 /// Where callers gave no allowance, the output cap is at least this. Only tokens written cost
 /// money, but rate limiters charge the whole cap. 4,000 is within what older models accept.
-const OPEN_CAP: u32 = 4_000;
+pub const OPEN_CAP: u32 = 4_000;
 const METERED_CAP: u32 = 512;
 /// Enough for a word, and within what a reasoning model insists on. It does not matter if it is hit.
 pub const PROBE_CAP: u32 = 16;
@@ -94,6 +94,8 @@ pub struct BatchLimits {
     pub terse: bool,
     /// The most that any one answer may take, however little is expected of it.
     pub answer: Option<u32>,
+    /// The cap where nothing is metered and no allowance was given.
+    pub open_cap: u32,
     pub reasoning: Reasoning,
 }
 
@@ -179,7 +181,7 @@ impl From<Misfit> for TaskError {
             )),
             Misfit::Budget { needs, left } => Code::BudgetExceeded.because(format!(
                 "the task needs about {needs} tokens but the company has {left} left today; \
-                 raise its `dailyTokens`, or submit again after 00:00 UTC"
+                 lower any `max_tokens`, raise its `dailyTokens`, or submit again after 00:00 UTC"
             )),
             Misfit::Funds => Code::BudgetExceeded.because(
                 "the job reached its cap on cost while this task's answer was in doubt; submit it again",
@@ -219,7 +221,7 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
     let lone_bound = limits.answer.filter(|_| layout == Layout::Alone);
     let wanted = lone_bound.unwrap_or(match () {
         () if !load.guessed => expected,
-        () if !is_metered && !limits.terse => expected.max(OPEN_CAP),
+        () if !is_metered && !limits.terse => expected.max(limits.open_cap),
         () => expected.max(METERED_CAP),
     });
     let is_bound = !load.guessed || lone_bound.is_some();
@@ -293,7 +295,11 @@ impl BatchLimits {
         let model = match layout {
             // The model's bounds hold for each prompt, and each was admitted.
             Layout::Multiplexed => u32::MAX,
-            _ => self.output.min(self.context.saturating_sub(input)),
+            Layout::Envelope => self.output.min(self.context.saturating_sub(input)),
+            // A caller's own cap is the provider's to judge.
+            Layout::Alone => {
+                self.answer.unwrap_or(0).max(self.output).min(self.context.saturating_sub(input))
+            }
         };
         let totals = [self.tokens_per_minute, self.budget].into_iter().flatten();
         totals
@@ -379,6 +385,7 @@ mod tests {
         reminder: 0,
         terse: false,
         answer: None,
+        open_cap: OPEN_CAP,
         reasoning: Reasoning::NONE,
     };
 

@@ -146,6 +146,12 @@ impl Failure {
         self.class == Class::Content && self.report.is_none()
     }
 
+    /// Whether the provider finds fault with the model that is configured.
+    pub fn names_model(&self, endpoint: &Endpoint) -> bool {
+        let has_code = self.report.as_ref().is_some_and(|it| it.1["code"] == "model_not_found");
+        has_code || self.quote.contains(&endpoint.model)
+    }
+
     /// The provider's own error, for the caller whose request it is about.
     pub fn as_invalid(&self, endpoint: &Endpoint) -> Option<Refusal> {
         fn redact(value: &mut Value, endpoint: &Endpoint) {

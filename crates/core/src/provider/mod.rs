@@ -73,6 +73,8 @@ pub enum Piece {
     Limits(Report),
     Text(usize, String),
     ToolCall(ToolCall),
+    /// The words in which the model declines.
+    Refusal(String),
     /// What the pieces since the last frame were read from. Only a raw reply has these.
     Frame {
         data: String,

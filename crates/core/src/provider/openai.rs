@@ -177,7 +177,8 @@ impl Decoder for Stream {
                 let (index, id) = (call["index"].as_u64().unwrap_or(place), text(&call["id"]));
                 piece(Piece::ToolCall(ToolCall { index, id, name, arguments }));
             }
-            if message.refusal.is_some_and(|text| !text.is_empty()) {
+            if let Some(refusal) = message.refusal.filter(|text| !text.is_empty()) {
+                piece(Piece::Refusal(refusal));
                 self.end(blocked(), piece);
             }
         }

@@ -95,21 +95,28 @@ fn apply(fields: &mut BTreeMap<String, Box<RawValue>>, patch: &Map<String, Value
 
 /// About how much input `body` is. Only its text counts as characters.
 pub fn size(body: &str) -> Size {
-    serde_json::from_str(body).map_or_else(|_| Size::of(body), |body| size_of("", &body))
+    serde_json::from_str(body).map_or_else(|_| Size::of(body), |body| size_of(&body))
 }
 
-fn size_of(key: &str, value: &Value) -> Size {
-    let is_media = |text: &str| {
-        (text.starts_with("data:") || key == "data" || key == "file_data") && !text.contains(' ')
-    };
+fn size_of(value: &Value) -> Size {
     match value {
-        Value::String(text) if is_media(text) => Size { tokens: MEDIA_TOKENS, characters: 0 },
         Value::String(text) => Size::of(text),
         // The input of an embedding can be a list of tokens.
         Value::Number(_) => Size { tokens: 1, characters: 0 },
-        Value::Array(items) => items.iter().map(|item| size_of(key, item)).sum(),
-        Value::Object(fields) => fields.iter().map(|(key, field)| size_of(key, field)).sum(),
+        Value::Array(items) => items.iter().map(size_of).sum(),
+        Value::Object(_) if is_media(value) => Size { tokens: MEDIA_TOKENS, characters: 0 },
+        // A tool's arguments are text to the model, whatever they look like.
+        Value::Object(_) if value["type"] == "tool_use" => Size::of(&value.to_string()),
+        Value::Object(fields) => fields.values().map(size_of).sum(),
         Value::Null | Value::Bool(_) => Size::default(),
+    }
+}
+
+fn is_media(part: &Value) -> bool {
+    match part["type"].as_str() {
+        Some("image_url" | "input_image" | "image" | "file" | "input_file" | "input_audio") => true,
+        Some("document") => part["source"]["type"] == "base64",
+        _ => false,
     }
 }
 
@@ -119,8 +126,9 @@ mod tests {
 
     #[test]
     fn an_image_counts_the_same_at_any_length_and_tokens_count_one_each() {
-        let image = |bytes| json!({"url": format!("data:image/png;base64,{}", "A1".repeat(bytes))});
+        let image = |bytes| json!({"type": "input_image", "image_url": "data:;base64,".to_owned() + &"A1".repeat(bytes)});
         assert_eq!(size(&image(10).to_string()), size(&image(1 << 20).to_string()));
+        assert!(size(&json!({"content": image(5_000)["image_url"]}).to_string()).tokens > 5_000);
         assert_eq!(size(r#"{"input": [[101, 7592], [102]]}"#).tokens, 3);
     }
 }

@@ -26,9 +26,8 @@ impl Decoder for Stream {
             Some("response.completed" | "response.incomplete" | "response.failed") => {
                 return end(&event["response"], piece);
             }
-            Some(_) => {}
             // A reply that was not streamed.
-            None => {
+            None if event["output"].is_array() => {
                 for (index, item) in (0..).zip(event["output"].as_array().into_iter().flatten()) {
                     let parts = item["content"].as_array().into_iter().flatten();
                     parts
@@ -38,6 +37,7 @@ impl Decoder for Stream {
                 }
                 return end(&event, piece);
             }
+            _ => {}
         }
         Ok(Flow::More)
     }

@@ -23,10 +23,12 @@ fn every_dialect_gets_its_answer_and_usage_from_either_vendor_streamed_or_not() 
 
 #[test]
 fn a_body_and_its_reply_pass_whole_to_a_provider_of_their_dialect() {
-    let reply =
-        r#"{"id": "x", "type": "message", "novel": [1.10, 123456789012345678901234567890]}"#;
+    let reply = r#"{"novel": [1.10, 123456789012345678901234567890], "output": [], "stop_reason": "end_turn",
+        "choices": [{"finish_reason": "stop"}]"#;
     for (api, kind) in [(Chat, "openai"), (Responses, "openai"), (Messages, "anthropic")] {
-        let rig = Rig::new(move |_| Reply::empty(200, "application/json").then_bytes(reply));
+        let reply = reply.to_owned() + api.word(["}", "}", r#", "type": "message"}"#]);
+        let sent = reply.clone();
+        let rig = Rig::new(move |_| Reply::empty(200, "application/json").then_bytes(&sent));
         let rig = rig.provider_config(json!({"kind": kind, "responsesApi": true}));
         let rig = rig.batching(json!({"system": "Not for these."}));
         let server = Served::start(&rig);

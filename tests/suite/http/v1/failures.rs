@@ -151,3 +151,40 @@ fn a_provider_that_rejects_what_the_batcher_adds_is_asked_without_but_no_caller_
     assert_eq!(Messages.ask(&server, "default", "a", json!({"stream": true})).text, answer_to("a"));
     assert_eq!(rig.provider.count(), 3);
 }
+
+#[test]
+fn a_404_or_403_is_the_callers_unless_it_is_about_the_model() {
+    let rig = Rig::new(|request| match request.prompt.as_str() {
+        "file" => Reply::error(404, "not_found_error", "No such file."),
+        "feature" => Reply::error(403, "permission_error", "Not on this plan."),
+        _ => Reply::error(404, "not_found_error", "model: scripted"),
+    });
+    let server = Served::start(&rig);
+    let refused = |prompt, status| {
+        Chat.post(&server, &Chat.body("default", prompt, json!({}))).refused(status)
+    };
+    assert_eq!(
+        [refused("file", 404), refused("feature", 403)],
+        ["No such file.", "Not on this plan."]
+    );
+    assert!(
+        server.session(None).call("get_status", json!({}))["providers"][0]["trouble"].is_null()
+    );
+    assert_mentions(&refused("other", 502), &["has no model"]);
+}
+
+#[test]
+fn a_refusals_words_reach_the_caller_and_a_body_that_is_no_reply_is_asked_again() {
+    let declined =
+        json!({"choices": [{"message": {"refusal": "I cannot."}, "finish_reason": "stop"}]});
+    let rig = Rig::new(move |request| match request.number {
+        0 => Reply::json(200, json!({"hello": 1})),
+        _ => Reply::json(200, declined.clone()),
+    });
+    let rig = grouped(rig, 1);
+    let server = Served::start(&rig);
+    for model in ["default", "g"] {
+        let said = Messages.ask(&server, model, "a", json!({}));
+        assert_eq!((&*said.text, &*said.finish), ("I cannot.", "refusal"));
+    }
+}

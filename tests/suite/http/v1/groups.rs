@@ -51,6 +51,7 @@ fn only_calls_that_differ_in_nothing_but_their_last_message_share_a_prompt() {
             body["messages"] =
                 [&before[..], &[turn("user", &format!("{n}{copy}"))]].concat().into();
             body["user"] = copy.into();
+            body["messages"][0]["parsed"] = copy.into();
             calls.push((Chat, body));
         }
     }
@@ -194,4 +195,17 @@ fn a_batcher_behind_llm_batch_serves_calls_too() {
     let server = Served::start(&rig);
     let said = Messages.ask(&server, "default", "a", json!({"stream": true}));
     assert!(said.text == answer_to("a") && said.tokens[0] > 0, "{said:?}");
+}
+
+#[test]
+fn a_lone_call_gets_its_own_cap_or_else_the_whole_one_and_its_tools_name() {
+    let rig = grouped(Rig::new(|_| Reply::text("{}")), 1);
+    let server = Served::start(&rig);
+    Chat.ask(&server, "g", "a", json!({"max_tokens": 30_000}));
+    let tools = json!([{"type": "function", "function": {"name": "translate_to_french"}}]);
+    Chat.ask(&server, "g", "a", json!({"tools": tools, "tool_choice": "required"}));
+
+    let [first, second] = [0, 1].map(|number| rig.provider.request(number));
+    assert_eq!([first.max_tokens(), second.max_tokens()], [Some(30_000), Some(8_192)]);
+    assert_mentions(&second.system, &["translate_to_french"]);
 }

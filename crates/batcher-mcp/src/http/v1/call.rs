@@ -33,7 +33,7 @@ pub struct Call {
 /// What the task's last request came to.
 #[derive(Default)]
 struct Attempt {
-    cut_off: Option<String>,
+    unfinished: Option<(String, Finish)>,
     refusal: Option<Refusal>,
 }
 
@@ -75,7 +75,9 @@ impl Call {
                     writer.count(share);
                     last = Attempt::default();
                 }
-                News::Update(Update::CutOff(text)) => last.cut_off = Some(text),
+                News::Update(Update::Unfinished(text, finish)) => {
+                    last.unfinished = Some((text, finish))
+                }
                 News::Update(Update::Refused(refusal)) => last.refusal = Some(refusal),
                 News::Update(Update::Event(_)) => {}
                 News::Update(Update::Answered(answer)) => break (Some(answer), None),
@@ -138,14 +140,12 @@ fn conclude(
     writer: &mut Writer,
 ) -> Result<String, ApiError> {
     match (answer, error, last) {
-        (Some(answer), _, Attempt { cut_off: None, .. }) => Ok(writer.close(answer, Finish::Stop)),
-        (_, _, Attempt { cut_off: Some(text), .. }) => Ok(writer.close(text, Finish::Length)),
-        (_, Some(error), Attempt { refusal: None, .. }) if error.code == "refused" => {
-            Ok(writer.close(String::new(), Finish::Filtered))
-        }
+        (_, _, Attempt { unfinished: Some((text, finish)), .. }) => Ok(writer.close(text, finish)),
+        (Some(answer), ..) => Ok(writer.close(answer, Finish::Stop)),
         (_, Some(error), Attempt { refusal, .. }) => {
             let untranslated = writer.unless_served.take();
-            let untranslated = untranslated.filter(|_| refusal == Some(Refusal::NoSuchApi));
+            let untranslated = untranslated
+                .filter(|_| matches!(refusal, Some(Refusal::Invalid { status: 404 | 405, .. })));
             Err(untranslated.unwrap_or_else(|| ApiError::of_task(&error, refusal.as_ref())))
         }
         _ => {

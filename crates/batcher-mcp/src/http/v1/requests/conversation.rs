@@ -49,7 +49,9 @@ impl Conversation {
     fn read_messages(&mut self, messages: &[Value]) -> Result<(), Obstacle> {
         let mut instructions = Vec::new();
         for message in messages {
-            let other = set_fields(message).find(|(name, _)| !["role", "content"].contains(name));
+            // OpenAI's SDK repeats the content of its own messages as `parsed`.
+            let other =
+                set_fields(message).find(|(name, _)| !["role", "content", "parsed"].contains(name));
             if let Some((name, _)) = other {
                 return Err(Obstacle::field(name));
             }
@@ -171,13 +173,16 @@ fn response_format(format: &Value) -> Result<Option<Format>, Obstacle> {
     Ok(Some(Format { schema, tool: None }))
 }
 
-/// `schema` with the description that its `wrapper` gives, which often says what the task is.
+/// `schema` with the name and description that its `wrapper` gives, which often say what the task is.
 fn described(schema: &Value, wrapper: &Value) -> Result<Fields, Obstacle> {
     let mut schema = match schema {
         Value::Object(schema) => schema.clone(),
         Value::Null => Fields::new(),
         _ => return Err(Obstacle::field("parameters")),
     };
+    if let Some(name) = wrapper["name"].as_str() {
+        schema.entry("title").or_insert(name.into());
+    }
     if let Some(outer) = wrapper["description"].as_str().filter(|it| !it.is_empty()) {
         let inner = schema.get("description").and_then(Value::as_str).filter(|it| *it != outer);
         let both = [outer].into_iter().chain(inner).collect::<Vec<_>>().join(" ");
