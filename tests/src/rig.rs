@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Gate, Host, Output, Program, Provider, Reply, Request, Run};
+use crate::{Gate, Host, Output, Program, Provider, Reply, Request, Run, Switch};
 
 /// All that a program inherits, so that it never sees the user's keys, proxies or settings.
 const INHERITED: [&str; 4] = ["PATH", "SystemRoot", "LLVM_PROFILE_FILE", "RUST_BACKTRACE"];
@@ -39,6 +39,19 @@ impl Rig {
         let gate = Gate::default();
         let held = gate.clone();
         (Self::new(move |request| Reply::sound(request).behind(&held)), gate)
+    }
+
+    /// With `script` while the switch is on, as it is at first, and otherwise the sound model.
+    pub fn faulty(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> (Self, Switch) {
+        let fault = Switch::default();
+        fault.set(true);
+        let seen = fault.clone();
+        (
+            Self::new(
+                move |request| if seen.is_on() { script(request) } else { Reply::sound(request) },
+            ),
+            fault,
+        )
     }
 
     /// With `script` for the first request, and the sound model after that.

@@ -5,26 +5,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
-#[track_caller]
-fn report_when(rig: &Rig, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
-    let monitor = rig.monitor();
-    eventually(what, || Some(monitor.call("get_health_report", json!({}))).filter(&holds))
-}
-
-/// Waits for an alert of this `kind`, and returns its message and remedy.
-#[track_caller]
-fn alert(rig: &Rig, kind: &str) -> String {
-    let find = |report: &Value| {
-        report["alerts"].as_array().unwrap().iter().find(|alert| alert["kind"] == kind).cloned()
-    };
-    let report = report_when(rig, kind, |report| find(report).is_some());
-    assert_ne!(report["status"], "ok");
-    let alert = find(&report).unwrap();
-    format!("{} {}", alert["message"].as_str().unwrap(), alert["remedy"].as_str().unwrap())
-}
+use crate::alerts::{alert, report_when};
 
 /// Tells the monitor what a batcher saw `age_ms` ago.
-fn send_snapshot(rig: &Rig, age_ms: u64, mut snapshot: Value) {
+pub fn send_snapshot(rig: &Rig, age_ms: u64, mut snapshot: Value) {
     let at = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64 - age_ms;
     merge(&mut snapshot, json!({"id": "", "company": "", "type": "snapshot", "at": at}));
     rig.monitor().call("record_events", json!({"events": [snapshot]}));
@@ -82,24 +66,6 @@ fn throttling_and_retries_are_counted() {
     assert_eq!([&report["requests_total"], &report["throttled"], &report["retries"]], [3, 1, 2]);
     assert_eq!([&report["error_rate"], &report["providers"][0]["throttle_rate"]], [33.33; 2]);
     assert_eq!(report["status"], "ok");
-}
-
-#[test]
-fn a_group_that_loses_tokens_is_named() {
-    let rig = Rig::sound();
-    let batcher = rig.batcher();
-    batcher.call("submit_prompts", json!({"prompts": ["a", "b"], "group": "tiny"}));
-    batcher.call("flush_group", json!({"group": "tiny"}));
-    assert_mentions(&alert(&rig, "group_loses_tokens"), &["tiny", "more tokens", "separate"]);
-}
-
-#[test]
-fn a_failing_provider_is_named() {
-    let rig = Rig::new(|_| Reply::error(401, "invalid_api_key", "wrong key"));
-    let batcher = rig.batcher();
-    batcher.call("submit_prompts", json!({"prompts": prompts("q", 4)}));
-    assert_mentions(&alert(&rig, "provider_failing"), &["default", "batcher-mcp check"]);
-    assert_mentions(&alert(&rig, "tasks_failing"), &["4 of 4", "get_results"]);
 }
 
 #[test]

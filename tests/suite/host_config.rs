@@ -143,3 +143,28 @@ fn a_mistake_prints_no_configuration() {
         assert!(output.stdout.is_empty() && !output.stderr.contains(KEY), "{output:#?}");
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn claude_codes_hooks_write_to_the_same_data_directory_from_anywhere() {
+    let (rig, dir) = (Rig::sound(), "team's $data");
+    let config = rig.run(Program::Batcher, &["host-config", "claude-code", "--data-dir", dir]);
+    let hooks =
+        rig.run(Program::Batcher, &["host-config", "claude-code", "--data-dir", dir, "--hooks"]);
+    assert_mentions(&config.stderr, &[hooks.stdout.trim(), "settings.json"]);
+
+    let hooks: Value = serde_json::from_str(&hooks.stdout).unwrap();
+    let command = hooks["hooks"]["PostToolUse"][0]["hooks"][0]["command"].as_str().unwrap();
+    rig.write(
+        "payload",
+        json!({"hook_event_name": "PostToolUse", "session_id": "s", "tool_name": "Read"})
+            .to_string(),
+    );
+    let mut shell = std::process::Command::new("/bin/sh");
+    shell.args(["-c", command]).env_clear().env("HOME", rig.path("elsewhere"));
+    Run::reading(&mut shell, std::fs::File::open(rig.path("payload")).unwrap())
+        .finish()
+        .expect_code(0);
+    let monitor = Host::connect(rig.command(Program::Monitor).args(["--data-dir", dir]));
+    assert_eq!(monitor.call("get_timeline", json!({}))["items"][0]["tool"], "Read");
+}

@@ -1,5 +1,6 @@
 //! Black-box tests of the built programs. They are one executable, so that they link once.
 
+mod alerts;
 mod analyst;
 mod answers;
 mod arguments;
@@ -18,12 +19,14 @@ mod health;
 mod hopeless;
 mod host_config;
 mod http;
+mod jobs;
 mod library;
 #[cfg(target_os = "linux")]
 mod lifetime;
 #[cfg(target_os = "linux")]
 mod limits;
 mod llm_batch;
+mod log;
 mod money;
 mod order;
 mod outages;

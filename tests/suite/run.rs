@@ -122,7 +122,7 @@ fn an_interrupted_run_writes_what_it_has_and_resumes() {
 
     // The job is paused, so a host that is opened meanwhile spends nothing on it.
     let host = rig.batcher();
-    assert_eq!(host.call("get_status", json!({}))["pending"], 0);
+    assert_eq!(host.call("get_status", json!({}))["queues"][0]["paused"], 20);
     assert_eq!(rig.provider.count(), 2);
     drop(host);
 

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::job::JobSummary;
 use crate::snapshot::Snapshot;
 use crate::time::Millis;
 
@@ -23,6 +24,10 @@ pub struct Event {
 pub enum Fact {
     Request(Request),
     Tasks(Tasks),
+    /// A job has ended. It replaces what was told of that job before.
+    Job {
+        summary: Box<JobSummary>,
+    },
     /// Each call names its own company, so that those of several keep their order.
     ToolCalls(ToolCalls),
     /// Of all companies. It replaces the one before, so its event needs no ID and no company.
@@ -51,6 +56,12 @@ pub struct Request {
     /// `None` when the model's price is unknown.
     pub cost_usd: Option<f64>,
     pub savings_usd: Option<f64>,
+    /// Its tasks had instructions in `system`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_system: bool,
+    /// It went alone because of its mode, and not for want of other tasks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_apart: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,13 +75,16 @@ pub enum RequestOutcome {
     Abandoned,
 }
 
-/// Tasks of one group have become done or failed.
+/// Tasks of one group have become done, failed or expired.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tasks {
     pub group: Option<String>,
     pub done: u32,
     pub failed: u32,
+    pub expired: u32,
+    /// Tasks that had failed at the time of the event, and are being asked again.
+    pub reopened: u32,
     /// Of those done, the ones answered in a batch of two or more.
     pub batched: u32,
     /// From submission to the end, for each task.

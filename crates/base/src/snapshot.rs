@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::job::JobSummary;
 use crate::time::{Millis, SECOND};
 
 /// While work is pending, a batcher sends a snapshot at least this often.
@@ -16,6 +17,8 @@ pub struct Snapshot {
     /// Queued or running, also in the queues that are too short to be listed.
     pub pending: u64,
     pub queues: Vec<Queue>,
+    /// The newest of the unfinished ones.
+    pub jobs: Vec<JobSummary>,
     pub providers: Vec<Provider>,
     pub budgets: Vec<Budget>,
     /// `None` from a batcher that runs no triggers, and so knows nothing of them.
@@ -63,6 +66,9 @@ pub struct Provider {
     pub model: String,
     pub in_flight: u32,
     pub max_concurrent: u32,
+    /// With requests in flight, the time since one last left or was answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub silent_for_ms: Option<Millis>,
     /// By what is rationed: `requests`, `tokens` and so on.
     pub credits: BTreeMap<String, Balance>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,6 +89,9 @@ pub struct Trouble {
     /// In RFC 3339.
     pub since: String,
     pub cause: String,
+    /// When work last met it.
+    #[serde(default)]
+    pub last_met_at: Millis,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -92,6 +101,8 @@ pub enum TroubleKind {
     Down,
     /// Its tasks have failed. New ones are tried.
     Unusable,
+    /// It has been refusing every request with a 429.
+    Throttled,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -100,14 +111,23 @@ pub struct Balance {
     pub available: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<i64>,
+    /// How fast it refills, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub per_minute: Option<i64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Budget {
     pub company: String,
-    pub daily_tokens: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub daily_tokens: Option<u64>,
     pub used_today: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub daily_usd: Option<f64>,
+    /// Given with `daily_usd`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub used_today_usd: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

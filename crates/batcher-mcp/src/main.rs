@@ -44,10 +44,19 @@ struct Cli {
 enum Command {
     /// Answers a file of prompts or rows
     Run(Box<commands::run::Args>),
+    /// Lists recent and running jobs; shows, cancels, retries or resumes one
+    Jobs(commands::jobs::Args),
+    /// Copies the data directory to a new folder, also while it is in use
+    Backup { dir: PathBuf },
     /// Validates the configuration, tries each provider and lists the schedules
     Check,
     /// Prints a host's configuration for both servers, with absolute paths and no key
-    HostConfig { host: commands::host_config::Host },
+    HostConfig {
+        host: commands::host_config::Host,
+        /// Print only Claude Code's hooks, which belong in another file
+        #[arg(long)]
+        hooks: bool,
+    },
     /// Stays up without a host, runs the schedules, and can serve a team over HTTP
     Serve {
         /// Also serve MCP at /mcp, the vendors' APIs at /v1 and POST /llm/batch, at an address such as 127.0.0.1:8080
@@ -93,9 +102,11 @@ async fn start(cli: Cli) -> Result<ExitCode, failure::Failure> {
     match cli.command {
         None => commands::stdio::serve(setup).await,
         Some(Command::Run(args)) => commands::run::run(setup, *args).await,
+        Some(Command::Jobs(args)) => commands::jobs::jobs(setup, args).await,
+        Some(Command::Backup { dir }) => commands::backup::backup(data_dir, &dir).await,
         Some(Command::Check) => commands::check::check(setup).await,
-        Some(Command::HostConfig { host }) => {
-            commands::host_config::host_config(&setup, &cli.roots, host)
+        Some(Command::HostConfig { host, hooks }) => {
+            commands::host_config::host_config(&setup, &cli.roots, host, hooks)
         }
         Some(Command::Serve { listen }) => commands::serve::serve(setup, listen).await,
     }

@@ -13,7 +13,7 @@ use llm_batcher_core::internal::{
 use serde::{Deserialize, Serialize};
 
 /// Hosts turn results over 45,000 characters into files. This leaves room for a tool's own fields.
-const PAGE_BYTES: usize = 43_000;
+pub const PAGE_BYTES: usize = 43_000;
 /// However much the rest of a result takes, a page makes progress.
 const LEAST_ROOM: usize = 4_000;
 /// Of the counts by choice, so that they leave room for tasks.

@@ -49,10 +49,12 @@ impl Service {
     /// Gives requests in flight `grace` to end, and the monitor its own to hear of them.
     pub async fn stop(&self, grace: Duration, monitor_grace: Duration) {
         tokio::join!(self.scheduler.stop(grace), self.engine.drain(grace));
+        // The store may be locked by a stuck peer; whoever comes next cleans up then.
+        let patience = Duration::from_millis(200).max(grace / 2);
+        // Before the monitor's last snapshot, which would otherwise show work that nobody is doing.
+        let _ = tokio::time::timeout(patience, self.engine.withdraw()).await;
         let filed = tokio::time::timeout(monitor_grace, self.scheduler.file_outcomes());
         let _ = tokio::join!(filed, self.monitor.stop(monitor_grace));
-        // The store may be locked by a stuck peer; whoever comes next cleans up then.
-        let _ = tokio::time::timeout(Duration::from_millis(200).max(grace / 2), self.engine.stop())
-            .await;
+        let _ = tokio::time::timeout(patience, self.engine.stop()).await;
     }
 }

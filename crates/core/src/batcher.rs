@@ -43,8 +43,7 @@ impl Batcher {
     {
         let listener = Arc::new(Listener::default());
         let stream = options.stream;
-        let mut submission =
-            Submission::new(options, PromptSource::Closure, "prompt", vec![Entry::default()]);
+        let mut submission = Submission::single(options, PromptSource::Closure, Entry::default());
         submission.closure = Some(Arc::new(move || prompt().map_err(|error| error.to_string())));
         let job = self.engine.submit(submission, stream.then_some(&listener)).await?;
         Ok(TaskHandle { engine: Arc::clone(&self.engine), query: Query::job(&job), listener })

@@ -27,6 +27,7 @@
 
 mod api_call;
 mod batcher;
+mod causes;
 mod consolidation;
 mod digest;
 mod engine;
@@ -56,6 +57,7 @@ pub mod internal {
     };
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
+    pub use crate::operations::summary::JobFilter;
     pub use crate::operations::tally::{Census, GuaranteeView, Tally};
     pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};

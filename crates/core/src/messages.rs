@@ -97,7 +97,7 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
         Wait::Quarantine => {
             "batchers have died while sending it, so it waits until no such task is running".into()
         }
-        Wait::Budget => "the company's requests in flight may use up its `dailyTokens`".into(),
+        Wait::Budget => "the company's requests in flight may use up its daily budget".into(),
         Wait::Funds => "the job's requests in flight may use up its cap on cost".into(),
         Wait::CapReached(cap) => cap_reached(*cap),
         Wait::FirstReply => {
@@ -123,6 +123,17 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
             ),
         },
     }
+}
+
+/// What is wrong with provider `name`. Only throttling has no `cause` of its own.
+pub fn trouble(cause: Option<&TaskError>, name: &str) -> String {
+    let throttled = || {
+        format!(
+            "provider `{name}` refuses every request for its rate limit (HTTP 429); the tasks wait, \
+             for up to ten minutes"
+        )
+    };
+    cause.map_or_else(throttled, |cause| cause.message.clone())
 }
 
 /// Why batches of `spec` are smaller than was asked, if they are.

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use llm_batcher_base::config::{Config, ConfigError};
 use llm_batcher_base::{files, text};
@@ -12,8 +13,8 @@ use crate::task::Error;
 pub struct Roots {
     /// Canonical, so that a prefix means containment.
     folders: Vec<PathBuf>,
-    /// Keys and the configuration, which stay out of prompts even inside a root.
-    secrets: Vec<PathBuf>,
+    /// Keys, tokens and the configuration, which stay out of prompts even inside a root.
+    secrets: Arc<RwLock<Vec<PathBuf>>>,
     /// The folders are one company's, and others' lie beside them.
     confined: bool,
 }
@@ -33,12 +34,22 @@ impl Roots {
             })
         };
         let keys = config.providers.values().filter_map(|provider| provider.api_key_file.clone());
-        let secrets = keys.chain(config.schedule_files().into_iter().flatten());
-        Ok(Self {
-            folders: config.roots.iter().map(folder).collect::<Result<_, _>>()?,
-            secrets: secrets.map(|path| path.canonicalize().unwrap_or(path)).collect(),
-            confined: false,
-        })
+        let folders = config.roots.iter().map(folder).collect::<Result<_, _>>()?;
+        let roots = Self { folders, secrets: Arc::default(), confined: false };
+        roots.hide(keys.chain(config.schedule_files().into_iter().flatten()));
+        roots.hide_tokens(config);
+        Ok(roots)
+    }
+
+    pub(crate) fn hide_tokens(&self, config: &Config) {
+        self.hide(config.companies.values().filter_map(|company| company.token_file.clone()));
+    }
+
+    fn hide(&self, files: impl Iterator<Item = PathBuf>) {
+        let mut secrets = self.secrets.write().unwrap_or_else(PoisonError::into_inner);
+        secrets.extend(files.map(|path| path.canonicalize().unwrap_or(path)));
+        secrets.sort();
+        secrets.dedup();
     }
 
     /// The folder named after `company` in each root. One that is a link holds no canonical path,
@@ -73,7 +84,12 @@ impl Roots {
     /// Whether a canonical path may be used.
     pub fn allows(&self, path: &Path) -> bool {
         self.folders.iter().any(|folder| path.starts_with(folder))
-            && !self.secrets.iter().any(|secret| secret == path)
+            && !self
+                .secrets
+                .read()
+                .unwrap_or_else(PoisonError::into_inner)
+                .iter()
+                .any(|secret| secret == path)
             && !files::is_store_file(path)
     }
 

@@ -1,9 +1,10 @@
 //! What one process brings to the queue: its configuration, providers and folders.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
-use llm_batcher_base::config::Config;
+use llm_batcher_base::config::{Company, Config};
 use llm_batcher_base::places;
 
 use crate::provider::Endpoints;
@@ -12,9 +13,21 @@ use crate::task::Error;
 
 pub const DEFAULT_COMPANY: &str = "default";
 
+/// The part of the configuration that can be reloaded. Copies share it.
+#[derive(Debug, Clone)]
+pub struct Companies(Arc<RwLock<Arc<BTreeMap<String, Company>>>>);
+
+impl Companies {
+    pub fn now(&self) -> Arc<BTreeMap<String, Company>> {
+        Arc::clone(&self.0.read().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Setup {
+    /// As it was at the start.
     pub config: Config,
+    pub companies: Companies,
     pub data_dir: PathBuf,
     pub endpoints: Endpoints,
     pub roots: Roots,
@@ -34,6 +47,7 @@ impl Setup {
         let endpoints = Endpoints::resolve(&config, &roots.identity(), &places::variable);
         let data_dir = data_dir.into();
         Ok(Self {
+            companies: Companies(Arc::new(RwLock::new(config.companies.clone().into()))),
             config,
             data_dir,
             endpoints,
@@ -43,6 +57,12 @@ impl Setup {
             render_worker: None,
             tenant: None,
         })
+    }
+
+    /// Takes the companies of `config`, also for every copy of this setup.
+    pub fn reload_companies(&self, config: Config) {
+        self.roots.hide_tokens(&config);
+        *self.companies.0.write().unwrap_or_else(PoisonError::into_inner) = config.companies.into();
     }
 
     /// The same with another `model` at the provider of this `name`. A configured price is that of the

@@ -48,6 +48,8 @@ pub struct SpecBody {
     pub is_comparison: bool,
     pub weight: f64,
     pub daily_tokens: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub daily_usd: Option<f64>,
     /// The company whose token it came with. Its templates see only that company's folder of each
     /// root, and what its answers teach is not shared with other companies.
     pub tenant: Option<String>,
@@ -199,6 +201,7 @@ impl Spec {
             charges_credits: terms.multiplexes,
             budget: None,
             funds: None,
+            daily_funds: None,
             terse: self.choices.is_some(),
             answer: self.answer_limit(),
             // A call of an API expects the model's whole cap, and should not pay twice to reach it.

@@ -94,7 +94,7 @@ impl Health {
             },
             alerts: limit("alerts", alerts, &mut omitted),
             task_count: total.tasks.total(),
-            tasks_failed: total.tasks.failed.0,
+            tasks_failed: total.tasks.still_failed(),
             queue_wait_ms: Spread::of(&total.tasks.waits),
             task_duration_ms: Spread::of(&total.tasks.durations),
             traffic: Traffic::new(&total.requests),

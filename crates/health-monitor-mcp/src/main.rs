@@ -24,10 +24,11 @@ use std::sync::Arc;
 use clap::{Parser, Subcommand};
 use llm_batcher_base::config::{Config, Limits, Timeline};
 use llm_batcher_base::places;
+use llm_batcher_base::terminal::printable;
 use llm_batcher_mcp_kit::http::Listener;
-use llm_batcher_mcp_kit::{Locations, run, serve_stdio};
+use llm_batcher_mcp_kit::{Locations, Reloader, run, serve_stdio};
 
-use crate::metrics::Scope;
+use crate::metrics::{Scope, Summary};
 use crate::monitor::Monitor;
 
 /// Shows what batching saved. Without a command, serves MCP over stdio.
@@ -49,6 +50,12 @@ enum Command {
         json: bool,
         #[command(flatten)]
         scope: Scope,
+        /// Only this group; "" for the tasks without one
+        #[arg(long)]
+        group: Option<String>,
+        /// Only this job, with its failures by cause. `batcher-mcp jobs` lists the IDs
+        #[arg(long, value_name = "ID", conflicts_with_all = ["timeframe", "group"])]
+        job: Option<String>,
     },
     /// Adds Claude Code's hook payloads or an ACP stream from stdin to the timeline. Always exits 0
     Record(record::Options),
@@ -87,7 +94,12 @@ fn main() -> ExitCode {
     let monitor = Monitor::new(&data_dir, &config.timeline);
     run(async {
         match command {
-            Some(Command::Report { json, scope }) => print_report(&monitor, scope, json).await,
+            Some(Command::Report { json, scope, group, job }) => {
+                match report(&monitor, scope, group, job).await {
+                    Ok(summary) => print_report(&summary, json),
+                    Err(error) => fail(error, 1),
+                }
+            }
             Some(Command::Serve { listen }) => serve_dashboard(monitor, &listen, &config).await,
             Some(Command::Record(_)) | None => serve_tools(monitor, config.limits).await,
         }
@@ -105,19 +117,38 @@ async fn serve_tools(monitor: Monitor, limits: Limits) -> ExitCode {
 }
 
 async fn serve_dashboard(monitor: Monitor, address: &str, config: &Config) -> ExitCode {
-    match Listener::bind(address, config).await {
-        Ok(listener) => dashboard::serve(listener, monitor).await,
+    let reloader = Reloader::listen();
+    let listener = match Listener::bind(address, config).await {
+        Ok(listener) => listener,
         Err(mistake) => return fail(mistake, 2),
+    };
+    let reloads = reloader.run(config.file.as_deref(), Some(listener.admissions()), drop);
+    tokio::select! {
+        () = dashboard::serve(listener, monitor) => ExitCode::SUCCESS,
+        never = reloads => match never {},
     }
-    ExitCode::SUCCESS
 }
 
-async fn print_report(monitor: &Monitor, scope: Scope, json: bool) -> ExitCode {
-    let text = match monitor.summarise(scope.clone()).await {
-        Ok(summary) if json => format!("{:#}\n", serde_json::json!(summary)),
-        Ok(summary) => report::render(&summary, &scope),
-        Err(error) => return fail(error, 1),
+async fn report(
+    monitor: &Monitor,
+    scope: Scope,
+    group: Option<String>,
+    job: Option<String>,
+) -> Result<Summary, String> {
+    let Some(id) = job else {
+        return monitor.summarise(scope, group).await.map_err(|error| error.to_string());
     };
+    let unknown = format!(
+        "no job `{}` is recorded; `batcher-mcp jobs` lists the IDs, with the same --data-dir",
+        printable(&id, 60)
+    );
+    let job = monitor.job(scope, id).await.map_err(|error| error.to_string())?;
+    job.map(Summary::of_job).ok_or(unknown)
+}
+
+fn print_report(summary: &Summary, json: bool) -> ExitCode {
+    let text =
+        if json { format!("{:#}\n", serde_json::json!(summary)) } else { report::render(summary) };
     match io::stdout().write_all(text.as_bytes()) {
         // A reader such as `head` may leave once it has enough.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

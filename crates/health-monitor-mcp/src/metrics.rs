@@ -1,5 +1,7 @@
 //! The figures that users see, worked out from tallies.
 
+use llm_batcher_base::event;
+use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::{DAY, HOUR, Millis};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
@@ -47,6 +49,9 @@ impl Scope {
 pub struct Summary {
     pub companies: Vec<Company>,
     pub total: Metrics,
+    /// The job that these are the figures of, if one was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobSummary>,
 }
 
 #[derive(Debug, Serialize)]
@@ -63,6 +68,11 @@ pub struct Metrics {
     pub task_count: u64,
     /// From 0 to 100.
     pub success_rate: Figure,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks_failed: Option<u64>,
+    /// They are in neither `task_count` nor `success_rate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks_expired: Option<u64>,
     pub avg_duration_ms: Millis,
     pub requests_total: u64,
     pub requests_saved: i64,
@@ -113,7 +123,40 @@ impl Summary {
             total += &tally;
             companies.push(Company { company: company.into(), metrics: Metrics::new(&tally) });
         }
-        Self { companies, total: Metrics::new(&total) }
+        Self { companies, total: Metrics::new(&total), job: None }
+    }
+
+    pub fn of_job(job: JobSummary) -> Self {
+        let (bill, audit) = (job.savings.unwrap_or_default(), job.audit.unwrap_or_default());
+        let dedupe = bill.dedupe.unwrap_or_default();
+        let mut tally = Tally::default();
+        tally.requests.add(
+            &event::Request {
+                reported_tokens: bill.total_tokens as u64,
+                tokens_saved: bill.tokens_saved_via_batching as f64,
+                requests_saved: bill.requests_saved,
+                cost_usd: bill.estimated_cost_usd,
+                savings_usd: bill.estimated_savings_usd,
+                ..event::Request::default()
+            },
+            0,
+        );
+        tally.requests.replied.0 = bill.requests_total as u64;
+        tally.tasks.add(&event::Tasks {
+            done: job.count("done") as u32,
+            failed: job.count("failed") as u32,
+            expired: job.count("expired") as u32,
+            batched: job.batched as u32,
+            durations_ms: vec![job.avg_duration_ms],
+            audited: audit.checked as u32,
+            stood: audit.agreed as u32,
+            deduplicated: dedupe.deduplicated_tasks as u32,
+            dedupe_tokens: dedupe.tokens_saved_via_dedupe as f64,
+            dedupe_usd: dedupe.dedupe_savings_usd.unwrap_or(0.0),
+            ..event::Tasks::default()
+        });
+        let company = Company { company: job.company.clone(), metrics: Metrics::new(&tally) };
+        Self { companies: vec![company], total: Metrics::new(&tally), job: Some(job) }
     }
 }
 
@@ -129,6 +172,8 @@ impl Metrics {
             tokens_saved_via_batching: requests.tokens_saved.round() as i64,
             task_count,
             success_rate: percent(tasks.done.0, task_count),
+            tasks_failed: Some(tasks.still_failed()).filter(|tasks| *tasks > 0),
+            tasks_expired: Some(tasks.expired.0).filter(|tasks| *tasks > 0),
             avg_duration_ms: tasks.durations.mean().round() as Millis,
             requests_total: requests.total(),
             requests_saved: requests.saved.0,

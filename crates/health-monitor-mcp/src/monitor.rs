@@ -6,6 +6,7 @@ use std::sync::Arc;
 use llm_batcher_base::config::Timeline;
 use llm_batcher_base::database::StoreError;
 use llm_batcher_base::event::Event;
+use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::{Millis, now};
 use tokio::sync::Mutex;
 
@@ -14,8 +15,13 @@ use crate::health::Health;
 use crate::history::History;
 use crate::metrics::{Scope, Summary};
 use crate::prometheus::{MOST_COMPANIES, Scrape};
-use crate::store::{Store, View};
-use crate::timeline::{self, Expand, Page, Rules, Step};
+use crate::store::{MOST_SESSIONS, Store, View};
+use crate::timeline::{self, Expand, Page, Rules, Session, Step};
+
+const SESSIONS_LISTED: i64 = 20;
+const JOBS_LISTED: u32 = 30;
+/// Enough to tell whether tasks fail often.
+const JOBS_WEIGHED: u32 = 300;
 
 pub struct Monitor {
     file: PathBuf,
@@ -47,8 +53,30 @@ impl Monitor {
         self.with_store(move |store| store.append(&company, &steps, now())).await
     }
 
-    pub async fn summarise(&self, scope: Scope) -> Result<Summary, StoreError> {
-        self.read(scope, |view, span| Ok(Summary::new(&view.breakdown(span)?))).await
+    pub async fn summarise(
+        &self,
+        scope: Scope,
+        group: Option<String>,
+    ) -> Result<Summary, StoreError> {
+        self.read(scope, move |view, span| {
+            let mut period = view.breakdown(span)?;
+            period.0.retain(|key, _| group.as_ref().is_none_or(|group| *group == key.group));
+            Ok(Summary::new(&period))
+        })
+        .await
+    }
+
+    pub async fn jobs(&self, scope: Scope) -> Result<Vec<JobSummary>, StoreError> {
+        self.read(scope, |view, span| view.jobs(None, span, JOBS_LISTED)).await
+    }
+
+    pub async fn job(&self, scope: Scope, id: String) -> Result<Option<JobSummary>, StoreError> {
+        self.read(scope, move |view, _| Ok(view.jobs(Some(id.trim()), None, 1)?.pop())).await
+    }
+
+    /// All that are kept, the most recent first.
+    pub async fn sessions(&self, scope: Scope) -> Result<Vec<Session>, StoreError> {
+        self.read(scope, |view, _| view.sessions(None, MOST_SESSIONS)).await
     }
 
     pub async fn health(&self, scope: Scope) -> Result<Health, StoreError> {
@@ -80,8 +108,9 @@ impl Monitor {
         let name =
             session.filter(|name| !name.trim().is_empty()).map(|name| timeline::identifier(&name));
         self.read(scope, move |view, _| {
-            let mut page = Page { sessions: view.sessions(None)?, ..Page::default() };
-            if let Some(session) = view.sessions(name.as_deref())?.into_iter().next() {
+            let mut page =
+                Page { sessions: view.sessions(None, SESSIONS_LISTED)?, ..Page::default() };
+            if let Some(session) = view.sessions(name.as_deref(), 1)?.into_iter().next() {
                 let calls = view.calls(&session.session)?;
                 page.calls_dropped = Some(session.calls - calls.len() as i64).filter(|n| *n > 0);
                 page.session = Some(session.session);
@@ -140,7 +169,8 @@ impl Monitor {
 fn evidence(view: &View) -> rusqlite::Result<Evidence> {
     Ok(Evidence {
         losses: view.breakdown(Some(LOSS_SPAN))?,
-        failures: view.breakdown(Some(FAILURE_SPAN))?,
+        lately: view.breakdown(Some(FAILURE_SPAN))?,
+        jobs: view.jobs(None, Some(FAILURE_SPAN), JOBS_WEIGHED)?,
         progress: view.breakdown(Some(STALL_SPAN))?,
         present: view.present()?,
     })

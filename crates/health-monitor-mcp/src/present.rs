@@ -1,10 +1,12 @@
 //! What can be said about now from the batcher's latest snapshot.
 
-use llm_batcher_base::snapshot::{HEARTBEAT, Snapshot};
-use llm_batcher_base::time::{DAY, Millis};
+use llm_batcher_base::snapshot::{Balance, HEARTBEAT, Snapshot};
+use llm_batcher_base::time::{DAY, MINUTE, Millis};
 
 /// Several heartbeats, since a busy batcher may be late with one.
 const STALE_AFTER: Millis = 6 * HEARTBEAT;
+/// A batcher stops probing a provider that no work has met for this long, so its trouble is no longer known.
+const TROUBLE_SPAN: Millis = 15 * MINUTE;
 
 #[derive(Debug, Clone, Default)]
 pub struct Present {
@@ -21,6 +23,7 @@ impl Present {
         let stale = age_ms > STALE_AFTER && snapshot.is_busy();
         if let Some(company) = company {
             snapshot.queues.retain(|queue| queue.company == company);
+            snapshot.jobs.retain(|job| job.company == company);
             snapshot.budgets.retain(|budget| budget.company == company);
             snapshot.warnings.retain(|warning| warning.company == company);
             snapshot.schedule_warnings.clear();
@@ -34,14 +37,32 @@ impl Present {
         let left = |span: Option<Millis>| span.filter(|span| *span > age_ms).map(|s| s - age_ms);
         for provider in &mut snapshot.providers {
             provider.paused_for_ms = left(provider.paused_for_ms);
+            provider.silent_for_ms =
+                provider.silent_for_ms.filter(|_| !stale).map(|it| it.saturating_add(age_ms));
+            provider.trouble.take_if(|it| now.saturating_sub(it.last_met_at) > TROUBLE_SPAN);
+            // A busy batcher goes on spending what is refilled.
+            if snapshot.pending == 0 || provider.in_flight == 0 && provider.waiting_reason.is_none()
+            {
+                provider.credits.values_mut().for_each(|balance| refill(balance, age_ms));
+            }
         }
         for queue in &mut snapshot.queues {
             queue.window_closes_in_ms = left(queue.window_closes_in_ms);
         }
         if at / DAY < now / DAY {
-            snapshot.budgets.iter_mut().for_each(|budget| budget.used_today = 0);
+            snapshot.budgets.iter_mut().for_each(|budget| {
+                (budget.used_today, budget.used_today_usd) =
+                    (0, budget.used_today_usd.map(|_| 0.0));
+            });
         }
         Self { age_ms, stale, snapshot }
+    }
+}
+
+fn refill(balance: &mut Balance, span: Millis) {
+    if let (Some(rate), Some(limit)) = (balance.per_minute, balance.limit) {
+        balance.available =
+            balance.available.saturating_add(rate.saturating_mul(span) / MINUTE).min(limit);
     }
 }
 

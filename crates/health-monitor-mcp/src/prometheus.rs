@@ -139,9 +139,17 @@ impl Scrape {
         // Only the configuration gives a company a budget, so these are few.
         let budgets: BTreeMap<_, _> = snapshot.budgets.iter().map(|b| (&b.company, b)).collect();
         page.family("budget_remaining_tokens", "gauge", "What is left of today's dailyTokens.");
-        for (company, budget) in budgets {
-            let left = budget.daily_tokens.saturating_sub(budget.used_today);
-            page.sample("", &[("company", company)], left);
+        for (company, budget) in &budgets {
+            let left = budget.daily_tokens.map(|tokens| tokens.saturating_sub(budget.used_today));
+            left.inspect(|left| page.sample("", &[("company", company)], left));
+        }
+        page.family("budget_remaining_usd", "gauge", "What is left of today's dailyUsd.");
+        for (company, budget) in &budgets {
+            let left = budget
+                .daily_usd
+                .zip(budget.used_today_usd)
+                .map(|(usd, used)| (usd - used).max(0.0));
+            left.inspect(|left| page.sample("", &[("company", company)], left));
         }
     }
 }

@@ -5,6 +5,7 @@ use std::num::Saturating;
 use std::ops::AddAssign;
 
 use llm_batcher_base::event::{Fact, Request, RequestOutcome, Tasks};
+use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
 use crate::histogram::Histogram;
@@ -59,13 +60,20 @@ pub struct RequestTally {
     pub saved: Saturating<i64>,
     pub cost: Money,
     pub savings: Money,
+    /// When the last batch was asked without a system text and with one, and the last task apart by its mode.
+    pub bare_batch_at: Millis,
+    pub instructed_batch_at: Millis,
+    pub apart_at: Millis,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TaskTally {
     pub done: Count,
+    /// Also those that were `reopened`, and so count again when they end.
     pub failed: Count,
+    pub reopened: Count,
+    pub expired: Count,
     pub batched: Count,
     pub durations: Histogram,
     pub waits: Histogram,
@@ -114,16 +122,16 @@ impl Breakdown {
 }
 
 impl Tally {
-    pub fn add(&mut self, fact: &Fact) {
+    pub fn add(&mut self, fact: &Fact, at: Millis) {
         match fact {
-            Fact::Request(request) => self.requests.add(request),
+            Fact::Request(request) => self.requests.add(request, at),
             Fact::Tasks(tasks) => {
                 self.tasks.add(tasks);
                 self.requests.saved += tasks.requests_saved;
                 self.requests.tokens_saved += tasks.tokens_saved;
                 self.requests.savings.usd += tasks.savings_usd;
             }
-            Fact::ToolCalls(_) | Fact::Snapshot(_) => {}
+            Fact::Job { .. } | Fact::ToolCalls(_) | Fact::Snapshot(_) => {}
         }
     }
 }
@@ -133,7 +141,14 @@ impl RequestTally {
         (self.replied + self.throttled + self.failed + self.abandoned).0
     }
 
-    fn add(&mut self, request: &Request) {
+    pub fn add(&mut self, request: &Request, at: Millis) {
+        let last = match request {
+            Request { is_apart: true, .. } => Some(&mut self.apart_at),
+            Request { tasks: 2.., has_system: true, .. } => Some(&mut self.instructed_batch_at),
+            Request { tasks: 2.., .. } => Some(&mut self.bare_batch_at),
+            _ => None,
+        };
+        last.into_iter().for_each(|last| *last = at.max(*last));
         match request.outcome {
             RequestOutcome::Replied => {
                 self.replied += 1;
@@ -159,12 +174,18 @@ impl RequestTally {
 
 impl TaskTally {
     pub fn total(&self) -> u64 {
-        (self.done + self.failed).0
+        self.done.0.saturating_add(self.still_failed())
     }
 
-    fn add(&mut self, tasks: &Tasks) {
+    pub fn still_failed(&self) -> u64 {
+        (self.failed - self.reopened).0
+    }
+
+    pub fn add(&mut self, tasks: &Tasks) {
         self.done += u64::from(tasks.done);
         self.failed += u64::from(tasks.failed);
+        self.reopened += u64::from(tasks.reopened);
+        self.expired += u64::from(tasks.expired);
         self.batched += u64::from(tasks.batched);
         tasks.durations_ms.iter().for_each(|span| self.durations.add(*span));
         tasks.waits_ms.iter().for_each(|span| self.waits.add(*span));
@@ -212,6 +233,9 @@ impl AddAssign<&Self> for RequestTally {
         self.saved += other.saved;
         self.cost += &other.cost;
         self.savings += &other.savings;
+        self.bare_batch_at = self.bare_batch_at.max(other.bare_batch_at);
+        self.instructed_batch_at = self.instructed_batch_at.max(other.instructed_batch_at);
+        self.apart_at = self.apart_at.max(other.apart_at);
     }
 }
 
@@ -219,6 +243,8 @@ impl AddAssign<&Self> for TaskTally {
     fn add_assign(&mut self, other: &Self) {
         self.done += other.done;
         self.failed += other.failed;
+        self.reopened += other.reopened;
+        self.expired += other.expired;
         self.batched += other.batched;
         self.durations += &other.durations;
         self.waits += &other.waits;
@@ -246,7 +272,7 @@ mod tests {
 
     fn tally(facts: &[Fact]) -> Tally {
         let mut tally = Tally::default();
-        facts.iter().for_each(|fact| tally.add(fact));
+        facts.iter().for_each(|fact| tally.add(fact, 0));
         tally
     }
 

@@ -43,7 +43,9 @@ impl Tools for Monitor {
 
     async fn call(&self, name: &str, arguments: Arguments, _: Call) -> Result<Value, Refusal> {
         match name {
-            "aggregate_company_metrics" => Ok(json!(self.summarise(arguments.parse()?).await?)),
+            "aggregate_company_metrics" => {
+                Ok(json!(self.summarise(arguments.parse()?, None).await?))
+            }
             "get_health_report" => Ok(json!(self.health(arguments.parse()?).await?)),
             "record_tool_call" => record_tool_call(self, arguments.parse()?).await,
             "get_timeline" => get_timeline(self, arguments.parse()?).await,

@@ -69,7 +69,8 @@ async fn the_tool_and_the_report_give_the_same_figures() {
 
     let acme = json!({
         "batched_prompts_total": 3, "tokens_saved_via_batching": 4100, "task_count": 4,
-        "success_rate": 75, "avg_duration_ms": 250, "requests_total": 1, "requests_saved": 3,
+        "success_rate": 75, "tasks_failed": 1, "avg_duration_ms": 250,
+        "requests_total": 1, "requests_saved": 3,
         "total_tokens": 900, "audit_checked": 2, "audit_agreed": 1, "audit_agreement": 0.5,
         "estimated_cost_usd": 0.002, "estimated_savings_usd": 0.01,
     });

@@ -3,14 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use llm_batcher_base::places;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
-
-/// Runs `main` on a single-threaded runtime, logging to stderr at the level in `BATCHER_LOG`.
+/// Runs `main` on a single-threaded runtime, with the log started.
 pub fn run(main: impl Future<Output = ExitCode>) -> ExitCode {
-    start_logging();
+    crate::log::start();
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => {
@@ -27,40 +22,28 @@ pub fn run(main: impl Future<Output = ExitCode>) -> ExitCode {
     code
 }
 
-fn start_logging() {
-    let wanted = places::variable("BATCHER_LOG").map(|level| level.parse::<LevelFilter>().ok());
-    let level = wanted.flatten().unwrap_or(LevelFilter::WARN);
-    // Libraries log whole messages and headers when verbose, and those hold prompts and keys.
-    let targets = Targets::new()
-        .with_default(level.min(LevelFilter::WARN))
-        .with_target("rmcp", level.min(LevelFilter::ERROR))
-        .with_targets(
-            ["llm_batcher", "batcher_mcp", "health_monitor_mcp"].map(|ours| (ours, level)),
-        );
-    let stderr = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        // It would report a closed stderr with `eprintln!`, which panics.
-        .log_internal_errors(false);
-    let _ = tracing_subscriber::registry().with(stderr).with(targets).try_init();
-    if wanted == Some(None) {
-        tracing::warn!("BATCHER_LOG is ignored; set it to off, error, warn, info, debug or trace");
+/// Resolves on SIGINT, SIGTERM or SIGHUP. From its first poll, they no longer end the process.
+pub async fn stop_requested() {
+    let mut hangups = Hangups::listen();
+    tokio::select! {
+        () = termination_requested() => {}
+        () = hangups.next() => {}
     }
 }
 
-/// Resolves on SIGINT, SIGTERM or SIGHUP. From its first poll, they no longer end the process.
-pub async fn stop_requested() {
-    platform::stop_requested().await;
+/// The same without SIGHUP, for a server that reloads on that.
+pub async fn termination_requested() {
+    platform::termination_requested().await;
 }
 
-pub(crate) use platform::orphaned;
+pub(crate) use platform::{Hangups, orphaned};
 
 #[cfg(unix)]
 mod platform {
     use std::os::unix::process::parent_id;
     use std::time::Duration;
 
-    use tokio::signal::unix::{SignalKind, signal};
+    use tokio::signal::unix::{Signal, SignalKind, signal};
 
     const SIGXFSZ: SignalKind = SignalKind::from_raw(25);
     const PARENT_CHECK: Duration = Duration::from_millis(500);
@@ -71,18 +54,31 @@ mod platform {
         let _ = signal(SIGXFSZ);
     }
 
-    pub async fn stop_requested() {
-        tokio::select! {
-            () = received(SignalKind::interrupt()) => {}
-            () = received(SignalKind::terminate()) => {}
-            () = received(SignalKind::hangup()) => {}
+    pub struct Hangups(Option<Signal>);
+
+    impl Hangups {
+        pub fn listen() -> Self {
+            Self(signal(SignalKind::hangup()).ok())
+        }
+
+        pub async fn next(&mut self) {
+            received(self.0.as_mut()).await;
         }
     }
 
-    async fn received(kind: SignalKind) {
-        match signal(kind) {
-            Ok(mut signals) => _ = signals.recv().await,
-            Err(_) => std::future::pending().await,
+    pub async fn termination_requested() {
+        let [mut interrupts, mut terminations] =
+            [SignalKind::interrupt(), SignalKind::terminate()].map(|kind| signal(kind).ok());
+        tokio::select! {
+            () = received(interrupts.as_mut()) => {}
+            () = received(terminations.as_mut()) => {}
+        }
+    }
+
+    async fn received(signals: Option<&mut Signal>) {
+        match signals {
+            Some(signals) => _ = signals.recv().await,
+            None => std::future::pending().await,
         }
     }
 
@@ -99,7 +95,19 @@ mod platform {
 mod platform {
     pub fn survive_file_size_limit() {}
 
-    pub async fn stop_requested() {
+    pub struct Hangups;
+
+    impl Hangups {
+        pub fn listen() -> Self {
+            Self
+        }
+
+        pub async fn next(&mut self) {
+            std::future::pending().await
+        }
+    }
+
+    pub async fn termination_requested() {
         if tokio::signal::ctrl_c().await.is_err() {
             std::future::pending().await
         }

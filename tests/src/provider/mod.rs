@@ -24,7 +24,7 @@ use tokio::net::TcpSocket;
 use tokio::runtime::Runtime;
 
 pub use limit::Limit;
-pub use reply::{Ending, Gate, Reply, Usage, answer_to};
+pub use reply::{Ending, Gate, Reply, Switch, Usage, answer_to};
 pub use request::{Request, Task};
 pub use vendor::{Tokenizer, Vendor};
 pub use wire::{Wire, sse};

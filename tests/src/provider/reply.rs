@@ -1,6 +1,8 @@
 //! What the provider sends back, and when.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -281,5 +283,19 @@ impl Reply {
             });
         }
         self.steps
+    }
+}
+
+/// A fault that a test can turn on and off while a provider runs.
+#[derive(Debug, Clone, Default)]
+pub struct Switch(Arc<AtomicBool>);
+
+impl Switch {
+    pub fn set(&self, is_on: bool) {
+        self.0.store(is_on, SeqCst);
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.0.load(SeqCst)
     }
 }

@@ -46,7 +46,8 @@ impl Served {
         let mut before = String::new();
         let address = lines.find_map(|line| {
             before += &format!("{line}\n");
-            line.strip_prefix("listening on http://").map(String::from)
+            // In a log of JSON, a quote ends it.
+            Some(line.split_once("listening on http://")?.1.split('"').next()?.to_owned())
         });
         let Some(address) = address else { panic!("the server did not start: {before}") };
         let stderr = Arc::new(Mutex::new(before));

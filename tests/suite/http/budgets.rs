@@ -65,3 +65,27 @@ fn a_task_too_large_for_the_budget_fails_alone_and_replies_are_capped_to_it() {
     let request = rig.provider.request(0);
     assert!(request.input_tokens() + request.max_tokens().unwrap() <= BUDGET);
 }
+
+#[test]
+fn a_budget_in_dollars_is_not_overdrawn_and_needs_a_price() {
+    let rig = Rig::new(|request| Reply::text("word ".repeat(200)).reasoning(request, 0));
+    let rig = rig.config(json!({"companies": {"acme": {"dailyUsd": 0.05}}}));
+    let job = json!({"prompts": prompts("q", 40), "company": "acme", "mode": "separate", "max_tokens": 300});
+    assert_mentions(
+        &rig.batcher().refusal("submit_prompts", job.clone()),
+        &["dailyUsd", "`price`"],
+    );
+
+    let rig = rig.provider_config(json!({"price": {"input": 3, "output": 15}}));
+    let batcher = rig.batcher();
+    let list = batcher.call("submit_prompts", job);
+    let last = tasks(&list).last().unwrap();
+    assert_failed(last, "budget_exceeded");
+    assert_mentions(last["error"]["message"].as_str().unwrap(), &["dailyUsd"]);
+    let bill =
+        |request: &std::sync::Arc<Request>| (3 * request.input_tokens() + 15 * 250) as f64 / 1e6;
+    let billed: f64 = rig.provider.requests().iter().map(bill).sum();
+    let budget = &batcher.call("get_status", json!({}))["budgets"][0];
+    assert!((0.04..=0.05).contains(&billed), "{billed}");
+    assert!((budget["used_today_usd"].as_f64().unwrap() - billed).abs() < 1e-7, "{budget}");
+}

@@ -16,6 +16,7 @@ fn every_tool_that_takes_a_company_refuses_another() {
         "flush_group": {"group": "g"},
         "get_results": {"group": "g"},
         "cancel_tasks": {"group": "g"},
+        "list_jobs": {},
         "set_state": {"key": "k", "value": {}},
     });
     for tool in Session::result(acme.send("tools/list", json!({})))["tools"].as_array().unwrap() {

@@ -9,6 +9,8 @@ mod gateway;
 mod guard;
 mod isolation;
 mod mcp;
+#[cfg(unix)]
+mod operating;
 mod quotas;
 mod v1;
 

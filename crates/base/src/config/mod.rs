@@ -59,7 +59,8 @@ impl Config {
         let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
         let folder = file.parent().unwrap_or(&file);
         let key_files = config.providers.values_mut().filter_map(|p| p.api_key_file.as_mut());
-        for path in config.roots.iter_mut().chain(key_files) {
+        let token_files = config.companies.values_mut().filter_map(|it| it.token_file.as_mut());
+        for path in config.roots.iter_mut().chain(key_files).chain(token_files) {
             *path = file::resolve(folder, path);
         }
         config.file = Some(file);

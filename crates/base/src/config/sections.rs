@@ -212,9 +212,12 @@ impl Batching {
 pub struct Company {
     pub weight: Option<f64>,
     pub daily_tokens: Option<u64>,
+    pub daily_usd: Option<f64>,
     pub max_waiting_tasks: Option<NonZeroUsize>,
     pub max_state_bytes: Option<NonZeroUsize>,
     pub token_env: Option<String>,
+    /// It holds one token a line.
+    pub token_file: Option<PathBuf>,
 }
 
 impl Company {
@@ -222,6 +225,11 @@ impl Company {
         // Service is divided by it, and must stay a finite number.
         let weighs = self.weight.is_none_or(|weight| weight >= 0.001);
         require(weighs, "weight", "write a number of 0.001 or more")?;
+        require(
+            self.daily_usd.is_none_or(|usd| usd >= 0.0),
+            "dailyUsd",
+            "write dollars, 0 or more",
+        )?;
         require_variable_name(self.token_env.as_deref(), "tokenEnv")
     }
 }

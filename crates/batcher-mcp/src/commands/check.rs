@@ -9,8 +9,9 @@ use llm_batcher_base::time::{now, spell};
 use llm_batcher_core::internal::{Engine, Setup};
 
 use super::print;
+use super::run::MONITOR_GRACE;
 use crate::failure::Failure;
-use crate::monitor;
+use crate::monitor::{self, MonitorLink};
 use crate::schedule::Scheduler;
 
 /// Told apart from a provider that fails, so that scripts can offer to set one up.
@@ -92,6 +93,10 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
     for schedule in scheduler.status(None).await.unwrap_or_default().schedules {
         let finding = if schedule.problem.is_none() { Ok } else { Err };
         report(&format!("schedule {}", schedule.id), finding(schedule.to_string()));
+    }
+    // A provider that has just answered is no longer in trouble, and the monitor should know.
+    if sound && setup.has_monitor && setup.data_dir.join("monitor.db").exists() {
+        MonitorLink::start(Arc::clone(&engine), scheduler).stop(MONITOR_GRACE).await;
     }
     engine.stop().await;
     Ok(ExitCode::from(if none { NO_PROVIDER } else { u8::from(!sound) }))

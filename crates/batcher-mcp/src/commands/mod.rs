@@ -1,7 +1,9 @@
 //! One module for each thing that the program can be asked to do.
 
+pub mod backup;
 pub mod check;
 pub mod host_config;
+pub mod jobs;
 pub mod run;
 pub mod serve;
 pub mod stdio;

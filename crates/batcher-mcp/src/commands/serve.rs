@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 
 use llm_batcher_core::internal::Setup;
 use llm_batcher_mcp_kit::http::Listener;
-use llm_batcher_mcp_kit::stop_requested;
+use llm_batcher_mcp_kit::{Reloader, announce, termination_requested};
 use tokio_util::sync::CancellationToken;
 
-use super::tell;
 use crate::failure::Failure;
 use crate::http;
 use crate::service::Service;
@@ -19,9 +18,9 @@ const MONITOR_GRACE: Duration = Duration::from_secs(2);
 pub async fn serve(setup: Setup, listen: Option<String>) -> Result<ExitCode, Failure> {
     let stopping = CancellationToken::new();
     let asked_twice = async {
-        stop_requested().await;
+        termination_requested().await;
         stopping.cancel();
-        stop_requested().await;
+        termination_requested().await;
     };
     tokio::select! {
         // First, so that signals are handled before anyone is told that this is up.
@@ -38,23 +37,28 @@ async fn run(
     listen: Option<String>,
     stopping: &CancellationToken,
 ) -> Result<(), Failure> {
+    let reloader = Reloader::listen();
     let drain = Duration::from_millis(setup.config.limits.drain_ms.into());
     let listener = match listen {
         Some(address) => Some(Listener::bind(&address, &setup.config).await?),
         None => None,
     };
     let service = Service::start(setup)?;
-    let outcome = stopping.run_until_cancelled(announce(&service)).await.unwrap_or(Ok(()));
+    let outcome = stopping.run_until_cancelled(greet(&service)).await.unwrap_or(Ok(()));
     if outcome.is_err() {
         stopping.cancel();
     }
+    let setup = &service.engine.setup;
+    let admissions = listener.as_ref().map(Listener::admissions);
+    let reloads =
+        reloader.run(setup.config.file.as_deref(), admissions, |it| setup.reload_companies(it));
     let replies = async {
         if let Some(listener) = listener {
             http::serve(listener, &service, stopping.cancelled(), drain).await;
         }
     };
     let asked = async {
-        stopping.cancelled().await;
+        stopping.run_until_cancelled(reloads).await;
         Instant::now()
     };
     let ((), asked_at) = tokio::join!(replies, asked);
@@ -62,15 +66,17 @@ async fn run(
     outcome
 }
 
-async fn announce(service: &Service) -> Result<(), Failure> {
+async fn greet(service: &Service) -> Result<(), Failure> {
     service.engine.ready().await?;
     let schedules = service.schedules().await?.schedules;
     for schedule in &schedules {
-        tell(format_args!("schedule {}: {schedule}", schedule.id));
+        announce(format_args!("schedule {}: {schedule}", schedule.id));
     }
     if schedules.is_empty() {
-        tell("No schedules yet; any added under `tasks` in the configuration start by themselves.");
+        announce(
+            "No schedules yet; any added under `tasks` in the configuration start by themselves.",
+        );
     }
-    tell("batcher-mcp is running; Ctrl-C stops it.");
+    announce("batcher-mcp is running; Ctrl-C stops it.");
     Ok(())
 }

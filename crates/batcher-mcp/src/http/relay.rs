@@ -39,7 +39,7 @@ impl Relay {
         mut submission: Submission,
         listens: bool,
     ) -> Result<Self, Error> {
-        submission.ownership = Ownership::Private;
+        (submission.ownership, submission.is_listed) = (Ownership::Private, false);
         let (tasks, listener) = (submission.entries.len(), Arc::new(Listener::default()));
         let is_call = submission.call.is_some();
         let job = engine.submit(submission, listens.then_some(&listener)).await?;

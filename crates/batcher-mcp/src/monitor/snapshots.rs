@@ -8,7 +8,7 @@ use llm_batcher_base::event::{Event, Fact};
 use llm_batcher_base::places::{self, STARTED_BY_BATCHER};
 use llm_batcher_base::snapshot::{Schedule, Snapshot};
 use llm_batcher_base::time::now;
-use llm_batcher_core::internal::Engine;
+use llm_batcher_core::internal::{Engine, JobFilter};
 use tokio::time::Instant;
 
 use crate::failure::Failure;
@@ -18,6 +18,7 @@ const LEAST_PAUSE: Duration = Duration::from_secs(1);
 const MOST_PAUSE: Duration = Duration::from_secs(5);
 /// A very long queue is slow to count, and is then counted less often.
 const PAUSE_PER_EFFORT: u32 = 20;
+const MOST_JOBS: usize = 50;
 
 pub struct Snapshots {
     engine: Arc<Engine>,
@@ -66,9 +67,12 @@ impl Snapshots {
     async fn look(&self) -> Result<Snapshot, Failure> {
         let setup = &self.engine.setup;
         let status = self.engine.status(None).await?;
+        let unfinished =
+            JobFilter { only_unfinished: true, most: MOST_JOBS, ..JobFilter::default() };
         let mut snapshot = Snapshot {
             pending: status.pending,
             queues: status.queues,
+            jobs: self.engine.jobs(unfinished, 0).await?,
             providers: status.providers,
             budgets: status.budgets,
             warnings: status.warnings,
@@ -79,6 +83,9 @@ impl Snapshots {
             let enabled = overview.schedules.into_iter().filter(|schedule| schedule.enabled);
             snapshot.schedules = Some(enabled.map(schedule).collect());
             snapshot.schedule_warnings = overview.warnings;
+        } else {
+            // An operator's shell may lack a key that the server has.
+            snapshot.providers.retain(|provider| provider.error.is_none());
         }
         Ok(snapshot)
     }

@@ -161,8 +161,7 @@ impl Schedule {
         options.provider = definition.provider;
         options.choices = definition.choices;
         options.max_tokens = definition.max_tokens.map(u32::from);
-        let entries = vec![Entry::new(input)];
-        Submission::new(options, form, "prompt", entries).into_work(&engine.setup)
+        Submission::single(options, form, Entry::new(input)).into_work(&engine.setup)
     }
 }
 

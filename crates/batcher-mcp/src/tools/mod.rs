@@ -1,5 +1,6 @@
 //! The batcher's MCP tools.
 
+mod jobs;
 mod results;
 mod schedules;
 mod sources;
@@ -69,6 +70,16 @@ impl Tools for Service {
                 "Cancel unfinished tasks by `ids`, `job_id` or `group`.",
                 Effect::Cancels,
             ),
+            tool::<jobs::List>(
+                "list_jobs",
+                "List recent and running jobs, with counts, cost and failures by cause.",
+                Effect::Reads,
+            ),
+            tool::<jobs::Retry>(
+                "retry_job",
+                "Ask only a job's failed tasks again, and wait.",
+                Effect::Spends,
+            ),
             tool::<SetState>(
                 "set_state",
                 "Store a value that templates read as `state.KEY` when they are sent, so that queued prompts stay fresh.",
@@ -115,6 +126,8 @@ impl Service {
             "flush_group" => results::flush(engine, arguments.parse()?, &call).await,
             "get_results" => results::get(engine, arguments.parse()?, &call).await,
             "cancel_tasks" => results::cancel(engine, arguments.parse()?).await,
+            "list_jobs" => jobs::list(engine, arguments.parse()?).await,
+            "retry_job" => jobs::retry(engine, arguments.parse()?, &call).await,
             "set_state" => self.set_state(arguments.parse()?).await,
             "get_status" => self.status(arguments.parse()?).await,
             "run_scheduled_task" => schedules::run(self, arguments.parse()?, &call).await,

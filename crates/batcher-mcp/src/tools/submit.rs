@@ -83,7 +83,7 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
             );
         }
     };
-    let mut submission = Submission::new(options, form, "prompt", vec![Entry::new(input)]);
+    let mut submission = Submission::single(options, form, Entry::new(input));
     submission.dedupe = args.common.dedupe.unwrap_or(false);
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let query = submit(engine, submission, &args.common, call).await?;

@@ -10,6 +10,7 @@ use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Objection};
 use crate::queue::profile::Lesson;
+use crate::queue::settle::Settlement;
 use crate::task::{Code, TaskError};
 
 /// How a prompt's reply ended, given how the whole call did.
@@ -23,6 +24,12 @@ pub(super) fn outcome(failure: &Failure) -> RequestOutcome {
         Class::Throttled => RequestOutcome::Throttled,
         _ => RequestOutcome::Failed,
     }
+}
+
+/// Notes in `settlement` what anyone may know of the `failure` of its whole request.
+pub(super) fn note(settlement: &mut Settlement, failure: &Failure, endpoint: &Endpoint) {
+    (settlement.outcome, settlement.status) = (outcome(failure), failure.status());
+    settlement.public_cause = Some(public_cause(failure, endpoint));
 }
 
 pub(super) fn setback(failure: &Failure, endpoint: &Endpoint) -> Setback {

@@ -4,6 +4,7 @@ mod checks;
 mod compose;
 mod diagnosis;
 mod forecast;
+mod jobs;
 mod listener;
 mod output;
 mod probe;
@@ -34,7 +35,7 @@ use tokio_util::task::TaskTracker;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
-use crate::operations::{Store, control, quota, submit};
+use crate::operations::{Store, control, quota, submit, upkeep};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
@@ -100,6 +101,13 @@ impl Engine {
             self.requests.wait().await;
         })
         .await;
+    }
+
+    /// Drops requests still in flight, and pauses or ends the jobs that only this process may send.
+    pub async fn withdraw(&self) -> Result<(), Error> {
+        self.store.stop_dispatching();
+        self.stopped.cancel();
+        self.store.write(upkeep::withdraw).await
     }
 
     /// Drops requests still in flight, and leaves their tasks for another process.

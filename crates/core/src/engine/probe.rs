@@ -1,5 +1,6 @@
 //! Requests that hold no task, and only ask whether a provider works.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::api::Api;
@@ -9,6 +10,7 @@ use serde_json::json;
 
 use super::{Engine, diagnosis};
 use crate::api_call::Raw;
+use crate::operations::dispatch::recheck;
 use crate::operations::lease::Lease;
 use crate::policy::dialect::Omitted;
 use crate::policy::health::Signal;
@@ -22,13 +24,16 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 impl Engine {
     /// Tries a provider, and says how long it took or what went wrong.
-    pub async fn try_provider(&self, endpoint: &Endpoint) -> Result<Millis, String> {
+    pub async fn try_provider(&self, endpoint: &Arc<Endpoint>) -> Result<Millis, String> {
         let mut omitted = Omitted::new();
         loop {
             let (call, started) = (Call::probe(omitted.clone()), now());
             let Err(failure) = self.call_probe(endpoint, &call, &mut Settlement::default()).await
             else {
-                return Ok(now() - started);
+                let (took, endpoint) = (now() - started, Arc::clone(endpoint));
+                // Whoever asks has other ways to learn that the store is unusable.
+                let _ = self.store.write(move |tx| recheck::note_answer(tx, &endpoint)).await;
+                return Ok(took);
             };
             match diagnosis::lesson(&failure, &call, endpoint) {
                 Some(Lesson::Omit(part)) => omitted.insert(part),
@@ -46,7 +51,7 @@ impl Engine {
         if let Err(failure) =
             result.unwrap_or_else(|_| Err(Failure::new(Class::Timeout, "on a probe")))
         {
-            settlement.outcome = diagnosis::outcome(&failure);
+            diagnosis::note(&mut settlement, &failure, endpoint);
             settlement.may_be_outage = failure.is_bare_not_found();
             settlement.lesson = diagnosis::lesson(&failure, &call, endpoint);
             settlement.signal = match &settlement.lesson {

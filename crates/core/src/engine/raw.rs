@@ -152,7 +152,7 @@ impl<'a> RawReader<'a> {
     ) -> Verdict {
         let endpoint = &self.lease.endpoint;
         failure.discount([self.lease.tasks[0].input.as_str()].into_iter());
-        settlement.outcome = diagnosis::outcome(&failure);
+        diagnosis::note(settlement, &failure, endpoint);
         settlement.lesson = self.lesson(&failure);
         if settlement.lesson.is_some() {
             settlement.signal = Signal::Responded;
@@ -171,13 +171,11 @@ impl<'a> RawReader<'a> {
         };
         let is_callers = matches!(refusal, Some(Refusal::Invalid { .. }));
         updates.extend(refusal.map(Update::Refused));
-        let cause = diagnosis::public_cause(&failure, endpoint);
         settlement.signal = match is_callers {
-            true => Signal::Declined(cause.clone()),
+            true => Signal::Declined(diagnosis::public_cause(&failure, endpoint)),
             false => diagnosis::signal(&failure, endpoint),
         };
         settlement.may_be_outage = failure.is_bare_not_found() && !self.is_committed;
-        settlement.public_cause = Some(cause);
         Err(match diagnosis::setback(&failure, endpoint) {
             _ if self.is_committed => Setback::Final(Code::Interrupted.because(format!(
                 "the reply broke off after it had begun: {}",

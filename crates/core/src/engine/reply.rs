@@ -190,6 +190,7 @@ impl<'a> ReplyReader<'a> {
             public_cause: failures()
                 .next()
                 .map(|it| diagnosis::public_cause(it, &self.lease.endpoint)),
+            status: failures().find_map(Failure::status),
             may_be_outage: failures().any(Failure::is_bare_not_found),
             lesson,
             reasoning: self.reasoning,

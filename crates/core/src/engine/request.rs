@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use llm_batcher_base::event::RequestOutcome;
 
 use super::Engine;
 use super::listener::{Listener, Notice, Tap};
@@ -118,6 +119,22 @@ async fn await_slot(engine: &Engine, lease: &Arc<Lease>) -> Option<()> {
 }
 
 async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, notices: Vec<Notice>) {
+    if let Some(error) =
+        settlement.public_cause.as_ref().filter(|_| settlement.outcome != RequestOutcome::Abandoned)
+    {
+        let (provider, company, tasks) = (&lease.endpoint.name, &lease.company, lease.tasks.len());
+        let (job, status) = (lease.tasks.first().map(|task| &task.job), settlement.status);
+        tracing::info!(
+            provider,
+            company,
+            job,
+            tasks,
+            status,
+            code = error.code,
+            "request failed: {}",
+            error.message
+        );
+    }
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
     let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
     persist(engine, move |tx| {

@@ -45,6 +45,8 @@ pub struct Submission {
     pub max_cost_usd: Option<f64>,
     /// The tasks repeat others, to be compared with them. They count as tokens spent, not as tasks.
     pub is_comparison: bool,
+    /// Lists of jobs show it even if all goes well. Single prompts and calls would crowd them.
+    pub is_listed: bool,
     pub closure: Option<PromptFn>,
     /// Its one task stands for this, and needs a listener.
     pub call: Option<ApiCall>,
@@ -94,9 +96,15 @@ impl Submission {
             guarantee: None,
             max_cost_usd: None,
             is_comparison: false,
+            is_listed: true,
             closure: None,
             call: None,
         }
+    }
+
+    /// Of one prompt, which is no job to its caller.
+    pub fn single(options: Options, prompt_source: PromptSource, entry: Entry) -> Self {
+        Self { is_listed: false, ..Self::new(options, prompt_source, "prompt", vec![entry]) }
     }
 
     pub(crate) fn check(self, setup: &Setup) -> Result<NewJob, Error> {
@@ -143,15 +151,19 @@ impl Submission {
         let provider = self.options.provider.as_deref().or(batching.provider.as_deref());
         let endpoint = setup.endpoints.get(provider)?;
         let terms = endpoint.terms_at(now());
-        if self.max_cost_usd.is_some() && terms.tariff.price.is_none() {
+        let spec = Arc::new(spec(&self, &batching, endpoint, &terms, setup)?);
+        let bound = match (self.max_cost_usd, spec.daily_usd) {
+            (Some(_), _) => Some(("max_cost_usd", "cannot be held to")),
+            (_, usd) => usd.map(|_| ("company", "cannot be held to its `dailyUsd`")),
+        };
+        if let Some((argument, problem)) = bound.filter(|_| terms.tariff.price.is_none()) {
             let problem = format!(
-                "cannot be held to, since the price of model `{}` is not known; give provider `{}` a \
-                 `price` in the configuration, and that `model`",
+                "{problem}, since the price of model `{}` is not known; give provider `{}` a `price` in \
+                 the configuration, and that `model`",
                 endpoint.model, endpoint.name
             );
-            return Err(Error::argument("max_cost_usd", problem));
+            return Err(Error::argument(argument, problem));
         }
-        let spec = Arc::new(spec(&self, &batching, endpoint, &terms, setup)?);
         let idempotency = self
             .idempotency_key
             .clone()
@@ -165,6 +177,7 @@ impl Submission {
         let job = NewJob {
             tasks: Vec::new(),
             key: random_name(),
+            is_listed: self.is_listed && !self.is_comparison,
             window: if spec.call.is_some() {
                 batching.call_window_ms()
             } else {
@@ -254,7 +267,8 @@ fn spec(
     setup: &Setup,
 ) -> Result<Spec, Error> {
     let options = &submission.options;
-    let company = setup.config.companies.get(options.company.as_deref().unwrap_or(DEFAULT_COMPANY));
+    let companies = setup.companies.now();
+    let company = companies.get(options.company.as_deref().unwrap_or(DEFAULT_COMPANY));
     let usual_mode = usual_mode(endpoint, terms.tariff.price.is_some() && options.group.is_none());
     let mode = options.mode.or(batching.mode).unwrap_or(usual_mode);
     // A batch of one is full at once, so its caller waits for no window.
@@ -264,7 +278,7 @@ fn spec(
         pool: endpoint.pool.clone(),
         route: endpoint.route.clone(),
         mode,
-        model: digest([endpoint.address().as_str(), &endpoint.model]),
+        model: endpoint.model_key(),
         choices: options.choices.clone(),
         schema: options.schema.as_ref().map(form::unwrap).transpose()?,
         max_tasks: if is_lone_call { 1 } else { batching.max_tasks() },
@@ -274,6 +288,7 @@ fn spec(
         is_comparison: submission.is_comparison,
         weight: company.and_then(|company| company.weight).unwrap_or(1.0),
         daily_tokens: company.and_then(|company| company.daily_tokens),
+        daily_usd: company.and_then(|company| company.daily_usd),
         tenant: setup.tenant.clone(),
         system: options.system.as_ref().or(batching.system.as_ref()).cloned().unwrap_or_default(),
         guarantee: submission.guarantee,

@@ -5,7 +5,7 @@ use super::query::{self, Query};
 use crate::queue::GroupId;
 use crate::queue::job::{CostCap, Job, Ownership};
 use crate::queue::task::Ending;
-use crate::storage::tasks::{self, Release};
+use crate::storage::tasks::{self, Filter, Release};
 use crate::storage::{Result, jobs, lanes};
 
 /// Closes the window of a company's group. Returns how many tasks that released.
@@ -26,10 +26,15 @@ pub fn resume(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
     let mut jobs = jobs::load(tx.sql, filter.jobs(tx.sql)?)?;
     jobs.retain(|job| job.ownership == Ownership::Shared);
     jobs::adopt(tx.sql, jobs.iter().filter(|job| job.submitter != me).map(|job| job.id), me)?;
-    jobs::unpark(tx.sql, &jobs)?;
-    let released = tx.release(Release::Parked(&filter))?;
+    wake(tx, &jobs, &filter)
+}
+
+/// Unparks `jobs`, and those of their tasks that are in `filter`.
+pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> Result<usize> {
+    jobs::unpark(tx.sql, jobs)?;
+    let released = tx.release(Release::Parked(filter))?;
     if released > 0 || jobs.iter().any(|job| job.parked) {
-        jobs::renew_parking(tx.sql, &jobs, tx.now)?;
+        jobs::renew_parking(tx.sql, jobs, tx.now)?;
     }
     Ok(released)
 }

@@ -91,12 +91,14 @@ pub(super) fn planner<'a>(
     accounts: Accounts,
     in_flight: &'a mut Vec<InFlight>,
 ) -> Result<Planner<'a>> {
-    let configured = tx.me.setup.config.companies.get(&accounts.company.company);
+    let companies = tx.me.setup.companies.now();
+    let configured = companies.get(&accounts.company.company);
     Ok(Planner {
         spec,
         terms: endpoint.terms_at(tx.wall),
         profiles: tx.profiles(spec, &accounts.company.company)?,
         daily_tokens: configured.map_or(spec.daily_tokens, |company| company.daily_tokens),
+        daily_usd: configured.map_or(spec.daily_usd, |company| company.daily_usd),
         accounts,
         in_flight,
         behind: false,

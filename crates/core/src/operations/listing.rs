@@ -89,7 +89,12 @@ pub(super) fn load_job(tx: &Transaction<'_>, task: &Task) -> Result<Job> {
     Ok(jobs::load(tx.sql, [task.job])?.pop().unwrap_or_default())
 }
 
-fn view(tx: &Transaction<'_>, job: &Job, task: Task, label: Option<String>) -> Result<TaskView> {
+pub(super) fn view(
+    tx: &Transaction<'_>,
+    job: &Job,
+    task: Task,
+    label: Option<String>,
+) -> Result<TaskView> {
     let status = task.state.status();
     let waiting = if status == Status::Queued { Some(why_waiting(tx, job, &task)?) } else { None };
     let (wait, waiting_reason) = waiting.unzip();
@@ -99,7 +104,7 @@ fn view(tx: &Transaction<'_>, job: &Job, task: Task, label: Option<String>) -> R
         _ => (None, None),
     };
     Ok(TaskView {
-        id: format!("{}-{}", job.key, task.id - job.first_task + 1),
+        id: job.name_of(task.id),
         batch_size: task.batch_size.filter(|_| status != Status::Queued),
         attempts: Some(task.history.attempts).filter(|attempts| *attempts > 0),
         status,

@@ -5,7 +5,7 @@
 //! change, and reads on the `readers`, so that neither waits for the other.
 
 pub mod control;
-mod dispatch;
+pub mod dispatch;
 mod followers;
 mod guarantee;
 pub mod lease;
@@ -14,16 +14,18 @@ mod process;
 pub mod query;
 pub mod quota;
 mod readers;
+pub mod revive;
 mod row_cache;
 pub mod schedules;
 pub mod settle;
 pub mod status;
 pub mod submit;
+pub mod summary;
 pub mod tally;
 #[cfg(test)]
 mod tests;
 mod transaction;
-mod upkeep;
+pub mod upkeep;
 mod writer;
 
 use std::panic::resume_unwind;

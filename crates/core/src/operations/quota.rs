@@ -15,8 +15,9 @@ pub(super) fn refuse_tasks(
     unfinished: i64,
     more: i64,
 ) -> Result<Option<Error>> {
-    let config = &tx.me.setup.config;
-    let (limit, companies) = (config.limits.max_waiting_tasks.get() as i64, &config.companies);
+    let setup = &tx.me.setup;
+    let (limit, companies) =
+        (setup.config.limits.max_waiting_tasks.get() as i64, setup.companies.now());
     let own_limit =
         companies.get(company).and_then(|it| it.max_waiting_tasks).map(|it| it.get() as i64);
     let free = limit - unfinished - more;
@@ -61,7 +62,7 @@ pub fn set_state(
 ) -> Result<Result<()>> {
     let config = &tx.me.setup.config;
     let (limit, setting): (NonZeroUsize, _) =
-        match config.companies.get(company).and_then(|it| it.max_state_bytes) {
+        match tx.me.setup.companies.now().get(company).and_then(|it| it.max_state_bytes) {
             Some(own) => (own, format!("companies.{company}.maxStateBytes")),
             None => (config.limits.max_state_bytes, "limits.maxStateBytes".into()),
         };

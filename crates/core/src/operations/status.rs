@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use llm_batcher_base::snapshot::{Balance, Budget, Provider, Queue, Trouble, TroubleKind, Warning};
+use llm_batcher_base::snapshot::{Budget, Provider, Queue, Trouble, Warning};
 use llm_batcher_base::time::{DAY, Millis};
 use serde::Serialize;
 use serde_json::json;
@@ -10,7 +10,6 @@ use serde_json::json;
 use super::Transaction;
 use crate::messages;
 use crate::policy::credits::{Allowance, Cost, Meter};
-use crate::policy::health::{Condition, Outage};
 use crate::policy::savings::Savings;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Pool;
@@ -59,15 +58,18 @@ pub fn overview(tx: &Transaction<'_>, company: Option<&str>) -> Result<Overview>
             ..Provider::default()
         }),
     });
-    let budgets = (setup.config.companies.iter())
+    let companies = setup.companies.now();
+    let budgets = (companies.iter())
         .filter(|(name, _)| company.is_none_or(|company| company == *name))
-        .filter_map(|(name, settings)| Some((name, settings.daily_tokens?)))
-        .map(|(name, daily_tokens)| {
+        .filter(|(_, settings)| settings.daily_tokens.is_some() || settings.daily_usd.is_some())
+        .map(|(name, settings)| {
             let today = accounts::total_bill(tx.sql, Some(name), Some(tx.today()))?;
             Ok(Budget {
                 company: name.clone(),
-                daily_tokens,
+                daily_tokens: settings.daily_tokens,
                 used_today: today.tokens.round() as u64,
+                daily_usd: settings.daily_usd,
+                used_today_usd: settings.daily_usd.map(|_| (today.usd * 1e8).round() / 1e8),
             })
         });
     let store_warnings = {
@@ -111,20 +113,16 @@ fn queues(tx: &Transaction<'_>, company: Option<&str>) -> Result<Vec<Queue>> {
 
 fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
     let Pool { credits, health, .. } = accounts::pool(tx.sql, &endpoint.pool)?;
-    let trouble = match health.condition {
-        Condition::Healthy => None,
-        Condition::Down(Outage { since, cause, .. }) => Some((TroubleKind::Down, since, cause)),
-        Condition::Unusable { since, cause } => Some((TroubleKind::Unusable, since, cause)),
-    };
-    let trouble = trouble.map(|(state, since, cause)| Trouble {
+    let trouble = health.trouble().map(|(state, since, cause)| Trouble {
         state,
         since: messages::timestamp(since - tx.skew()),
-        cause: cause.message,
+        cause: messages::trouble(cause, &endpoint.name),
+        last_met_at: health.troubled_at - tx.skew(),
     });
-    let balance = |(meter, (available, limit)): (Meter, (f64, Option<f64>))| {
-        let (available, limit) = (available.max(0.0) as i64, limit.map(|limit| limit as i64));
-        (json!(meter).as_str().unwrap_or_default().to_owned(), Balance { available, limit })
-    };
+    let named =
+        |(meter, balance): (Meter, _)| (json!(meter).as_str().unwrap_or_default().into(), balance);
+    let in_flight = slots_taken(&requests::in_flight(tx.sql)?, &endpoint.pool, tx.now) as u32;
+    let last_sign = health.answered_at().unwrap_or(0).max(credits.last_sent());
     let mut wait = tx.me.outlook().waits.pools.get(&endpoint.pool).cloned();
     // Dispatch does not look whether anything waits once the slots are taken.
     if matches!(wait, Some(Wait::Slot { .. })) {
@@ -134,9 +132,10 @@ fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
     Ok(Provider {
         name: endpoint.name.clone(),
         model: endpoint.model.clone(),
-        in_flight: slots_taken(&requests::in_flight(tx.sql)?, &endpoint.pool, tx.now) as u32,
+        in_flight,
+        silent_for_ms: (in_flight > 0).then_some(tx.now - last_sign),
         max_concurrent: endpoint.terms.max_concurrent,
-        credits: credits.balances(endpoint.terms.quota, tx.now).into_iter().map(balance).collect(),
+        credits: credits.gauges(endpoint.terms.quota, tx.now).into_iter().map(named).collect(),
         paused_for_ms: credits.pause(tx.now),
         waiting_reason: wait
             .map(|wait| messages::waiting(&wait, &endpoint.name, tx.now, tx.skew())),

@@ -9,8 +9,8 @@ use crate::queue::profile::Profiles;
 use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
-use crate::storage::tasks::{self, Position, Release};
-use crate::storage::{Result, accounts, jobs, lanes};
+use crate::storage::tasks::{self, Filter, Position, Release};
+use crate::storage::{MOST_ROWS, Result, accounts, jobs, lanes};
 use crate::task::Error;
 
 /// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
@@ -45,6 +45,9 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     let unfinished = vacancy.unfinished + tx.unflushed_tasks();
     if let Some(refusal) = quota::refuse_tasks(tx, &new.company, unfinished, pending as i64)? {
         return Ok(Err(refusal));
+    }
+    if new.ownership == Ownership::Foreground {
+        replace_paused(tx, new)?;
     }
     if !vacancy.has_spec {
         jobs::insert_spec(tx.sql, &new.spec)?;
@@ -81,6 +84,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
         lane: Some(entry.lane),
         ownership: new.ownership,
         submitter: me,
+        is_listed: new.is_listed,
         first_task: vacancy.first_task,
         total: new.tasks.len() as u32,
         pending: pending as u32,
@@ -110,8 +114,22 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     if let Some(group) = entry.group.filter(|_| new.source == PromptSource::Prompts) {
         release_full_by_size(tx, new, group, entry.lane)?;
     }
+    tx.log_start(&job, job.total);
     tx.keep_job(job);
     Ok(Ok(new.key.clone()))
+}
+
+/// Cancels what an earlier run of the same rows left paused, since `new` asks that now.
+fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
+    if !jobs::any_parked(tx.sql)? {
+        return Ok(());
+    }
+    let paused =
+        tasks::parked_with(tx.sql, new.tasks.iter().filter_map(|task| task.memo.as_ref()))?;
+    paused.chunks(MOST_ROWS).try_for_each(|ids| {
+        let filter = Filter { ids: Some(ids.into()), ..Filter::range(0..=TaskId::MAX) };
+        tx.end_tasks(filter, &Ending::Cancelled).map(drop)
+    })
 }
 
 /// Where each task of `job` will get its answer.

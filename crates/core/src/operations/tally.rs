@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
 
+use llm_batcher_base::time::Millis;
 use serde::Serialize;
 
 use super::Transaction;
@@ -30,6 +31,9 @@ const COSTLY_TALLY: usize = 1_000;
 pub struct Tally {
     pub statuses: BTreeMap<Status, u64>,
     pub choices: BTreeMap<String, u64>,
+    pub batched: u64,
+    /// The sum of the times at which tasks became done or failed.
+    pub end_times: Millis,
     pub savings: Option<Savings>,
     /// `None` where all the answers are free text.
     pub audit: Option<Agreement>,
@@ -101,7 +105,7 @@ impl Listing<'_, '_> {
             self.count(range, &mut census, &mut all)?;
         }
         all.add(census.ended.clone());
-        let Counts { mut statuses, choices, checks, bill } = all;
+        let Counts { mut statuses, choices, checks, bill, batched, end_times } = all;
         statuses.retain(|_, count| *count > 0);
         let mut warnings = census.warnings.clone();
         if statuses.is_empty() {
@@ -126,6 +130,8 @@ impl Listing<'_, '_> {
         }
         let tally = Tally {
             statuses,
+            batched,
+            end_times,
             choices: choices.unwrap_or_default(),
             savings: (bill.requests + bill.repeats > 0.0).then(|| bill.into()),
             audit,

@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 use llm_batcher_base::event::{self, Event, Fact};
 use llm_batcher_base::time::{DAY, MINUTE, Millis};
+use serde_json::json;
+use tracing::Level;
 
-use super::followers;
 use super::process::Process;
 use super::row_cache::RowCache;
+use super::{followers, summary};
 use crate::messages;
 use crate::policy::savings::Bill;
 use crate::policy::terms::Terms;
@@ -39,6 +41,8 @@ pub struct Transaction<'a> {
     pub(super) effects: Effects,
     /// Jobs whose guarantee is being tested, and whose tasks have had news.
     pub(super) under_test: BTreeSet<JobId>,
+    /// Jobs whose end is worth telling.
+    finished: Vec<JobId>,
     pools: RowCache<String, Pool>,
     companies: RowCache<AccountId, CompanyAccount>,
     bills: RowCache<String, Bill>,
@@ -77,6 +81,7 @@ impl<'a> Transaction<'a> {
             wall,
             effects,
             under_test: BTreeSet::new(),
+            finished: Vec::new(),
             pools,
             companies,
             bills,
@@ -104,7 +109,35 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn emit(&mut self, company: &str, fact: Fact) {
-        self.events.push(Event { id: String::new(), at: self.wall, company: company.into(), fact });
+        self.emit_at(self.wall, company, fact);
+    }
+
+    pub(super) fn emit_at(&mut self, at: Millis, company: &str, fact: Fact) {
+        self.events.push(Event { id: String::new(), at, company: company.into(), fact });
+    }
+
+    /// Logs that `job` sets out with so many `tasks`.
+    pub(super) fn log_start(&mut self, job: &Job, tasks: u32) {
+        if tracing::enabled!(Level::INFO) {
+            let (key, company, group) = (job.key.clone(), job.company.clone(), job.group.clone());
+            self.after_commit(move || {
+                tracing::info!(job = key, company, group, tasks, "job started")
+            });
+        }
+    }
+
+    fn log_health(&mut self, pool: &Pool) {
+        let state = |pool: &Pool| pool.health.trouble().map(|(state, ..)| state);
+        if self.pools.get(&pool.key).is_none_or(|before| state(before) == state(pool)) {
+            return;
+        }
+        let endpoint = self.me.setup.endpoints.usable().find(|endpoint| endpoint.pool == pool.key);
+        let provider = endpoint.map(|endpoint| endpoint.name.clone()).unwrap_or_default();
+        let state = json!(state(pool)).as_str().unwrap_or("healthy").to_owned();
+        let cause = pool.health.trouble().map(|(_, _, cause)| messages::trouble(cause, &provider));
+        self.after_commit(move || {
+            tracing::warn!(provider, state, cause, "the provider is now {state}")
+        });
     }
 
     /// `None` if it is damaged.
@@ -157,6 +190,7 @@ impl<'a> Transaction<'a> {
     /// Caches a job that has just been stored.
     pub(super) fn keep_job(&mut self, job: Job) {
         self.under_test.extend(job.is_under_test().then_some(job.id));
+        self.finished.extend(is_worth_telling(&job).then_some(job.id));
         self.jobs.keep(job.id, job);
     }
 
@@ -180,6 +214,7 @@ impl<'a> Transaction<'a> {
     }
 
     pub(super) fn save_accounts(&mut self, Accounts { pool, company, today }: Accounts) {
+        self.log_health(&pool);
         self.bills.set(company.company.clone(), today);
         self.pools.set(pool.key.clone(), pool);
         self.companies.set(company.id, company);
@@ -300,10 +335,14 @@ impl<'a> Transaction<'a> {
             let has_become_ready = account.filter(|_| task.state == State::Ready);
             return has_become_ready.map_or(Ok(()), |account| self.set_busy(account, true));
         }
-        if let Some(job) = self.jobs.get(&task.job)
-            && !self.spec_of(job)?.is_some_and(|spec| spec.is_comparison)
-        {
-            job.report(task, ended_of(&mut self.ended, job), self.now);
+        if let Some(job) = self.jobs.get(&task.job) {
+            let spec = self.spec_of(job)?;
+            if !spec.as_ref().is_some_and(|spec| spec.is_comparison) {
+                job.report(task, ended_of(&mut self.ended, job), self.now);
+            }
+            let can_be_retried = spec.is_some_and(|spec| spec.call.is_none());
+            task.news.keeps_input = can_be_retried && task.state.status() == Status::Failed;
+            self.finished.extend(is_worth_telling(job).then_some(job.id));
         }
         let Some(account) = account else { return Ok(()) };
         if task.news.credited != Bill::default()
@@ -363,12 +402,17 @@ impl<'a> Transaction<'a> {
     pub(super) fn finish(mut self) -> Result<Effects> {
         let (sql, today) = (self.sql, self.today());
         self.flush_jobs()?;
+        for job in storage::jobs::load(sql, std::mem::take(&mut self.finished))? {
+            if job.pending == 0 {
+                summary::report_end(&mut self, &job)?;
+            }
+        }
         self.flush_line(true)?;
         storage::accounts::save_pools(sql, self.pools.take_changed().map(|it| it.1))?;
         storage::accounts::save_bills(sql, today, self.bills.take_changed())?;
         storage::profiles::save(sql, self.profiles.take_changed())?;
         for ((company, group), fact) in std::mem::take(&mut self.ended) {
-            if fact.done + fact.failed > 0 {
+            if fact.done + fact.failed + fact.expired > 0 {
                 self.emit(&company, Fact::Tasks(event::Tasks { group, ..fact }));
             }
         }
@@ -376,6 +420,10 @@ impl<'a> Transaction<'a> {
         storage::events::insert(sql, &self.me.event_source, first, &self.events)?;
         Ok(Effects { events: !self.events.is_empty(), ..self.effects })
     }
+}
+
+fn is_worth_telling(job: &Job) -> bool {
+    job.pending == 0 && (job.is_listed || tracing::enabled!(Level::INFO))
 }
 
 fn ended_of<'a>(ended: &'a mut Ended, job: &Job) -> &'a mut event::Tasks {

@@ -3,10 +3,10 @@
 
 use llm_batcher_base::time::{DAY, Millis};
 
-use super::{Transaction, settle};
+use super::{Transaction, revive, settle};
 use crate::queue::ProcessId;
 use crate::queue::admit::COUNTED_JOB;
-use crate::queue::job::Counts;
+use crate::queue::job::{Counts, Job, Ownership};
 use crate::queue::peers::{GRACE, Liveness, Peer, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
@@ -18,7 +18,10 @@ const PURGE_STEP: usize = 20_000;
 /// A profile that is not used for this long is forgotten, since a model's name can outlive the model.
 const PROFILE_MEMORY: Millis = 30 * DAY;
 
-pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
+/// No process has this ID.
+const NOBODY: ProcessId = 0;
+
+pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
     let (me, now) = (tx.me.id(), tx.now);
     let (own, mut others): (Vec<Peer>, Vec<Peer>) =
         peers::all(tx.sql)?.into_iter().partition(|peer| peer.id == me);
@@ -56,21 +59,33 @@ pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
 fn count_old_jobs(tx: &mut Transaction<'_>) -> Result<()> {
     let mut jobs = jobs::uncounted(tx.sql, COUNTED_JOB)?;
     for job in &mut jobs {
-        let mut counts = Counts::of(tx.spec_of(job)?.as_deref());
-        Filter::of(job).each(tx.sql, |task, _| {
-            counts.bill += task.bill;
-            if !task.state.status().is_pending() {
-                counts.count(&task);
-            }
-            Ok(true)
-        })?;
-        job.counts = Some(counts);
+        job.counts = Some(count(tx, job)?);
     }
     jobs::save_progress(tx.sql, jobs.iter())
 }
 
+/// The counts that `job` would have kept.
+pub(super) fn count(tx: &Transaction<'_>, job: &Job) -> Result<Counts> {
+    let mut counts = Counts::of(tx.spec_of(job)?.as_deref());
+    Filter::of(job).each(tx.sql, |task, _| {
+        counts.bill += task.bill;
+        if !task.state.status().is_pending() {
+            counts.count(&task);
+        }
+        Ok(true)
+    })?;
+    Ok(counts)
+}
+
+/// Gives up this process's requests and its own jobs, while it can still tell the monitor.
+pub fn withdraw(tx: &mut Transaction<'_>) -> Result<()> {
+    let me = tx.me.id();
+    abandon_requests(tx, me, Interruption::Left)?;
+    end_jobs_of(tx, me)
+}
+
 /// Does for this process what a peer would do after its death.
-pub fn leave(tx: &mut Transaction<'_>) -> Result<()> {
+pub(super) fn leave(tx: &mut Transaction<'_>) -> Result<()> {
     take_over(
         tx,
         Peer { id: tx.me.id(), seen_at: tx.now, liveness: Liveness::Dead },
@@ -80,20 +95,36 @@ pub fn leave(tx: &mut Transaction<'_>) -> Result<()> {
 
 fn take_over(tx: &mut Transaction<'_>, peer: Peer, why: Interruption) -> Result<()> {
     peers::save(tx.sql, peer, tx.skew())?;
-    for request in requests::of_process(tx.sql, peer.id)? {
-        settle::abandon(tx, request, why)?;
+    abandon_requests(tx, peer.id, why)?;
+    if peer.liveness == Liveness::Dead {
+        end_jobs_of(tx, peer.id)?;
+        tx.effects.dead.push(peer.id);
+        lanes::delete_owned_by(tx.sql, peer.id)?;
     }
-    if peer.liveness == Liveness::Dead { end_jobs_of(tx, peer.id) } else { Ok(()) }
+    Ok(())
+}
+
+fn abandon_requests(tx: &mut Transaction<'_>, process: ProcessId, why: Interruption) -> Result<()> {
+    let requests = requests::of_process(tx.sql, process)?;
+    requests.into_iter().try_for_each(|request| settle::abandon(tx, request, why))
 }
 
 fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
-    for job in jobs::owned_by(tx.sql, process)? {
-        if let Some(ending) = ending_without_submitter(&job) {
-            tx.end_tasks(Filter::of(&job), &ending)?;
+    tx.flush_jobs()?;
+    for mut job in jobs::owned_by(tx.sql, process)? {
+        match (ending_without_submitter(&job), tx.spec_of(&job)?) {
+            (None, Some(spec)) => {
+                (job.ownership, job.submitter) = (Ownership::Shared, NOBODY);
+                revive::move_to_own_lane(tx, &mut job, &spec.route)?;
+                jobs::set_parked(tx.sql, std::slice::from_ref(&job), Some(tx.now))?;
+                tasks::park(tx.sql, job.first_task..=job.last_task())?;
+            }
+            (ending, _) => {
+                _ = tx.end_tasks(Filter::of(&job), &ending.unwrap_or(Ending::Cancelled))?
+            }
         }
     }
-    tx.effects.dead.push(process);
-    lanes::delete_owned_by(tx.sql, process)
+    Ok(())
 }
 
 fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer, at: Millis) -> Result<()> {
@@ -106,7 +137,7 @@ fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer, at: Millis) -> Result<()> 
 
 /// Expires jobs that have been parked, and deletes those that have been finished, for longer than
 /// jobs are kept.
-pub fn purge(tx: &mut Transaction<'_>) -> Result<()> {
+pub(super) fn purge(tx: &mut Transaction<'_>) -> Result<()> {
     let kept = Millis::from(tx.me.setup.config.limits.retention_days.get()) * DAY;
     let mut expired = 0;
     while expired < PURGE_STEP

@@ -203,7 +203,11 @@ impl Writer {
                 upkeep::purge(tx)?;
             }
             group.iter_mut().try_for_each(|(op, _)| op.run(tx))?;
-            dispatch::advance(tx, dispatching)
+            let mut plan = dispatch::advance(tx, dispatching)?;
+            if is_upkeep && dispatching {
+                plan.leases.extend(dispatch::recheck::probes(tx)?);
+            }
+            Ok(plan)
         });
         let plan = match together {
             Ok(plan) => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+pub use llm_batcher_base::job::Agreement;
 use serde::{Deserialize, Serialize};
 
 use super::audit::Finding;
@@ -30,15 +31,6 @@ struct Stratum {
     unchecked: u64,
     checked: u64,
     agreed: u64,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub struct Agreement {
-    /// Batched answers that were compared with a lone one, and those that equalled it.
-    pub checked: u64,
-    pub agreed: u64,
-    /// A one-sided 95% bound on the share of all the answers that equal asking alone.
-    pub at_least: f64,
 }
 
 impl Check {

@@ -12,6 +12,7 @@ use std::fmt;
 
 pub use allowance::Allowance;
 use bucket::{Bucket, ReportedLimit, Shape};
+use llm_batcher_base::snapshot::Balance;
 use llm_batcher_base::time::{DAY, HOUR, MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
@@ -137,6 +138,8 @@ pub struct Credits {
     /// Everything ever reserved, less refunds.
     spent: Cost,
     last_sent: Millis,
+    /// About how many requests had left in the minute before that.
+    lately: f64,
     /// The provider has accepted a request since it was last idle or throttling.
     heard: bool,
     paused_at: Millis,
@@ -186,7 +189,7 @@ impl Credits {
             // This request must connect first, so it may arrive closer to the next than it left.
             pace.at = now + JITTER / 2;
         }
-        self.last_sent = now;
+        (self.lately, self.last_sent) = (self.requests_lately(now) + 1.0, now);
         Ticket { cost, at: now, spent: self.spent }
     }
 
@@ -263,8 +266,43 @@ impl Credits {
         spans.map(span).reduce(f64::max).unwrap_or(slot)
     }
 
+    fn requests_lately(&self, now: Millis) -> f64 {
+        self.lately * (-((now - self.last_sent).max(0) as f64) / MINUTE as f64).exp()
+    }
+
+    pub fn last_sent(&self) -> Millis {
+        self.last_sent
+    }
+
+    /// What people are shown of each meter. Requests leave a second's worth at a time, but what is left
+    /// of the minute is what they want to know.
+    pub fn gauges(&self, quota: Quota, now: Millis) -> BTreeMap<Meter, Balance> {
+        let gauge = |(meter, (balance, limit)): (Meter, (f64, Option<f64>))| {
+            let reported = self.reported.get(&meter).map(|reported| reported.current(now));
+            let available = match limit.filter(|_| meter == Meter::Requests) {
+                Some(limit) => lower(
+                    Some(limit - self.requests_lately(now)),
+                    reported.map(|it| it.bucket.balance),
+                ),
+                None => Some(balance),
+            };
+            let own = self
+                .shapes(quota)
+                .find(|(own, _)| *own == meter)
+                .map(|(_, shape)| shape.rate / HEADROOM);
+            let rate = lower(own, reported.and_then(|it| it.rate).map(|rate| rate / SECOND as f64));
+            let balance = Balance {
+                available: available.unwrap_or(0.0).max(0.0).round() as i64,
+                limit: limit.map(|limit| limit as i64),
+                per_minute: rate.map(|rate| (rate * MINUTE as f64).round() as i64),
+            };
+            (meter, balance)
+        };
+        self.balances(quota, now).into_iter().map(gauge).collect()
+    }
+
     /// The balance and limit of every meter that has one.
-    pub fn balances(&self, quota: Quota, now: Millis) -> BTreeMap<Meter, (f64, Option<f64>)> {
+    fn balances(&self, quota: Quota, now: Millis) -> BTreeMap<Meter, (f64, Option<f64>)> {
         let mut balances = BTreeMap::new();
         for (&meter, reported) in &self.reported {
             balances.insert(meter, (reported.current(now).bucket.balance, reported.limit));

@@ -5,6 +5,7 @@
 //! answered, the tasks' attempts stand. Otherwise those are given back. A provider can also fail only
 //! some requests, which shows in how the same tasks fare the next time.
 
+use llm_batcher_base::snapshot::TroubleKind;
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,13 @@ const LONGEST_GAP: Millis = 8 * SECOND;
 /// there has been none for a while.
 const RECOVERIES: u32 = 3;
 const FLAKY_SPAN: Millis = MINUTE;
+
+/// Nothing but 429s for this long is a state, and no longer a limit that is being found.
+const THROTTLED_FOR: Millis = 3 * SECOND;
+/// A provider in trouble that has no work is probed this often, and for this long after work last met it.
+/// The gap is longer than that of an outage's own probes, and so adds none to those.
+const RECHECK_GAP: Millis = 10 * SECOND;
+const RECHECK_SPAN: Millis = 15 * MINUTE;
 
 /// What the end of a request shows of its provider.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -111,6 +119,15 @@ pub struct Health {
     /// Since tasks were last answered: first tries that were not, and probes that were.
     failed_first_tries: u32,
     answered_probes: u32,
+    /// The cause of the last of `failures_in_a_row`, unless that was a rejection.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    silence: Option<TaskError>,
+    /// Since when it has sent nothing but 429s, and whether that has come to last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    throttling: Option<(Millis, bool)>,
+    /// When work last met its trouble.
+    pub troubled_at: Millis,
+    rechecked_at: Millis,
     /// The spec of the last request that was rejected.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub rejected_spec: String,
@@ -142,12 +159,16 @@ pub enum Blame {
 impl Health {
     /// Takes in the end of a request that left at `sent_at`.
     pub fn observe(&mut self, signal: &Signal, sent_at: Millis, now: Millis) {
+        if matches!(signal, Signal::Silent(_) | Signal::Rejected(_) | Signal::Refused(_)) {
+            (self.troubled_at, self.throttling) = (now, None);
+        }
         match signal {
             Signal::Nothing => {}
             Signal::Answered | Signal::Responded | Signal::Declined(_) => {
                 self.reach(sent_at, now);
                 if *signal == Signal::Answered {
                     self.answered_at = Some(now);
+                    self.throttling.take_if(|(since, _)| *since <= sent_at);
                     if matches!(self.condition, Condition::Unusable { .. }) {
                         self.condition = Condition::Healthy;
                     }
@@ -161,12 +182,57 @@ impl Health {
                 self.failing_since.get_or_insert(now);
                 self.failures_in_a_row += 1;
                 let is_rejection = matches!(signal, Signal::Rejected(_));
+                self.silence = (!is_rejection).then(|| cause.clone());
                 let is_sudden = !is_rejection && self.has_answered_before(sent_at);
                 if self.failures_in_a_row >= if is_sudden { SILENCES } else { FAILURES } {
                     self.pause(cause, is_rejection, sent_at, now);
                 }
             }
         }
+    }
+
+    /// Takes in a 429, after which nothing is sent `until` some time.
+    pub fn observe_throttling(&mut self, until: Millis, now: Millis) {
+        let earlier = self.throttling.filter(|_| now - self.troubled_at <= RECENT);
+        let since = earlier.map_or(now, |(since, _)| since);
+        (self.throttling, self.troubled_at) = (Some((since, until - since >= THROTTLED_FOR)), now);
+    }
+
+    /// What is wrong with it and since when, with the cause of all but throttling. The status, the log
+    /// and the alerts all read this.
+    pub fn trouble(&self) -> Option<(TroubleKind, Millis, Option<&TaskError>)> {
+        match (&self.condition, self.throttling, &self.silence) {
+            // Until a probe says otherwise, rejections are their tasks' doing.
+            (Condition::Down(outage), ..) if outage.is_confirmed || !outage.is_of_rejections => {
+                Some((TroubleKind::Down, outage.since, Some(&outage.cause)))
+            }
+            (_, Some((since, true)), _) => Some((TroubleKind::Throttled, since, None)),
+            (Condition::Unusable { since, cause }, ..) => {
+                Some((TroubleKind::Unusable, *since, Some(cause)))
+            }
+            // It has never answered, and too few requests have failed to pause it.
+            (_, _, Some(cause)) if self.failures_in_a_row >= SILENCES => {
+                Some((TroubleKind::Down, self.failing_since?, Some(cause)))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn wants_recheck(&self, now: Millis) -> bool {
+        self.trouble().is_some()
+            && now - self.troubled_at.max(self.rechecked_at) >= RECHECK_GAP
+            && now - self.troubled_at <= RECHECK_SPAN
+    }
+
+    /// False if none is due.
+    pub fn start_recheck(&mut self, now: Millis) -> bool {
+        let is_due = self.wants_recheck(now);
+        self.rechecked_at = if is_due { now } else { self.rechecked_at };
+        is_due
+    }
+
+    pub fn answered_at(&self) -> Option<Millis> {
+        self.answered_at
     }
 
     /// Takes in how a request of tasks fared, beside [`Self::observe`].
@@ -189,7 +255,12 @@ impl Health {
         sent_at: Millis,
         now: Millis,
     ) -> Option<TaskError> {
-        let Condition::Down(outage) = &mut self.condition else { return None };
+        let Condition::Down(outage) = &mut self.condition else {
+            if *signal == Signal::Answered {
+                self.observe(signal, sent_at, now);
+            }
+            return None;
+        };
         match signal {
             _ if sent_at < outage.since => {}
             Signal::Nothing => {}
@@ -229,7 +300,7 @@ impl Health {
             outage.first_probe_at = now;
         }
         outage.lasted += (now - outage.last_probe_at).min(2 * LONGEST_GAP);
-        (outage.probes, outage.last_probe_at) = (outage.probes + 1, now);
+        (outage.probes, outage.last_probe_at, self.troubled_at) = (outage.probes + 1, now, now);
     }
 
     /// Ends the wait for an outage. Until the provider answers again, its failures are final.
@@ -278,7 +349,8 @@ impl Health {
     }
 
     fn reach(&mut self, sent_at: Millis, now: Millis) {
-        (self.reached_at, self.failures_in_a_row) = (self.reached_at.max(sent_at), 0);
+        (self.reached_at, self.failures_in_a_row, self.silence) =
+            (self.reached_at.max(sent_at), 0, None);
         // A request that was under way when the failures began says nothing of them.
         if self.failing_since.take_if(|since| *since <= sent_at).is_some()
             && let Condition::Down(outage) = &self.condition
@@ -313,7 +385,7 @@ impl Health {
             Condition::Healthy => now,
         };
         self.condition = Condition::Unusable { since, cause: cause.clone() };
-        (self.failing_since, self.failures_in_a_row) = (None, 0);
+        (self.failing_since, self.failures_in_a_row, self.troubled_at) = (None, 0, now);
     }
 }
 

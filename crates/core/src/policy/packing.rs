@@ -90,6 +90,8 @@ pub struct BatchLimits {
     pub budget: Option<u32>,
     /// What is left under the job's cap.
     pub funds: Option<Funds>,
+    /// What is left of the company's `dailyUsd`.
+    pub daily_funds: Option<Funds>,
     /// Answers are a word or two, so a generous cap would only let a weak model ramble.
     pub terse: bool,
     /// The most that any one answer may take, however little is expected of it.
@@ -165,6 +167,7 @@ pub enum Misfit {
     Context { needs: u32, limit: u32 },
     Rate { needs: u32, limit: u32 },
     Budget { needs: u32, left: u32 },
+    DailyFunds { left: f64 },
     Funds,
 }
 
@@ -182,6 +185,11 @@ impl From<Misfit> for TaskError {
             Misfit::Budget { needs, left } => Code::BudgetExceeded.because(format!(
                 "the task needs about {needs} tokens but the company has {left} left today; \
                  lower any `max_tokens`, raise its `dailyTokens`, or submit again after 00:00 UTC"
+            )),
+            Misfit::DailyFunds { left } => Code::BudgetExceeded.because(format!(
+                "the task could cost more than the ${:.4} that the company has left today; raise its \
+                 `dailyUsd`, or submit again after 00:00 UTC",
+                left.max(0.0)
             )),
             Misfit::Funds => Code::BudgetExceeded.because(
                 "the job reached its cap on cost while this task's answer was in doubt; submit it again",
@@ -216,7 +224,7 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
     }
     let layout = load.layout(limits);
     let (input, expected) = (load.input(limits), load.output(limits));
-    let is_metered = limits.funds.is_some()
+    let is_metered = limits.funds.or(limits.daily_funds).is_some()
         || limits.tokens_per_minute.or(limits.output_per_minute).or(limits.budget).is_some();
     let lone_bound = limits.answer.filter(|_| layout == Layout::Alone);
     let wanted = lone_bound.unwrap_or(match () {
@@ -249,6 +257,7 @@ pub fn pack_raw(task: &Candidate, limits: &BatchLimits) -> Result<Packed, Misfit
         (_, Some(left)) if needs > left => return Err(Misfit::Budget { needs, left }),
         (_, left) => left.map_or(wanted, |left| wanted.min(left - input)),
     };
+    let total = total.min(limits.affordable(input, least)?);
     let is_bound = task.bounded || total < wanted;
     let output = task.allowance.min(total).into();
     Ok(Packed {
@@ -260,6 +269,13 @@ pub fn pack_raw(task: &Candidate, limits: &BatchLimits) -> Result<Packed, Misfit
 }
 
 impl BatchLimits {
+    /// The output that the company's dollars pay for besides `input`, unless that is under the `least`.
+    fn affordable(&self, input: u32, least: u32) -> Result<u32, Misfit> {
+        let Some(funds) = self.daily_funds else { return Ok(u32::MAX) };
+        let output = Some(funds.output_beside(input)).filter(|output| *output >= least.max(1));
+        output.ok_or(Misfit::DailyFunds { left: funds.usd })
+    }
+
     fn admit(&self, task: &Candidate) -> Result<(), Misfit> {
         let input = Load::default().with(task, self).input(self);
         let needs = input.saturating_add(task.allowance.min(LEAST_OUTPUT));
@@ -277,7 +293,7 @@ impl BatchLimits {
             _ if self.funds.is_some_and(|it| it.output_beside(input) < output) => {
                 Err(Misfit::Funds)
             }
-            _ => Ok(()),
+            _ => self.affordable(input, promised - input).map(drop),
         }
     }
 
@@ -305,7 +321,7 @@ impl BatchLimits {
         totals
             .map(|total| total.saturating_sub(input))
             .chain(self.output_per_minute)
-            .chain(self.funds.map(|funds| funds.output_beside(input)))
+            .chain(self.funds.into_iter().chain(self.daily_funds).map(|it| it.output_beside(input)))
             .fold(model, u32::min)
     }
 }
@@ -382,6 +398,7 @@ mod tests {
         charges_credits: false,
         budget: None,
         funds: None,
+        daily_funds: None,
         reminder: 0,
         terse: false,
         answer: None,

@@ -4,6 +4,7 @@ use std::iter::Sum;
 use std::ops::AddAssign;
 
 use llm_batcher_base::config::Price;
+pub use llm_batcher_base::job::{DedupeSavings, Savings};
 use serde::{Deserialize, Serialize};
 
 use super::tokens::Estimate;
@@ -176,30 +177,6 @@ impl Sum for Bill {
         bills.for_each(|bill| total += bill);
         total
     }
-}
-
-/// A bill, under the names of the monitor's metrics.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub struct Savings {
-    pub requests_total: i64,
-    pub requests_saved: i64,
-    pub total_tokens: i64,
-    pub tokens_saved_via_batching: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub estimated_cost_usd: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub estimated_savings_usd: Option<f64>,
-    #[serde(flatten)]
-    pub dedupe: Option<DedupeSavings>,
-}
-
-/// What was saved by not asking equal prompts again. It is no part of the savings of batching.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub struct DedupeSavings {
-    pub deduplicated_tasks: i64,
-    pub tokens_saved_via_dedupe: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub dedupe_savings_usd: Option<f64>,
 }
 
 impl From<Bill> for Savings {

@@ -99,6 +99,11 @@ impl Endpoint {
         format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
     }
 
+    /// Names the model, whatever the key.
+    pub fn model_key(&self) -> String {
+        digest([self.address().as_str(), &self.model])
+    }
+
     /// The API that tasks are sent to, unless it speaks `llm-batch`.
     pub fn api(&self) -> Api {
         if self.kind == ProviderKind::Anthropic { Api::Messages } else { Api::Chat }

@@ -142,6 +142,10 @@ impl Failure {
         Self::new(Class::Content, "the model declined to answer")
     }
 
+    pub fn status(&self) -> Option<u64> {
+        self.report.as_ref()?.0
+    }
+
     pub fn is_declined(&self) -> bool {
         self.class == Class::Content && self.report.is_none()
     }

@@ -45,6 +45,7 @@ pub struct NewJob {
     pub spec: Arc<Spec>,
     pub source: PromptSource,
     pub ownership: Ownership,
+    pub is_listed: bool,
     pub priority: u8,
     pub max_tokens: Option<u32>,
     pub expires_in: Option<Millis>,

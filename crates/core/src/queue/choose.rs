@@ -40,8 +40,14 @@ pub enum Choice {
 pub struct Batch {
     pub packed: Packed,
     pub purpose: Purpose,
-    /// The most that it can cost, if its job has a cap.
+    /// The most that it can cost, if that is bounded.
     pub usd: f64,
+}
+
+impl Batch {
+    fn probe() -> Self {
+        Self { packed: Packed::probe(), purpose: Purpose::Probe, usd: 0.0 }
+    }
 }
 
 /// What is done in place of sending tasks to a provider that is down.
@@ -61,6 +67,7 @@ pub struct Planner<'a> {
     pub profiles: Profiles,
     pub in_flight: &'a mut Vec<InFlight>,
     pub daily_tokens: Option<u64>,
+    pub daily_usd: Option<f64>,
     /// A peer has a batch that comes before ours, and we leave room for it.
     pub behind: bool,
     pub now: Millis,
@@ -107,15 +114,17 @@ impl Planner<'_> {
                 Some(wait) => Recourse::Wait(wait),
                 None => {
                     self.accounts.pool.health.start_probe(now);
-                    Recourse::Probe(Batch {
-                        packed: Packed::probe(),
-                        purpose: Purpose::Probe,
-                        usd: 0.0,
-                    })
+                    Recourse::Probe(Batch::probe())
                 }
             },
         };
         Some(recourse)
+    }
+
+    /// A probe of a provider in trouble that no work is asking, if one is due.
+    pub fn recheck(&mut self) -> Option<Batch> {
+        let can_go = self.lacks_credits(Packed::probe().cost).is_none();
+        (can_go && self.accounts.pool.health.start_recheck(self.now)).then(Batch::probe)
     }
 
     /// Reviews the failures of `tasks` now that the provider works. Takes out those that must fail.
@@ -195,9 +204,12 @@ impl Planner<'_> {
     }
 
     fn batch(&self, job: &Job, packed: Packed, purpose: Purpose) -> Batch {
-        let Cost { input, output, .. } = packed.cost;
+        let (input, output) = (packed.cost.input, packed.cap.total.into());
         Batch {
-            usd: self.funds(job).map_or(0.0, |funds| funds.worst(input, output)),
+            usd: self
+                .funds(job)
+                .or(self.daily_funds())
+                .map_or(0.0, |funds| funds.worst(input, output)),
             packed,
             purpose,
         }
@@ -225,6 +237,10 @@ impl Planner<'_> {
 
     fn funds(&self, job: &Job) -> Option<Funds> {
         job.cap.map(|cap| self.pricing().funds(cap.usd - cap.spent))
+    }
+
+    fn daily_funds(&self) -> Option<Funds> {
+        self.daily_usd.map(|usd| self.pricing().funds(usd - self.accounts.today.usd))
     }
 
     pub(super) fn pricing(&self) -> Pricing<'_> {
@@ -272,15 +288,18 @@ impl Planner<'_> {
         let requests_bind = |requests| credits.is_short_of(self.terms.quota, requests, self.now);
         limits.budget =
             self.daily_tokens.map(|daily| (daily as f64 - self.accounts.today.tokens) as u32);
-        limits.funds = self.funds(job);
+        (limits.funds, limits.daily_funds) = (self.funds(job), self.daily_funds());
         let pack = |limits: &_| spec.pack(&candidates, limits, &self.terms, pays, requests_bind);
         let at_best = pack(&limits);
 
         // Requests in flight may yet use all that they have reserved.
-        if let Some(left) = limits.budget {
+        if limits.budget.is_some() || limits.daily_funds.is_some() {
             let own =
                 self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
-            limits.budget = Some((f64::from(left) - own.map(|it| it.tokens).sum::<f64>()) as u32);
+            let (tokens, usd) =
+                own.fold((0.0, 0.0), |(tokens, usd), it| (tokens + it.tokens, usd + it.usd));
+            limits.budget = limits.budget.map(|left| (f64::from(left) - tokens) as u32);
+            limits.daily_funds.iter_mut().for_each(|funds| funds.usd -= usd);
             (pack(&limits) == at_best).then_some(()).ok_or(Wait::Budget)?;
         }
         if let Some(funds) = &mut limits.funds {

@@ -40,6 +40,8 @@ pub enum Ownership {
     Attended,
     /// Only the submitter may, and nobody else wants them. They are cancelled.
     Private,
+    /// Only the submitter may, a command that someone is watching. They are parked at once, and shared.
+    Foreground,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -56,6 +58,8 @@ pub struct Job {
     pub ownership: Ownership,
     pub submitter: ProcessId,
     pub parked: bool,
+    /// Lists of jobs show it unasked.
+    pub is_listed: bool,
     pub first_task: TaskId,
     pub total: u32,
     pub pending: u32,
@@ -123,6 +127,12 @@ pub struct Counts {
     #[serde(default)]
     pub checks: Option<Checks>,
     pub bill: Bill,
+    /// Tasks that were answered in a batch of two or more.
+    #[serde(default)]
+    pub batched: u64,
+    /// The sum of the times at which tasks became done or failed.
+    #[serde(default)]
+    pub end_times: Millis,
 }
 
 impl Counts {
@@ -139,7 +149,12 @@ impl Counts {
     /// Counts `task`, less its bill.
     pub fn count(&mut self, task: &Task) {
         *self.statuses.entry(task.state.status()).or_default() += 1;
+        if let State::Ended(Ending::Done(_) | Ending::Failed(_), at) = task.state {
+            self.end_times = self.end_times.saturating_add(at);
+        }
         let State::Ended(Ending::Done(answer), _) = &task.state else { return };
+        let was_asked = task.sent_at.is_some() && task.bill.repeats == 0.0;
+        self.batched += u64::from(was_asked && task.batch_size > Some(1));
         if let Some(choices) = &mut self.choices {
             *choices.entry(answer.clone()).or_default() += 1;
         }
@@ -163,12 +178,19 @@ impl Counts {
         }
         more.checks.into_iter().for_each(|more| self.checks.get_or_insert_default().add(more));
         self.bill += more.bill;
+        self.batched += more.batched;
+        self.end_times = self.end_times.saturating_add(more.end_times);
     }
 }
 
 impl Job {
     pub fn last_task(&self) -> TaskId {
         self.first_task + TaskId::from(self.total) - 1
+    }
+
+    /// The ID that callers know one of its tasks by.
+    pub fn name_of(&self, task: TaskId) -> String {
+        format!("{}-{}", self.key, task - self.first_task + 1)
     }
 
     /// Cuts its tasks from `first` on into so many equal `parts`, and returns of each the IDs from a
@@ -218,6 +240,7 @@ impl Job {
         }
         if task.news.ended_from.is_some() {
             self.counts.iter_mut().for_each(|counts| counts.count(task));
+            self.is_listed |= matches!(task.state.status(), Status::Failed | Status::Expired);
             self.pending = self.pending.saturating_sub(1);
             self.finished_at = (self.pending == 0).then_some(now);
             if let (State::Ended(Ending::Failed(error), _), 1..) =
@@ -237,6 +260,7 @@ impl Job {
                 fact.batched += u32::from(task.batch_size > Some(1) && !task.news.was_following);
             }
             Status::Failed => fact.failed += 1,
+            Status::Expired => return fact.expired += 1,
             _ => return,
         }
         let agreed = task.check.and_then(Check::agreed);

@@ -56,6 +56,6 @@ pub fn ending_without_submitter(job: &Job) -> Option<Ending> {
         _ if job.spec.is_none() => Some(Ending::Failed(Cause::ActionCutShort.into())),
         Ownership::Attended => Some(Ending::Failed(Cause::OwnerLost.into())),
         Ownership::Private => Some(Ending::Cancelled),
-        Ownership::Shared => None,
+        Ownership::Shared | Ownership::Foreground => None,
     }
 }

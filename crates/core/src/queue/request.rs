@@ -71,7 +71,7 @@ pub struct InFlight {
     pub pool: String,
     pub company: String,
     pub tokens: f64,
-    /// The most that it can cost, if its job has a cap.
+    /// The most that it can cost, if that is bounded.
     pub usd: f64,
     /// The profile that a consolidated request will teach.
     pub profile: Option<String>,

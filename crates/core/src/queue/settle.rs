@@ -1,5 +1,6 @@
 //! What the end of a request means for its tasks, its credits and the model's profile.
 
+use llm_batcher_base::config::Mode;
 use llm_batcher_base::event::{self, RequestOutcome};
 use llm_batcher_base::time::Millis;
 
@@ -38,6 +39,8 @@ pub struct Settlement {
     pub signal: Signal,
     /// The cause of `signal` for other companies to read, if that could quote a task.
     pub public_cause: Option<TaskError>,
+    /// The provider's, if it refused the request.
+    pub status: Option<u64>,
     /// The refusal is an outage if the provider was working until now.
     pub may_be_outage: bool,
     pub lesson: Option<Lesson>,
@@ -106,8 +109,11 @@ impl Settling<'_> {
         let signal = match (&settlement.signal, &settlement.public_cause) {
             // Its task has been accepted before, in a batch.
             (Signal::Rejected(_), _) if request.purpose == Purpose::Audit => Signal::Responded,
-            (signal, Some(cause)) => signal.because(cause.clone()),
-            (signal, None) => signal.clone(),
+            // A probe holds no task to quote.
+            (signal, Some(cause)) if request.purpose != Purpose::Probe => {
+                signal.because(cause.clone())
+            }
+            (signal, _) => signal.clone(),
         };
         if request.purpose == Purpose::Probe {
             let cause = health.observe_probe(&signal, request.ticket.at, now)?;
@@ -156,6 +162,10 @@ impl Settling<'_> {
             outcome: settlement.outcome,
             retried: fates.iter().filter(|fate| **fate == Fate::Retried).count() as u32,
             latency_ms: self.now - self.request.ticket.at,
+            has_system: !spec.system.is_empty(),
+            is_apart: spec.mode != Mode::Consolidate
+                && request.layout != Layout::Envelope
+                && request.purpose == Purpose::Answer,
             ..self.request.fact(bill, settlement.reported)
         };
         (fates, fact)
@@ -175,7 +185,11 @@ impl Settling<'_> {
         });
         match throttled {
             // A longer wait fails the tasks, and must not shut out an account that is topped up.
-            Some(delay) => credits.throttle(ticket, delay.map(|it| it.min(THROTTLE_PATIENCE)), now),
+            Some(delay) => {
+                credits.throttle(ticket, delay.map(|it| it.min(THROTTLE_PATIENCE)), now);
+                let until = now + credits.pause(now).unwrap_or(0);
+                self.accounts.pool.health.observe_throttling(until, now);
+            }
             None if settlement.used.is_some() => credits.on_accepted(ticket, &Report::new(), now),
             None => {}
         }

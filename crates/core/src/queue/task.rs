@@ -151,6 +151,8 @@ pub struct News {
     pub credited: Bill,
     /// It has ended as a follower, so no other task waits for it.
     pub was_following: bool,
+    /// It has failed, and may be asked again.
+    pub keeps_input: bool,
 }
 
 impl Task {
@@ -181,6 +183,15 @@ impl Task {
         (self.state, self.batch_size, self.sent_at) = (State::Following, batch_size, Some(now));
         self.charge(saving);
         self.end(Ending::Done(answer.into()), now);
+    }
+
+    /// Gives a task that has failed a new start. What it has cost stays on its bill.
+    pub fn reopen(&mut self, goes_alone: bool, now: Millis) {
+        let History { allowance, bounded, .. } = self.history;
+        let batch_limit = goes_alone.then_some(1);
+        self.history = History { allowance, bounded, batch_limit, ..History::default() };
+        (self.crashes, self.check, self.batch_size) = (0, None, None);
+        self.requeue(0, now);
     }
 
     /// Returns it to its old place in line, `after` a delay.

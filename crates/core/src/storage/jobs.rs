@@ -1,5 +1,6 @@
 //! The `jobs` table, with the `specs` and prompt `sources` of jobs.
 
+use llm_batcher_base::job::Score;
 use llm_batcher_base::time::Millis;
 
 use super::sql::{Json, ids, values};
@@ -11,18 +12,23 @@ use crate::queue::{JobId, ProcessId, TaskId};
 use crate::spec::{Spec, SpecBody};
 use crate::task::TaskError;
 
-const OWNERSHIPS: [(Ownership, &str); 3] = [
+const OWNERSHIPS: [(Ownership, &str); 4] = [
     (Ownership::Shared, "shared"),
     (Ownership::Attended, "attended"),
     (Ownership::Private, "private"),
+    (Ownership::Foreground, "foreground"),
 ];
+
+fn name(ownership: Ownership) -> Option<&'static str> {
+    OWNERSHIPS.into_iter().find(|(known, _)| *known == ownership).map(|(_, name)| name)
+}
 
 macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter,
                 parked, first_task, total, pending, submitted_at, finished_at, counts,
-                prognosis, stopped, assurance, cap, has_followers, question FROM jobs WHERE ",
+                prognosis, stopped, assurance, cap, has_followers, question, listed FROM jobs WHERE ",
             $rest
         )
     };
@@ -53,6 +59,7 @@ fn decode(row: &mut Row<'_>) -> Job {
         cap: row.json(),
         has_followers: row.take(),
         question: row.take(),
+        is_listed: row.take(),
     }
 }
 
@@ -89,7 +96,6 @@ pub fn insert(
     priority: u8,
     idempotency: Option<&Idempotency>,
 ) -> Result<()> {
-    let ownership = OWNERSHIPS.into_iter().find(|(ownership, _)| *ownership == job.ownership);
     let row = values![
         job.id,
         &job.key,
@@ -99,7 +105,7 @@ pub fn insert(
         job.account,
         job.lane,
         priority,
-        ownership.map(|(_, name)| name),
+        name(job.ownership),
         job.submitter,
         job.first_task,
         job.total,
@@ -114,21 +120,22 @@ pub fn insert(
         job.cap.as_ref().map(Json),
         job.has_followers,
         job.question.as_ref(),
+        job.is_listed,
     ];
     sql.execute_set(
         "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
             submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
-            finished_at, counts, prognosis, assurance, cap, has_followers, question) $rows",
+            finished_at, counts, prognosis, assurance, cap, has_followers, question, listed) $rows",
         [row],
     )
 }
 
 pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
-        "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance, cap) AS ($rows)
+        "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance, cap, listed) AS ($rows)
          UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
             prognosis = new.prognosis, stopped = new.stopped, assurance = new.assurance,
-            cap = new.cap
+            cap = new.cap, listed = jobs.listed OR new.listed
          FROM new WHERE jobs.id = new.id",
         jobs.map(|job| {
             let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
@@ -142,10 +149,78 @@ pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> R
                 prognosis,
                 stopped,
                 assurance,
-                cap
+                cap,
+                job.is_listed
             ]
         }),
     )
+}
+
+/// Writes who sends `job`, and where to.
+pub fn save_sender(sql: Sql<'_>, job: &Job) -> Result<()> {
+    let save = "UPDATE jobs SET spec = ?2, account = ?3, lane = ?4, ownership = ?5, submitter = ?6,
+        question = ?7 WHERE id = ?1";
+    let (spec, question) = (job.spec.as_ref(), job.question.as_ref());
+    let row =
+        values![job.id, spec, job.account, job.lane, name(job.ownership), job.submitter, question];
+    sql.execute(save, &row).map(drop)
+}
+
+pub fn scores(sql: Sql<'_>, job: JobId) -> Result<Vec<Score>> {
+    let found =
+        sql.one("SELECT scores FROM jobs WHERE id = ?1", &values![job], |row| row.json())?;
+    Ok(found.flatten().unwrap_or_default())
+}
+
+pub fn set_scores(sql: Sql<'_>, job: JobId, scores: &[Score]) -> Result<()> {
+    sql.execute("UPDATE jobs SET scores = ?2 WHERE id = ?1", &values![job, Json(&scores)]).map(drop)
+}
+
+/// Which jobs to list.
+#[derive(Debug, Clone, Default)]
+pub struct JobFilter {
+    pub company: Option<String>,
+    pub group: Option<String>,
+    /// Only those with failed or expired tasks.
+    pub failed: bool,
+    pub only_unfinished: bool,
+    /// Also the single prompts and calls that went well.
+    pub all: bool,
+    pub most: usize,
+}
+
+/// The unfinished ones first, and of each kind the newest.
+pub fn list(sql: Sql<'_>, filter: &JobFilter) -> Result<Vec<Job>> {
+    let JobFilter { company, group, failed, only_unfinished, all, most } = filter;
+    let mut found = Vec::new();
+    for finished in
+        ["IS NULL", "+ 0 IS NOT NULL"].into_iter().take(if *only_unfinished { 1 } else { 2 })
+    {
+        let listed = if *all { "true" } else { "listed" };
+        let query = format!(
+            "{} {listed} AND finished_at {finished} AND company = coalesce(?1, company)
+             AND (?2 IS NULL OR group_name = ?2) AND (NOT ?3 OR EXISTS (SELECT 1 FROM tasks
+                WHERE tasks.id BETWEEN first_task AND first_task + total - 1
+                AND state IN ('failed', 'expired')))
+             ORDER BY id DESC LIMIT ?4",
+            select!("")
+        );
+        let params = values![company.as_ref(), group.as_ref(), *failed, most - found.len()];
+        found.extend(sql.query(&query, &params, decode)?);
+    }
+    Ok(found)
+}
+
+pub fn last_of_pool(sql: Sql<'_>, pool: &str) -> Result<Option<Job>> {
+    let last = select!(
+        "account IN (SELECT id FROM company_accounts WHERE pool = ?1) ORDER BY id DESC LIMIT 1"
+    );
+    sql.one(last, &values![pool], decode)
+}
+
+pub fn any_parked(sql: Sql<'_>) -> Result<bool> {
+    let any = "SELECT true FROM jobs WHERE parked_at IS NOT NULL AND finished_at IS NULL LIMIT 1";
+    Ok(sql.value::<bool>(any, &[])?.is_some())
 }
 
 /// Most jobs never have one that is worth storing.
@@ -225,7 +300,8 @@ pub fn parked_before(sql: Sql<'_>, time: Millis) -> Result<Option<Job>> {
 }
 
 pub fn set_parked(sql: Sql<'_>, jobs: &[Job], at: Option<Millis>) -> Result<()> {
-    let set = "UPDATE jobs SET parked_at = ?1, parked = ?1 IS NOT NULL WHERE id IN ($rows)";
+    let set = "UPDATE jobs SET parked_at = ?1, parked = ?1 IS NOT NULL,
+        listed = listed OR ?1 IS NOT NULL WHERE id IN ($rows)";
     sql.query_set(set, &values![at], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
 }
 
@@ -243,7 +319,7 @@ pub fn renew_parking(sql: Sql<'_>, jobs: &[Job], now: Millis) -> Result<()> {
     sql.query_set(renew, &values![now], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
 }
 
-/// The unfinished jobs of at least so many `tasks` that keep no counts: those of format 1.
+/// The unfinished jobs of at least so many `tasks` that keep no counts: those of an earlier release.
 pub fn uncounted(sql: Sql<'_>, tasks: usize) -> Result<Vec<Job>> {
     sql.query(
         select!("finished_at IS NULL AND total >= ?1 AND counts IS NULL"),
@@ -279,6 +355,12 @@ pub fn backlogs(sql: Sql<'_>, company: Option<&str>) -> Result<Vec<Backlog>> {
 
 pub fn insert_spec(sql: Sql<'_>, spec: &Spec) -> Result<()> {
     sql.execute_set("INSERT INTO specs (hash, body) $rows", [values![&spec.hash, Json(&spec.body)]])
+}
+
+pub fn delete_spec_if_unused(sql: Sql<'_>, hash: &str) -> Result<()> {
+    let delete =
+        "DELETE FROM specs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE spec = ?1)";
+    sql.execute(delete, &values![hash]).map(drop)
 }
 
 /// `None` if it is missing or damaged.

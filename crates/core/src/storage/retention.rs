@@ -37,10 +37,16 @@ pub fn purge(sql: Sql<'_>, time: Millis, most_tasks: i64) -> Result<i64> {
         goes
     });
 
+    let ranges = || jobs.iter().map(|job| values![job.first_task, job.first_task + job.total - 1]);
+    sql.execute_set(
+        "WITH old (first, last) AS ($rows) DELETE FROM inputs WHERE task IN (
+            SELECT task FROM old CROSS JOIN inputs WHERE task BETWEEN first AND last)",
+        ranges(),
+    )?;
     sql.execute_set(
         "WITH old (first, last) AS ($rows) DELETE FROM tasks WHERE id IN (
             SELECT id FROM old CROSS JOIN tasks WHERE id BETWEEN first AND last)",
-        jobs.iter().map(|job| values![job.first_task, job.first_task + job.total - 1]),
+        ranges(),
     )?;
     let job_ids = || ids(jobs.iter().map(|job| job.id));
     sql.execute_set("DELETE FROM sources WHERE job IN ($rows)", job_ids())?;

@@ -16,7 +16,11 @@ use super::{Access, Clock, Database, Moment, Result, Row, Sql, Statement, peers}
 use crate::queue::ProcessId;
 use crate::task::Error;
 
-const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+];
 /// How often a writer asks for the lock before it reports that it is blocked.
 const BUSY_STEPS: i32 = 200;
 /// How long a reader waits to open the store, which a peer may be migrating.

@@ -12,14 +12,12 @@ use axum::{Extension, Json, Router};
 use llm_batcher_base::database::StoreError;
 use llm_batcher_mcp_kit::http::{Caller, refusal};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::metrics::{Scope, Timeframe};
 use crate::monitor::Monitor;
 use crate::prometheus::{self, Scrape};
-use crate::timeline::Expand;
-
-/// Each may add a long list of calls to the reply.
-const MOST_OPEN: usize = 20;
+use crate::timeline::{Expand, MOST_ITEMS};
 
 type Shared = State<Arc<Monitor>>;
 
@@ -29,6 +27,9 @@ pub fn routes(monitor: Arc<Monitor>) -> Router {
         .route("/api/dashboard/health", get(health))
         .route("/api/dashboard/history", get(history))
         .route("/api/dashboard/timeline", get(timeline))
+        .route("/api/dashboard/sessions", get(sessions))
+        .route("/api/dashboard/jobs", get(jobs))
+        .route("/api/dashboard/caller", get(caller))
         .route("/metrics", get(scrape))
         .with_state(monitor)
 }
@@ -77,7 +78,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Asked {
 }
 
 async fn metrics(State(monitor): Shared, asked: Asked) -> Response {
-    json(monitor.summarise(asked.scope()).await)
+    json(monitor.summarise(asked.scope(), None).await)
 }
 
 async fn health(State(monitor): Shared, asked: Asked) -> Response {
@@ -91,9 +92,21 @@ async fn history(State(monitor): Shared, asked: Asked) -> Response {
 async fn timeline(State(monitor): Shared, asked: Asked) -> Response {
     let expand = match asked.expand.as_deref().unwrap_or_default() {
         "true" => Expand::All,
-        ids => Expand::Only(ids.rsplit(',').flat_map(str::parse).take(MOST_OPEN).collect()),
+        ids => Expand::Only(ids.rsplit(',').flat_map(str::parse).take(MOST_ITEMS).collect()),
     };
     json(monitor.timeline(asked.scope(), asked.session, asked.before, expand).await)
+}
+
+async fn sessions(State(monitor): Shared, asked: Asked) -> Response {
+    json(monitor.sessions(asked.scope()).await.map(|sessions| json!({"sessions": sessions})))
+}
+
+async fn jobs(State(monitor): Shared, asked: Asked) -> Response {
+    json(monitor.jobs(asked.scope()).await.map(|jobs| json!({"jobs": jobs})))
+}
+
+async fn caller(Extension(caller): Extension<Caller>) -> Response {
+    Json(json!({"company": caller.company()})).into_response()
 }
 
 async fn scrape(State(monitor): Shared, asked: Asked) -> Response {

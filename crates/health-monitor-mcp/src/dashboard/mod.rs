@@ -12,7 +12,7 @@ use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::get;
 use llm_batcher_mcp_kit::http::Listener;
-use llm_batcher_mcp_kit::stop_requested;
+use llm_batcher_mcp_kit::termination_requested;
 
 use crate::monitor::Monitor;
 
@@ -25,16 +25,19 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     require-trusted-types-for 'script'; trusted-types 'none'";
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const ASSETS: [(&str, &str, &str); 9] = [
+const ASSETS: [(&str, &str, &str); 12] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("assets/style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
+    ("/api.js", SCRIPT, include_str!("assets/api.js")),
     ("/app.js", SCRIPT, include_str!("assets/app.js")),
     ("/chart.js", SCRIPT, include_str!("assets/chart.js")),
     ("/dom.js", SCRIPT, include_str!("assets/dom.js")),
     ("/format.js", SCRIPT, include_str!("assets/format.js")),
+    ("/jobs.js", SCRIPT, include_str!("assets/jobs.js")),
     ("/panels.js", SCRIPT, include_str!("assets/panels.js")),
     ("/timeline.js", SCRIPT, include_str!("assets/timeline.js")),
+    ("/view.js", SCRIPT, include_str!("assets/view.js")),
 ];
 
 /// Serves until a signal asks it to stop.
@@ -44,7 +47,7 @@ pub async fn serve(listener: Listener, monitor: Monitor) {
     });
     let [data, page] =
         [api::routes(Arc::new(monitor)), page].map(|routes| routes.layer(map_response(restrict)));
-    listener.serve(data, page, stop_requested(), GRACE).await;
+    listener.serve(data, page, termination_requested(), GRACE).await;
 }
 
 async fn restrict(mut response: Response) -> Response {

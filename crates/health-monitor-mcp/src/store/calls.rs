@@ -9,7 +9,7 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 use crate::timeline::{self, Call, Session, Status, Step, Update};
 
 const KEPT: Millis = 30 * DAY;
-const MOST_SESSIONS: i64 = 1_000;
+pub const MOST_SESSIONS: i64 = 1_000;
 const MOST_CALLS: i64 = 200_000;
 /// So that one busy session does not push out all the others.
 const MOST_CALLS_A_SESSION: i64 = 10_000;
@@ -17,7 +17,6 @@ const MOST_CALLS_A_SESSION: i64 = 10_000;
 const PRUNE_EVERY: i64 = 1_000;
 /// The batcher accepts no longer name.
 const LONGEST_COMPANY: usize = 1_000;
-const SESSIONS_LISTED: i64 = 20;
 
 /// A row of `sessions`, while it is being added to.
 struct Tail {
@@ -139,13 +138,14 @@ pub fn sessions(
     db: &Connection,
     company: Option<&str>,
     name: Option<&str>,
+    most: i64,
 ) -> Result<Vec<Session>> {
     db.prepare_cached(
         "SELECT name, sum(calls), sum(failed), max(last_at) FROM sessions
          WHERE company = coalesce(?, company) AND name = coalesce(?, name)
          GROUP BY name ORDER BY 4 DESC, max(id) DESC LIMIT ?",
     )?
-    .query_map((company, name, SESSIONS_LISTED), |row| {
+    .query_map((company, name, most), |row| {
         let (session, calls, failed, last_at) = row.try_into()?;
         Ok(Session { session, calls, failed, last_at })
     })?
@@ -201,7 +201,7 @@ mod tests {
         append(&store.0, "acme", "quiet", calls(1, NOW - 1), NOW).unwrap();
         append(&store.0, "acme", "flood", calls(12_000, NOW), NOW).unwrap();
         assert_eq!(rows(&store, "calls"), MOST_CALLS_A_SESSION + 1);
-        let flood = &sessions(&store.0, None, None).unwrap()[0];
+        let flood = &sessions(&store.0, None, None, 1).unwrap()[0];
         assert_eq!((flood.calls, flood.failed), (12_000, 12_000));
     }
 

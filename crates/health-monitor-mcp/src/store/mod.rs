@@ -1,7 +1,8 @@
 //! The monitor's own SQLite file, which any number of monitors may share. It keeps no events: only
-//! which ones it has seen, what they add up to, the latest snapshot and the recent tool calls.
+//! which ones it has seen, what they add up to, the latest snapshot, and recent jobs and tool calls.
 
 mod calls;
+mod jobs;
 mod rollups;
 mod seen;
 mod snapshot;
@@ -10,15 +11,18 @@ use std::path::Path;
 
 use llm_batcher_base::database::{Database, StoreError};
 use llm_batcher_base::event::{Event, Fact};
+use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::Millis;
 use rusqlite::{Result, Transaction, TransactionBehavior};
 
+pub use self::calls::MOST_SESSIONS;
+use self::jobs::Wanted;
 use crate::history::Series;
 use crate::present::Present;
 use crate::tally::Breakdown;
 use crate::timeline::{Call, Session, Step};
 
-const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("1.sql"), include_str!("2.sql")];
 
 pub struct Store(Database);
 
@@ -54,6 +58,7 @@ impl Store {
                         calls::append(&tx, &run[0].company, &made.session, steps, now)?;
                     }
                 }
+                Fact::Job { summary } => jobs::save(&tx, summary, event.at, now)?,
                 Fact::Request(_) | Fact::Tasks(_) => {}
             }
             new.push(event);
@@ -97,9 +102,35 @@ impl View<'_> {
         Ok(latest.map(|(at, snapshot)| Present::new(snapshot, at, self.company, self.now)))
     }
 
+    /// The unfinished jobs, and then the newest of those that ended in the last `span`: at `most` so many,
+    /// and as many single tasks. With a `key`, only that one.
+    pub fn jobs(
+        &self,
+        key: Option<&str>,
+        span: Option<Millis>,
+        most: u32,
+    ) -> Result<Vec<JobSummary>> {
+        let since = span.map_or(0, |span| self.now - span);
+        let mut ended =
+            jobs::latest(&self.db, &Wanted { company: self.company, key, since, most })?;
+        let present = self.present()?.unwrap_or_default();
+        let (taken_at, mut unfinished) = (self.now - present.age_ms, Vec::new());
+        for job in
+            present.snapshot.jobs.into_iter().filter(|it| key.is_none_or(|key| key == it.job_id))
+        {
+            // A job can end after the snapshot, and be retried after its end.
+            if jobs::ended_at(&self.db, &job.job_id)? < Some(taken_at) {
+                unfinished.push(job);
+            }
+        }
+        ended.retain(|(_, job)| unfinished.iter().all(|other| other.job_id != job.job_id));
+        ended.sort_by_key(|(at, _)| std::cmp::Reverse(*at));
+        Ok(unfinished.into_iter().chain(ended.into_iter().map(|(_, job)| job)).collect())
+    }
+
     /// The most recent sessions first; with a `name`, only that one.
-    pub fn sessions(&self, name: Option<&str>) -> Result<Vec<Session>> {
-        calls::sessions(&self.db, self.company, name)
+    pub fn sessions(&self, name: Option<&str>, most: i64) -> Result<Vec<Session>> {
+        calls::sessions(&self.db, self.company, name, most)
     }
 
     pub fn calls(&self, session: &str) -> Result<Vec<Call>> {

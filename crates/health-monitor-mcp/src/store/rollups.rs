@@ -42,7 +42,7 @@ pub fn add(db: &Connection, events: &[&Event], now: Millis) -> Result<()> {
         let (group, provider) = match &event.fact {
             Fact::Request(request) => (&request.group, request.provider.as_str()),
             Fact::Tasks(tasks) => (&tasks.group, ""),
-            Fact::ToolCalls(_) | Fact::Snapshot(_) => continue,
+            Fact::Job { .. } | Fact::ToolCalls(_) | Fact::Snapshot(_) => continue,
         };
         let group = group.as_deref().unwrap_or_default();
         // An event from a clock that runs ahead would stay in "the last hour" for too long.
@@ -50,7 +50,7 @@ pub fn add(db: &Connection, events: &[&Event], now: Millis) -> Result<()> {
         let buckets = TIERS.iter().map(|tier| (tier.width, floor(at, tier.width)));
         for (width, start) in buckets.chain([(ALL_TIME, 0)]) {
             let key = (width, start, &event.company, group, provider);
-            sums.entry(key).or_default().add(&event.fact);
+            sums.entry(key).or_default().add(&event.fact, at);
         }
     }
 

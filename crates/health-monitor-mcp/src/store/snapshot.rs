@@ -1,6 +1,6 @@
 //! The latest snapshot from any batcher.
 
-use llm_batcher_base::snapshot::Snapshot;
+use llm_batcher_base::snapshot::{Provider, Snapshot};
 use llm_batcher_base::time::Millis;
 use rusqlite::{Connection, OptionalExtension, Result};
 
@@ -11,7 +11,11 @@ pub fn save(db: &Connection, snapshot: &Snapshot, at: Millis, now: Millis) -> Re
         if at < kept_at && kept_at <= now {
             return Ok(());
         }
+        // A passing command knows no schedules, and perhaps not every provider.
         if snapshot.schedules.is_none() {
+            let is_new = |old: &Provider| snapshot.providers.iter().all(|new| new.name != old.name);
+            let others: Vec<_> = kept.providers.into_iter().filter(is_new).collect();
+            snapshot.providers.extend(others);
             snapshot.schedules = kept.schedules;
             snapshot.schedule_warnings = kept.schedule_warnings;
         }

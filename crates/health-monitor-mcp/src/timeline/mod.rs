@@ -9,7 +9,7 @@ pub use collapse::Rules;
 use llm_batcher_base::event::ToolCall;
 use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::Millis;
-pub use page::{Expand, Page};
+pub use page::{Expand, MOST_ITEMS, Page};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

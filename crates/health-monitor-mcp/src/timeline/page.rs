@@ -9,7 +9,7 @@ use super::{Call, Rules, Session, Status};
 /// Hosts cut a result at about 45,000 characters.
 const PAGE_CHARS: usize = 44_000;
 const CALLS_CHARS: usize = 28_000;
-const MOST_ITEMS: usize = 200;
+pub const MOST_ITEMS: usize = 200;
 /// How many of its failed calls an item shows without being expanded.
 const MOST_FAILURES: usize = 3;
 

@@ -48,6 +48,7 @@ pub struct Bounds {
 #[derive(Clone)]
 pub struct Connection {
     local_ip: Option<IpAddr>,
+    peer: Option<SocketAddr>,
     /// `None` while it serves an admitted request.
     idle_since: watch::Sender<Option<Instant>>,
     asked_to_leave: Arc<Notify>,
@@ -60,6 +61,7 @@ impl Connection {
     fn new(stream: &TcpStream) -> Self {
         Self {
             local_ip: stream.local_addr().ok().map(|address| address.ip().to_canonical()),
+            peer: stream.peer_addr().ok(),
             idle_since: watch::Sender::new(Some(Instant::now())),
             asked_to_leave: Arc::default(),
         }
@@ -67,6 +69,10 @@ impl Connection {
 
     pub fn local_ip(&self) -> Option<IpAddr> {
         self.local_ip
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer
     }
 
     pub fn busy(&self) -> Busy {

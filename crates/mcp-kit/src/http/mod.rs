@@ -11,22 +11,21 @@ mod line;
 mod mcp;
 mod names;
 mod pool;
+mod refusals;
 mod shares;
 mod socket;
 mod tokens;
 
-use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
+use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::StatusCode;
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
-use axum::{Json, Router};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::Response;
 use llm_batcher_base::config::Config;
-use serde_json::{Value, json};
 use tokio::net::{TcpListener, lookup_host};
 
 use self::body::Intake;
@@ -34,10 +33,13 @@ use self::connections::Connection;
 pub(crate) use self::line::Line;
 pub use self::mcp::mcp;
 use self::names::Names;
+use self::refusals::Visit;
+pub use self::refusals::{error_body, refusal};
 pub use self::shares::Admission;
 use self::shares::Shares;
 pub use self::tokens::Caller;
 use self::tokens::Tokens;
+use crate::announce;
 
 /// A bound address, not yet served.
 pub struct Listener {
@@ -49,37 +51,66 @@ pub struct Listener {
 
 struct Guard {
     names: Names,
-    tokens: Tokens,
+    tokens: RwLock<Tokens>,
     shares: Shares,
     intake: Intake,
+}
+
+/// Changes whom a running server admits.
+pub struct Admissions(Arc<Guard>);
+
+impl Admissions {
+    /// Takes the tokens of `config`, or else changes nothing. Requests that are open go on.
+    pub fn reload(&self, config: &Config) -> Result<(), String> {
+        let tokens = Tokens::read(config).map_err(|error| error.to_string())?;
+        let mut current = self.0.tokens.write().unwrap_or_else(PoisonError::into_inner);
+        if current.required() && !tokens.required() {
+            return Err(
+                "no company has a token any more, which would let anyone in; restart the server \
+                        if that is meant"
+                    .into(),
+            );
+        }
+        self.0.shares.divide_among(tokens.companies());
+        *current = tokens;
+        Ok(())
+    }
 }
 
 impl Listener {
     /// Binds `HOST:PORT`, or a bare port on loopback, and says so on stderr. An error is a mistake
     /// in the address or the configuration, worded for the user.
     pub async fn bind(address: &str, config: &Config) -> Result<Self, String> {
-        let tokens = Tokens::from_environment(config).map_err(|error| error.to_string())?;
+        let tokens = Tokens::read(config).map_err(|error| error.to_string())?;
         let wanted = resolve(address).await?;
         if !tokens.required() && !wanted.ip().to_canonical().is_loopback() {
             return Err(format!(
                 "--listen {address} would let other machines in without a token; listen on \
-                 127.0.0.1, or give each company a `tokenEnv` in the configuration"
+                 127.0.0.1, or give each company a `tokenFile` or `tokenEnv` in the configuration"
             ));
         }
         let failed = |error| format!("cannot listen on {wanted}: {error}; choose another --listen");
         let socket = connections::listen(wanted).map_err(failed)?;
         let address = socket.local_addr().map_err(failed)?;
-        let _ = writeln!(io::stderr(), "listening on http://{address}");
+        announce(format_args!("listening on http://{address}"));
 
         let shares = Shares::new(config.limits, tokens.companies());
-        let guard =
-            Guard { names: Names::new(config), tokens, shares, intake: Intake::new(config.limits) };
+        let guard = Guard {
+            names: Names::new(config),
+            tokens: tokens.into(),
+            shares,
+            intake: Intake::new(config.limits),
+        };
         let max_connections = config.limits.max_connections.get();
         Ok(Self { socket, address, guard: Arc::new(guard), max_connections })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    pub fn admissions(&self) -> Admissions {
+        Admissions(Arc::clone(&self.guard))
     }
 
     /// Serves until `stop` resolves, and then gives the replies under way `grace` to end.
@@ -99,7 +130,8 @@ impl Listener {
         let routes = open
             .layer(from_fn_with_state(Arc::clone(&self.guard), admit_without_body))
             .fallback_service(guarded)
-            .layer(from_fn_with_state(Arc::clone(&self.guard), refuse_foreign));
+            .layer(from_fn_with_state(Arc::clone(&self.guard), refuse_foreign))
+            .layer(from_fn(refusals::log));
         let bounds = connections::Bounds {
             seats: self.max_connections,
             patience: self.guard.intake.patience,
@@ -116,26 +148,6 @@ async fn resolve(address: &str) -> Result<SocketAddr, String> {
     // Clients that are told `localhost` all try IPv4, but not all try IPv6.
     let found = lookup_host(address).await.ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| format!("--listen {address} is not an address; write it as 127.0.0.1:8080"))
-}
-
-/// An error reply, in the shape that LLM providers use.
-pub fn refusal(status: StatusCode, code: &str, message: impl Into<String>) -> Response {
-    (status, Json(error_body(status, code, &message.into()))).into_response()
-}
-
-/// It has all that OpenAI's SDKs look for, and all that Anthropic's do.
-pub fn error_body(status: StatusCode, code: &str, message: &str) -> Value {
-    let kind = match status.as_u16() {
-        401 => "authentication_error",
-        403 => "permission_error",
-        404 => "not_found_error",
-        413 => "request_too_large",
-        429 => "rate_limit_error",
-        503 => "overloaded_error",
-        500.. => "api_error",
-        _ => "invalid_request_error",
-    };
-    json!({"type": "error", "error": {"type": kind, "code": code, "message": message, "param": null}})
 }
 
 async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
@@ -156,7 +168,10 @@ async fn admit(
 ) -> axum::response::Result<Response> {
     let (mut head, mut body) = request.into_parts();
     let mut discard = || guard.intake.discard(std::mem::take(&mut body));
-    let caller = guard.tokens.identify(&mut head.headers).inspect_err(|_| discard())?;
+    let caller =
+        guard.tokens.read().unwrap_or_else(PoisonError::into_inner).identify(&mut head.headers);
+    let caller = caller.inspect_err(|_| discard())?;
+    head.extensions.get::<Visit>().into_iter().for_each(|visit| visit.note(&caller));
     let refused = || guard.shares.note_refusal();
     let mut claim =
         guard.shares.claim(&caller).inspect_err(|_| discard()).inspect_err(|_| refused())?;

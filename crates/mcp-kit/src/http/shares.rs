@@ -3,9 +3,9 @@
 //! Each is bounded twice. The total protects the server, and a company's share protects the other
 //! companies.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use axum::http::header::{CONNECTION, RETRY_AFTER};
 use axum::http::{HeaderName, StatusCode};
@@ -22,9 +22,10 @@ const MESSAGES: usize = 8;
 const RETURN_SPAN: Millis = 10 * SECOND;
 
 pub struct Shares {
+    limits: Limits,
     total: Share,
     /// Empty unless there are several, as a lone caller may use everything.
-    companies: HashMap<Caller, Share>,
+    companies: RwLock<HashMap<Caller, Arc<Share>>>,
     refused_at: AtomicI64,
 }
 
@@ -51,7 +52,7 @@ impl Admission {
 /// What a request has been given so far.
 pub struct Claim<'a> {
     total: &'a Share,
-    own: Option<&'a Share>,
+    own: Option<Arc<Share>>,
     seats: Vec<Lease>,
     bytes: Vec<Lease>,
     follows_refusals: bool,
@@ -67,19 +68,29 @@ pub enum Shortage {
 }
 
 impl Shares {
-    pub fn new(limits: Limits, companies: Vec<Caller>) -> Self {
-        let seats = limits.max_connections.get();
-        let bytes = limits.max_message_bytes.get().saturating_mul(MESSAGES);
-        let count = companies.len();
+    pub fn new(limits: Limits, companies: HashSet<Caller>) -> Self {
+        let (seats, bytes) = Self::totals(limits);
+        let total = Share { seats: Pool::new(seats), bytes: Pool::new(bytes) };
+        let shares = Self { limits, total, companies: RwLock::default(), refused_at: 0.into() };
+        shares.divide_among(companies);
+        shares
+    }
+
+    fn totals(limits: Limits) -> (usize, usize) {
+        (limits.max_connections.get(), limits.max_message_bytes.get().saturating_mul(MESSAGES))
+    }
+
+    /// If they are other `companies` than before, the requests that are open no longer count against them.
+    pub fn divide_among(&self, mut companies: HashSet<Caller>) {
+        let ((seats, bytes), count) = (Self::totals(self.limits), companies.len());
         let share = || Share {
             seats: Pool::new(seats.div_ceil(2)),
             bytes: Pool::new(bytes / count.min(MESSAGES)),
         };
-        let several = companies.into_iter().filter(|_| count > 1);
-        Self {
-            total: Share { seats: Pool::new(seats), bytes: Pool::new(bytes) },
-            companies: several.map(|company| (company, share())).collect(),
-            refused_at: 0.into(),
+        companies.retain(|_| count > 1);
+        let mut shares = self.companies.write().unwrap_or_else(PoisonError::into_inner);
+        if shares.keys().cloned().collect::<HashSet<_>>() != companies {
+            *shares = companies.into_iter().map(|company| (company, share().into())).collect();
         }
     }
 
@@ -89,8 +100,10 @@ impl Shares {
 
     /// Takes one of the company's seats for a request whose head has come.
     pub fn claim(&self, caller: &Caller) -> Result<Claim<'_>, Shortage> {
-        let own = self.companies.get(caller);
-        let seat = own.map(|own| own.seats.take(1).ok_or(Shortage::OwnSeats)).transpose()?;
+        let own =
+            self.companies.read().unwrap_or_else(PoisonError::into_inner).get(caller).cloned();
+        let seat =
+            own.as_ref().map(|own| own.seats.take(1).ok_or(Shortage::OwnSeats)).transpose()?;
         let follows_refusals = now() - self.refused_at.load(Relaxed) < RETURN_SPAN;
         let (seats, bytes) = (Vec::from_iter(seat), Vec::new());
         Ok(Claim { total: &self.total, own, seats, bytes, follows_refusals })
@@ -101,7 +114,7 @@ impl Claim<'_> {
     /// Takes room for a whole body at once. Bodies that took it bit by bit could all get stuck
     /// half way.
     pub async fn reserve(&mut self, bytes: usize) -> Result<(), Shortage> {
-        if let Some(own) = self.own {
+        if let Some(own) = &self.own {
             self.bytes.push(own.bytes.take_in_turn(bytes).await.ok_or(Shortage::OwnBytes)?);
         }
         self.bytes.push(self.total.bytes.take_in_turn(bytes).await.ok_or(Shortage::Bytes)?);

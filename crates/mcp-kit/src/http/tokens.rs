@@ -1,5 +1,6 @@
 //! Bearer tokens, each of which stands for one company.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 use llm_batcher_base::config::{Config, ConfigError};
-use llm_batcher_base::places;
+use llm_batcher_base::{files, places, text};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -38,30 +39,34 @@ struct Holder {
 pub struct Stranger;
 
 impl Tokens {
-    pub fn from_environment(config: &Config) -> Result<Self, ConfigError> {
+    pub fn read(config: &Config) -> Result<Self, ConfigError> {
         let file = config.file.as_deref().unwrap_or(Path::new("the configuration"));
-        let variables: Vec<_> = (config.companies.iter())
-            .filter_map(|(company, settings)| Some((company, settings.token_env.as_ref()?)))
-            .collect();
         let mut holders: Vec<Holder> = Vec::new();
-        for (company, variable) in variables {
-            let mistake =
-                |problem| ConfigError::at(file, &format!("companies.{company}.tokenEnv"), problem);
-            let token = places::variable(variable).ok_or_else(|| {
-                mistake(format!("{variable} is not set; set it to a long random token"))
-            })?;
-            if !token.trim().bytes().all(|byte| byte.is_ascii_graphic()) {
-                let remedy = "use only ASCII letters, digits and punctuation";
-                return Err(mistake(format!("no header can carry {variable}'s token; {remedy}")));
+        for (company, settings) in &config.companies {
+            let from_env =
+                settings.token_env.as_deref().map(|name| ("tokenEnv", in_variable(name)));
+            let from_file = settings.token_file.as_deref().map(|path| ("tokenFile", in_file(path)));
+            for (key, tokens) in from_env.into_iter().chain(from_file) {
+                let mistake =
+                    |problem| ConfigError::at(file, &format!("companies.{company}.{key}"), problem);
+                for token in tokens.map_err(mistake)? {
+                    if !token.trim().bytes().all(|byte| byte.is_ascii_graphic()) {
+                        let remedy =
+                            "use only ASCII letters, digits and punctuation, with no space";
+                        return Err(mistake(format!("no header can carry its token; {remedy}")));
+                    }
+                    let digest = digest(&token);
+                    let other =
+                        holders.iter().find(|it| it.digest == digest && *it.company != **company);
+                    if let Some(Holder { company, .. }) = other {
+                        let remedy = "give each company its own";
+                        return Err(mistake(format!(
+                            "company `{company}` has the same token; {remedy}"
+                        )));
+                    }
+                    holders.push(Holder { digest, company: company.as_str().into() });
+                }
             }
-            let digest = digest(&token);
-            if let Some(Holder { company, .. }) =
-                holders.iter().find(|other| other.digest == digest)
-            {
-                let remedy = "give each company its own";
-                return Err(mistake(format!("company `{company}` has the same token; {remedy}")));
-            }
-            holders.push(Holder { digest, company: company.as_str().into() });
         }
         Ok(Self(holders))
     }
@@ -70,7 +75,7 @@ impl Tokens {
         !self.0.is_empty()
     }
 
-    pub fn companies(&self) -> Vec<Caller> {
+    pub fn companies(&self) -> HashSet<Caller> {
         self.0.iter().map(Holder::caller).collect()
     }
 
@@ -97,6 +102,27 @@ impl Holder {
     fn caller(&self) -> Caller {
         Caller(Some(Arc::clone(&self.company)))
     }
+}
+
+fn in_variable(name: &str) -> Result<Vec<String>, String> {
+    let token = places::variable(name).map(|token| vec![token]);
+    token.ok_or_else(|| format!("{name} is not set; set it to a long random token"))
+}
+
+/// One to a line, so that an old and a new one can overlap. Blank lines and comments are skipped.
+fn in_file(path: &Path) -> Result<Vec<String>, String> {
+    let unreadable =
+        |cause: String| format!("cannot read {} ({cause}); correct the path", path.display());
+    let bytes = files::read(path).map_err(|error| unreadable(error.to_string()))?;
+    let text = text::decode(&bytes).map_err(|error| unreadable(error.to_string()))?;
+    let lines = text.split(['\r', '\n']).map(str::trim);
+    let tokens: Vec<_> =
+        lines.filter(|it| !it.is_empty() && !it.starts_with('#')).map(String::from).collect();
+    if tokens.is_empty() {
+        let remedy = "write one on each line, or remove `tokenFile` to shut the company out";
+        return Err(format!("{} holds no token; {remedy}", path.display()));
+    }
+    Ok(tokens)
 }
 
 fn digest(token: &str) -> [u8; 32] {

@@ -76,15 +76,18 @@ fn a_waiting_stream_is_kept_alive_and_a_call_that_waits_too_long_is_told_why() {
 
 #[test]
 fn a_budget_caps_a_call_and_then_refuses_until_tomorrow() {
-    let rig = Rig::new(|request| Reply::text("word ".repeat(1_000)).reasoning(request, 0));
-    let rig = rig.config(json!({"companies": {"default": {"dailyTokens": 500}}}));
-    let server = Served::start(&rig);
+    for (setting, budget) in [("dailyTokens", json!(500)), ("dailyUsd", json!(0.0005))] {
+        let rig = Rig::new(|request| Reply::text("word ".repeat(1_000)).reasoning(request, 0));
+        let rig = rig.provider_config(json!({"price": {"input": 1, "output": 1}}));
+        let rig = rig.config(json!({"companies": {"default": {setting: budget}}}));
+        let server = Served::start(&rig);
 
-    assert_eq!(Chat.ask(&server, "default", "a", json!({})).finish, "length");
-    let refused = Chat.post(&server, &Chat.body("default", "b", json!({})));
-    assert!(refused.headers["retry-after"].parse::<u32>().unwrap() <= 86_400);
-    assert_mentions(&refused.refused(429), &["dailyTokens"]);
-    assert!(rig.provider.count() == 1 && rig.provider.tokens() <= 500);
+        assert_eq!(Chat.ask(&server, "default", "a", json!({})).finish, "length");
+        let refused = Chat.post(&server, &Chat.body("default", "b", json!({})));
+        assert!(refused.headers["retry-after"].parse::<u32>().unwrap() <= 86_400);
+        assert_mentions(&refused.refused(429), &[setting]);
+        assert!(rig.provider.count() == 1 && rig.provider.tokens() <= 500);
+    }
 }
 
 #[test]

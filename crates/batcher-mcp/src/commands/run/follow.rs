@@ -52,17 +52,23 @@ impl Following<'_> {
         let written = self.write(sheet, &mut output, progress).await?;
         output.finish()?;
 
-        let (tally, usual_usd) =
-            self.engine.list(query, |it| Ok((it.tally()?, it.usual_usd()?))).await?;
+        let tally = self.engine.list(query.clone(), |it| it.tally()).await?;
         let repeats =
             self.repeats.iter().filter(|is_repeat| **is_repeat && !self.dedupes).count() as u64;
         let summary = Summary { tally: &tally, total, reused, repeats };
         summary.lines().iter().for_each(tell);
         self.scores.iter().flat_map(Score::lines).for_each(tell);
         if !self.scores.is_empty() {
+            let usual_usd = self.engine.list(query, |it| it.usual_usd()).await?;
             tell(summary.cost_of_thousand(usual_usd));
+            self.engine
+                .set_scores(self.job, self.scores.iter().map(Score::result).collect())
+                .await?;
         }
-        written.first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
+        if let Some(error) = &written.first_error {
+            tell(format_args!("First failure: {error}"));
+            tell(format_args!("All of them, by cause: batcher-mcp jobs show {}", self.job));
+        }
         Ok(self.exit_code(&tally, written.unanswered))
     }
 

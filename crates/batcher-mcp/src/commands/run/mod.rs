@@ -9,7 +9,7 @@ mod dry_run;
 mod follow;
 mod progress;
 mod score;
-mod summary;
+pub mod summary;
 
 use std::collections::HashSet;
 use std::process::ExitCode;
@@ -18,7 +18,8 @@ use std::time::Duration;
 
 pub use args::Args;
 use compare::Comparison;
-use follow::{Following, INTERRUPTED};
+use follow::Following;
+pub use follow::INTERRUPTED;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
     Engine, Entry, Ownership, PromptSource, Reuse, Setup, Submission, Template, form,
@@ -33,8 +34,8 @@ use crate::sheet::Sheet;
 use crate::{job, misspelling};
 
 /// After Ctrl-C, replies that are this close to their end are still worth having.
-const GRACE: Duration = Duration::from_secs(1);
-const MONITOR_GRACE: Duration = Duration::from_secs(5);
+pub const GRACE: Duration = Duration::from_secs(1);
+pub const MONITOR_GRACE: Duration = Duration::from_secs(5);
 
 pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
     let service = Service::start(Setup { sends_for_peers: false, ..args.setup(setup) })?;
@@ -58,7 +59,7 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     let entries = sheet.entries(args.job.selection, &labels)?;
 
     let mut submission = Submission {
-        ownership: Ownership::Private,
+        ownership: Ownership::Foreground,
         reuse: if args.fresh { Reuse::Remember } else { Reuse::Recall },
         dedupe: args.dedupe,
         ..args.job.apply(Submission::new(options.clone(), PromptSource::Prompts, "FILE", entries))

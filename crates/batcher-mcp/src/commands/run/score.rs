@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use llm_batcher_base::job;
 use llm_batcher_base::text::excerpt;
 use llm_batcher_core::Options;
 use llm_batcher_core::internal::{Status, TaskView, form};
@@ -79,10 +80,17 @@ impl Score {
         self.confusions.entry(pair.each_ref().map(|it| plain(it))).or_insert((0, pair)).0 += 1;
     }
 
+    pub fn result(&self) -> job::Score {
+        let wrong: u64 = self.confusions.values().map(|(count, _)| count).sum();
+        job::Score {
+            column: self.name.clone(),
+            right: self.right,
+            scored: self.right + self.failed + wrong,
+        }
+    }
+
     pub fn lines(&self) -> Vec<String> {
-        let scored = self.right
-            + self.failed
-            + self.confusions.values().map(|(count, _)| count).sum::<u64>();
+        let scored = self.result().scored;
         let what = format!("Score against `{}`", printable(&self.name));
         if scored == 0 {
             return vec![format!("{what}: none, as no row that was answered has a label there.")];

@@ -94,7 +94,7 @@ impl Summary<'_> {
     }
 }
 
-fn spending(savings: &Savings) -> [String; 2] {
+pub fn spending(savings: &Savings) -> [String; 2] {
     let cost = savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
     let money =
         savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
@@ -116,7 +116,7 @@ fn spending(savings: &Savings) -> [String; 2] {
     ]
 }
 
-fn audit(Agreement { checked, agreed, at_least }: &Agreement) -> String {
+pub fn audit(Agreement { checked, agreed, at_least }: &Agreement) -> String {
     let share = (at_least * 1e3).round() / 10.0;
     match checked {
         0 if *at_least == 1.0 => "Audit: 0 checked, as every answer was asked alone.".into(),

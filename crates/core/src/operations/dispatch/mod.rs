@@ -2,6 +2,7 @@
 //! service first. Every step is an index lookup, so a backlog costs nothing.
 
 mod lane;
+pub mod recheck;
 
 use std::collections::{BTreeMap, BTreeSet};
 

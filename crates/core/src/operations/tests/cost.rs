@@ -35,15 +35,29 @@ fn settling_and_leasing_a_batch_takes_at_most_25_statements_whatever_its_size() 
         world.submit(0, Options { choices: Some(vec!["answer".into()]), ..of("a") }, 3 * size, 5);
         [(); 2].map(|()| settle_and_lease(&mut world, size).statements)
     };
-    let of_many_jobs = |size| {
+    let of_single_prompts = |size| {
         let mut world = batching_by(size);
-        (0..3 * size).for_each(|_| drop(world.submit(0, in_group("g"), 1, 5)));
+        for _ in 0..3 * size {
+            let entries = vec![Entry::new("word".into())];
+            let single = Submission::new(in_group("g"), PromptSource::Prompts, "prompt", entries);
+            world.submit_as(0, Submission { is_listed: false, ..single });
+        }
         [(); 2].map(|()| settle_and_lease(&mut world, size).statements)
     };
-    for [ten, thousand] in [[10, 1_000].map(of_one_job), [10, 1_000].map(of_many_jobs)] {
+    for [ten, thousand] in [[10, 1_000].map(of_one_job), [10, 1_000].map(of_single_prompts)] {
         assert_eq!(ten, thousand);
         assert!(ten.iter().all(|statements| *statements <= 25), "{ten:?}");
     }
+}
+
+#[test]
+fn each_listed_job_that_ends_takes_four_statements_more() {
+    let [ten, hundred] = [10, 100].map(|size| {
+        let mut world = batching_by(size);
+        (0..3 * size).for_each(|_| drop(world.submit(0, in_group("g"), 1, 5)));
+        settle_and_lease(&mut world, size).statements
+    });
+    assert!(hundred - ten <= 4 * 90, "{ten}, {hundred}");
 }
 
 #[test]

@@ -97,7 +97,7 @@ fn a_late_receipt_deletes_no_event_that_came_after_it() {
         receipts.push(world.act(0, |tx| events::oldest(tx.sql)).receipt);
     }
     world.act(0, |tx| events::delete(tx.sql, &receipts[0]));
-    assert_eq!(world.rows("events"), 2);
+    assert_eq!(world.rows("events"), 3, "of the second request, its task and its job");
 }
 
 #[test]

@@ -112,7 +112,7 @@ fn a_job_goes_after_seven_days_with_all_that_only_it_used_even_if_the_queue_is_n
     assert_eq!(["specs", "groups", "lanes"].map(|table| world.rows(table)), [kept + 1; 3]);
     assert_eq!(["jobs", "tasks"].map(|table| world.rows(table)), [2 * kept; 2]);
     // Nothing takes the events of a process without a monitor.
-    assert_eq!(world.rows("events"), 4 * kept);
+    assert_eq!(world.rows("events"), 6 * kept);
 
     world.pass(8 * DAY, &[0]);
     let tables = ["tasks", "jobs", "specs", "lanes", "groups", "inputs", "events"];

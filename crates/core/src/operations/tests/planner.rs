@@ -99,7 +99,8 @@ fn under_random_faults_credits_hold_and_every_task_ends_once() {
         for counted in ["provider_pools", "company_accounts"] {
             assert_eq!(world.rows(&format!("{counted} WHERE unfinished != 0")), 0, "seed {seed}");
         }
-        assert_eq!((world.rows("inputs"), world.rows("jobs WHERE pending > 0")), (0, 0));
+        assert_eq!(world.rows("inputs"), world.rows("tasks WHERE state = 'failed'"), "seed {seed}");
+        assert_eq!(world.rows("jobs WHERE pending > 0"), 0);
         for job in &jobs {
             assert_counts_as_its_tasks_do(&world, job);
         }

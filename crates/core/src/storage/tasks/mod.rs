@@ -10,6 +10,7 @@ use super::sql::{Json, Value, ids, values};
 use super::{Result, Row, Sql, Statement};
 use crate::policy::retry::Troubles;
 use crate::queue::admit::{EarlierAnswer, NewTask};
+use crate::queue::job::Job;
 use crate::queue::request::Request;
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
@@ -32,6 +33,7 @@ macro_rules! select {
 }
 
 // After the macros, which it uses.
+pub mod failures;
 mod filter;
 pub mod followers;
 pub mod sampling;
@@ -175,7 +177,7 @@ pub fn insert(
     sql.execute_set("INSERT INTO inputs (task, text) $rows", inputs)
 }
 
-/// Writes all that can change about `tasks`, and deletes the inputs of those that have just ended.
+/// Writes all that can change about `tasks`, and deletes the inputs that are of no more use.
 pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
     let rows = tasks
         .iter()
@@ -198,7 +200,8 @@ pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
         ),
         rows,
     )?;
-    let ended = tasks.iter().filter(|task| task.news.ended_from.is_some());
+    let ended =
+        tasks.iter().filter(|task| task.news.ended_from.is_some() && !task.news.keeps_input);
     sql.execute_set("DELETE FROM inputs WHERE task IN ($rows)", ids(ended.map(|task| task.id)))
 }
 
@@ -297,6 +300,28 @@ pub fn forget_memos<'a>(sql: Sql<'_>, memos: impl Iterator<Item = &'a String>) -
         "UPDATE tasks SET memo = NULL WHERE memo IN ($rows)",
         memos.map(|it| values![it]),
     )
+}
+
+pub fn forget_unanswered_memos(sql: Sql<'_>, job: &Job) -> Result<()> {
+    let forget = "UPDATE tasks SET memo = NULL WHERE id BETWEEN ?1 AND ?2 AND state != 'done'";
+    sql.execute(forget, &values![job.first_task, job.last_task()]).map(drop)
+}
+
+/// The unfinished tasks with these `memos`, of jobs that are parked.
+pub fn parked_with<'a>(
+    sql: Sql<'_>,
+    memos: impl Iterator<Item = &'a String>,
+) -> Result<Vec<TaskId>> {
+    let parked = "SELECT id FROM tasks WHERE memo IN ($rows) AND finished_at IS NULL
+        AND (SELECT parked FROM jobs WHERE jobs.id = job)";
+    sql.query_set(parked, &[], memos.map(|it| values![it]), |row| row.take())
+}
+
+/// Stands the tasks of `job` that may yet be sent in its lane, of this sender `queue`.
+pub fn move_unanswered(sql: Sql<'_>, job: &Job, queue: SenderQueueId) -> Result<()> {
+    let update = "UPDATE tasks SET lane = ?3, sender_queue = ?4
+        WHERE id BETWEEN ?1 AND ?2 AND (finished_at IS NULL OR state = 'failed')";
+    sql.execute(update, &values![job.first_task, job.last_task(), job.lane, queue]).map(drop)
 }
 
 pub fn save_memos(sql: Sql<'_>, memos: &[(TaskId, String)]) -> Result<()> {

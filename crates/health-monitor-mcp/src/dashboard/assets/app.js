@@ -1,22 +1,24 @@
-// Keeps what the reader has chosen, asks the monitor for it again and again, and shows the replies.
+// Asks the monitor again and again for what the reader has chosen, and shows the replies.
 
+import { Refused, Unauthorised, ask } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId, render, renderSelect } from "./dom.js";
 import { groupName } from "./format.js";
+import { jobs } from "./jobs.js";
 import * as panels from "./panels.js";
 import { sessionChoices, timeline } from "./timeline.js";
+import { GROUP, change, readAddress, view } from "./view.js";
 
 const REFRESH_MS = 1500;
-const PATIENCE_MS = 15_000;
-// The tasks without a group have the empty name, so a group's choice is its name after this.
-const GROUP = "=";
+// With the pause between refreshes, a server that has frozen is noticed within five seconds.
+const OVERDUE_MS = 2500;
 
-// These choices are kept in the address, so that a view can be bookmarked. An empty one means all.
-const address = new URLSearchParams(location.hash.slice(1));
-const view = { company: "", timeframe: "all", group: "", session: "" };
-for (const name of Object.keys(view)) view[name] = address.get(name) ?? view[name];
-// Where the reader is in the timeline. While they read there, it stays with their session.
+// Where the reader is in the timeline. It stays with the session that was latest when it was first shown.
 const place = { session: "", before: "", open: new Set() };
+const leavePlace = () => Object.assign(place, { session: "", before: "", open: new Set() });
+const order = { by: "company", isDescending: false };
+// What is on the page, and the company and the page of the timeline that it is of.
+let shown = null;
 
 const charts = [
   new Chart(byId("savings-chart"), "Tokens saved", [
@@ -28,69 +30,66 @@ const charts = [
   ]),
 ];
 
-class Unauthorised extends Error {}
-class Refused extends Error {}
-
-async function ask(route, query) {
-  const token = sessionStorage.getItem("token");
-  const given = Object.entries(query).filter(([name, value]) => (name === "group" ? value !== null : value));
-  const response = await fetch(`api/dashboard/${route}?${new URLSearchParams(given)}`, {
-    headers: token ? { authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.timeout(PATIENCE_MS),
-  });
-  if (response.status === 401) throw new Unauthorised();
-  const body = await response.json();
-  if (!response.ok) throw new Refused(body.error.message);
-  return body;
-}
-
-async function load() {
+async function load(caller) {
   const { company, timeframe } = view;
   const group = view.group ? view.group.slice(GROUP.length) : null;
   const session = view.session || place.session;
-  const everything = ask("metrics", {});
-  const [all, metrics, health, history, calls] = await Promise.all([
+  const everything = ask("metrics");
+  const [all, metrics, health, history, recent, calls, sessions] = await Promise.all([
     everything,
     company || timeframe !== "all" ? ask("metrics", { company, timeframe }) : everything,
     ask("health", { company, timeframe }),
     ask("history", { company, timeframe, group }),
+    ask("jobs", { company, timeframe }),
     ask("timeline", { company, session, before: place.before, expand: [...place.open].join() }),
+    ask("sessions", { company }),
   ]);
-  return { all, metrics, health, history, calls };
+  return { caller, company, before: place.before, all, metrics, health, history, calls, ...recent, ...sessions };
 }
 
-let shownSession = "";
-
-function show({ all, metrics, health, history, calls }) {
+function show(replies) {
+  const { caller, all, metrics, health, history, calls, sessions } = replies;
   const isEmpty = all.companies.length === 0;
-  const hasToken = sessionStorage.getItem("token") !== null;
-  reveal({ content: true, filters: true, "sign-in": false, "sign-out": hasToken, problem: false });
-  reveal({ empty: isEmpty, work: !isEmpty, timeframe: !isEmpty, company: !isEmpty && !hasToken });
-  reveal({ session: calls.sessions.length > 0 });
+  const hasTurned = shown?.before !== replies.before || shown?.calls.session !== calls.session;
+  shown = replies;
+  place.session = view.session ? "" : (calls.session ?? "");
+  reveal({ content: true, filters: true, "sign-in": false, "signed-in": caller !== null, problem: false });
+  reveal({ empty: isEmpty && replies.jobs.length === 0, totals: !isEmpty, work: !isEmpty, "jobs-card": replies.jobs.length > 0 });
+  reveal({ timeframe: !isEmpty, company: caller === null && (!isEmpty || view.company !== "") });
+  reveal({ session: sessions.length > 0 || view.session !== "" });
 
   const companies = all.companies.map(({ company }) => [company, company]);
   const groups = [...new Set(history.groups.map(({ group }) => group))].sort();
   renderSelect(byId("company"), [["", "All companies"], ...companies], view.company);
   renderSelect(byId("group"), [["", "All groups"], ...groups.map((name) => [GROUP + name, groupName(name)])], view.group);
-  renderSelect(byId("session"), sessionChoices(calls), view.session);
+  renderSelect(byId("session"), sessionChoices(sessions), view.session);
 
+  render(byId("caller"), caller);
   render(byId("alerts"), panels.alerts(health));
   render(byId("figures"), panels.figures(metrics.total));
-  render(byId("companies"), panels.companies(metrics.companies, history.groups));
+  render(byId("jobs"), jobs(replies.jobs, { namesCompanies: caller === null && companies.length > 1 }));
+  render(byId("companies"), panels.companies(metrics.companies, history.groups, order));
   render(byId("now"), panels.now(health));
-  render(byId("timeline"), timeline(calls, { isLatest: !place.before }));
+  const newer = !view.session && sessions[0]?.session !== calls.session ? sessions[0] : undefined;
+  render(byId("timeline"), timeline(calls, { isLatest: !place.before, wanted: view.session, newer }));
+  if (hasTurned) document.querySelector(".timeline")?.scrollTo(0, 0);
   for (const chart of charts) chart.show(history);
-  shownSession = calls.session ?? "";
   setLink("live", "Live");
 }
 
 function reveal(parts) {
-  for (const [id, shown] of Object.entries(parts)) byId(id).hidden = !shown;
+  for (const [id, isShown] of Object.entries(parts)) byId(id).hidden = !isShown;
 }
 
 function setLink(state, text) {
   document.body.dataset.link = state;
   render(byId("link"), text);
+}
+
+// Says why the view is not the one that a link asked for.
+function notify(text) {
+  render(byId("notice"), text);
+  reveal({ notice: text !== "" });
 }
 
 function askForToken() {
@@ -116,51 +115,79 @@ let latest = 0;
 async function refresh() {
   clearTimeout(timer);
   const mine = ++latest;
+  byId("timeframe").value = view.timeframe;
+  if (shown && shown.company !== view.company) {
+    // One company's figures must never stand under another's name.
+    reveal({ content: false });
+    setLink("waiting", "Loading");
+  }
+  const overdue = setTimeout(() => mine === latest && showProblem(), OVERDUE_MS);
   try {
-    const replies = await load();
+    const { company: caller } = await ask("caller");
+    if (mine !== latest) return;
+    if (caller !== null && view.company && view.company !== caller) {
+      notify(`This link is for the company “${view.company}”. You are signed in as “${caller}”, so that is shown.`);
+      change({ company: "", group: "", session: "" });
+    }
+    const replies = await load(caller);
     if (mine === latest) show(replies);
   } catch (error) {
     if (mine !== latest) return;
     if (error instanceof Unauthorised) return askForToken();
     showProblem(error);
+  } finally {
+    clearTimeout(overdue);
   }
   if (mine === latest && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
-function choose(choices) {
-  if ("company" in choices) Object.assign(view, { group: "", session: "" });
-  if ("company" in choices || "session" in choices) Object.assign(place, { session: "", before: "", open: new Set() });
-  Object.assign(view, choices);
-  const chosen = Object.entries(view).filter(([name, value]) => value && (name !== "timeframe" || value !== "all"));
-  window.history.replaceState(null, "", `#${new URLSearchParams(chosen)}`);
+function choose(name, value) {
+  if (name === "company" || name === "session") leavePlace();
+  change({ ...(name === "company" && { group: "", session: "" }), [name]: value });
+  notify("");
+  refresh();
+}
+
+function followAddress() {
+  leavePlace();
+  notify(readAddress());
   refresh();
 }
 
 for (const name of Object.keys(view)) {
-  byId(name).addEventListener("change", ({ target }) => choose({ [name]: target.value }));
+  byId(name).addEventListener("change", ({ target }) => choose(name, target.value));
 }
 
 byId("timeline").addEventListener("click", ({ target }) => {
-  const { item, before } = target.closest("button")?.dataset ?? {};
-  if (item === undefined && before === undefined) return;
-  if (item === undefined) place.before = before;
+  const { item, before, latest } = target.closest("button")?.dataset ?? {};
+  if (latest !== undefined) leavePlace();
+  else if (before !== undefined) place.before = before;
+  else if (item === undefined) return;
   else if (!place.open.delete(item)) place.open.add(item);
-  place.session = place.before || place.open.size > 0 ? shownSession : "";
   refresh();
+});
+
+byId("companies").addEventListener("click", ({ target }) => {
+  const by = target.closest("button")?.dataset.sort;
+  if (by === undefined) return;
+  Object.assign(order, { by, isDescending: by === order.by ? !order.isDescending : by !== "company" });
+  render(byId("companies"), panels.companies(shown.metrics.companies, shown.history.groups, order));
 });
 
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("token", byId("token").value.trim());
   event.target.reset();
-  choose({ company: "" });
+  leavePlace();
+  refresh();
 });
 
 byId("sign-out").addEventListener("click", () => {
   sessionStorage.removeItem("token");
+  change({ company: "", group: "", session: "" });
   location.reload();
 });
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
-byId("timeframe").value = view.timeframe;
-refresh();
+window.addEventListener("hashchange", followAddress);
+followAddress();

@@ -4,6 +4,8 @@ import { h, render } from "./dom.js";
 import { day, moment, number, short } from "./format.js";
 
 const DAY = 86_400_000;
+// A bar can be far narrower than a finger.
+const FINGER_PX = 24;
 
 export class Chart {
   #points = [];
@@ -16,8 +18,12 @@ export class Chart {
     Object.assign(this, { figure, title, series });
     figure.setAttribute("aria-label", `${title} over time. The arrow keys read each bar.`);
     figure.addEventListener("pointermove", (event) => this.#point(event));
+    figure.addEventListener("pointerdown", (event) => this.#point(event));
     figure.addEventListener("keydown", (event) => this.#step(event));
-    figure.addEventListener("pointerleave", () => figure.matches(":focus") || this.#pick(null));
+    figure.addEventListener("pointerleave", ({ pointerType }) => {
+      // A finger leaves as soon as it has tapped.
+      if (pointerType === "mouse" && !figure.matches(":focus")) this.#pick(null);
+    });
     figure.addEventListener("blur", () => this.#pick(null));
   }
 
@@ -27,13 +33,20 @@ export class Chart {
     this.#draw();
   }
 
-  #point({ clientX }) {
+  #point({ clientX, pointerType }) {
     const { left, width } = this.figure.querySelector("svg").getBoundingClientRect();
-    this.#pick(this.#points[Math.floor(((clientX - left) / width) * this.#points.length)]);
+    const place = ((clientX - left) / width) * this.#points.length;
+    const distance = (point) => (Math.abs(this.#points.indexOf(point) + 0.5 - place) * width) / this.#points.length;
+    const near = pointerType === "mouse" ? [] : this.#busy().filter((point) => distance(point) <= FINGER_PX);
+    this.#pick(near.toSorted((a, b) => distance(a) - distance(b))[0] ?? this.#points[Math.floor(place)]);
+  }
+
+  #busy() {
+    return this.#points.filter((point) => this.series.some(({ field }) => point[field]));
   }
 
   #step(event) {
-    const busy = this.#points.filter((point) => this.series.some(({ field }) => point[field]));
+    const busy = this.#busy();
     const target = {
       ArrowLeft: busy.findLast(({ at }) => at < (this.#picked ?? Infinity)) ?? busy[0],
       ArrowRight: busy.find(({ at }) => at > (this.#picked ?? -Infinity)) ?? busy.at(-1),

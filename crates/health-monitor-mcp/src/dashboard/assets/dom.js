@@ -16,6 +16,9 @@ export function h(tag, attributes, ...children) {
   return element;
 }
 
+// Shows what the monitor puts in backticks as code.
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+
 const isGiven = (value) => value !== null && value !== undefined && value !== false;
 
 // Makes `children` the content of `parent`. What has not changed is left alone, so a refresh keeps

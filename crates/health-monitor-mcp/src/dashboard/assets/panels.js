@@ -1,6 +1,6 @@
 // The alerts, the figures, the table of companies, and how things stand now.
 
-import { h } from "./dom.js";
+import { h, prose } from "./dom.js";
 import { count, dollars, groupName, moment, number, percent, span } from "./format.js";
 
 // How each metric is written. One that the monitor leaves out is unknown, which is not zero.
@@ -23,11 +23,10 @@ function metric(metrics, name, unknown = "–") {
   const text = value === undefined ? unknown : METRICS[name][1](value);
   // An agreement means nothing without its count.
   const checked = name === "audit_agreement" && value !== undefined && ` of ${number(metrics.audit_checked)}`;
-  return [h("span", { class: tone, "data-metric": name }, text), checked];
+  const expired = name === "success_rate" && metrics.tasks_expired > 0
+    && h("span", { class: "bad" }, ` (${number(metrics.tasks_expired)} expired)`);
+  return [h("span", { class: tone, "data-metric": name }, text), checked, expired];
 }
-
-// Shows what the monitor puts in backticks as code.
-const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
 
 const more = (omitted, noun) => omitted > 0 && h("p", { class: "note" }, `And ${count(omitted, `more ${noun}`)}.`);
 
@@ -57,17 +56,32 @@ export function figures(total) {
   const deduped = known("deduplicated_tasks")
     && `. Dedupe answered ${number(total.deduplicated_tasks)}, and saved ${known("dedupe_savings_usd")
       ? dollars(total.dedupe_savings_usd) : count(total.tokens_saved_via_dedupe, "token")} besides`;
+  const losses = [["tasks_failed", "failed"], ["tasks_expired", "more expired"]]
+    .filter(([name]) => known(name))
+    .map(([name, what]) => [", ", h("span", { class: "bad" }, `${number(total[name])} ${what}`)]);
+  // Expired tasks are no part of the rate, which would then read as if all were well.
+  const done = known("tasks_expired")
+    ? `${number(total.task_count - (total.tasks_failed ?? 0))} done`
+    : total.task_count > 0 ? [of("success_rate"), " succeeded"] : "None has finished";
   const unpriced = total.requests_total > 0 ? prose("Give each provider a `price`") : "No requests";
   return [
     figure("tokens_saved_via_batching", [of("total_tokens"), " used", estimated]),
     figure("requests_saved", [of("requests_total"), " made"]),
     figure("estimated_savings_usd", known("estimated_cost_usd") ? [of("estimated_cost_usd"), " spent"] : unpriced, "Unknown"),
-    figure("task_count", total.task_count > 0 ? [of("success_rate"), " succeeded", deduped] : "None has finished"),
+    figure("task_count", [done, losses, deduped]),
     figure("audit_agreement", known("audit_agreement") ? "checked answers equalled asking alone" : "0 checked"),
   ];
 }
 
-export function companies(companies, groups) {
+// `order` says by which of a row's fields. Unknown figures come last either way.
+function sorted(rows, { by, isDescending }) {
+  const sign = isDescending ? -1 : 1;
+  const compare = (a, b) =>
+    (a === undefined) - (b === undefined) || sign * (typeof a === "string" ? a.localeCompare(b) : a - b || 0);
+  return rows.toSorted((a, b) => compare(a[by], b[by]));
+}
+
+export function companies(companies, groups, order) {
   if (companies.length === 0) return h("p", { class: "note" }, "No task has finished in this timeframe.");
   const names = Object.keys(METRICS);
   const row = (kind, name, metrics) =>
@@ -76,17 +90,20 @@ export function companies(companies, groups) {
       names.map((name) => h("td", {}, metric(metrics, name, name.endsWith("_usd") ? "unknown" : "–"))),
     );
   const body = (company) => {
-    const own = groups.filter((group) => group.company === company.company);
+    const own = sorted(groups.filter((group) => group.company === company.company), order);
     const named = own.some(({ group }) => group) ? own : [];
     return h("tbody", {},
       row("company", company.company, company),
       named.map((group) => row("group", groupName(group.group), group)),
     );
   };
-  const headings = ["Company", ...names.map((name) => METRICS[name][0])];
+  const heading = (name) =>
+    h("th", { scope: "col", "aria-sort": name === order.by && (order.isDescending ? "descending" : "ascending") },
+      h("button", { "data-sort": name }, METRICS[name]?.[0] ?? "Company"),
+    );
   return h("table", {},
-    h("thead", {}, h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)))),
-    companies.map(body),
+    h("thead", {}, h("tr", {}, ["company", ...names].map(heading))),
+    sorted(companies, order).map(body),
   );
 }
 
@@ -165,10 +182,15 @@ function provider({ name, model, in_flight, max_concurrent, credits, paused_for_
   );
 }
 
-function budget({ company, daily_tokens, used_today }) {
-  const left = Math.max(daily_tokens - used_today, 0);
-  const tone = left <= 0.2 * daily_tokens && "low";
-  return entry(h("bdi", {}, company), null, gauge("tokens", left, daily_tokens, `${number(left)} of ${number(daily_tokens)} left`, tone));
+function budget({ company, daily_tokens, used_today, daily_usd, used_today_usd }) {
+  const meter = (label, daily, used, format) => {
+    const left = Math.max(daily - used, 0);
+    return daily !== undefined && gauge(label, left, daily, `${format(left)} of ${format(daily)} left`, left <= 0.2 * daily && "low");
+  };
+  return entry(h("bdi", {}, company), null,
+    meter("tokens", daily_tokens, used_today, number),
+    meter("dollars", daily_usd, used_today_usd, dollars),
+  );
 }
 
 function schedule({ id, last_run, next_run, error }) {

@@ -5,13 +5,17 @@ import { count, moment, number, span } from "./format.js";
 
 const BATCH = "batch:";
 
-export function sessionChoices({ sessions }) {
-  const label = ({ session, calls, failed }) =>
-    `${session} (${count(calls, "call")}${failed ? `, ${number(failed)} failed` : ""})`;
+export function sessionChoices(sessions) {
+  const label = ({ session, calls, failed, last_at }) =>
+    `${moment(last_at)} · ${session} (${count(calls, "call")}${failed ? `, ${number(failed)} failed` : ""})`;
   return [["", "Latest session"], ...sessions.map((one) => [one.session, label(one)])];
 }
 
-export function timeline(page, { isLatest }) {
+// `wanted` is the session that the reader chose, and `newer` one that has been active since this one.
+export function timeline(page, { isLatest, wanted, newer }) {
+  if (page.session === undefined && wanted) {
+    return h("p", { class: "note" }, "No session ", h("bdi", {}, wanted), " is kept. Choose another above.");
+  }
   if (page.items.length === 0 && isLatest) {
     return h("p", { class: "note" },
       "The batcher’s tool calls appear here. To add an agent’s own, make ",
@@ -21,7 +25,10 @@ export function timeline(page, { isLatest }) {
   }
   const turn = (before, label) => h("button", { "data-before": before }, label);
   return [
-    h("p", { class: "note" }, "Session ", h("bdi", {}, page.session)),
+    h("div", { class: "line session" },
+      h("p", { class: "note" }, "Session ", h("bdi", {}, page.session)),
+      newer && h("button", { "data-latest": "" }, "Show a newer one"),
+    ),
     h("ol", { class: "timeline", tabindex: 0, "aria-label": "Calls, latest first" }, page.items.toReversed().map(item)),
     h("div", { class: "filters" },
       page.next_before !== undefined && turn(page.next_before, "Earlier"),

@@ -1,0 +1,151 @@
+//! A job's figures, as `jobs`, `list_jobs` and the monitor all show them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::terminal::thousands;
+use crate::time::Millis;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobSummary {
+    pub job_id: String,
+    pub company: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// Empty for a scheduled action.
+    pub provider: String,
+    pub state: JobState,
+    /// It is paused at its cap on cost.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cap_reached: bool,
+    /// It has failed tasks of a kind that can be asked again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub can_retry: bool,
+    pub submitted_at: Millis,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Millis>,
+    pub total: u64,
+    /// By status.
+    pub counts: BTreeMap<String, u64>,
+    /// Tasks that were answered in a batch of two or more.
+    pub batched: u64,
+    /// Of the tasks that are done or failed.
+    pub avg_duration_ms: Millis,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub savings: Option<Savings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Agreement>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scores: Vec<Score>,
+    /// The commonest first. Expired tasks are among them.
+    pub failures: Vec<Failures>,
+    /// Why its last unfinished task waits. Like examples, it is never sent to the monitor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_reason: Option<String>,
+}
+
+impl JobSummary {
+    pub fn count(&self, status: &str) -> u64 {
+        self.counts.get(status).copied().unwrap_or(0)
+    }
+
+    /// Its counts in words, as in `199 done, 1 failed`.
+    pub fn outcome(&self) -> String {
+        let counts =
+            self.counts.iter().map(|(status, count)| format!("{} {status}", thousands(*count)));
+        let mut counts: Vec<String> = counts.collect();
+        counts.sort_by_key(|count| !count.ends_with("done"));
+        counts.join(", ")
+    }
+
+    pub fn pending(&self) -> u64 {
+        self.count("queued").saturating_add(self.count("running"))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobState {
+    #[default]
+    Running,
+    Paused,
+    Finished,
+}
+
+/// The tasks of a job that have one cause for their lack of an answer.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Failures {
+    pub code: String,
+    /// In the batcher's own words, so it quotes no prompt and no answer.
+    pub cause: String,
+    pub count: u64,
+    /// The provider's state was to blame, and not the tasks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub of_provider: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub examples: Vec<Example>,
+}
+
+impl fmt::Display for Failures {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { count, code, cause, .. } = self;
+        let how = if code == "expired" { code.clone() } else { format!("failed as `{code}`") };
+        write!(f, "{} {how}: {cause}", thousands(*count))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Example {
+    pub id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// The start of its prompt, or of the item that is rendered into one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
+    pub message: String,
+}
+
+/// How many answers equalled the user's own labels in a column.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Score {
+    pub column: String,
+    pub right: u64,
+    pub scored: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Agreement {
+    /// Batched answers that were compared with a lone one, and those that equalled it.
+    pub checked: u64,
+    pub agreed: u64,
+    /// A one-sided 95% bound on the share of all the answers that equal asking alone.
+    pub at_least: f64,
+}
+
+/// A bill, under the names of the monitor's metrics.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Savings {
+    pub requests_total: i64,
+    pub requests_saved: i64,
+    pub total_tokens: i64,
+    pub tokens_saved_via_batching: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_cost_usd: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_savings_usd: Option<f64>,
+    #[serde(flatten)]
+    pub dedupe: Option<DedupeSavings>,
+}
+
+/// What was saved by not asking equal prompts again. It is no part of the savings of batching.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct DedupeSavings {
+    pub deduplicated_tasks: i64,
+    pub tokens_saved_via_dedupe: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dedupe_savings_usd: Option<f64>,
+}

@@ -1,0 +1,26 @@
+//! Claude Code's hooks, which put its own tool calls on the monitor's timeline.
+
+use serde_json::{Map, Value, json};
+
+use super::Server;
+
+pub const FILE: &str = "~/.claude/settings.json, or to a project's .claude/settings.json";
+const EVENTS: [&str; 3] = ["PostToolUse", "PostToolUseFailure", "Stop"];
+
+/// Hooks see none of a server's arguments, and without `--data-dir` would write to another directory.
+pub fn settings(monitor: &Server) -> String {
+    let words = [&monitor.command, "record"]
+        .into_iter()
+        .chain(monitor.args.iter().take(2).map(String::as_str));
+    let command = words.map(quoted).collect::<Vec<_>>().join(" ");
+    let hook = json!([{"hooks": [{"type": "command", "command": command}]}]);
+    let hooks: Map<String, Value> =
+        EVENTS.into_iter().map(|event| (event.into(), hook.clone())).collect();
+    format!("{:#}", json!({"hooks": hooks}))
+}
+
+/// A hook's command goes through a POSIX shell, on Windows too.
+fn quoted(word: &str) -> String {
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

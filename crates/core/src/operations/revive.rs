@@ -1,0 +1,170 @@
+//! Sets a job going again: its failed tasks, or those that were paused.
+
+use std::collections::{BTreeMap, HashSet};
+
+use llm_batcher_base::event::{self, Fact};
+use llm_batcher_base::time::{MINUTE, Millis};
+
+use super::query::{self, Query};
+use super::{Transaction, control, quota, upkeep};
+use crate::consolidation::envelope::mentions_envelope;
+use crate::policy::guarantee::Reason;
+use crate::queue::TaskId;
+use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::prognosis::Prognosis;
+use crate::queue::task::{State, Status};
+use crate::spec::{Spec, SpecBody};
+use crate::storage::tasks::failures::{self, Retriable};
+use crate::storage::tasks::{self, Filter};
+use crate::storage::{Result, accounts, jobs, lanes};
+use crate::task::Error;
+
+/// Which job, for whom, and who is to send it if nobody else is.
+#[derive(Debug, Clone)]
+pub struct Revival {
+    pub job: String,
+    pub company: Option<String>,
+    pub ownership: Ownership,
+}
+
+/// Asks the failed tasks again, in their own job. Returns how many there were.
+pub fn retry(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
+    tx.flush_jobs()?;
+    let mut job = query::job(tx, &revival.job, revival.company.as_deref())?;
+    let counts = upkeep::count(tx, &job)?;
+    let failed = counts.statuses.get(&Status::Failed).copied().unwrap_or(0);
+    if failed == 0 {
+        return Ok(0);
+    }
+    refuse_retry(tx, &job)?.map_or(Ok(()), |problem| Err(Error::argument("job_id", problem)))?;
+    let unfinished = jobs::vacancy(tx.sql, "", None)?.unfinished + tx.unflushed_tasks();
+    quota::refuse_tasks(tx, &job.company, unfinished, failed as i64)?.map_or(Ok(()), Err)?;
+    take_over(tx, &mut job, revival.ownership)?;
+
+    let reopened = reopen(tx, &job)?;
+    let count: u32 = reopened.values().sum();
+    (job.pending, job.finished_at, job.stopped) = (job.pending + count, None, None);
+    job.prognosis = Prognosis::new(counts.statuses.contains_key(&Status::Done));
+    job.counts = job.counts.is_some().then(|| upkeep::count(tx, &job)).transpose()?;
+    let guarantee = job.assurance.as_mut().map(|it| &mut it.guarantee);
+    guarantee.filter(|it| it.is_testing()).into_iter().for_each(|it| it.give_up(Reason::Cut));
+    jobs::save_progress(tx.sql, [&job].into_iter())?;
+    jobs::set_scores(tx.sql, job.id, &[])?;
+    if let Some(account) = job.account {
+        tx.count_unfinished(account, count.into())?;
+        tx.set_busy(account, true)?;
+    }
+    // Dated as the failures were, so that a task counts once in every timeframe.
+    for (minute, reopened) in reopened {
+        let fact = event::Tasks { group: job.group.clone(), reopened, ..event::Tasks::default() };
+        tx.emit_at(minute, &job.company, Fact::Tasks(fact));
+    }
+    tx.log_start(&job, count);
+    Ok(count as usize)
+}
+
+/// Whether any process could ask its tasks again.
+pub(super) fn is_retriable(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
+    let has_closure =
+        jobs::sources(tx.sql, [job.id])?.iter().any(|it| it.1 == PromptSource::Closure);
+    Ok(!has_closure && tx.spec_of(job)?.is_some_and(|spec| spec.call.is_none()))
+}
+
+fn refuse_retry(tx: &Transaction<'_>, job: &Job) -> Result<Option<String>> {
+    let problem = match () {
+        () if job.spec.is_none() => "names a scheduled action; run its schedule again",
+        () if !is_retriable(tx, job)? => {
+            "names a task that only its caller could send; make that call again"
+        }
+        () if job.pending > 0 && job.parked => {
+            "names a job that is paused; resume or cancel it first"
+        }
+        () if job.pending > 0 && job.is_under_test() => {
+            "names a job whose guarantee is being tested; retry it when that has ended"
+        }
+        () if failures::retriable(tx.sql, job, job.first_task)?.is_empty() => {
+            "names a job that failed under an earlier release, which kept no prompts; submit them again"
+        }
+        () => return Ok(None),
+    };
+    Ok(Some(problem.into()))
+}
+
+/// Puts the failed tasks in line. Returns how many had failed in each minute of the wall clock.
+fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> {
+    let (mut reopened, mut next) = (BTreeMap::new(), job.first_task);
+    let mut places: HashSet<TaskId> = HashSet::new();
+    loop {
+        let mut tasks = Vec::new();
+        for Retriable { mut task, place, input } in failures::retriable(tx.sql, job, next)? {
+            if let State::Ended(_, at) = task.state {
+                *reopened.entry((at - tx.skew()) / MINUTE * MINUTE).or_default() += 1;
+            }
+            // A lone answer keeps any guarantee, whose test is over.
+            task.reopen(job.assurance.is_some() || mentions_envelope(&input), tx.now);
+            if job.has_followers && !places.insert(place) {
+                task.state = State::Following;
+            }
+            tasks.push(task);
+        }
+        let Some(last) = tasks.last() else { return Ok(reopened) };
+        next = last.id + 1;
+        tasks::update(tx.sql, &tasks)?;
+    }
+}
+
+/// Sends the unfinished tasks of a job that is paused, or that nobody attends. Returns their count.
+pub fn resume(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
+    tx.flush_jobs()?;
+    let mut job = query::job(tx, &revival.job, revival.company.as_deref())?;
+    if job.pending > 0 && job.ownership == Ownership::Shared {
+        control::wake(tx, std::slice::from_ref(&job), &Filter::of(&job).unfinished())?;
+        job.parked = false;
+        take_over(tx, &mut job, revival.ownership)?;
+        control::resume(tx, &Query::job(&job.key))?;
+    }
+    Ok(job.pending as usize)
+}
+
+/// Makes `job` this process's, unless it is running under a live one. It goes to its provider as that is
+/// now configured, since a new key or URL is the usual remedy.
+fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> Result<()> {
+    let Some(old) = tx.spec_of(job)? else { return Ok(()) };
+    if job.pending > 0 && jobs::is_attended(tx.sql, job)? {
+        return Ok(());
+    }
+    let endpoint = tx.me.setup.endpoints.get(Some(&old.provider))?;
+    let spec = Spec::new(SpecBody {
+        pool: endpoint.pool.clone(),
+        route: endpoint.route.clone(),
+        model: endpoint.model_key(),
+        ..old.body.clone()
+    })?;
+    if !jobs::vacancy(tx.sql, "", Some(&spec.hash))?.has_spec {
+        jobs::insert_spec(tx.sql, &spec)?;
+    }
+    if spec.model != old.model {
+        // Or a later job would take this model's answers for the other's.
+        tasks::forget_unanswered_memos(tx.sql, job)?;
+        job.question = None;
+    }
+    let account = accounts::find_or_open(tx.sql, &spec.pool, &job.company)?;
+    if let Some(before) = job.account.replace(account) {
+        tx.count_unfinished(before, -i64::from(job.pending))?;
+        tx.count_unfinished(account, job.pending.into())?;
+    }
+    (job.spec, job.ownership, job.submitter) = (Some(spec.hash.clone()), ownership, tx.me.id());
+    move_to_own_lane(tx, job, &spec.route)?;
+    jobs::delete_spec_if_unused(tx.sql, &old.hash)?;
+    tx.set_busy(account, true)
+}
+
+/// Stores who sends `job`, and stands its tasks in that line.
+pub(super) fn move_to_own_lane(tx: &Transaction<'_>, job: &mut Job, route: &str) -> Result<()> {
+    let Some(account) = job.account else { return Ok(()) };
+    let owner = (job.ownership != Ownership::Shared).then_some(job.submitter);
+    let queue = lanes::sender_queue(tx.sql, account, route, owner, job.submitter)?;
+    job.lane = Some(-job.id);
+    jobs::save_sender(tx.sql, job)?;
+    tasks::move_unanswered(tx.sql, job, queue)
+}

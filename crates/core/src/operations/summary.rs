@@ -1,0 +1,123 @@
+//! Sums jobs up, for lists of them and for the monitor.
+
+use llm_batcher_base::event::Fact;
+use llm_batcher_base::job::{Example, Failures, JobState, JobSummary, Score};
+use llm_batcher_base::text::excerpt;
+
+use super::listing::{self, Listing};
+use super::query::{self, Query};
+use super::{Transaction, revive};
+use crate::causes::Causes;
+use crate::queue::job::Job;
+use crate::queue::task::{Ending, State, Status};
+pub use crate::storage::jobs::JobFilter;
+use crate::storage::tasks::{self, Filter, failures};
+use crate::storage::{Result, jobs};
+
+/// The characters of an example's prompt, and of its error.
+const PROMPT_SHOWN: usize = 200;
+const MESSAGE_SHOWN: usize = 700;
+
+/// The jobs of `filter`, unfinished ones first and then the newest, with so many `examples` of each cause.
+pub fn list(
+    tx: &mut Transaction<'_>,
+    filter: &JobFilter,
+    examples: usize,
+) -> Result<Vec<JobSummary>> {
+    jobs::list(tx.sql, filter)?.iter().map(|job| summarise(tx, job, examples)).collect()
+}
+
+/// Without `examples` it quotes no task.
+pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result<JobSummary> {
+    let tally = Listing::new(tx, &Query::job(&job.key))?.tally()?;
+    let ended = tally.count(Status::Done) + tally.count(Status::Failed);
+    let has_failures = tally.count(Status::Failed) + tally.count(Status::Expired) > 0;
+    let waiting = match examples > 0 && job.pending > 0 {
+        true => tasks::load(tx.sql, Filter::of(job).unfinished().last_id(tx.sql)?)?.pop(),
+        false => None,
+    };
+    let waiting = waiting.map(|task| listing::view(tx, job, task, None)).transpose()?;
+    Ok(JobSummary {
+        job_id: job.key.clone(),
+        company: job.company.clone(),
+        group: job.group.clone(),
+        provider: tx.spec_of(job)?.map(|spec| spec.provider.clone()).unwrap_or_default(),
+        state: match job.pending {
+            0 => JobState::Finished,
+            _ if job.parked => JobState::Paused,
+            _ => JobState::Running,
+        },
+        cap_reached: job.reached_cap().is_some(),
+        can_retry: tally.count(Status::Failed) > 0 && revive::is_retriable(tx, job)?,
+        submitted_at: job.submitted_at - tx.skew(),
+        finished_at: job.finished_at.map(|at| at - tx.skew()),
+        total: job.total.into(),
+        counts: tally
+            .statuses
+            .iter()
+            .map(|(status, count)| (status.name().into(), *count))
+            .collect(),
+        batched: tally.batched,
+        avg_duration_ms: (tally.end_times / ended.max(1) as i64 - job.submitted_at).max(0),
+        savings: tally.savings,
+        audit: tally.audit,
+        scores: jobs::scores(tx.sql, job.id)?,
+        failures: if has_failures { by_cause(tx, job, examples)? } else { Vec::new() },
+        waiting_reason: waiting.and_then(|task| task.waiting_reason),
+    })
+}
+
+fn by_cause(tx: &Transaction<'_>, job: &Job, examples: usize) -> Result<Vec<Failures>> {
+    let (mut causes, mut shown) = (Causes::default(), Vec::new());
+    failures::each(tx.sql, job, |task, label| {
+        let error = if let State::Ended(Ending::Failed(error), _) = &task.state {
+            Some(error)
+        } else {
+            None
+        };
+        let failures = causes.count(error);
+        if let Some(error) = error.filter(|_| failures.examples.len() < examples) {
+            let message = excerpt(&error.message, MESSAGE_SHOWN).into();
+            failures.examples.push(Example {
+                id: job.name_of(task.id),
+                label,
+                prompt: None,
+                message,
+            });
+            shown.push(task.id);
+        }
+    })?;
+    let (mut found, inputs) = (causes.commonest_first(), tasks::inputs(tx.sql, shown)?);
+    for example in found.iter_mut().flat_map(|failures| &mut failures.examples) {
+        let input = inputs.iter().find(|input| job.name_of(input.task) == example.id);
+        example.prompt = input.map(|input| excerpt(&input.text, PROMPT_SHOWN).into());
+    }
+    Ok(found)
+}
+
+/// Tells the monitor and the log of a `job` that has just ended. The store must have all its news.
+pub(super) fn report_end(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
+    let summary = summarise(tx, job, 0)?;
+    let (key, company, counts) = (job.key.clone(), job.company.clone(), summary.counts.clone());
+    let cause = summary.failures.first().map(|failures| failures.cause.clone());
+    tx.after_commit(move || {
+        let [done, failed, cancelled, expired] = ["done", "failed", "cancelled", "expired"]
+            .map(|status| counts.get(status).unwrap_or(&0));
+        tracing::info!(job = key, company, done, failed, cancelled, expired, cause, "job ended");
+    });
+    if job.is_listed {
+        tx.emit(&job.company, Fact::Job { summary: summary.into() });
+    }
+    Ok(())
+}
+
+pub fn set_scores(tx: &mut Transaction<'_>, key: &str, scores: &[Score]) -> Result<()> {
+    tx.flush_jobs()?;
+    let job = query::job(tx, key, None)?;
+    jobs::set_scores(tx.sql, job.id, scores)?;
+    if job.pending == 0 {
+        let summary = summarise(tx, &job, 0)?;
+        tx.emit(&job.company, Fact::Job { summary: summary.into() });
+    }
+    Ok(())
+}

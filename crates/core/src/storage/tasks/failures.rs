@@ -1,0 +1,44 @@
+//! Tasks that have ended without an answer.
+
+use super::decode;
+use crate::queue::TaskId;
+use crate::queue::job::Job;
+use crate::queue::task::Task;
+use crate::storage::sql::values;
+use crate::storage::{MOST_ROWS, Result, Row, Sql, Statement};
+
+/// Gives `visit` each failed or expired task of `job`, with its label.
+pub fn each(sql: Sql<'_>, job: &Job, mut visit: impl FnMut(Task, Option<String>)) -> Result<()> {
+    let unanswered = select!("id BETWEEN ?1 AND ?2 AND state IN ('failed', 'expired') ORDER BY id");
+    let params = values![job.first_task, job.last_task()];
+    let statement = Statement { sql: unanswered, params: &params, rows: &[], width: 0 };
+    let mut visit = |row: &mut Row<'_>| {
+        visit(decode(row), row.take());
+        Ok(true)
+    };
+    sql.0.run(statement, &mut visit).map(drop)
+}
+
+/// A failed task that still has its input.
+pub struct Retriable {
+    pub task: Task,
+    pub place: TaskId,
+    pub input: String,
+}
+
+/// Some of those of `job`, from task `first` on. None only if there are no more.
+pub fn retriable(sql: Sql<'_>, job: &Job, first: TaskId) -> Result<Vec<Retriable>> {
+    // Inputs can be megabytes each.
+    const STEP: usize = MOST_ROWS / 10;
+    let retriable = concat!(
+        "SELECT id, job, priority, ",
+        changing!(),
+        ", place, text FROM inputs JOIN tasks ON id = task
+         WHERE task BETWEEN ?1 AND ?2 AND state = 'failed' ORDER BY task LIMIT ?3"
+    );
+    sql.query(retriable, &values![first, job.last_task(), STEP], |row| Retriable {
+        task: decode(row),
+        place: row.take(),
+        input: row.take(),
+    })
+}
