@@ -1,21 +1,9 @@
-// Drives the dashboard as a person would: node dashboard.js SCENARIO URL EXPECTED_JSON
+// The dashboard while all is well.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { existsSync } from "node:fs";
-import { delimiter, join } from "node:path";
 
-import { chromium } from "playwright-core";
-
-const [scenario, url, expected] = process.argv.slice(2);
-
-function findBrowser() {
-  const folders = process.env.PATH.split(delimiter);
-  const names = ["chromium", "chromium-browser", "google-chrome"];
-  const paths = names.flatMap((name) => folders.map((folder) => join(folder, name)));
-  const found = process.env.CHROMIUM ?? paths.find(existsSync);
-  return found ?? assert.fail("Chromium is missing; run tests/clients/install.sh");
-}
+import { drive, hook, signIn } from "./browser.js";
 
 // Every figure in `area` must be the tool's, to the precision that it is shown with.
 async function assertShows(area, metrics) {
@@ -34,7 +22,7 @@ async function assertShows(area, metrics) {
   }
 }
 
-const scenarios = {
+await drive({
   async figures(page, { metrics, hostile }) {
     const totals = page.getByRole("region", { name: "Totals" });
     await page.getByText("Queues: 1 task").waitFor();
@@ -75,13 +63,9 @@ const scenarios = {
     await page.locator("#figures [data-metric=task_count]", { hasText: "3" }).waitFor();
     assert.equal(await page.getByText("No finished tasks yet").isVisible(), false);
 
-    const hook = (hook_event_name, file_path) => {
-      const payload = { hook_event_name, session_id: "s", tool_name: "Read", tool_input: { file_path } };
-      execFileSync("health-monitor-mcp", ["record"], { input: JSON.stringify(payload) });
-    };
-    for (const name of "abcde") hook("PostToolUse", name);
+    for (const name of "abcde") hook("s", "Read", name);
     await page.getByRole("button", { name: "5 Read calls" }).focus();
-    hook("PostToolUseFailure", "missing.txt");
+    hook("s", "Read", "missing.txt", "PostToolUseFailure");
     await page.locator("button:focus", { hasText: /6 Read calls.*1 failed/ }).waitFor();
     await page.getByText("missing.txt").waitFor();
 
@@ -92,37 +76,18 @@ const scenarios = {
   },
 
   async token(page, { metrics, token }) {
-    const field = page.getByLabel("Token", { exact: true });
-    await field.fill("wrong");
-    await field.press("Enter");
+    await signIn(page, "wrong");
     await page.getByText("No company has that token").waitFor();
-    await field.fill(token);
-    await field.press("Enter");
+    await signIn(page, token);
 
+    await page.getByText("Signed in as acme").waitFor();
     await page.getByRole("button", { name: "8 submit_prompt calls" }).waitFor();
     await assertShows(page.locator("#figures"), metrics.companies.find(({ company }) => company === "acme"));
     assert.doesNotMatch(await page.content(), /onerror/);
     assert.ok(!page.url().includes(token));
 
     await page.getByRole("button", { name: "Sign out" }).click();
-    await field.waitFor();
+    await page.getByLabel("Token", { exact: true }).waitFor();
     assert.doesNotMatch(await page.content(), /acme/);
   },
-};
-
-const browser = await chromium.launch({ executablePath: findBrowser(), args: ["--disable-gpu", "--disable-quic"] });
-try {
-  const page = await browser.newPage({ colorScheme: "light" });
-  const mishaps = [];
-  page.on("pageerror", (error) => mishaps.push(error.message));
-  page.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));
-  page.on("request", (request) => request.url().startsWith(url) || mishaps.push(request.url()));
-  // A breach of the content security policy shows here. A 401 or a lost connection is on purpose.
-  page.on("console", (message) => /401|DISCONNECTED/.test(message.text()) || mishaps.push(message.text()));
-
-  await page.goto(url);
-  await scenarios[scenario](page, JSON.parse(expected));
-  assert.deepEqual(mishaps, []);
-} finally {
-  await browser.close();
-}
+});
