@@ -11,7 +11,7 @@ use crate::schedules::{SELDOM, cron, finished, run_now, status};
 use crate::store_faults::open;
 
 /// By their commits.
-const RELEASES: [&str; 1] = ["30c0f46"];
+const RELEASES: [&str; 2] = ["30c0f46", "7fbf52e"];
 const STORES: [&str; 2] = ["batcher.db", "monitor.db"];
 /// Stands for the configuration's folder in the keys of schedules.
 const FOLDER: &str = "FOLDER";
@@ -190,10 +190,8 @@ fn a_release_that_is_still_running_does_no_harm() {
 
     late.open();
     until("the old process has its reply", || old.stderr().contains("kept in memory"));
-    assert_mentions(
-        &old.refusal("submit_prompt", json!({"prompt": "a"})),
-        &["upgraded", "restart"],
-    );
+    let refusal = old.refusal("submit_prompt", json!({"prompt": "a"}));
+    assert_mentions(&refusal.to_lowercase(), &["upgrade", "restart"]);
     drop(old);
     let host = rig.batcher();
     assert_answered(
