@@ -91,3 +91,14 @@ fn an_sdk_that_times_out_and_retries_pays_once() {
     assert!(retries != "0" && answer == answer_to("slow"), "{output:#?}");
     assert_eq!(rig.provider.count(), 1);
 }
+
+#[test]
+fn the_scripted_batch_apis_are_what_the_vendors_sdks_expect() {
+    let rig = Rig::sound();
+    rig.provider.batches().fates =
+        Some(Box::new(|_, line, _| [LineFate::Run, LineFate::Expire, LineFate::Fail][line]));
+    let output =
+        Run::start(client(&rig, here(PYTHON), "batch_apis.py").arg(rig.provider.url())).finish();
+    assert_eq!(output.expect_code(0).stdout.lines().collect::<Vec<_>>(), [&answer_to("Hello"); 2]);
+    assert!(rig.provider.batches().is_clean());
+}

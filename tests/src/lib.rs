@@ -24,8 +24,8 @@ pub use jobs::{Billed, Workload, label_of};
 pub use list::{assert_answered, assert_failed, assert_mentions, column, prompts, tasks};
 pub use program::{Output, Program, Run};
 pub use provider::{
-    Ending, Gate, Limit, Provider, Reply, Request, Switch, Task, Tokenizer, Usage, Vendor, Wire,
-    answer_to, sse,
+    BatchCall, Batches, Ending, Gate, Limit, LineFate, Mishap, Provider, Reply, Request, Switch,
+    Task, Tokenizer, Usage, Vendor, Wire, answer_to, sse,
 };
 pub use rig::{Rig, merge};
 pub use served::{Exchange, Served, Session};

@@ -184,3 +184,63 @@ fn another_models_retry_is_not_taken_for_the_first_models_answer() {
         .run(Program::Batcher, &["run", "rows.txt"])
         .expect_code(1);
 }
+
+#[test]
+fn a_retry_keeps_the_model_that_run_chose_and_skips_rows_that_a_later_run_answered() {
+    let (rig, fault) = picky();
+    rig.write("rows.txt", "a\nbad 1\nbad 2\nbad 3");
+    let run = ["run", "rows.txt", "--model", "other", "--mode", "separate"];
+    let [first, second] = [0; 2].map(|_| {
+        rig.run(Program::Batcher, &run).expect_code(1);
+        jobs(&rig, &[])["jobs"][0]["job_id"].as_str().unwrap().to_owned()
+    });
+    assert_mentions(
+        &rig.batcher().refusal("retry_job", json!({"job_id": second})),
+        &["--model other"],
+    );
+    fault.set(false);
+    rig.provider.take_requests();
+    assert_eq!(jobs(&rig, &["retry", &second])["counts"], json!({"done": 4}));
+    assert_mentions(
+        &rig.run(Program::Batcher, &["jobs", "retry", &first]).expect_code(2).stderr,
+        &["a later run"],
+    );
+    rig.run(Program::Batcher, &run).expect_code(0);
+    assert_eq!(rig.provider.requests().iter().filter(|it| it.body["model"] == "other").count(), 3);
+    assert_eq!(rig.provider.requests().len(), 3);
+    crate::alerts::report_when(&rig, "the alert is gone", |it| it["alerts"] == json!([]));
+}
+
+#[test]
+fn the_command_line_names_an_outage_that_another_process_has_met() {
+    let rig = Rig::sound();
+    let batcher = rig.batcher();
+    batcher.call("submit_prompt", json!({"prompt": "early"}));
+    rig.provider.go_down();
+    let job = json!({"prompts": prompts("q", 30), "mode": "separate", "wait_ms": 0});
+    let id = batcher.call("submit_prompts", job)["job_id"].take();
+    until("it is named", || {
+        let reason = jobs(&rig, &["show", id.as_str().unwrap()])["waiting_reason"].to_string();
+        reason.contains("next in line, but") && reason.contains("cannot be reached")
+    });
+}
+
+#[test]
+fn what_a_provider_says_of_a_schema_stays_out_of_the_monitor() {
+    let rig = Rig::new(|request| match request.schema() {
+        Some(_) => Reply::error(400, "invalid", &format!("Invalid schema: {}", request.system)),
+        None => Reply::each(request, |_| "yes".into()),
+    });
+    let rig = rig.provider_config(json!({"structuredOutput": true}));
+    let batcher = rig.batcher();
+    batcher.call(
+        "submit_prompts",
+        json!({"prompts": ["a", "b"], "choices": ["yes", "no"], "system": SECRET}),
+    );
+    let alert = crate::alerts::alert(&rig, "schema_unenforced");
+    assert!(!alert.contains("Initech"), "{alert}");
+    assert_mentions(
+        &batcher.call("get_status", json!({}))["warnings"].to_string(),
+        &["Invalid schema"],
+    );
+}

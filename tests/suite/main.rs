@@ -51,6 +51,7 @@ mod structured;
 #[cfg(target_os = "linux")]
 mod template_limits;
 mod templates;
+mod tiers;
 mod timeline;
 mod upgrade;
 mod wire;

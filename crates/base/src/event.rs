@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Tier;
 use crate::job::JobSummary;
 use crate::snapshot::Snapshot;
 use crate::time::Millis;
@@ -56,6 +57,11 @@ pub struct Request {
     /// `None` when the model's price is unknown.
     pub cost_usd: Option<f64>,
     pub savings_usd: Option<f64>,
+    /// The one that was asked for, and what the one that served it took off the cost.
+    #[serde(skip_serializing_if = "Tier::is_standard")]
+    pub tier: Tier,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tier_savings_usd: Option<f64>,
     /// Its tasks had instructions in `system`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_system: bool,

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Tier;
 use crate::terminal::thousands;
 use crate::time::Millis;
 
@@ -17,7 +18,14 @@ pub struct JobSummary {
     pub group: Option<String>,
     /// Empty for a scheduled action.
     pub provider: String,
+    /// Given if it was chosen in place of the provider's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Tier::is_standard")]
+    pub tier: Tier,
     pub state: JobState,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub provider_batches: Vec<BatchProgress>,
     /// It is paused at its cap on cost.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub cap_reached: bool,
@@ -73,6 +81,70 @@ pub enum JobState {
     Running,
     Paused,
     Finished,
+}
+
+/// How some of a job's requests stand at a provider's Batch API.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BatchProgress {
+    pub stage: BatchStage,
+    /// The provider's ID and status.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<String>,
+    pub requests: u64,
+    pub finished: u64,
+    pub tasks: u64,
+    /// Why calls about it are failing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BatchStage {
+    #[default]
+    Preparing,
+    AwaitingRoom,
+    Creating,
+    Running,
+    Cancelling,
+}
+
+impl BatchProgress {
+    /// Whether it goes on while no batcher runs.
+    pub fn is_at_provider(&self) -> bool {
+        matches!(self.stage, BatchStage::Running | BatchStage::Cancelling)
+    }
+}
+
+impl fmt::Display for BatchProgress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [id, status] = [&self.id, &self.status].map(|text| text.as_deref().unwrap_or_default());
+        let (finished, requests) = (thousands(self.finished), thousands(self.requests));
+        match self.stage {
+            BatchStage::Preparing => write!(f, "a batch is being prepared for the provider"),
+            BatchStage::AwaitingRoom => write!(f, "a batch waits for room in the provider's queue"),
+            BatchStage::Creating => {
+                write!(f, "a batch has been sent, and the provider is yet to confirm it")
+            }
+            BatchStage::Running => {
+                write!(
+                    f,
+                    "the provider's batch {id} is {}, with {finished} of {requests} requests finished",
+                    status.replace('_', " ")
+                )
+            }
+            BatchStage::Cancelling => {
+                write!(
+                    f,
+                    "the provider's batch {id} is being cancelled, and what it has finished will be kept"
+                )
+            }
+        }?;
+        self.trouble.as_ref().map_or(Ok(()), |trouble| write!(f, "; but {trouble}"))
+    }
 }
 
 /// The tasks of a job that have one cause for their lack of an answer.
@@ -137,6 +209,9 @@ pub struct Savings {
     pub estimated_cost_usd: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<f64>,
+    /// The discount of a cheaper tier, which is no part of the savings of batching.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tier_savings_usd: Option<f64>,
     #[serde(flatten)]
     pub dedupe: Option<DedupeSavings>,
 }

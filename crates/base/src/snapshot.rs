@@ -28,6 +28,21 @@ pub struct Snapshot {
     pub warnings: Vec<Warning>,
 }
 
+impl Warning {
+    /// Stands before the provider's words, which may quote a request.
+    pub const OF_SCHEMA: &str = "rejected a schema";
+
+    pub fn is_of_schema(&self) -> bool {
+        self.message.contains(Self::OF_SCHEMA)
+    }
+
+    pub fn drop_quote(&mut self) {
+        if let Some(at) = self.message.find(Self::OF_SCHEMA) {
+            self.message.replace_range(at + Self::OF_SCHEMA.len().., ", so it is not enforced.");
+        }
+    }
+}
+
 impl Snapshot {
     /// Whether a batcher should be at work, so that silence from it means trouble.
     pub fn is_busy(&self) -> bool {
@@ -46,6 +61,8 @@ pub struct Queue {
     pub by_priority: BTreeMap<u8, u64>,
     /// Of those pending, the ones that wait for someone to resume them.
     pub paused: u64,
+    /// And the ones that a provider's Batch API is working on.
+    pub at_provider: u64,
     pub oldest_ms: Millis,
     /// How long its tasks are meant to wait for each other.
     pub window_ms: Millis,
@@ -55,7 +72,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn active(&self) -> u64 {
-        self.pending.saturating_sub(self.paused)
+        self.pending.saturating_sub(self.paused).saturating_sub(self.at_provider)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use llm_batcher_base::{files, text};
 use llm_batcher_core::internal::Submission;
-use llm_batcher_core::{Error, Mode, Options};
+use llm_batcher_core::{Error, Mode, Options, Tier};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
@@ -20,6 +20,14 @@ enum ModeName {
     Consolidate,
     Separate,
     Auto,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum TierName {
+    Standard,
+    Flex,
+    Batch,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema, clap::Args)]
@@ -49,6 +57,12 @@ pub struct SharedOptions {
     /// consolidate: one prompt per batch. separate: one per task. auto: whichever costs less
     #[arg(long)]
     mode: Option<ModeName>,
+    /// Half price: flex takes minutes, batch up to a day
+    #[arg(long)]
+    tier: Option<TierName>,
+    /// Then send the rest at the standard tier
+    #[arg(long)]
+    fallback_after_ms: Option<u64>,
     /// Higher goes first; default 5
     #[arg(long, value_name = "0-10")]
     #[schemars(range(min = 0, max = 10))]
@@ -119,6 +133,12 @@ impl From<&SharedOptions> for Options {
             ModeName::Separate => Mode::Separate,
             ModeName::Auto => Mode::Auto,
         });
+        options.tier = given.tier.map(|tier| match tier {
+            TierName::Standard => Tier::Standard,
+            TierName::Flex => Tier::Flex,
+            TierName::Batch => Tier::Batch,
+        });
+        options.fallback_after = given.fallback_after_ms.map(Duration::from_millis);
         options.priority = given.priority;
         options.expires_in = given.expires_in_ms.map(Duration::from_millis);
         options

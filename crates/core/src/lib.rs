@@ -43,7 +43,7 @@ mod storage;
 mod task;
 
 pub use batcher::{Batcher, TaskHandle};
-pub use llm_batcher_base::config::Mode;
+pub use llm_batcher_base::config::{Mode, Tier};
 pub use task::{Error, Event, Options, Outcome, TaskError};
 
 /// What `batcher-mcp` is built on. Not part of the API: it changes with that program.

@@ -1,6 +1,7 @@
 //! The queue's reasons, in words for users.
 
 use jiff::Timestamp;
+use llm_batcher_base::snapshot::Warning;
 use llm_batcher_base::time::{Millis, SECOND, spell};
 
 use crate::policy::credits;
@@ -107,6 +108,16 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
             "waiting for a slot: provider `{name}` is at its concurrency limit (`maxConcurrent` \
              {max_concurrent})"
         ),
+        Wait::Capacity { .. } => {
+            format!(
+                "provider `{name}` has no capacity at the flex tier, and is asked again in {span}"
+            )
+        }
+        Wait::FlexSlot { .. } => {
+            format!(
+                "waiting for a slot: provider `{name}` keeps a quarter of `maxConcurrent` for standard work"
+            )
+        }
         Wait::PeersTurn => {
             format!("waiting for a slot at provider `{name}`: it is another process's turn")
         }
@@ -148,9 +159,10 @@ pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
     let words = profiles.schema_rejection(spec)?;
     let words = if words.is_empty() { "it gave no reason" } else { words };
     Some(format!(
-        "provider `{}` rejected a schema ({words}), so it is not enforced; answers are still \
+        "provider `{}` {} ({words}), so it is not enforced; answers are still \
          checked against it here, and more may need a retry",
-        spec.provider
+        spec.provider,
+        Warning::OF_SCHEMA
     ))
 }
 

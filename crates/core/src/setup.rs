@@ -39,6 +39,8 @@ pub struct Setup {
     pub render_worker: Option<PathBuf>,
     /// The only company in reach, for a caller whose token fixes it.
     pub tenant: Option<String>,
+    /// The one that was chosen in place of its provider's own.
+    pub model: Option<String>,
 }
 
 impl Setup {
@@ -56,6 +58,7 @@ impl Setup {
             has_monitor: false,
             render_worker: None,
             tenant: None,
+            model: None,
         })
     }
 
@@ -78,7 +81,8 @@ impl Setup {
             "BATCHER_MODEL" if self.config.providers.is_empty() => Some(model.into()),
             _ => places::variable(variable),
         };
-        Self { endpoints: Endpoints::resolve(&self.config, &self.roots.identity(), &env), ..self }
+        let endpoints = Endpoints::resolve(&self.config, &self.roots.identity(), &env);
+        Self { endpoints, model: Some(model.into()), ..self }
     }
 
     /// What a caller with `company`'s token may use. A setup that is confined already stays so.

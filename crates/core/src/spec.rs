@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use llm_batcher_base::api::Message;
-use llm_batcher_base::config::Mode;
+use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -58,6 +58,14 @@ pub struct SpecBody {
     pub guarantee: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<ApiCall>,
+    #[serde(default, skip_serializing_if = "Tier::is_standard")]
+    pub tier: Tier,
+    /// The model's name, if its submitter chose that in place of the provider's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chosen_model: Option<String>,
+    /// From a job's submission.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback_after: Option<Millis>,
 }
 
 impl SpecBody {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use llm_batcher_base::config::Mode;
+use llm_batcher_base::config::{Mode, Tier};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -21,6 +21,10 @@ pub struct Options {
     pub provider: Option<String>,
     /// Whether tasks share a prompt.
     pub mode: Option<Mode>,
+    /// A slower and cheaper way to be answered. [`Tier::Batch`] takes no closure and no stream.
+    pub tier: Option<Tier>,
+    /// What a cheaper tier has not finished after this long goes at the standard price.
+    pub fallback_after: Option<Duration>,
     /// Instructions shared by a batch; they replace the group's.
     pub system: Option<String>,
     /// The output allowance.

@@ -94,6 +94,8 @@ pub struct Metrics {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<Figure>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub tier_savings_usd: Option<Figure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub deduplicated_tasks: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens_saved_via_dedupe: Option<i64>,
@@ -137,6 +139,7 @@ impl Summary {
                 requests_saved: bill.requests_saved,
                 cost_usd: bill.estimated_cost_usd,
                 savings_usd: bill.estimated_savings_usd,
+                tier_savings_usd: bill.tier_savings_usd,
                 ..event::Request::default()
             },
             0,
@@ -184,6 +187,7 @@ impl Metrics {
             audit_agreement: agreement.map(|points| Figure(points / 10_000.0)),
             estimated_cost_usd: requests.cost.usd().map(dollars),
             estimated_savings_usd: requests.savings.usd().map(dollars),
+            tier_savings_usd: Some(requests.tier_savings_usd).filter(|usd| *usd > 0.0).map(dollars),
             deduplicated_tasks: deduplicated,
             tokens_saved_via_dedupe: deduplicated.map(|_| tasks.dedupe_tokens.round() as i64),
             dedupe_savings_usd: Some(tasks.dedupe_usd).filter(|usd| *usd > 0.0).map(dollars),

@@ -71,7 +71,8 @@ impl Monitor {
     }
 
     pub async fn job(&self, scope: Scope, id: String) -> Result<Option<JobSummary>, StoreError> {
-        self.read(scope, move |view, _| Ok(view.jobs(Some(id.trim()), None, 1)?.pop())).await
+        self.read(scope, move |view, _| Ok(view.jobs(id.trim().split('-').next(), None, 1)?.pop()))
+            .await
     }
 
     /// All that are kept, the most recent first.

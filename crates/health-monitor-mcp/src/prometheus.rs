@@ -21,7 +21,7 @@ const BUCKET_POWERS: [u32; 8] = [6, 8, 10, 12, 14, 16, 18, 20];
 type Simple = (&'static str, &'static str, fn(&Tally) -> Option<f64>);
 
 /// Savings can fall, so they are gauges; a counter's name ends in `_total`.
-const BY_COMPANY: [Simple; 12] = [
+const BY_COMPANY: [Simple; 13] = [
     ("batched_prompts_total", "Tasks answered in a batch of two or more.", |t| {
         Some(t.tasks.batched.0 as f64)
     }),
@@ -48,6 +48,9 @@ const BY_COMPANY: [Simple; 12] = [
     }),
     ("estimated_cost_usd_total", "Absent if a price is unknown.", |t| t.requests.cost.usd()),
     ("estimated_savings_usd", "Absent if a price is unknown.", |t| t.requests.savings.usd()),
+    ("tier_savings_usd_total", "What flex and the Batch APIs took off.", |t| {
+        Some(t.requests.tier_savings_usd)
+    }),
 ];
 
 pub struct Scrape {

@@ -8,7 +8,7 @@ use crate::metrics::{Metrics, Summary};
 /// A heading, and how to fill a cell.
 type Column = (&'static str, fn(&Metrics) -> Option<String>);
 
-const COLUMNS: [Column; 15] = [
+const COLUMNS: [Column; 16] = [
     ("Tasks", |m| Some(thousands(m.task_count))),
     ("Batched", |m| Some(thousands(m.batched_prompts_total))),
     ("Success", |m| (m.task_count > 0).then(|| format!("{}%", m.success_rate.0))),
@@ -25,6 +25,7 @@ const COLUMNS: [Column; 15] = [
     }),
     ("Cost", |m| m.estimated_cost_usd.map(|usd| dollars(usd.0))),
     ("Cost saved", |m| m.estimated_savings_usd.map(|usd| dollars(usd.0))),
+    ("Tier saved", |m| m.tier_savings_usd.map(|usd| dollars(usd.0))),
     ("Deduplicated", |m| m.deduplicated_tasks.map(thousands)),
     ("Dedupe saved", |m| {
         let tokens =

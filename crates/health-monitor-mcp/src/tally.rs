@@ -60,6 +60,7 @@ pub struct RequestTally {
     pub saved: Saturating<i64>,
     pub cost: Money,
     pub savings: Money,
+    pub tier_savings_usd: f64,
     /// When the last batch was asked without a system text and with one, and the last task apart by its mode.
     pub bare_batch_at: Millis,
     pub instructed_batch_at: Millis,
@@ -152,7 +153,10 @@ impl RequestTally {
         match request.outcome {
             RequestOutcome::Replied => {
                 self.replied += 1;
-                self.latency.add(request.latency_ms);
+                // The cheaper tiers are slow by agreement.
+                if request.tier.is_standard() {
+                    self.latency.add(request.latency_ms);
+                }
             }
             RequestOutcome::Throttled => self.throttled += 1,
             RequestOutcome::Failed => self.failed += 1,
@@ -165,6 +169,7 @@ impl RequestTally {
         self.unreported_tokens += request.unreported_tokens;
         self.tokens_saved += request.tokens_saved;
         self.saved += request.requests_saved;
+        self.tier_savings_usd += request.tier_savings_usd.unwrap_or(0.0);
 
         let used_tokens = request.reported_tokens > 0 || request.unreported_tokens > 0;
         self.cost.add(request.cost_usd, used_tokens);
@@ -233,6 +238,7 @@ impl AddAssign<&Self> for RequestTally {
         self.saved += other.saved;
         self.cost += &other.cost;
         self.savings += &other.savings;
+        self.tier_savings_usd += other.tier_savings_usd;
         self.bare_batch_at = self.bare_batch_at.max(other.bare_batch_at);
         self.instructed_batch_at = self.instructed_batch_at.max(other.instructed_batch_at);
         self.apart_at = self.apart_at.max(other.apart_at);

@@ -133,6 +133,11 @@ async fn record_events(monitor: &Monitor, arguments: RecordEvents) -> Result<Val
 /// A sum that reached infinity could not be stored, and would spoil a total that is kept for good.
 fn is_plausible(event: &Event) -> bool {
     let Fact::Request(request) = &event.fact else { return true };
-    let amounts = [Some(request.tokens_saved), request.cost_usd, request.savings_usd];
+    let amounts = [
+        Some(request.tokens_saved),
+        request.cost_usd,
+        request.savings_usd,
+        request.tier_savings_usd,
+    ];
     amounts.into_iter().flatten().all(|amount| amount.abs() < 1e15)
 }

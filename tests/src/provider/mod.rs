@@ -1,5 +1,7 @@
 //! A provider on loopback that replies as a script tells it to, in each of the three wire formats.
 
+mod batch_forms;
+mod batches;
 mod limit;
 mod reply;
 mod request;
@@ -9,7 +11,7 @@ mod wire;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -17,12 +19,13 @@ use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderMap, Uri};
 use axum::response::Response;
-use axum::routing::post;
+use axum::routing::{any, post};
 use axum::serve::ListenerExt;
 use futures_util::stream;
 use tokio::net::TcpSocket;
 use tokio::runtime::Runtime;
 
+pub use batches::{BatchCall, Batches, LineFate, Mishap};
 pub use limit::Limit;
 pub use reply::{Ending, Gate, Reply, Switch, Usage, answer_to};
 pub use request::{Request, Task};
@@ -55,6 +58,29 @@ struct Shared {
     open: AtomicUsize,
     most_open: AtomicUsize,
     tokens: AtomicU64,
+    batches: Mutex<Batches>,
+}
+
+impl Shared {
+    /// Records a request, and has the script reply to it.
+    fn take(
+        &self,
+        wire: Wire,
+        uri: Uri,
+        headers: HeaderMap,
+        body: &[u8],
+    ) -> (Arc<Request>, Reply, Option<Usage>) {
+        let (at, mut requests) = (Instant::now(), self.requests.lock().unwrap());
+        let number = self.arrived.fetch_add(1, SeqCst);
+        let request = Arc::new(Request::parse(number, at, wire, uri, headers, body));
+        requests.push(request.clone());
+        let reply = (self.script)(&request);
+        drop(requests);
+        let usage = reply.usage_for(&request);
+        self.tokens.fetch_add(usage.map_or(0, |usage| usage.input + usage.output), SeqCst);
+        self.throttled.fetch_add((reply.status == 429).into(), SeqCst);
+        (request, reply, usage)
+    }
 }
 
 impl Provider {
@@ -68,6 +94,7 @@ impl Provider {
             open: 0.into(),
             most_open: 0.into(),
             tokens: 0.into(),
+            batches: Mutex::default(),
         });
         let socket = bind(([127, 0, 0, 1], 0).into());
         let address = socket.local_addr().unwrap();
@@ -86,6 +113,11 @@ impl Provider {
         let mut port = self.port.lock().unwrap();
         let Some(Port::Closed(socket)) = port.take() else { panic!("it is not down") };
         *port = Some(listen(socket, self.shared.clone()));
+    }
+
+    /// Its Batch APIs, which stand still for as long as this is held.
+    pub fn batches(&self) -> MutexGuard<'_, Batches> {
+        self.shared.batches()
     }
 
     /// The value for `baseUrl`.
@@ -169,6 +201,14 @@ fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {
     let other =
         move |State(shared), uri, headers, body| serve(shared, Wire::OpenAi, uri, headers, body);
     let router = router.route("/v1/responses", post(other)).route("/v1/embeddings", post(other));
+    let router = ["/v1/files", "/v1/batches", "/v1/messages/batches"].into_iter().fold(
+        router,
+        |router, path| {
+            router
+                .route(path, any(batches::serve))
+                .route(&format!("{path}/{{*rest}}"), any(batches::serve))
+        },
+    );
     // Azure's v1 API is the same under a longer path.
     let router = (router.clone().nest("/openai", router))
         .layer(DefaultBodyLimit::disable())
@@ -200,19 +240,8 @@ async fn serve(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    let at = Instant::now();
     let open = Open::new(shared.clone());
-    let (request, reply) = {
-        let mut requests = shared.requests.lock().unwrap();
-        let number = shared.arrived.fetch_add(1, SeqCst);
-        let request = Arc::new(Request::parse(number, at, wire, uri, headers, &body));
-        requests.push(request.clone());
-        let reply = (shared.script)(&request);
-        (request, reply)
-    };
-    let usage = reply.usage_for(&request);
-    shared.tokens.fetch_add(usage.map_or(0, |usage| usage.input + usage.output), SeqCst);
-    shared.throttled.fetch_add((reply.status == 429).into(), SeqCst);
+    let (request, reply, usage) = shared.take(wire, uri, headers, &body);
 
     for step in &reply.before {
         hold(step).await;

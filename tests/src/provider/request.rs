@@ -30,6 +30,13 @@ pub struct Task {
 }
 
 impl Request {
+    pub(super) const BATCHED: &'static str = "/batched";
+
+    /// It was a line of a Batch API.
+    pub fn is_batched(&self) -> bool {
+        self.uri == Self::BATCHED
+    }
+
     pub(super) fn parse(
         number: usize,
         at: Instant,

@@ -37,6 +37,8 @@ pub struct Definition {
     pub system: Option<String>,
     pub priority: Option<u8>,
     pub provider: Option<String>,
+    pub tier: Option<super::Tier>,
+    pub fallback_after_ms: Option<u64>,
     pub choices: Option<Vec<String>>,
     pub max_tokens: Option<NonZeroU32>,
 

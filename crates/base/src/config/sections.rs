@@ -65,6 +65,10 @@ pub struct Provider {
     /// The model's replies begin inside reasoning, without an opening tag.
     pub starts_in_reasoning: bool,
     pub price: Option<Price>,
+    /// Those that it has besides the standard one.
+    pub tiers: Option<Vec<Tier>>,
+    /// How long a batch that was created may be missing from its listings.
+    pub listing_lag_ms: Option<u32>,
 }
 
 impl Provider {
@@ -127,6 +131,33 @@ impl Price {
     }
 }
 
+/// How soon a provider is to answer, and so at what price.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Tier {
+    /// At once, at the list price.
+    #[default]
+    Standard,
+    /// Within minutes, when the provider has capacity.
+    Flex,
+    /// Within a day, through the provider's Batch API.
+    Batch,
+}
+
+impl Tier {
+    #[doc(hidden)]
+    pub fn is_standard(&self) -> bool {
+        *self == Self::Standard
+    }
+}
+
+impl std::fmt::Display for Tier {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// How tasks become prompts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -150,6 +181,8 @@ pub struct Batching {
     audit_every: Option<u32>,
     min_agreement: Option<f64>,
     pub mode: Option<Mode>,
+    pub tier: Option<Tier>,
+    pub fallback_after_ms: Option<u64>,
     pub system: Option<String>,
     pub provider: Option<String>,
 }
@@ -188,6 +221,8 @@ impl Batching {
             audit_every: self.audit_every.or(general.audit_every),
             min_agreement: self.min_agreement.or(general.min_agreement),
             mode: self.mode.or(general.mode),
+            tier: self.tier.or(general.tier),
+            fallback_after_ms: self.fallback_after_ms.or(general.fallback_after_ms),
             system: self.system.or_else(|| general.system.clone()),
             provider: self.provider.or_else(|| general.provider.clone()),
         }

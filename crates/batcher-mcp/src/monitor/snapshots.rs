@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use llm_batcher_base::event::{Event, Fact};
 use llm_batcher_base::places::{self, STARTED_BY_BATCHER};
-use llm_batcher_base::snapshot::{Schedule, Snapshot};
+use llm_batcher_base::snapshot::{Schedule, Snapshot, Warning};
 use llm_batcher_base::time::now;
 use llm_batcher_core::internal::{Engine, JobFilter};
 use tokio::time::Instant;
@@ -78,6 +78,7 @@ impl Snapshots {
             warnings: status.warnings,
             ..Snapshot::default()
         };
+        snapshot.warnings.iter_mut().for_each(Warning::drop_quote);
         if setup.sends_for_peers && places::variable(STARTED_BY_BATCHER).is_none() {
             let overview = self.scheduler.status(None).await?;
             let enabled = overview.schedules.into_iter().filter(|schedule| schedule.enabled);

@@ -159,6 +159,8 @@ impl Schedule {
         options.system = definition.system;
         options.priority = definition.priority;
         options.provider = definition.provider;
+        options.tier = definition.tier;
+        options.fallback_after = definition.fallback_after_ms.map(Duration::from_millis);
         options.choices = definition.choices;
         options.max_tokens = definition.max_tokens.map(u32::from);
         Submission::single(options, form, Entry::new(input)).into_work(&engine.setup)

@@ -29,7 +29,7 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
     let schema = answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords()));
     let (output_cap, omitted) = (request.cap.total, request.omitted.clone());
     let settings = spec.context().map(|context| context.settings.clone()).unwrap_or_default();
-    (Call { prompts, output_cap, schema, omitted, settings }, ids)
+    (Call { prompts, output_cap, schema, omitted, settings, tier: request.tier }, ids)
 }
 
 fn lone(lease: &Lease, task: &Leased) -> Prompt {

@@ -39,7 +39,7 @@ pub(super) fn setback(failure: &Failure, endpoint: &Endpoint) -> Setback {
         Class::Throttled => Setback::Throttled { delay },
         Class::Oversized => Setback::Oversized(error.message),
         Class::Content | Class::BadRequest => Setback::Rejected(error),
-        class if is_silence(class) => Setback::Transient { cause: error.message, delay },
+        _ if failure.is_silence() => Setback::Transient { cause: error.message, delay },
         _ => Setback::Final(error),
     }
 }
@@ -50,7 +50,7 @@ pub(super) fn signal(failure: &Failure, endpoint: &Endpoint) -> Signal {
         Class::Throttled => Signal::Responded,
         Class::Oversized | Class::Content => Signal::Declined(error(failure, endpoint)),
         Class::BadRequest => Signal::Rejected(error(failure, endpoint)),
-        class if is_silence(class) => Signal::Silent(error(failure, endpoint)),
+        _ if failure.is_silence() => Signal::Silent(error(failure, endpoint)),
         _ => Signal::Refused(error(failure, endpoint)),
     }
 }
@@ -81,12 +81,7 @@ pub(super) fn lesson(failure: &Failure, call: &Call, endpoint: &Endpoint) -> Opt
     }
 }
 
-fn is_silence(class: Class) -> bool {
-    use Class::{Broken, Idle, Server, Timeout, Unreachable, Untrusted};
-    matches!(class, Unreachable | Untrusted | Timeout | Idle | Broken | Server)
-}
-
-fn error(failure: &Failure, endpoint: &Endpoint) -> TaskError {
+pub(super) fn error(failure: &Failure, endpoint: &Endpoint) -> TaskError {
     let code = match failure.class {
         Class::DailyQuota | Class::Billing => Code::QuotaExhausted,
         Class::Throttled => Code::RateLimited,

@@ -1,5 +1,8 @@
 //! What a job would take, by the same packing and the same sums as the real thing.
 
+use std::collections::BTreeMap;
+
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::text::excerpt;
 use serde::Serialize;
 
@@ -11,6 +14,7 @@ use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Candidate, Layout, Packed};
 use crate::policy::savings::{Bill, DedupeSavings, Savings, Usage};
 use crate::policy::tokens::Estimate;
+use crate::provider::Endpoint;
 use crate::queue::admit::{NewJob, Source};
 use crate::queue::pricing::{Horizon, Pricing};
 use crate::queue::profile::Profiles;
@@ -35,6 +39,11 @@ pub struct Forecast {
     pub estimated_cost_usd: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tier_savings_usd: Option<f64>,
+    /// At each tier that the provider has.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub cost_by_tier_usd: BTreeMap<Tier, f64>,
     /// The least and the most, while the answers' length is a guess.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens_range: Option<[i64; 2]>,
@@ -59,6 +68,7 @@ pub(super) fn forecast(
     all: &[Source],
     distinct: &[Source],
     pricing: Pricing<'_>,
+    endpoint: &Endpoint,
 ) -> Forecast {
     let asked = |sources: &[Source]| sources.iter().filter(|source| source.is_asked()).count();
     let repeats = asked(all) - asked(distinct);
@@ -71,12 +81,15 @@ pub(super) fn forecast(
         Savings::from(bill).dedupe
     });
     let run = deduped.filter(|_| job.dedupes).unwrap_or(whole);
-    let savings = Savings::from(run.bill);
+    let discount = |tier| endpoint.discount(tier) * run.discounted_share(tier);
+    let at = |tier, bill: Bill| Savings::from(bill.discounted(discount(tier)));
+    let savings = at(job.spec.tier, run.bill);
     let Length { least, usual, most } = pricing.answer(job.max_tokens);
     let range = (least < most && run.answers > 0.0).then(|| {
         [least, most].map(|length| {
             let more = Usage { output: run.answers * (length - usual), ..Usage::default() };
-            Savings::from(
+            at(
+                job.spec.tier,
                 [run.bill, Bill::new(more, more, 1.0, pricing.terms.tariff.price)]
                     .into_iter()
                     .sum::<Bill>(),
@@ -95,6 +108,10 @@ pub(super) fn forecast(
         tokens_saved_via_batching: savings.tokens_saved_via_batching,
         estimated_cost_usd: savings.estimated_cost_usd,
         estimated_savings_usd: savings.estimated_savings_usd,
+        tier_savings_usd: savings.tier_savings_usd,
+        cost_by_tier_usd: (endpoint.tiers.iter())
+            .filter_map(|tier| Some((*tier, at(*tier, run.bill).estimated_cost_usd?)))
+            .collect(),
         tokens_range: range.map(|range| range.map(|savings| savings.total_tokens)),
         estimated_cost_range_usd: range
             .and_then(|[low, high]| Some([low.estimated_cost_usd?, high.estimated_cost_usd?])),
@@ -116,7 +133,11 @@ struct DryRun<'a> {
     has_trial: bool,
     /// Batched answers since the last that was audited.
     unsampled: usize,
+    /// At the standard tier.
     bill: Bill,
+    /// Its parts for the trial or the guarantee's test, and for later audits.
+    test_usd: f64,
+    audit_usd: f64,
     output: f64,
     /// Those that are written, of checks too.
     answers: f64,
@@ -134,6 +155,8 @@ impl<'a> DryRun<'a> {
             has_trial: job.spec.audits && audit.demands_trial(job.tasks.len() as u32),
             unsampled: 0,
             bill: Bill::default(),
+            test_usd: 0.0,
+            audit_usd: 0.0,
             output: 0.0,
             answers: 0.0,
             too_large: 0,
@@ -212,7 +235,10 @@ impl<'a> DryRun<'a> {
             // Nor does the bill claim that batching saves any reasoning.
             alone.output += used.reasoning - alone.reasoning;
         }
+        let (is_test, before) =
+            (self.has_trial || is_first && self.guarantee.is_some(), self.bill.usd);
         self.charge(used, alone, work.tasks);
+        let unchecked = self.bill.usd;
 
         let checks = match &self.guarantee {
             Some(guarantee) if is_first => guarantee.checks_needed() as usize,
@@ -228,6 +254,16 @@ impl<'a> DryRun<'a> {
             let used = self.through_cache(Layout::Alone, 1, lone);
             self.charge(used, Usage::default(), 0.0);
         }
+        match is_test {
+            true => self.test_usd += self.bill.usd - before,
+            false => self.audit_usd += self.bill.usd - unchecked,
+        }
+    }
+
+    /// The share of the cost that would go at `tier`, and not at the standard one.
+    fn discounted_share(&self, tier: Tier) -> f64 {
+        let standard = self.test_usd + if tier == Tier::Batch { self.audit_usd } else { 0.0 };
+        if self.bill.usd > 0.0 { 1.0 - standard / self.bill.usd } else { 0.0 }
     }
 
     /// The usage of a request that would have `used` so much with a warm cache.

@@ -2,10 +2,10 @@
 
 use llm_batcher_base::job::{JobSummary, Score};
 
-use super::Engine;
-use crate::operations::query;
+use super::{Engine, Submission};
 use crate::operations::revive::{self, Revival};
 use crate::operations::summary::{self, JobFilter};
+use crate::operations::{deferred, query};
 use crate::queue::job::Ownership;
 use crate::task::Error;
 
@@ -36,6 +36,12 @@ impl Engine {
     pub async fn resume_job(&self, id: &str) -> Result<usize, Error> {
         let revival = self.revival(id)?;
         self.store.write(move |tx| revive::resume(tx, &revival)).await
+    }
+
+    /// The running jobs of the batch tier that are asking some of the prompts of `submission`.
+    pub async fn jobs_asking(&self, submission: Submission) -> Result<Vec<String>, Error> {
+        let job = submission.check(&self.setup)?;
+        self.store.read(move |tx| deferred::jobs_asking(tx, &job)).await
     }
 
     fn revival(&self, id: &str) -> Result<Revival, Error> {

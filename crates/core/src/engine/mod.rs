@@ -1,6 +1,7 @@
 //! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
 mod checks;
+mod collector;
 mod compose;
 mod diagnosis;
 mod forecast;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 pub use checks::is_usable_schema;
 pub use forecast::Forecast;
+use futures_util::FutureExt;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{Millis, now};
@@ -35,7 +37,7 @@ use tokio_util::task::TaskTracker;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
-use crate::operations::{Store, control, quota, submit, upkeep};
+use crate::operations::{Assignment, Store, control, quota, submit, upkeep};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
@@ -77,9 +79,16 @@ impl Engine {
         let engine = Arc::new(Self::new(setup, store));
         let weak = Arc::downgrade(&engine);
         runtime.spawn(async move {
-            while let (Some(lease), Some(engine)) = (leased.recv().await, weak.upgrade()) {
-                let request = Box::pin(request::send(Arc::clone(&engine), lease));
-                engine.requests.spawn(engine.stopped.clone().run_until_cancelled_owned(request));
+            while let (Some(work), Some(engine)) = (leased.recv().await, weak.upgrade()) {
+                let work = match work {
+                    Assignment::Request(lease) => {
+                        request::send(Arc::clone(&engine), *lease).boxed()
+                    }
+                    Assignment::ProviderBatch(claim) => {
+                        collector::advance(Arc::clone(&engine), *claim).boxed()
+                    }
+                };
+                engine.requests.spawn(engine.stopped.clone().run_until_cancelled_owned(work));
             }
         });
         Ok(engine)
@@ -169,7 +178,8 @@ impl Engine {
     }
 
     async fn forecast_job(&self, mut job: NewJob) -> Result<Forecast, Error> {
-        let terms = self.setup.endpoints.get(Some(&job.spec.provider))?.terms_at(now());
+        let endpoint = Arc::clone(self.setup.endpoints.get(Some(&job.spec.provider))?);
+        let terms = endpoint.terms_at(now());
         let forecast = self.store.read(move |tx| {
             let profiles = tx.profiles(&job.spec, &job.company)?;
             let (spec, dedupes) = (Arc::clone(&job.spec), job.dedupes);
@@ -181,7 +191,7 @@ impl Engine {
             };
             let (all, distinct) = (sources(false)?, sources(true)?);
             job.dedupes = dedupes;
-            Ok(forecast::forecast(&job, &all, &distinct, pricing))
+            Ok(forecast::forecast(&job, &all, &distinct, pricing, &endpoint))
         });
         forecast.await
     }

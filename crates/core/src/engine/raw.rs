@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use llm_batcher_base::api::Api;
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 
 use super::diagnosis::{self, final_end};
@@ -40,12 +41,13 @@ pub(super) struct RawReader<'a> {
     accepted: bool,
     usage: Option<Usage>,
     report: Report,
+    tier: Tier,
 }
 
 impl<'a> RawReader<'a> {
     pub fn new(lease: &'a Lease, call: &'a RawCall<'a>, listener: Option<Arc<Listener>>) -> Self {
         let (parts, held, is_committed, text, arguments, has_output, end) = Default::default();
-        let (accepted, usage, report) = Default::default();
+        let (accepted, usage, report, tier) = Default::default();
         Self {
             lease,
             call,
@@ -60,6 +62,7 @@ impl<'a> RawReader<'a> {
             accepted,
             usage,
             report,
+            tier,
         }
     }
 
@@ -67,6 +70,7 @@ impl<'a> RawReader<'a> {
         self.has_output |= matches!(piece, Piece::Text(..) | Piece::ToolCall(_) | Piece::Reasoning);
         match piece {
             Piece::Accepted => self.accepted = true,
+            Piece::Tier(tier) => self.tier = tier,
             Piece::Limits(report) => self.report.extend(report),
             Piece::Usage(usage) => {
                 self.usage = Some(usage);
@@ -121,6 +125,7 @@ impl<'a> RawReader<'a> {
             used,
             reported: self.usage.is_some(),
             tariff: self.lease.tariff,
+            discount: self.lease.endpoint.discount(self.tier),
             report: std::mem::take(&mut self.report),
             jitter: fastrand::f64(),
             ..Settlement::default()

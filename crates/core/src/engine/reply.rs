@@ -1,5 +1,6 @@
 //! Reads the reply to a lease's request, and comes to a verdict on each task.
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
@@ -55,6 +56,8 @@ pub(super) struct ReplyReader<'a> {
     reasoning: Option<Spent>,
     refusal: String,
     usage: Option<Usage>,
+    /// The one that it is billed at.
+    tier: Tier,
     report: Report,
 }
 
@@ -71,6 +74,7 @@ impl<'a> ReplyReader<'a> {
             reasoning: None,
             refusal: String::new(),
             usage: None,
+            tier: if call.tier == Tier::Batch { Tier::Batch } else { Tier::Standard },
             report: Report::new(),
         };
         reader.replies = call.prompts.iter().map(|_| reader.empty_reply()).collect();
@@ -93,6 +97,8 @@ impl<'a> ReplyReader<'a> {
             Piece::Reasoning => self.reasoned = true,
             Piece::Refusal(words) => self.refusal.push_str(&words),
             Piece::ToolCall(_) | Piece::Frame { .. } => {}
+            Piece::Tier(_) if self.tier == Tier::Batch => {}
+            Piece::Tier(tier) => self.tier = tier,
             Piece::Limits(report) => self.report.extend(report),
             Piece::Usage(usage) => self.usage = Some(usage),
             Piece::Text(at, text) => self.read(at, &text, true),
@@ -158,19 +164,24 @@ impl<'a> ReplyReader<'a> {
         let failures = || {
             ends.iter().filter_map(|end| if let End::Failed(it) = end { Some(it) } else { None })
         };
+        let shortage = failures().find(|it| call.tier == Tier::Flex && it.is_lack_of_capacity());
         let outcome = match failures().next_back() {
+            Some(_) if shortage.is_some() => RequestOutcome::Throttled,
             Some(_) if result.is_none() => RequestOutcome::Abandoned,
             failure => failure.map_or(RequestOutcome::Replied, diagnosis::outcome),
         };
         let (signal, lesson) = match failures().next().filter(|_| failures().count() == ends.len())
         {
-            _ if result.is_none() => (Signal::Nothing, None),
+            _ if result.is_none() || shortage.is_some() => (Signal::Nothing, None),
             Some(failure) => self.diagnose(failure, call),
             None => {
                 (Signal::Answered, self.needs_schema(&verdicts).then_some(Lesson::SchemaNeeded))
             }
         };
-        if result.is_none() || lesson.as_ref().is_some_and(Lesson::mends_request) {
+        if result.is_none()
+            || shortage.is_some()
+            || lesson.as_ref().is_some_and(Lesson::mends_request)
+        {
             verdicts
                 .iter_mut()
                 // What is final may have emitted a command.
@@ -181,9 +192,12 @@ impl<'a> ReplyReader<'a> {
         let settlement = Settlement {
             anatomy,
             tariff: self.lease.tariff,
+            discount: self.lease.endpoint.discount(self.tier),
+            shortage: shortage.map(|failure| failure.delay),
+            is_providers_fault: false,
             verdicts,
             outcome,
-            used: (self.accepted || self.usage.is_some()).then_some(used),
+            used: (self.accepted && shortage.is_none() || self.usage.is_some()).then_some(used),
             reported: self.usage.is_some(),
             report,
             signal,

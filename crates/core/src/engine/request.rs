@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 
 use super::Engine;
@@ -47,6 +48,9 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
     if lease.request.purpose == Purpose::Probe {
         let settlement = engine.probe(&lease).await;
         return record(engine, lease, settlement, Vec::new()).await;
+    }
+    if lease.request.tier == Tier::Batch {
+        return super::collector::defer(engine, lease).await;
     }
     if lease.awaits_slot && await_slot(engine, &lease).await.is_none() {
         return;
@@ -118,7 +122,7 @@ async fn await_slot(engine: &Engine, lease: &Arc<Lease>) -> Option<()> {
     }
 }
 
-async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, notices: Vec<Notice>) {
+pub(super) fn log_failure(lease: &Lease, settlement: &Settlement) {
     if let Some(error) =
         settlement.public_cause.as_ref().filter(|_| settlement.outcome != RequestOutcome::Abandoned)
     {
@@ -135,6 +139,10 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
             error.message
         );
     }
+}
+
+async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, notices: Vec<Notice>) {
+    log_failure(&lease, &settlement);
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
     let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
     persist(engine, move |tx| {
@@ -204,7 +212,7 @@ fn pass_on_limits(engine: &Engine, lease: &Arc<Lease>, piece: &Piece) {
     );
 }
 
-/// Hangs up, which stops the spending, once no task waits for the reply to what was `sent`.
+/// Hangs up, which stops the spending, once no task waits for the reply to what was `sent`, or it is overdue.
 async fn while_wanted(
     engine: &Engine,
     lease: &Arc<Lease>,
@@ -214,7 +222,10 @@ async fn while_wanted(
         loop {
             let _ = tokio::time::timeout(RECHECK, engine.store.cancellations().notified()).await;
             let lease = Arc::clone(lease);
-            let is_wanted = engine.store.read(move |tx| settle::is_wanted(tx, &lease.request));
+            let is_wanted = engine.store.read(move |tx| {
+                Ok(lease.request.fallback_at.is_none_or(|at| tx.now < at)
+                    && settle::is_wanted(tx, &lease.request)?)
+            });
             if is_wanted.await == Ok(false) {
                 return;
             }
@@ -227,7 +238,7 @@ async fn while_wanted(
 }
 
 /// Writes until it works: answers that were paid for wait in memory while the disk is full.
-async fn persist<T: Send + 'static>(
+pub(super) async fn persist<T: Send + 'static>(
     engine: &Engine,
     op: impl Fn(&mut Transaction<'_>) -> Result<T, Error> + Send + Sync + 'static,
 ) -> Option<T> {
@@ -268,7 +279,11 @@ mod tests {
         let setup = Arc::new(Setup::new(config, dir.path()).unwrap());
         // This test takes the leases, so nothing is sent.
         let (leases, mut leased) = tokio::sync::mpsc::unbounded_channel();
-        let store = Store::start(Arc::clone(&setup), move |it| drop(leases.send(it)));
+        let store = Store::start(Arc::clone(&setup), move |it| {
+            if let crate::operations::Assignment::Request(lease) = it {
+                drop(leases.send(*lease));
+            }
+        });
         let engine = Arc::new(Engine::new(setup, store.unwrap()));
         let entries = ["a", "b"].map(|input| Entry::new(input.into()));
         let both = Submission::new(Options::default(), PromptSource::Prompts, "", entries.into());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use llm_batcher_base::config::{Batching, Mode, ProviderKind};
+use llm_batcher_base::config::{Batching, Mode, ProviderKind, Tier};
 use llm_batcher_base::time::{Millis, now};
 use serde_json::{Value, json};
 
@@ -259,6 +259,30 @@ fn usual_mode(endpoint: &Endpoint, is_weighed: bool) -> Mode {
     }
 }
 
+fn tier(submission: &Submission, batching: &Batching, endpoint: &Endpoint) -> Result<Tier, Error> {
+    let (asked, is_attended) =
+        (submission.options.tier, submission.ownership == Ownership::Attended);
+    let is_raw = matches!(submission.call, Some(ApiCall::Raw(_)));
+    match asked.or(batching.tier).unwrap_or_default() {
+        _ if submission.is_comparison || is_raw => Ok(Tier::Standard),
+        Tier::Batch if is_attended && asked.is_none() => Ok(Tier::Standard),
+        Tier::Batch if is_attended => Err(Error::argument(
+            "tier",
+            "`batch` can take a day, so it has no stream and no closure; use `flex`",
+        )),
+        tier if endpoint.has(tier) => Ok(tier),
+        tier => {
+            let others: Vec<_> = endpoint.tiers.iter().map(Tier::to_string).collect();
+            let problem = format!(
+                "`{tier}` is not offered by provider `{}`; use {}, or if it is, list it in that provider's `tiers`",
+                endpoint.name,
+                others.join(" or ")
+            );
+            Err(Error::argument("tier", problem))
+        }
+    }
+}
+
 fn spec(
     submission: &Submission,
     batching: &Batching,
@@ -273,6 +297,7 @@ fn spec(
     let mode = options.mode.or(batching.mode).unwrap_or(usual_mode);
     // A batch of one is full at once, so its caller waits for no window.
     let is_lone_call = submission.call.is_some() && mode == Mode::Separate;
+    let tier = tier(submission, batching, endpoint)?;
     let spec = Spec::new(SpecBody {
         provider: endpoint.name.clone(),
         pool: endpoint.pool.clone(),
@@ -293,6 +318,12 @@ fn spec(
         system: options.system.as_ref().or(batching.system.as_ref()).cloned().unwrap_or_default(),
         guarantee: submission.guarantee,
         call: submission.call.clone(),
+        tier,
+        chosen_model: setup.model.clone(),
+        fallback_after: (options.fallback_after.map(|span| span.as_millis()))
+            .or(batching.fallback_after_ms.map(u128::from))
+            .filter(|_| !tier.is_standard())
+            .map(|span| span.min(u32::MAX.into()) as Millis),
     })?;
     if spec.guarantee.is_some() && !spec.constraint.is_comparable() {
         let problem = "needs answers that can be compared exactly, which free text cannot; give \

@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Transaction;
 use crate::digest::random_id;
 use crate::policy::packing::Size;
@@ -41,13 +43,14 @@ impl Lease {
     }
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Leased {
     pub id: TaskId,
     /// The key of its job, and its index in that.
     pub job: String,
     pub index: usize,
     /// `None` if it, or the input, is damaged.
+    #[serde(skip)]
     pub source: Option<Arc<PromptSource>>,
     /// The prompt, once `source` has been applied.
     pub input: String,

@@ -1,5 +1,6 @@
 //! Shows tasks as callers see them.
 
+use llm_batcher_base::config::Tier;
 use serde::Serialize;
 
 use super::Transaction;
@@ -10,7 +11,7 @@ use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::wait::Wait;
 use crate::storage::tasks::Filter;
-use crate::storage::{Result, jobs, lanes};
+use crate::storage::{Result, accounts, jobs, lanes, provider_batches};
 use crate::task::TaskError;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
@@ -89,6 +90,12 @@ pub(super) fn load_job(tx: &Transaction<'_>, task: &Task) -> Result<Job> {
     Ok(jobs::load(tx.sql, [task.job])?.pop().unwrap_or_default())
 }
 
+impl Listing<'_, '_> {
+    pub fn first_unfinished(&mut self) -> Result<Option<TaskView>> {
+        Listing { filter: self.filter.clone().unfinished(), tx: &mut *self.tx }.first()
+    }
+}
+
 pub(super) fn view(
     tx: &Transaction<'_>,
     job: &Job,
@@ -97,7 +104,14 @@ pub(super) fn view(
 ) -> Result<TaskView> {
     let status = task.state.status();
     let waiting = if status == Status::Queued { Some(why_waiting(tx, job, &task)?) } else { None };
-    let (wait, waiting_reason) = waiting.unzip();
+    let (wait, mut waiting_reason) = waiting.unzip();
+    if let State::Running(request) = task.state
+        && tx.spec_of(job)?.is_some_and(|spec| spec.tier == Tier::Batch)
+    {
+        let progress =
+            provider_batches::of_request(tx.sql, request)?.and_then(|batch| batch.progress());
+        waiting_reason = progress.map(|progress| progress.to_string());
+    }
     let (answer, error) = match task.state {
         State::Ended(Ending::Done(answer), _) => (Some(answer), None),
         State::Ended(Ending::Failed(error), _) => (None, Some(error)),
@@ -147,12 +161,18 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
             }
         }
     };
-    let reason = messages::waiting(
+    let mut reason = messages::waiting(
         &wait,
         spec.as_ref().map_or("", |spec| &spec.provider),
         tx.now,
         tx.skew(),
     );
+    // A process that sends nothing has met no wait of its own.
+    if let Some(spec) = spec.filter(|_| wait == Wait::NextInLine)
+        && let Some((_, _, cause)) = accounts::pool(tx.sql, &spec.pool)?.health.trouble()
+    {
+        reason = format!("{reason}, but {}", messages::trouble(cause, &spec.provider));
+    }
     Ok(match (&outlook.trouble, &task.note) {
         (Some(trouble), _) => (Wait::NextInLine, trouble.to_string()),
         (_, Some(note)) if task.state == State::Delayed => (wait, format!("{reason}: {note}")),

@@ -5,6 +5,7 @@
 //! change, and reads on the `readers`, so that neither waits for the other.
 
 pub mod control;
+pub mod deferred;
 pub mod dispatch;
 mod followers;
 mod guarantee;
@@ -55,7 +56,7 @@ pub struct Store {
 
 impl Store {
     /// Starts the threads. The writer hands `send` each request that this process is to make.
-    pub fn start(setup: Arc<Setup>, send: impl Fn(Lease) + Send + 'static) -> Result<Self> {
+    pub fn start(setup: Arc<Setup>, send: impl Fn(Assignment) + Send + 'static) -> Result<Self> {
         let no_thread = |error| Error::Store(format!("cannot start a thread: {error}"));
         let (process, (writer, inbox)) = (Arc::new(Process::new(setup)), mpsc::channel());
         let thread = Writer::new(Arc::clone(&process), Box::new(send));
@@ -134,4 +135,10 @@ impl Store {
 /// A panic goes on in the caller, so that only its own work fails.
 async fn outcome<T>(reply: Reply<T>) -> Result<T> {
     reply.await.unwrap_or(Ok(Err(Error::Stopped))).unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// What the store gives this process to do.
+pub enum Assignment {
+    Request(Box<Lease>),
+    ProviderBatch(Box<deferred::Claim>),
 }

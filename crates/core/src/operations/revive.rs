@@ -6,7 +6,7 @@ use llm_batcher_base::event::{self, Fact};
 use llm_batcher_base::time::{MINUTE, Millis};
 
 use super::query::{self, Query};
-use super::{Transaction, control, quota, upkeep};
+use super::{Transaction, control, deferred, quota, upkeep};
 use crate::consolidation::envelope::mentions_envelope;
 use crate::policy::guarantee::Reason;
 use crate::queue::TaskId;
@@ -83,7 +83,8 @@ fn refuse_retry(tx: &Transaction<'_>, job: &Job) -> Result<Option<String>> {
             "names a job whose guarantee is being tested; retry it when that has ended"
         }
         () if failures::retriable(tx.sql, job, job.first_task)?.is_empty() => {
-            "names a job that failed under an earlier release, which kept no prompts; submit them again"
+            "names a job whose failed rows a later run has answered, or that failed under an earlier release, \
+             which kept no prompts; repeat its command"
         }
         () => return Ok(None),
     };
@@ -120,6 +121,7 @@ pub fn resume(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     if job.pending > 0 && job.ownership == Ownership::Shared {
         control::wake(tx, std::slice::from_ref(&job), &Filter::of(&job).unfinished())?;
         job.parked = false;
+        deferred::hasten(tx, &job)?;
         take_over(tx, &mut job, revival.ownership)?;
         control::resume(tx, &Query::job(&job.key))?;
     }
@@ -134,6 +136,11 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
         return Ok(());
     }
     let endpoint = tx.me.setup.endpoints.get(Some(&old.provider))?;
+    if let Some(model) = old.chosen_model.as_ref().filter(|model| **model != endpoint.model) {
+        let problem =
+            format!("names a job of `run --model {model}`; go on with it by `batcher-mcp jobs`");
+        return Err(Error::argument("job_id", problem));
+    }
     let spec = Spec::new(SpecBody {
         pool: endpoint.pool.clone(),
         route: endpoint.route.clone(),

@@ -21,10 +21,18 @@ pub fn settle(
     id: RequestId,
     settlement: &Settlement,
 ) -> Result<Vec<Fate>> {
-    let Some(request) = requests::take(tx.sql, id)? else { return Ok(Vec::new()) };
+    requests::take(tx.sql, id)?.map_or(Ok(Vec::new()), |request| apply(tx, &request, settlement))
+}
+
+/// Settles a `request` that has been taken out of the store.
+pub(super) fn apply(
+    tx: &mut Transaction<'_>,
+    request: &Request,
+    settlement: &Settlement,
+) -> Result<Vec<Fate>> {
     let (Some(spec), Some(mut accounts)) = (tx.spec(&request.spec)?, tx.accounts(request.account)?)
     else {
-        return take_back(tx, &request, Interruption::Left).map(|()| Vec::new());
+        return take_back(tx, request, Interruption::Left).map(|()| Vec::new());
     };
     let mut tasks = tasks::load_in_order(tx.sql, &request.tasks)?;
     let is_outage = settlement.may_be_outage && accounts.pool.health.was_working(request.ticket.at);
@@ -32,7 +40,7 @@ pub fn settle(
     let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
     let mut profiles = tx.profiles(&spec, &company)?;
     let mut settling = Settling {
-        request: &request,
+        request,
         spec: &spec,
         accounts: &mut accounts,
         profiles: &mut profiles,
@@ -128,11 +136,7 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         tx.emit(&accounts.company.company, Fact::Request(fact));
         tx.save_accounts(accounts);
     }
-    let mut tasks = match request.tasks.is_empty() && request.purpose != Purpose::Probe {
-        true => tasks::held_by(tx.sql, request.id)?,
-        false => tasks::load(tx.sql, request.tasks.iter().copied())?,
-    };
-    tasks.retain(|task| task.is_held_by(request.id));
+    let mut tasks = tasks_held_by(tx, request)?;
     tx.load_jobs(tasks.iter().map(|task| task.job))?;
     let spec = tx.spec(&request.spec)?;
     if let (Some(spec), true) = (&spec, request.warms) {
@@ -147,6 +151,16 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
     }
     tx.save_tasks(tasks)
+}
+
+/// Also of a request whose row was damaged.
+pub(super) fn tasks_held_by(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {
+    let mut tasks = match request.tasks.is_empty() && request.purpose != Purpose::Probe {
+        true => tasks::held_by(tx.sql, request.id)?,
+        false => tasks::load(tx.sql, request.tasks.iter().copied())?,
+    };
+    tasks.retain(|task| task.is_held_by(request.id));
+    Ok(tasks)
 }
 
 /// A provider's times are the wall clock's.

@@ -13,9 +13,9 @@ use crate::policy::credits::{Allowance, Cost, Meter};
 use crate::policy::savings::Savings;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Pool;
-use crate::queue::request::slots_taken;
+use crate::queue::request::{Phase, slots_taken};
 use crate::queue::wait::Wait;
-use crate::storage::{Result, accounts, jobs, lanes, profiles, requests};
+use crate::storage::{Result, accounts, jobs, lanes, profiles, provider_batches, requests};
 
 /// The longest queues are shown; the rest count only in `pending`.
 const MOST_QUEUES: usize = 50;
@@ -105,6 +105,12 @@ fn queues(tx: &Transaction<'_>, company: Option<&str>) -> Result<Vec<Queue>> {
             queue.oldest_ms = queue.oldest_ms.max(tx.now - backlog.oldest);
         }
     }
+    for batch in provider_batches::of_company(tx.sql, company)? {
+        let tasks = batch.progress().filter(|it| it.is_at_provider()).map_or(0, |it| it.tasks);
+        if let Some(queue) = queues.get_mut(&(batch.origin.company, batch.origin.group)) {
+            queue.at_provider = (queue.at_provider + tasks).min(queue.pending);
+        }
+    }
     Ok(queues
         .into_iter()
         .map(|((company, group), queue)| Queue { company, group, ..queue })
@@ -121,7 +127,11 @@ fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
     });
     let named =
         |(meter, balance): (Meter, _)| (json!(meter).as_str().unwrap_or_default().into(), balance);
-    let in_flight = slots_taken(&requests::in_flight(tx.sql)?, &endpoint.pool, tx.now) as u32;
+    let requests = requests::in_flight(tx.sql)?;
+    let in_flight = slots_taken(&requests, &endpoint.pool, tx.now) as u32;
+    // Flex is slow by agreement.
+    let flex =
+        requests.iter().filter(|it| it.pool == endpoint.pool && it.phase == Phase::Flex).count();
     let last_sign = health.answered_at().unwrap_or(0).max(credits.last_sent());
     let mut wait = tx.me.outlook().waits.pools.get(&endpoint.pool).cloned();
     // Dispatch does not look whether anything waits once the slots are taken.
@@ -133,7 +143,7 @@ fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
         name: endpoint.name.clone(),
         model: endpoint.model.clone(),
         in_flight,
-        silent_for_ms: (in_flight > 0).then_some(tx.now - last_sign),
+        silent_for_ms: (in_flight as usize > flex).then_some(tx.now - last_sign),
         max_concurrent: endpoint.terms.max_concurrent,
         credits: credits.gauges(endpoint.terms.quota, tx.now).into_iter().map(named).collect(),
         paused_for_ms: credits.pause(tx.now),

@@ -1,5 +1,6 @@
 //! Sums jobs up, for lists of them and for the monitor.
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::job::{Example, Failures, JobState, JobSummary, Score};
 use llm_batcher_base::text::excerpt;
@@ -12,11 +13,12 @@ use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Status};
 pub use crate::storage::jobs::JobFilter;
 use crate::storage::tasks::{self, Filter, failures};
-use crate::storage::{Result, jobs};
+use crate::storage::{Result, jobs, provider_batches};
 
 /// The characters of an example's prompt, and of its error.
 const PROMPT_SHOWN: usize = 200;
 const MESSAGE_SHOWN: usize = 700;
+const BATCHES_SHOWN: usize = 20;
 
 /// The jobs of `filter`, unfinished ones first and then the newest, with so many `examples` of each cause.
 pub fn list(
@@ -37,7 +39,17 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
         false => None,
     };
     let waiting = waiting.map(|task| listing::view(tx, job, task, None)).transpose()?;
+    let tier = tx.spec_of(job)?.map(|spec| spec.tier).unwrap_or_default();
+    let batches =
+        if tier == Tier::Batch { provider_batches::of_job(tx.sql, job.id)? } else { Vec::new() };
     Ok(JobSummary {
+        tier,
+        model: tx.spec_of(job)?.and_then(|spec| spec.chosen_model.clone()),
+        provider_batches: batches
+            .iter()
+            .filter_map(|batch| batch.progress())
+            .take(BATCHES_SHOWN)
+            .collect(),
         job_id: job.key.clone(),
         company: job.company.clone(),
         group: job.group.clone(),

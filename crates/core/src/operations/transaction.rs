@@ -361,11 +361,22 @@ impl<'a> Transaction<'a> {
 
     /// Ends the unfinished tasks of `filter`, and counts them.
     pub(super) fn end_tasks(&mut self, filter: Filter, ending: &Ending) -> Result<usize> {
+        self.end_tasks_but(filter, ending, |_| false)
+    }
+
+    /// The count includes those that are spared.
+    pub(super) fn end_tasks_but(
+        &mut self,
+        filter: Filter,
+        ending: &Ending,
+        is_spared: impl Fn(&Task) -> bool,
+    ) -> Result<usize> {
         let (mut filter, mut count) = (filter.unfinished(), 0);
         loop {
             let mut tasks = filter.first(self.sql, MOST_ROWS)?;
             let Some(last) = tasks.last() else { return Ok(count) };
             (filter, count) = (filter.starting_at(last.id + 1), count + tasks.len());
+            tasks.retain(|task| !is_spared(task));
             tasks.iter_mut().for_each(|task| task.end(ending.clone(), self.now));
             self.save_tasks(tasks)?;
         }

@@ -3,7 +3,7 @@
 
 use llm_batcher_base::time::{DAY, Millis};
 
-use super::{Transaction, revive, settle};
+use super::{Transaction, deferred, revive, settle};
 use crate::queue::ProcessId;
 use crate::queue::admit::COUNTED_JOB;
 use crate::queue::job::{Counts, Job, Ownership};
@@ -11,7 +11,9 @@ use crate::queue::peers::{GRACE, Liveness, Peer, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
 use crate::storage::tasks::{Filter, Release};
-use crate::storage::{Result, events, jobs, lanes, peers, profiles, requests, retention, tasks};
+use crate::storage::{
+    Result, events, jobs, lanes, peers, profiles, provider_batches, requests, retention, tasks,
+};
 
 /// Tasks or events that go in one transaction, so that a purge does not hold up the queue.
 const PURGE_STEP: usize = 20_000;
@@ -105,6 +107,7 @@ fn take_over(tx: &mut Transaction<'_>, peer: Peer, why: Interruption) -> Result<
 }
 
 fn abandon_requests(tx: &mut Transaction<'_>, process: ProcessId, why: Interruption) -> Result<()> {
+    provider_batches::free_those_of(tx.sql, process)?;
     let requests = requests::of_process(tx.sql, process)?;
     requests.into_iter().try_for_each(|request| settle::abandon(tx, request, why))
 }
@@ -116,8 +119,7 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
             (None, Some(spec)) => {
                 (job.ownership, job.submitter) = (Ownership::Shared, NOBODY);
                 revive::move_to_own_lane(tx, &mut job, &spec.route)?;
-                jobs::set_parked(tx.sql, std::slice::from_ref(&job), Some(tx.now))?;
-                tasks::park(tx.sql, job.first_task..=job.last_task())?;
+                park(tx, &job, tx.now)?;
             }
             (ending, _) => {
                 _ = tx.end_tasks(Filter::of(&job), &ending.unwrap_or(Ending::Cancelled))?
@@ -130,9 +132,16 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
 fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer, at: Millis) -> Result<()> {
     tx.flush_jobs()?;
     let deserted = jobs::deserted_by(tx.sql, peer.id, tx.now - GRACE)?;
-    jobs::set_parked(tx.sql, &deserted, Some(at))?;
-    deserted.iter().try_for_each(|job| tasks::park(tx.sql, job.first_task..=job.last_task()))?;
+    deserted.iter().try_for_each(|job| park(tx, job, at))?;
     if peer.liveness == Liveness::Dead { peers::delete(tx.sql, peer.id) } else { Ok(()) }
+}
+
+fn park(tx: &Transaction<'_>, job: &Job, at: Millis) -> Result<()> {
+    if deferred::outlives_submitter(tx, job)? {
+        return Ok(());
+    }
+    jobs::set_parked(tx.sql, std::slice::from_ref(job), Some(at))?;
+    tasks::park(tx.sql, job.first_task..=job.last_task())
 }
 
 /// Expires jobs that have been parked, and deletes those that have been finished, for longer than

@@ -15,8 +15,8 @@ use llm_batcher_base::database::{LOCK_PATIENCE, StoreError};
 use llm_batcher_base::time::Millis;
 use tokio::sync::oneshot;
 
+use super::Assignment;
 use super::dispatch::{self, Plan};
-use super::lease::Lease;
 use super::process::Process;
 use super::{Reply, Transaction, upkeep};
 use crate::queue::TaskId;
@@ -99,7 +99,7 @@ pub struct Writer {
     me: Arc<Process>,
     /// Opened on demand, so that a data directory that is mended needs no restart.
     db: Option<Box<dyn Database>>,
-    send: Box<dyn Fn(Lease) + Send>,
+    send: Box<dyn Fn(Assignment) + Send>,
     dispatching: bool,
     /// With the time that each arrived.
     waiting: VecDeque<(Box<dyn Operation>, Instant)>,
@@ -113,7 +113,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(me: Arc<Process>, send: Box<dyn Fn(Lease) + Send>) -> Self {
+    pub fn new(me: Arc<Process>, send: Box<dyn Fn(Assignment) + Send>) -> Self {
         let now = Instant::now();
         Self {
             me,
@@ -253,7 +253,11 @@ impl Writer {
         let mut outlook = self.me.outlook();
         (outlook.waits, outlook.trouble, self.alarm) = (plan.waits, None, plan.alarm);
         drop(outlook);
-        plan.leases.into_iter().for_each(&self.send);
+        plan.leases.into_iter().map(|lease| Assignment::Request(lease.into())).for_each(&self.send);
+        plan.claims
+            .into_iter()
+            .map(|claim| Assignment::ProviderBatch(claim.into()))
+            .for_each(&self.send);
         if was_upkeep {
             self.upkeep_at = Instant::now() + Duration::from_millis(RENEWAL as u64);
             self.shrink();

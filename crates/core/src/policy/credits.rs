@@ -115,6 +115,13 @@ pub struct Ticket {
     spent: Cost,
 }
 
+impl Ticket {
+    /// For a request that the rate limits do not count.
+    pub fn unreserved(cost: Cost, at: Millis) -> Self {
+        Self { cost, at, spent: Cost::default() }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Wait {
     pub until: Millis,

@@ -106,6 +106,7 @@ pub struct Outage {
 #[serde(default)]
 pub struct Health {
     pub condition: Condition,
+    pub flex: super::tiers::Capacity,
     answered_at: Option<Millis>,
     /// When the latest request left that the provider has responded to.
     reached_at: Millis,

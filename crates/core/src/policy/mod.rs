@@ -18,4 +18,5 @@ pub mod savings;
 pub mod shares;
 pub mod sizing;
 pub mod terms;
+pub mod tiers;
 pub mod tokens;

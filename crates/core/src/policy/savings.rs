@@ -102,6 +102,8 @@ pub struct Bill {
     pub repeats: f64,
     pub repeat_tokens: f64,
     pub repeat_usd: f64,
+    /// What a cheaper tier took off `usd`. The other savings are at the standard price.
+    pub discount_usd: f64,
 }
 
 impl Bill {
@@ -125,12 +127,17 @@ impl Bill {
         Self { repeats: 1.0, repeat_tokens: used.tokens(), repeat_usd, ..Self::default() }
     }
 
+    /// The same with this `share` taken off its cost.
+    pub fn discounted(self, share: f64) -> Self {
+        Self { usd: self.usd * (1.0 - share), discount_usd: self.usd * share, ..self }
+    }
+
     pub fn times(self, factor: f64) -> Self {
         Self::from_figures(self.figures().map(|figure| figure * factor))
     }
 
     /// In the order in which they are stored, so a new one comes last.
-    pub fn figures(self) -> [f64; 10] {
+    pub fn figures(self) -> [f64; 11] {
         [
             self.requests,
             self.requests_saved,
@@ -142,13 +149,14 @@ impl Bill {
             self.repeats,
             self.repeat_tokens,
             self.repeat_usd,
+            self.discount_usd,
         ]
     }
 
-    pub fn from_figures(figures: [f64; 10]) -> Self {
+    pub fn from_figures(figures: [f64; 11]) -> Self {
         let [requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced, ..] =
             figures;
-        let [.., repeats, repeat_tokens, repeat_usd] = figures;
+        let [.., repeats, repeat_tokens, repeat_usd, discount_usd] = figures;
         Self {
             requests,
             requests_saved,
@@ -160,6 +168,7 @@ impl Bill {
             repeats,
             repeat_tokens,
             repeat_usd,
+            discount_usd,
         }
     }
 }
@@ -196,6 +205,7 @@ impl From<Bill> for Savings {
             tokens_saved_via_batching: bill.tokens_saved.round() as i64,
             estimated_cost_usd: usd(bill.usd),
             estimated_savings_usd: usd(bill.usd_saved),
+            tier_savings_usd: usd(bill.discount_usd).filter(|usd| *usd > 0.0),
             dedupe: (bill.repeats > 0.0).then_some(dedupe),
         }
     }

@@ -1,12 +1,12 @@
 //! Turns the configuration and the environment into providers that are ready to call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::{Config, Provider, ProviderKind};
-use llm_batcher_base::time::{HOUR, Millis};
+use llm_batcher_base::config::{Config, Provider, ProviderKind, Tier};
+use llm_batcher_base::time::{HOUR, MINUTE, Millis};
 use llm_batcher_base::{files, places, text};
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
@@ -21,6 +21,7 @@ use crate::digest::digest;
 use crate::policy::credits::Quota;
 use crate::policy::savings::Tariff;
 use crate::policy::terms::Terms;
+use crate::policy::tiers::DISCOUNT;
 use crate::task::Error;
 
 const OLLAMA_PORT: u16 = 11_434;
@@ -56,6 +57,9 @@ pub struct Endpoint {
     pub starts_in_reasoning: bool,
     /// Whether it serves OpenAI's `/responses`, if that is known.
     pub responses_api: Option<bool>,
+    pub tiers: BTreeSet<Tier>,
+    /// How long a batch that was created may be missing from its listings.
+    pub listing_lag: Millis,
     /// Equal for processes that share credits: the same URL, model and key.
     pub pool: String,
     /// Equal for processes that may send each other's tasks: the same pool and roots.
@@ -143,6 +147,16 @@ impl Endpoint {
         Terms { tariff: Tariff { price, ..tariff }, ..self.terms }
     }
 
+    pub fn has(&self, tier: Tier) -> bool {
+        self.tiers.contains(&tier)
+    }
+
+    /// The share of the price that `tier` takes off. Groq's flex raises the limits instead.
+    pub fn discount(&self, tier: Tier) -> f64 {
+        let is_full_price = tier.is_standard() || tier == Tier::Flex && self.vendor == Vendor::Groq;
+        if is_full_price { 0.0 } else { DISCOUNT }
+    }
+
     /// `text` without any of this endpoint's secrets.
     pub fn redact(&self, text: &str) -> String {
         let query: Vec<_> =
@@ -193,6 +207,8 @@ impl Endpoint {
             || vendor == Vendor::Azure && url.path().contains("/openai/v1/");
         Ok(Self {
             responses_api: provider.responses_api.or(has_responses.then_some(true)),
+            tiers: tiers(provider, vendor, &url),
+            listing_lag: provider.listing_lag_ms.map_or(MINUTE, Millis::from),
             name: name.into(),
             kind: provider.kind,
             vendor,
@@ -237,6 +253,23 @@ impl Endpoint {
             url,
         })
     }
+}
+
+/// A server that is not known is taken at its word that it is compatible.
+fn tiers(provider: &Provider, vendor: Vendor, url: &Url) -> BTreeSet<Tier> {
+    let possible: &[Tier] = match provider.kind {
+        ProviderKind::Openai => &[Tier::Flex, Tier::Batch],
+        ProviderKind::Anthropic => &[Tier::Batch],
+        ProviderKind::LlmBatch => &[],
+    };
+    let is_offered = |tier: &Tier| match (&provider.tiers, vendor) {
+        (Some(listed), _) => listed.contains(tier),
+        (None, Vendor::Azure) => *tier == Tier::Batch && url.path().contains("/openai/v1/"),
+        // Its Batch API is of another form.
+        (None, Vendor::OpenRouter) => *tier == Tier::Flex,
+        (None, _) => url.port() != Some(OLLAMA_PORT),
+    };
+    possible.iter().copied().filter(is_offered).chain([Tier::Standard]).collect()
 }
 
 /// The extra headers, and the values of the variables in them.

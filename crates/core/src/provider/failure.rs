@@ -150,6 +150,42 @@ impl Failure {
         self.class == Class::Content && self.report.is_none()
     }
 
+    /// Whether the provider did not answer, and may do so later.
+    pub fn is_silence(&self) -> bool {
+        use Class::{Broken, Idle, Server, Timeout, Unreachable, Untrusted};
+        matches!(self.class, Unreachable | Untrusted | Timeout | Idle | Broken | Server)
+    }
+
+    /// Whether the provider may have done what was asked, all the same.
+    pub fn may_have_taken_effect(&self) -> bool {
+        let is_refusal =
+            self.status().is_some_and(|it| (300..500).contains(&it) && ![408, 409].contains(&it));
+        !is_refusal && !matches!(self.class, Class::Unreachable | Class::Untrusted)
+    }
+
+    /// Of a flex request: whether there was no room for it. A 429 that names the rate limit holds for all tiers.
+    pub fn is_lack_of_capacity(&self) -> bool {
+        let Some((status, error)) = self.report.as_deref() else { return false };
+        let words = error.to_string().to_lowercase().replace('_', " ");
+        let says_so = any(&words, &["resource unavailable", "capacity", "flex"]);
+        match self.class {
+            Class::Throttled => says_so || !words.contains("rate limit"),
+            Class::Server => says_so || matches!(status, Some(408 | 503)),
+            _ => *status == Some(498),
+        }
+    }
+
+    /// From one of the errors for which a provider's batch failed as a whole.
+    pub fn of_batch(error: &Value) -> Self {
+        let code = error["code"].as_str().unwrap_or_default();
+        let status = match () {
+            () if code == "model_not_found" => 404,
+            () if any(code, &["server", "internal", "timeout", "unavailable"]) => 500,
+            () => 400,
+        };
+        Self { summary: "an error in a batch".into(), ..Self::reported(Some(status), error) }
+    }
+
     /// Whether the provider finds fault with the model that is configured.
     pub fn names_model(&self, endpoint: &Endpoint) -> bool {
         let has_code = self.report.as_ref().is_some_and(|it| it.1["code"] == "model_not_found");

@@ -1,6 +1,7 @@
 //! Calls providers over HTTP, and turns each kind's stream into the same [`Piece`]s.
 
 mod anthropic;
+pub mod batch_api;
 mod cache;
 mod endpoint;
 mod failure;
@@ -21,7 +22,7 @@ use std::time::Duration;
 pub use endpoint::{Endpoint, Endpoints};
 pub use failure::{Class, Failure, Objection};
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::ProviderKind;
+use llm_batcher_base::config::{ProviderKind, Tier};
 use llm_batcher_base::time::{now, spell};
 pub use raw::RawCall;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
@@ -37,6 +38,8 @@ use crate::policy::packing::PROBE_CAP;
 use crate::policy::savings::Usage;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Twice what OpenAI advises, since a request that is hung up on may be paid for.
+const FLEX_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const LONGEST_ERROR: usize = 64 << 10;
 /// A raw reply is kept with its framing, and may be vectors, so it has this many times the room of a text.
 const RAW_ROOM: usize = 4;
@@ -51,6 +54,7 @@ pub struct Call {
     pub omitted: Omitted,
     /// The callers' own fields of the request.
     pub settings: Map<String, Value>,
+    pub tier: Tier,
 }
 
 impl Call {
@@ -86,6 +90,8 @@ pub enum Piece {
     Whole(usize, String),
     /// The totals so far.
     Usage(Usage),
+    /// The one that serves it, which need not be the one that was asked for.
+    Tier(Tier),
     End(usize, End),
 }
 
@@ -117,6 +123,7 @@ struct Outgoing {
     decoder: Box<dyn Decoder>,
     streams: bool,
     is_raw: bool,
+    is_flex: bool,
 }
 
 /// Connection pools. Each is made on first use, because loading certificates takes a while.
@@ -136,17 +143,21 @@ impl Http {
         byte_limit: usize,
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
-        let (mut body, decoder) = match endpoint.kind {
-            ProviderKind::Openai => (openai::body(endpoint, call), decoder(Api::Chat)),
-            ProviderKind::Anthropic => (anthropic::body(endpoint, call), decoder(Api::Messages)),
-            ProviderKind::LlmBatch => {
-                (llm_batch::body(call), Box::new(llm_batch::Stream::new(call)) as _)
-            }
+        let decoder = match endpoint.kind {
+            ProviderKind::LlmBatch => Box::new(llm_batch::Stream::new(call)),
+            _ => decoder(endpoint.api()),
         };
-        merge(&mut body, &call.settings);
-        merge(&mut body, &endpoint.extra_body);
-        let (url, headers, body) = (endpoint.url.clone(), HeaderMap::new(), body.to_string());
-        let outgoing = Outgoing { url, headers, body, decoder, streams: true, is_raw: false };
+        let (url, headers, body) =
+            (endpoint.url.clone(), HeaderMap::new(), body(endpoint, call).to_string());
+        let outgoing = Outgoing {
+            url,
+            headers,
+            body,
+            decoder,
+            streams: true,
+            is_raw: false,
+            is_flex: call.tier == Tier::Flex,
+        };
         self.send(endpoint, outgoing, byte_limit, piece).await
     }
 
@@ -168,6 +179,7 @@ impl Http {
             decoder: decoder(call.raw.api),
             streams: call.streams,
             is_raw: true,
+            is_flex: false,
         };
         self.send(endpoint, outgoing, byte_limit.saturating_mul(RAW_ROOM), piece).await
     }
@@ -175,21 +187,18 @@ impl Http {
     async fn send(
         &self,
         endpoint: &Endpoint,
-        Outgoing { url, headers, body, mut decoder, streams, is_raw }: Outgoing,
+        Outgoing { url, headers, body, mut decoder, streams, is_raw, is_flex }: Outgoing,
         byte_limit: usize,
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
-        let request = self.client(endpoint)?.post(url);
-        let request = match endpoint.kind {
-            ProviderKind::Openai => openai::sign(request, endpoint),
-            ProviderKind::Anthropic => anthropic::sign(request, endpoint),
-            ProviderKind::LlmBatch => bearer(request, endpoint),
-        };
+        let request = sign(self.client(endpoint)?.post(url), endpoint);
         let request = (request.header(CONTENT_TYPE, "application/json"))
             .header(ACCEPT, if streams { "text/event-stream" } else { "application/json" });
         let request = request.headers(headers).headers(endpoint.headers.clone()).body(body);
         // A reply that is not streamed is silent until it is whole.
         let silence = if streams { endpoint.idle_timeout } else { endpoint.timeout };
+        let [silence, timeout] =
+            [silence, endpoint.timeout].map(|it| if is_flex { it.max(FLEX_TIMEOUT) } else { it });
         let mut watch = endpoint.activity.watch(silence);
         let exchange = async {
             let response = watch.next(request.send()).await.ok_or_else(|| silent(endpoint))?;
@@ -204,13 +213,9 @@ impl Http {
             piece(Piece::Accepted);
             read(response, endpoint, watch, decoder.as_mut(), is_raw, byte_limit, piece).await
         };
-        let late = || {
-            Failure::new(
-                Class::Timeout,
-                format!("after {}", spell(endpoint.timeout.as_millis() as i64)),
-            )
-        };
-        tokio::time::timeout(endpoint.timeout, exchange).await.map_err(|_| late())?
+        let late =
+            || Failure::new(Class::Timeout, format!("after {}", spell(timeout.as_millis() as i64)));
+        tokio::time::timeout(timeout, exchange).await.map_err(|_| late())?
     }
 
     fn client(&self, endpoint: &Endpoint) -> Result<&Client, Failure> {
@@ -231,6 +236,28 @@ impl Http {
             .get_or_init(build)
             .as_ref()
             .map_err(Clone::clone)
+    }
+}
+
+fn body(endpoint: &Endpoint, call: &Call) -> Value {
+    let mut body = match endpoint.kind {
+        ProviderKind::Openai => openai::body(endpoint, call),
+        ProviderKind::Anthropic => anthropic::body(endpoint, call),
+        ProviderKind::LlmBatch => llm_batch::body(call),
+    };
+    merge(&mut body, &call.settings);
+    merge(&mut body, &endpoint.extra_body);
+    if call.tier == Tier::Flex {
+        body["service_tier"] = "flex".into();
+    }
+    body
+}
+
+fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
+    match endpoint.kind {
+        ProviderKind::Openai => openai::sign(request, endpoint),
+        ProviderKind::Anthropic => anthropic::sign(request, endpoint),
+        ProviderKind::LlmBatch => bearer(request, endpoint),
     }
 }
 

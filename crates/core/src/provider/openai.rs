@@ -1,5 +1,6 @@
 //! OpenAI's chat completions, and the servers that imitate them.
 
+use llm_batcher_base::config::Tier;
 use reqwest::RequestBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -96,6 +97,7 @@ struct Chunk {
     usage: Value,
     error: Value,
     x_groq: Value,
+    service_tier: Value,
 }
 
 #[derive(Deserialize)]
@@ -136,6 +138,7 @@ fn content(content: Value, piece: &mut dyn FnMut(Piece)) {
 #[derive(Default)]
 pub struct Stream {
     ended: bool,
+    tier: Tier,
 }
 
 impl Stream {
@@ -153,6 +156,10 @@ impl Decoder for Stream {
             return Ok(Flow::Done);
         }
         let chunk = super::parse::<Option<Chunk>>(event)?.unwrap_or_default();
+        if let Some(tier) = tier(&chunk.service_tier).filter(|tier| *tier != self.tier) {
+            self.tier = tier;
+            piece(Piece::Tier(tier));
+        }
         if let Some(usage) = usage(&chunk.usage).or_else(|| usage(&chunk.x_groq["usage"])) {
             piece(Piece::Usage(usage));
         }
@@ -197,6 +204,10 @@ impl Decoder for Stream {
         }
         Ok(Flow::More)
     }
+}
+
+pub(super) fn tier(name: &Value) -> Option<Tier> {
+    name.as_str().map(|name| if name == "flex" { Tier::Flex } else { Tier::Standard })
 }
 
 fn usage(usage: &Value) -> Option<Usage> {

@@ -62,6 +62,9 @@ fn end(response: &Value, piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure> 
         .map(|pointer| figure(pointer).unwrap_or(0.0));
         piece(Piece::Usage(Usage { input, cached, written, output, reasoning }));
     }
+    super::openai::tier(&response["service_tier"])
+        .into_iter()
+        .for_each(|tier| piece(Piece::Tier(tier)));
     let end = match response["incomplete_details"]["reason"].as_str() {
         _ if response["status"] == "failed" => {
             return Err(Failure::reported(None, &response["error"]));

@@ -24,7 +24,7 @@ pub struct Billing<'a> {
 impl Billing<'_> {
     /// The request's bill, and what each of its withheld answers will save if it is kept.
     pub fn bill(&self, profiles: &mut Profiles) -> (Bill, Bill) {
-        let Settlement { anatomy, tariff, .. } = self.settlement;
+        let Settlement { anatomy, tariff, discount, .. } = self.settlement;
         let (used, price) = (self.settlement.used.unwrap_or_default(), tariff.price);
         let new = self.answered(|task| !is_answered_before(task));
         let bill = match self.request.layout {
@@ -50,10 +50,13 @@ impl Billing<'_> {
         };
         self.calibrate(used, profiles);
         if !self.request.withholds() {
-            return (bill, Bill::default());
+            return (bill.discounted(*discount), Bill::default());
         }
         let cost = Bill::new(used, Usage::default(), 0.0, price);
-        (cost, [bill, cost.times(-1.0)].into_iter().sum::<Bill>().times(1.0 / new.tasks.max(1.0)))
+        (
+            cost.discounted(*discount),
+            [bill, cost.times(-1.0)].into_iter().sum::<Bill>().times(1.0 / new.tasks.max(1.0)),
+        )
     }
 
     /// The tasks that have an answer now, of those that are `wanted`.

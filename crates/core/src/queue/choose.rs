@@ -1,6 +1,6 @@
 //! Chooses a lane's next batch: as many of its tasks as fit, if nothing makes them wait.
 
-use llm_batcher_base::config::Mode;
+use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
@@ -11,7 +11,7 @@ use super::pricing::{Horizon, Pricing};
 use super::profile::Profiles;
 use super::prognosis::Stop;
 use super::recover;
-use super::request::{InFlight, Purpose, slots_taken};
+use super::request::{InFlight, Phase, Purpose, slots_taken};
 use super::task::Task;
 use super::wait::Wait;
 use crate::policy::cache::{Prefix, Warmth};
@@ -19,6 +19,7 @@ use crate::policy::credits::Cost;
 use crate::policy::health::{Course, Outage};
 use crate::policy::packing::{Funds, Layout, Misfit, Packed};
 use crate::policy::terms::Terms;
+use crate::policy::tiers::DISCOUNT;
 use crate::spec::Spec;
 use crate::task::Code;
 
@@ -42,11 +43,19 @@ pub struct Batch {
     pub purpose: Purpose,
     /// The most that it can cost, if that is bounded.
     pub usd: f64,
+    pub tier: Tier,
+    pub fallback_at: Option<Millis>,
 }
 
 impl Batch {
     fn probe() -> Self {
-        Self { packed: Packed::probe(), purpose: Purpose::Probe, usd: 0.0 }
+        Self {
+            packed: Packed::probe(),
+            purpose: Purpose::Probe,
+            usd: 0.0,
+            tier: Tier::Standard,
+            fallback_at: None,
+        }
     }
 }
 
@@ -167,6 +176,12 @@ impl Planner<'_> {
             None if job.is_under_test() => Purpose::Provisional,
             None => Purpose::Answer,
         };
+        match self.tier(job, purpose) {
+            // What it could learn from a request before it would take hours to come.
+            Tier::Batch => return Choice::Send(self.batch(job, packed, purpose)),
+            Tier::Flex if let Some(wait) = self.lacks_flex_room(job) => return Choice::Wait(wait),
+            _ => {}
+        }
         let is_like_ours = |other: &InFlight| other.profile.as_ref() == Some(&self.spec.profile);
         let awaits_evidence = match purpose {
             Purpose::Trial => auditing || self.in_flight.iter().any(is_like_ours),
@@ -186,7 +201,8 @@ impl Planner<'_> {
         {
             return Choice::Wait(Wait::Warming { until });
         }
-        let is_in_flight = || self.in_flight.iter().any(|other| other.job == job.id);
+        let is_in_flight =
+            || self.in_flight.iter().any(|it| it.job == job.id && it.phase != Phase::Deferred);
         if job.prognosis.is_doubtful() && is_in_flight() {
             return Choice::Wait(Wait::Rejections);
         }
@@ -205,11 +221,14 @@ impl Planner<'_> {
 
     fn batch(&self, job: &Job, packed: Packed, purpose: Purpose) -> Batch {
         let (input, output) = (packed.cost.input, packed.cap.total.into());
+        let usd =
+            self.funds(job).or(self.daily_funds()).map_or(0.0, |funds| funds.worst(input, output));
+        let tier = self.tier(job, purpose);
         Batch {
-            usd: self
-                .funds(job)
-                .or(self.daily_funds())
-                .map_or(0.0, |funds| funds.worst(input, output)),
+            // A flex request may be served, and billed, as a standard one.
+            usd: if tier == Tier::Batch { usd * (1.0 - DISCOUNT) } else { usd },
+            tier,
+            fallback_at: self.fallback_at(job).filter(|_| !tier.is_standard()),
             packed,
             purpose,
         }
@@ -329,7 +348,10 @@ impl Planner<'_> {
                 Some(Ok(Err(misfit))) if misfit != Misfit::Funds => {
                     tasks[first].fail(misfit, self.now)
                 }
-                Some(Ok(Ok(packed))) if self.lacks_credits(packed.cost).is_none() => {
+                Some(Ok(Ok(packed)))
+                    if self.tier(job, purpose) == Tier::Batch
+                        || self.lacks_credits(packed.cost).is_none() =>
+                {
                     break Some(packed);
                 }
                 _ => break None,

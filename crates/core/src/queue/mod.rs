@@ -14,12 +14,14 @@ pub mod peers;
 pub mod pricing;
 pub mod profile;
 pub mod prognosis;
+pub mod provider_batch;
 pub mod recover;
 pub mod request;
 pub mod reserve;
 pub mod schedules;
 pub mod settle;
 pub mod task;
+mod tier;
 pub mod turn;
 pub mod wait;
 

@@ -80,5 +80,6 @@ pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
         ..Bill::default()
     };
     let fact = event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) };
-    (!request.rendering).then_some((bill, fact))
+    (!request.rendering && request.tier != llm_batcher_base::config::Tier::Batch)
+        .then_some((bill, fact))
 }

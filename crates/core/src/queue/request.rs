@@ -1,5 +1,6 @@
 //! A request in flight. It is stored whole, so that any process can settle it from its ID.
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event;
 use llm_batcher_base::time::{Millis, SECOND};
 use serde::{Deserialize, Serialize};
@@ -48,6 +49,11 @@ pub struct Request {
     pub capacity: u32,
     /// The price of its input, for the case that no reply tells more.
     pub input_usd: Option<f64>,
+    /// The most that it can cost, if that is bounded.
+    pub reserved_usd: f64,
+    pub tier: Tier,
+    /// When it is given up for the standard tier.
+    pub fallback_at: Option<Millis>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -90,7 +96,11 @@ pub enum Phase {
     AwaitingSlot,
     #[default]
     Sent,
+    /// Sent at that tier.
+    Flex,
     Probe,
+    /// It stands for all the requests of a provider's batch.
+    Deferred,
 }
 
 impl Phase {
@@ -107,7 +117,7 @@ impl Phase {
     }
 
     pub fn takes_slot(self, now: Millis) -> bool {
-        self != Self::Probe && !self.is_slow_to_render(now)
+        !matches!(self, Self::Probe | Self::Deferred) && !self.is_slow_to_render(now)
     }
 }
 
@@ -141,6 +151,8 @@ impl Request {
             requests_saved: bill.requests_saved.round() as i64,
             cost_usd: priced.then_some(bill.usd).filter(|_| tokens > 0),
             savings_usd: priced.then_some(bill.usd_saved).filter(|_| tokens > 0),
+            tier: self.tier,
+            tier_savings_usd: Some(bill.discount_usd).filter(|usd| *usd > 0.0),
             ..event::Request::default()
         }
     }

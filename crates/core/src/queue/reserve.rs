@@ -1,5 +1,6 @@
 //! Makes a request of a batch that has been chosen.
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::time::Millis;
 
 use super::RequestId;
@@ -9,6 +10,7 @@ use super::recover;
 use super::request::{InFlight, Phase, Purpose, Request};
 use super::task::{State, Task};
 use crate::consolidation::envelope::{fixed_ids, task_id};
+use crate::policy::credits::Ticket;
 use crate::policy::fairness;
 use crate::policy::packing::{Layout, Packed};
 use crate::policy::savings::Usage;
@@ -23,20 +25,28 @@ impl Planner<'_> {
         batch: &Batch,
         tasks: &mut [Task],
     ) -> (Request, InFlight) {
-        let Batch { packed: Packed { layout, cap, cost, .. }, purpose, usd } = *batch;
+        let Batch { packed: Packed { layout, cap, cost, .. }, purpose, usd, tier, fallback_at } =
+            *batch;
+        // Neither the rate limits nor the cache of live requests concern a provider's batch.
+        let is_live = tier != Tier::Batch;
         let can_enforce = tasks.first().is_some_and(|first| self.enforces(layout, first));
         let tests_schema =
             can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
         let enforced = can_enforce && !tests_schema;
-        let prefix = self.pricing().prefix(enforced, tasks.len());
+        let prefix = self.pricing().prefix(enforced, tasks.len()).filter(|_| is_live);
         let cache = &mut self.profiles.own.cache;
         let starts_cold = prefix.is_some() && cache.is_idle(self.now);
         let warms = prefix.is_some_and(|prefix| cache.on_sent(prefix, self.now));
 
         let (spec, terms, now) = (self.spec, &self.terms, self.now);
         let Accounts { pool, company, .. } = &mut self.accounts;
-        let ticket = pool.credits.reserve(terms.quota, cost, now);
-        let worth = pool.credits.worth(terms.quota, cost);
+        let (ticket, worth) = match is_live {
+            true => (
+                pool.credits.reserve(terms.quota, cost, now),
+                pool.credits.worth(terms.quota, cost),
+            ),
+            false => (Ticket::unreserved(cost, now), 0.0),
+        };
         fairness::charge(&mut company.service, &mut pool.clock, worth, spec.weight);
 
         let (count, consolidated) = (tasks.len(), layout == Layout::Envelope);
@@ -52,7 +62,11 @@ impl Planner<'_> {
             profile: consolidated.then(|| spec.profile.clone()),
             suspect: tasks.first().is_some_and(recover::is_suspect),
             job: tasks.first().map_or(0, |task| task.job),
-            phase: if purpose == Purpose::Probe { Phase::Probe } else { Phase::Sent },
+            phase: match (purpose, tier) {
+                (Purpose::Probe, _) => Phase::Probe,
+                (_, Tier::Flex) => Phase::Flex,
+                _ => Phase::Sent,
+            },
         };
         self.in_flight.push(in_flight.clone());
         let alone = matches!(purpose, Purpose::Audit | Purpose::Probe)
@@ -83,6 +97,9 @@ impl Planner<'_> {
             service: worth / spec.weight,
             capacity: if alone { count as u32 } else { spec.max_tasks },
             input_usd: terms.tariff.price.map(|price| input.usd(price)),
+            reserved_usd: usd,
+            tier,
+            fallback_at,
             ..Request::default()
         };
         (request, in_flight)
@@ -91,6 +108,8 @@ impl Planner<'_> {
 
 /// Undoes the reservation of a request that was never sent.
 pub fn withdraw(request: &Request, accounts: &mut Accounts, now: Millis) {
-    accounts.pool.credits.withdraw(request.quota, &request.ticket, now);
+    if request.tier != Tier::Batch {
+        accounts.pool.credits.withdraw(request.quota, &request.ticket, now);
+    }
     accounts.company.service -= request.service;
 }

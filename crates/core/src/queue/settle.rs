@@ -1,6 +1,6 @@
 //! What the end of a request means for its tasks, its credits and the model's profile.
 
-use llm_batcher_base::config::Mode;
+use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::event::{self, RequestOutcome};
 use llm_batcher_base::time::Millis;
 
@@ -35,6 +35,12 @@ pub struct Settlement {
     pub reported: bool,
     pub anatomy: Anatomy,
     pub tariff: Tariff,
+    /// The share of the price that its tier takes off.
+    pub discount: f64,
+    /// The provider had no capacity for flex, and may have said how long to wait.
+    pub shortage: Option<Option<Millis>>,
+    /// If it failed in a provider's batch, others of that were answered.
+    pub is_providers_fault: bool,
     pub report: Report,
     pub signal: Signal,
     /// The cause of `signal` for other companies to read, if that could quote a task.
@@ -115,6 +121,17 @@ impl Settling<'_> {
             }
             (signal, _) => signal.clone(),
         };
+        match settlement.shortage {
+            Some(delay) => health.flex.refuse(request.ticket.at, delay, now),
+            None if request.tier == Tier::Flex && signal == Signal::Answered => {
+                health.flex.accept()
+            }
+            None => {}
+        }
+        // A line that may be a day old says nothing of live requests, unless it is of the account.
+        if request.tier == Tier::Batch && !matches!(signal, Signal::Refused(_)) {
+            return None;
+        }
         if request.purpose == Purpose::Probe {
             let cause = health.observe_probe(&signal, request.ticket.at, now)?;
             return Some((std::mem::take(&mut health.rejected_spec), Stop::Settings(cause)));
@@ -135,7 +152,9 @@ impl Settling<'_> {
         tasks: &mut [Option<Task>],
         settlement: &Settlement,
     ) -> (Vec<Fate>, event::Request) {
-        self.settle_credits(settlement);
+        if self.request.tier != Tier::Batch {
+            self.settle_credits(settlement);
+        }
         self.learn(settlement);
         let (request, spec) = (self.request, self.spec);
         let (bill, credit) = Billing { request, spec, tasks, settlement }.bill(self.profiles);
@@ -273,6 +292,8 @@ impl Settling<'_> {
             max_attempts: spec.max_attempts,
             since_last: now - task.due_at,
             blame: match settlement.signal {
+                _ if settlement.is_providers_fault => Blame::Provider,
+                _ if request.tier == Tier::Batch => Blame::Task,
                 Signal::Silent(_) => {
                     health.blame(request.ticket.at, task.history.troubles.failed_at, has_worked)
                 }

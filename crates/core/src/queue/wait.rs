@@ -46,6 +46,14 @@ pub enum Wait {
     Slot {
         max_concurrent: u32,
     },
+    /// The provider has no room for flex requests.
+    Capacity {
+        until: Millis,
+    },
+    /// The slots that are left are kept for standard work.
+    FlexSlot {
+        fallback_at: Option<Millis>,
+    },
     /// The last slot is left to a peer whose batch comes first.
     PeersTurn,
     Credits(credits::Wait),
@@ -84,7 +92,9 @@ impl Wait {
             Self::Window { closes_at: at }
             | Self::Retry { at }
             | Self::Warming { until: at }
+            | Self::Capacity { until: at }
             | Self::Outage { next_probe_at: at, .. } => Some(*at),
+            Self::FlexSlot { fallback_at } => *fallback_at,
             Self::Credits(wait) => Some(wait.until),
             _ => None,
         }

@@ -359,7 +359,8 @@ pub fn insert_spec(sql: Sql<'_>, spec: &Spec) -> Result<()> {
 
 pub fn delete_spec_if_unused(sql: Sql<'_>, hash: &str) -> Result<()> {
     let delete =
-        "DELETE FROM specs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE spec = ?1)";
+        "DELETE FROM specs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE spec = ?1)
+        AND NOT EXISTS (SELECT 1 FROM provider_batches WHERE spec = ?1)";
     sql.execute(delete, &values![hash]).map(drop)
 }
 

@@ -10,6 +10,7 @@ pub mod jobs;
 pub mod lanes;
 pub mod peers;
 pub mod profiles;
+pub mod provider_batches;
 pub mod requests;
 pub mod retention;
 pub mod schedules;

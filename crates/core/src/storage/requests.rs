@@ -17,7 +17,8 @@ pub fn insert<'a>(
             let (phase, since) = match it.phase {
                 Phase::Rendering(since) => ("rendering", Some(since)),
                 Phase::AwaitingSlot => ("awaiting_slot", None),
-                Phase::Sent => ("sent", None),
+                Phase::Sent | Phase::Deferred => ("sent", None),
+                Phase::Flex => ("flex", None),
                 Phase::Probe => ("probe", None),
             };
             let InFlight { pool, company, tokens, usd, profile, suspect, job, .. } = it;
@@ -49,7 +50,8 @@ pub fn of_process(sql: Sql<'_>, process: ProcessId) -> Result<Vec<RequestId>> {
 }
 
 pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
-    let all = "SELECT pool, company, tokens, usd, profile, suspect, job, phase, rendering_since FROM requests";
+    let all = "SELECT pool, company, tokens, usd, profile, suspect, job, phase, rendering_since FROM requests
+        UNION ALL SELECT pool, company, tokens, usd, NULL, false, job, 'deferred', NULL FROM provider_batches";
     sql.query(all, &[], |row| InFlight {
         pool: row.take(),
         company: row.take(),
@@ -62,6 +64,8 @@ pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
             ("rendering", Some(since)) => Phase::Rendering(since),
             ("awaiting_slot", _) => Phase::AwaitingSlot,
             ("probe", _) => Phase::Probe,
+            ("flex", _) => Phase::Flex,
+            ("deferred", _) => Phase::Deferred,
             _ => Phase::Sent,
         },
     })

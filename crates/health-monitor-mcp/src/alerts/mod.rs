@@ -63,6 +63,7 @@ pub fn raise(evidence: &Evidence) -> Vec<Alert> {
         alerts.extend(providers::silent(provider, &lately));
     }
     alerts.extend(tasks::failing(evidence, &snapshot.providers));
+    alerts.extend(jobs.iter().filter_map(tasks::stuck_batch));
     alerts.extend(tasks::silent_batcher(present));
     let progress = evidence.progress.by_group();
     for queue in &snapshot.queues {
@@ -75,8 +76,8 @@ pub fn raise(evidence: &Evidence) -> Vec<Alert> {
     }
     alerts.extend(snapshot.schedules.iter().flatten().filter_map(failing_schedule));
     alerts.extend(snapshot.schedule_warnings.iter().cloned().map(troubled_scheduler));
-    alerts.extend(snapshot.budgets.iter().flat_map(spent_budgets));
-    alerts.extend(snapshot.warnings.iter().map(audit));
+    alerts.extend(snapshot.budgets.iter().flat_map(|budget| spent_budgets(budget, jobs)));
+    alerts.extend(snapshot.warnings.iter().map(of_answers));
     for ((company, group), tally) in evidence.losses.by_group() {
         alerts.extend(losing_group(group, &tally).map(|alert| alert.of(company)));
     }
@@ -126,7 +127,11 @@ fn troubled_scheduler(message: String) -> Alert {
     Alert::warning("schedules_troubled", message, remedy)
 }
 
-fn spent_budgets(budget: &Budget) -> impl Iterator<Item = Alert> {
+fn spent_budgets(budget: &Budget, jobs: &[JobSummary]) -> impl Iterator<Item = Alert> {
+    // What is reserved keeps spending a little short of all.
+    let mut failures =
+        jobs.iter().filter(|job| job.company == budget.company).flat_map(|job| &job.failures);
+    let has_refused = failures.any(|it| it.code == "budget_exceeded");
     let tokens = budget.daily_tokens.map(|daily| {
         let amounts =
             format!("{} of today's {} tokens are", thousands(budget.used_today), thousands(daily));
@@ -136,13 +141,13 @@ fn spent_budgets(budget: &Budget) -> impl Iterator<Item = Alert> {
         ("dailyUsd", format!("{} of today's {} is", dollars(used), dollars(daily)), used, daily)
     });
     let is_low = |(.., used, daily): &(_, _, f64, f64)| *used >= NEARLY_SPENT * daily;
-    tokens.into_iter().chain(usd).filter(is_low).map(|(setting, amounts, used, daily)| {
+    tokens.into_iter().chain(usd).filter(is_low).map(move |(setting, amounts, used, daily)| {
         let message = format!("{amounts} spent. Tasks that would exceed that fail as `budget_exceeded`.");
         let remedy = format!(
             "Raise the company's `{setting}`, and send SIGHUP to the batcher's `serve` or restart its host. Or \
              wait until 00:00 UTC."
         );
-        let alert = match used >= daily {
+        let alert = match used >= daily || has_refused {
             true => Alert::error("budget_spent", message, &remedy),
             false => Alert::warning("budget_nearly_spent", message, &remedy),
         };
@@ -150,7 +155,12 @@ fn spent_budgets(budget: &Budget) -> impl Iterator<Item = Alert> {
     })
 }
 
-fn audit(Warning { company, message }: &Warning) -> Alert {
+fn of_answers(warning @ Warning { company, message }: &Warning) -> Alert {
+    if warning.is_of_schema() {
+        let remedy = "Answers are still checked against it. `get_status` has the provider's reason; change \
+            the schema, or set the provider's `structuredOutput` to false.";
+        return Alert::warning("schema_unenforced", message.clone(), remedy).of(company);
+    }
     let remedy = "The batcher has made these batches smaller. Spot-check the earlier answers; for \
         the model's best, use a stronger model or `mode` `separate`.";
     Alert::warning("audit_disagreement", message.clone(), remedy).of(company)

@@ -24,16 +24,21 @@ pub fn troubled(provider: &Provider, jobs: &[JobSummary]) -> Option<Alert> {
         return Some(Alert::warning("provider_throttling", message, remedy));
     }
     let has_lost_tasks = |job: &&JobSummary| {
-        job.provider == provider.name && job.failures.iter().any(|failures| failures.of_provider)
+        job.can_retry
+            && job.provider == provider.name
+            && job.failures.iter().any(|failures| failures.of_provider)
     };
     let then = match jobs.iter().find(has_lost_tasks) {
         Some(job) => {
-            format!("Then `batcher-mcp jobs retry {}` asks the failed tasks again.", job.job_id)
+            format!(
+                "Then `batcher-mcp jobs retry {}` asks the failed tasks again, and `batcher-mcp jobs --failed` lists any others.",
+                job.job_id
+            )
         }
         None => "Tasks that are waiting go on by themselves.".into(),
     };
     let remedy = format!(
-        "Mend that, and confirm with `batcher-mcp check`. A changed key or setting needs a restart of the \
+        "Mend that, and confirm with `batcher-mcp check`, which ends this alert. A changed key or setting needs a restart of the \
          batcher. {then}"
     );
     Some(Alert::error("provider_failing", message, &remedy))
@@ -58,8 +63,13 @@ pub fn silent(provider: &Provider, lately: &RequestTally) -> Option<Alert> {
 }
 
 pub fn unusable(provider: &Provider) -> Option<Alert> {
-    let message =
-        format!("Provider `{}` cannot be used: {}", provider.name, provider.error.as_ref()?);
+    let (error, opening) =
+        (provider.error.as_ref()?, format!("provider `{}` cannot be used: ", provider.name));
+    let message = format!(
+        "Provider `{}` cannot be used: {}",
+        provider.name,
+        error.trim_start_matches(&opening)
+    );
     let remedy = "Correct its settings, confirm with `batcher-mcp check`, and restart the batcher.";
     Some(Alert::error("provider_unusable", message, remedy))
 }

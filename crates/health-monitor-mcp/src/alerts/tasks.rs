@@ -21,7 +21,9 @@ pub fn failing(evidence: &Evidence, providers: &[Provider]) -> Vec<Alert> {
         |name: &str| providers.iter().any(|it| it.name == name && it.trouble.is_some());
     let mut groups: BTreeMap<_, Vec<(&JobSummary, &Failures)>> = BTreeMap::new();
     let mut ended: BTreeMap<_, u64> = BTreeMap::new();
-    for job in &evidence.jobs {
+    for job in
+        evidence.jobs.iter().filter(|job| !evidence.jobs.iter().any(|it| makes_up_for(it, job)))
+    {
         let key = (job.company.as_str(), job.group.as_deref().unwrap_or_default());
         let current =
             job.failures.iter().filter(|it| !it.of_provider || is_troubled(&job.provider));
@@ -48,6 +50,14 @@ pub fn failing(evidence: &Evidence, providers: &[Provider]) -> Vec<Alert> {
     groups.into_iter().filter_map(alert).collect()
 }
 
+/// Whether `later` looks like the same work again, and has gone well.
+fn makes_up_for(later: &JobSummary, job: &JobSummary) -> bool {
+    (&later.company, &later.group, later.total) == (&job.company, &job.group, job.total)
+        && job.total > 1
+        && job.finished_at.is_some_and(|at| at <= later.submitted_at)
+        && later.count("done") + later.count("skipped") == later.total
+}
+
 fn remedy(
     JobSummary { job_id, can_retry, .. }: &JobSummary,
     Failures { code, .. }: &Failures,
@@ -56,7 +66,9 @@ fn remedy(
     let call = tool_call("get_results", json!({"job_id": job_id, "status": status}));
     let then = match *can_retry && status == "failed" {
         true => {
-            format!("Once it is mended, `batcher-mcp jobs retry {job_id}` asks those tasks again.")
+            format!(
+                "Once it is mended, `batcher-mcp jobs retry {job_id}` asks the same prompts again; submit changed ones anew."
+            )
         }
         false => "Once it is mended, submit them again.".into(),
     };
@@ -79,7 +91,12 @@ pub fn silent_batcher(present: &Present) -> Option<Alert> {
 
 /// For a queue in which no task has ended within [`STALL_SPAN`].
 pub fn stalled(queue: &Queue, providers: &[Provider], jobs: &[JobSummary]) -> Option<Alert> {
-    if queue.active() == 0 || queue.oldest_ms.saturating_sub(queue.window_ms) < STALL_SPAN {
+    let is_patient = queue.at_provider > 0
+        || job_in(queue, jobs, JobState::Running).is_some_and(|job| !job.tier.is_standard());
+    if is_patient
+        || queue.active() == 0
+        || queue.oldest_ms.saturating_sub(queue.window_ms) < STALL_SPAN
+    {
         return None;
     }
     let mut message = format!(
@@ -104,6 +121,17 @@ pub fn stalled(queue: &Queue, providers: &[Provider], jobs: &[JobSummary]) -> Op
         }
     };
     Some(Alert::error("queue_stalled", message, &remedy).of(&queue.company))
+}
+
+/// For a job whose batch cannot be created or collected.
+pub fn stuck_batch(job: &JobSummary) -> Option<Alert> {
+    let (id, trouble) =
+        (&job.job_id, job.provider_batches.iter().find_map(|it| it.trouble.as_ref())?);
+    let message = format!("Calls about the batch of job {id} are failing: {trouble}.");
+    let remedy = format!(
+        "They are tried again by themselves. `batcher-mcp jobs show {id}` says how it stands."
+    );
+    Some(Alert::warning("provider_batch_failing", message, &remedy).of(&job.company))
 }
 
 pub fn paused(queue: &Queue, jobs: &[JobSummary]) -> Option<Alert> {

@@ -55,6 +55,14 @@ enum Action {
     Resume { id: String },
 }
 
+impl Action {
+    fn id(&self) -> &str {
+        let (Self::Show { id } | Self::Cancel { id } | Self::Retry { id } | Self::Resume { id }) =
+            self;
+        id
+    }
+}
+
 pub async fn jobs(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
     let setup = Setup { sends_for_peers: false, ..setup };
     let code = if matches!(args.action, None | Some(Action::Show { .. })) {
@@ -64,7 +72,7 @@ pub async fn jobs(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
         engine.stop().await;
         code
     } else {
-        let service = Service::start(setup)?;
+        let service = Service::start(with_its_model(setup, &args).await?)?;
         let code = carry_out(&service.engine, args).await;
         service.stop(GRACE, MONITOR_GRACE).await;
         code
@@ -72,6 +80,19 @@ pub async fn jobs(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
     code.map_err(|error| match error {
         Error::Argument { name: "job_id", problem } => format!("the ID {problem}").into(),
         error => error.into(),
+    })
+}
+
+/// `setup`, with any model that the job's own command chose.
+async fn with_its_model(setup: Setup, args: &Args) -> Result<Setup, Error> {
+    let engine = Engine::start(setup.clone())?;
+    let job = engine.job(args.action.as_ref().map_or("", Action::id), 0).await;
+    engine.stop().await;
+    Ok(match job {
+        Ok(JobSummary { provider, model: Some(model), .. }) => {
+            setup.with_model(Some(&provider), &model)
+        }
+        _ => setup,
     })
 }
 
@@ -84,18 +105,23 @@ async fn carry_out(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Error> 
         print(if json { format!("{:#}", json!({"jobs": jobs})) } else { text::list(&jobs) });
         return Ok(ExitCode::SUCCESS);
     };
-    let (Action::Show { id }
-    | Action::Cancel { id }
-    | Action::Retry { id }
-    | Action::Resume { id }) = &action;
-    let id = &engine.job(id, 0).await?.job_id;
+    let JobSummary { job_id: id, cap_reached, .. } = &engine.job(action.id(), 0).await?;
     let is_interrupted = match action {
         Action::Show { .. } => None,
         Action::Cancel { .. } => {
             tell(format_args!("Cancelled {}.", text::tasks(engine.cancel(Query::job(id)).await?)));
-            None
+            let at_provider = engine.resume_job(id).await?;
+            if at_provider > 0 {
+                tell("Waiting for the provider to cancel its batch, to keep what it has finished.");
+            }
+            let is_interrupted = at_provider > 0 && wait(engine, id).await?;
+            is_interrupted.then_some(true)
         }
         Action::Retry { .. } => follow(engine, id, "failed", engine.retry(id).await?).await?,
+        Action::Resume { .. } if *cap_reached => {
+            let problem = "names a job at its cap on cost; repeat its `run`, or call get_results with a higher `max_cost_usd`";
+            return Err(Error::Argument { name: "job_id", problem: problem.into() });
+        }
         Action::Resume { .. } => {
             follow(engine, id, "unfinished", engine.resume_job(id).await?).await?
         }
@@ -121,12 +147,17 @@ async fn follow(
         text::tasks(tasks),
         if kind == "failed" { kind } else { "not ended" }
     ));
+    wait(engine, job).await.map(Some)
+}
+
+/// Returns whether Ctrl-C came before the job's end.
+async fn wait(engine: &Engine, job: &str) -> Result<bool, Error> {
     let query = Query::job(job);
     tokio::select! {
-        ended = engine.wait(&query) => ended.map(|()| Some(false)),
+        ended = engine.wait(&query) => ended.map(|()| false),
         () = stop_requested() => {
             engine.drain(GRACE).await;
-            engine.withdraw().await.map(|()| Some(true))
+            engine.withdraw().await.map(|()| true)
         }
     }
 }

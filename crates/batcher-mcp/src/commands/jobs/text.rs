@@ -1,6 +1,6 @@
 //! Jobs, written out for a terminal.
 
-use llm_batcher_base::job::{Example, JobState, JobSummary};
+use llm_batcher_base::job::{BatchProgress, Example, JobState, JobSummary};
 use llm_batcher_base::terminal::{Column, dollars, printable, table, thousands};
 use llm_batcher_base::time::{now, spell};
 use llm_batcher_core::internal::DEFAULT_COMPANY;
@@ -10,7 +10,7 @@ use crate::commands::run::summary;
 /// A heading, whether it is a figure's, and how to fill a cell.
 type Field = (&'static str, bool, fn(&JobSummary) -> Option<String>);
 
-const FIELDS: [Field; 11] = [
+const FIELDS: [Field; 13] = [
     ("Job", false, |job| Some(job.job_id.clone())),
     ("Started", true, |job| Some(format!("{} ago", spell(now() - job.submitted_at)))),
     ("Company", false, |job| (job.company != DEFAULT_COMPANY).then(|| printable(&job.company, 30))),
@@ -22,7 +22,16 @@ const FIELDS: [Field; 11] = [
     ("Saved", true, |job| {
         let savings = job.savings?;
         let tokens = || format!("{} tokens", thousands(savings.tokens_saved_via_batching));
-        Some(savings.estimated_savings_usd.map_or_else(tokens, dollars))
+        (savings.total_tokens > 0)
+            .then(|| savings.estimated_savings_usd.map_or_else(tokens, dollars))
+    }),
+    ("Tier saved", true, |job| job.savings?.tier_savings_usd.map(dollars)),
+    ("At provider", true, |job| {
+        let sum = |figure: fn(&BatchProgress) -> u64| {
+            thousands(job.provider_batches.iter().map(figure).sum::<u64>())
+        };
+        let (finished, all) = (sum(|it| it.finished), sum(|it| it.requests));
+        (!job.provider_batches.is_empty()).then(|| format!("{finished} of {all} requests"))
     }),
     ("Audit", true, |job| {
         let audit = job.audit.filter(|audit| audit.checked > 0)?;
@@ -66,8 +75,12 @@ pub fn show(job: &JobSummary) -> String {
     lines.extend(
         job.waiting_reason
             .iter()
+            .filter(|_| job.provider_batches.is_empty())
             .map(|reason| format!("The next is waiting: {}.", printable(reason, 700))),
     );
+    lines.extend(job.provider_batches.iter().map(|it| {
+        format!("For {}, {}.", tasks(it.tasks as usize), printable(&it.to_string(), 700))
+    }));
     lines.extend(job.savings.iter().flat_map(summary::spending));
     lines.extend(job.audit.iter().filter(|_| job.count("done") > 0).map(summary::audit));
     for score in &job.scores {

@@ -59,6 +59,9 @@ fn lines(forecast: &Forecast) -> Vec<String> {
             saved.abs()
         ),
     ];
+    let tiers: Vec<_> =
+        forecast.cost_by_tier_usd.iter().map(|(tier, usd)| format!("{tier} ${usd:.4}")).collect();
+    lines.extend((tiers.len() > 1).then(|| format!("By --tier: {}", tiers.join(", "))));
     lines.extend(forecast.dedupe.map(|it| dedupe("saves", it)));
     lines.extend(forecast.dedupe_would_save.map(|it| dedupe("would save", it)));
     lines.extend(forecast.guarantee.as_ref().map(|plan| format!("Guarantee: {plan}")));

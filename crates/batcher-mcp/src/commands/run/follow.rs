@@ -21,7 +21,7 @@ const SOME_FAILED: u8 = 1;
 const CAP_REACHED: u8 = 3;
 pub const INTERRUPTED: u8 = 130;
 
-const TICK: Duration = Duration::from_millis(250);
+pub const TICK: Duration = Duration::from_millis(250);
 const PAGE: usize = 1_000;
 
 pub struct Following<'a> {
@@ -69,7 +69,11 @@ impl Following<'_> {
             tell(format_args!("First failure: {error}"));
             tell(format_args!("All of them, by cause: batcher-mcp jobs show {}", self.job));
         }
-        Ok(self.exit_code(&tally, written.unanswered))
+        let code = self.exit_code(&tally, written.unanswered);
+        if code == INTERRUPTED {
+            tell(super::earlier::how_to_go_on(self.engine, self.job).await?);
+        }
+        Ok(code)
     }
 
     async fn write(
@@ -122,7 +126,7 @@ impl Following<'_> {
         }
     }
 
-    /// Says how to go on, if the job is paused.
+    /// Says how to go on, if the job is at its cap.
     fn exit_code(&self, tally: &Tally, unanswered: u64) -> u8 {
         if unanswered > 0 && tally.guarantee.as_ref().is_some_and(|it| it.status == "testing") {
             tell(
@@ -143,12 +147,7 @@ impl Following<'_> {
                 ));
                 CAP_REACHED
             }
-            None => {
-                tell(format_args!(
-                    "Paused with {unanswered} to go. Run the same command to continue."
-                ));
-                INTERRUPTED
-            }
+            None => INTERRUPTED,
         }
     }
 }

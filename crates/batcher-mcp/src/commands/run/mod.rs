@@ -6,6 +6,7 @@
 mod args;
 mod compare;
 mod dry_run;
+mod earlier;
 mod follow;
 mod progress;
 mod score;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 pub use args::Args;
 use compare::Comparison;
+use earlier::Collected;
 use follow::Following;
 pub use follow::INTERRUPTED;
 use llm_batcher_core::Error;
@@ -76,6 +78,12 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     }
     if let Some(template) = &template {
         template.apply(&mut submission.entries, usize::MAX).await.map_err(|it| sheet.locate(it))?;
+    }
+    match earlier::collect(engine, &submission).await? {
+        Collected::Nothing => {}
+        // With --fresh too, those are the answers that the command asked for.
+        Collected::All => submission.reuse = Reuse::Recall,
+        Collected::Interrupted => return Ok(INTERRUPTED.into()),
     }
     let destination = args.output.as_ref().map(|file| Destination::replacing(file, &args.file));
     let output = destination.unwrap_or_else(|| Ok(Destination::stdout()))?.begin(Layout {

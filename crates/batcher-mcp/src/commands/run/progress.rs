@@ -5,7 +5,7 @@ use std::mem::{Discriminant, discriminant};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use llm_batcher_core::internal::{Tally, TaskView, Wait};
+use llm_batcher_core::internal::{Status, Tally, TaskView, Wait};
 
 use crate::commands::tell;
 
@@ -21,6 +21,8 @@ pub struct Progress {
     last_line: Instant,
     /// The kinds of wait that have had a line. `None` is that for the first reply.
     told: HashSet<Option<Discriminant<Wait>>>,
+    /// How the provider's batch stood at the last line.
+    told_of_batch: Option<String>,
 }
 
 impl Progress {
@@ -35,6 +37,7 @@ impl Progress {
             started: Instant::now(),
             last_line: Instant::now(),
             told: HashSet::new(),
+            told_of_batch: None,
         }
     }
 
@@ -50,12 +53,20 @@ impl Progress {
                 HumanDuration(self.started.elapsed().mul_f64(pending as f64 / fresh as f64))
             ),
         };
-        let message =
-            first.waiting_reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"));
+        // A running task has a reason only in a provider's batch, whose answers all come at once.
+        let batch = first.waiting_reason.clone().filter(|_| first.status == Status::Running);
+        let message = batch.clone().unwrap_or_else(|| {
+            first.waiting_reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"))
+        });
         let is_slow_start = !has_reply && self.started.elapsed() >= SLOW_START;
         let kind = first.wait.as_ref().map(discriminant);
         let is_news = (kind.is_some() || is_slow_start) && self.told.insert(kind);
-        if self.bar.is_hidden() && (is_news || self.last_line.elapsed() >= LINE_EVERY) {
+        let is_due = match &batch {
+            Some(_) => batch != self.told_of_batch,
+            None => is_news || self.last_line.elapsed() >= LINE_EVERY,
+        };
+        self.told_of_batch = batch;
+        if self.bar.is_hidden() && is_due {
             tell(format_args!("{finished}/{}, {message}", self.total));
             self.last_line = Instant::now();
         }

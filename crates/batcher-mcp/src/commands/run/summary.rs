@@ -94,13 +94,13 @@ impl Summary<'_> {
     }
 }
 
-pub fn spending(savings: &Savings) -> [String; 2] {
+pub fn spending(savings: &Savings) -> Vec<String> {
     let cost = savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
     let money =
         savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
     let (avoided, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
     let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
-    [
+    let mut lines = vec![
         format!(
             "Used {} and about {} tokens{cost}.",
             counted(savings.requests_total, "request"),
@@ -113,7 +113,13 @@ pub fn spending(savings: &Savings) -> [String; 2] {
             verb(tokens),
             tokens.abs(),
         ),
-    ]
+    ];
+    lines.extend(
+        savings
+            .tier_savings_usd
+            .map(|usd| format!("The cheaper tier saved about ${usd:.4} besides.")),
+    );
+    lines
 }
 
 pub fn audit(Agreement { checked, agreed, at_least }: &Agreement) -> String {

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use llm_batcher_base::time::Millis;
 
+use super::deferred::{self, Claim};
 use super::lease::Lease;
 use super::process::Waits;
 use super::{Transaction, control, guarantee};
@@ -27,6 +28,7 @@ const MOST_PASSED: usize = 64;
 
 pub struct Plan {
     pub leases: Vec<Lease>,
+    pub claims: Vec<Claim>,
     pub waits: Waits,
     /// When to look again, if nothing else happens first.
     pub alarm: Millis,
@@ -40,7 +42,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
     }
     guarantee::advance(tx)?;
     let alarm = deadline.unwrap_or(Millis::MAX);
-    let mut plan = Plan { leases: Vec::new(), waits: Waits::default(), alarm };
+    let mut plan = Plan { leases: Vec::new(), claims: Vec::new(), waits: Waits::default(), alarm };
     if !dispatching {
         return Ok(plan);
     }
@@ -50,6 +52,9 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         *most = endpoint.terms.max_concurrent.max(*most);
     }
     let mut in_flight = requests::in_flight(tx.sql)?;
+    if in_flight.iter().any(|it| it.phase == Phase::Deferred) {
+        deferred::claim(tx, &mut plan)?;
+    }
     for (pool, max_concurrent) in slots {
         let (plan, in_flight) = (&mut plan, &mut in_flight);
         Dispatch { tx, plan, pool, in_flight, passed: Vec::new(), charged: false }
@@ -185,6 +190,7 @@ impl Dispatch<'_, '_> {
                     Step::Wait(wait)
                         if wait.reach() == Reach::Lane && self.passed.len() < MOST_PASSED =>
                     {
+                        self.plan.alarm = self.plan.alarm.min(wait.until().unwrap_or(Millis::MAX));
                         self.plan.waits.lanes.insert(lane, wait);
                         self.passed.push(lane);
                     }

@@ -1,6 +1,7 @@
 //! Tasks that have ended without an answer.
 
 use super::decode;
+use crate::digest::DIGEST_LENGTH;
 use crate::queue::TaskId;
 use crate::queue::job::Job;
 use crate::queue::task::Task;
@@ -19,7 +20,7 @@ pub fn each(sql: Sql<'_>, job: &Job, mut visit: impl FnMut(Task, Option<String>)
     sql.0.run(statement, &mut visit).map(drop)
 }
 
-/// A failed task that still has its input.
+/// A failed task that still has its input, and is no row that a later `run` has answered.
 pub struct Retriable {
     pub task: Task,
     pub place: TaskId,
@@ -34,9 +35,11 @@ pub fn retriable(sql: Sql<'_>, job: &Job, first: TaskId) -> Result<Vec<Retriable
         "SELECT id, job, priority, ",
         changing!(),
         ", place, text FROM inputs JOIN tasks ON id = task
-         WHERE task BETWEEN ?1 AND ?2 AND state = 'failed' ORDER BY task LIMIT ?3"
+         WHERE task BETWEEN ?1 AND ?2 AND state = 'failed' AND NOT (length(coalesce(memo, '')) > ?4 AND EXISTS (
+            SELECT 1 FROM tasks AS later WHERE later.memo = tasks.memo AND later.state = 'done' AND later.id > tasks.id))
+         ORDER BY task LIMIT ?3"
     );
-    sql.query(retriable, &values![first, job.last_task(), STEP], |row| Retriable {
+    sql.query(retriable, &values![first, job.last_task(), STEP, DIGEST_LENGTH], |row| Retriable {
         task: decode(row),
         place: row.take(),
         input: row.take(),

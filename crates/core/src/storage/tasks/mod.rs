@@ -317,6 +317,18 @@ pub fn parked_with<'a>(
     sql.query_set(parked, &[], memos.map(|it| values![it]), |row| row.take())
 }
 
+/// The jobs of the unfinished tasks with these `memos`.
+pub fn jobs_asking<'a>(
+    sql: Sql<'_>,
+    memos: impl Iterator<Item = &'a String>,
+) -> Result<std::collections::BTreeSet<crate::queue::JobId>> {
+    let jobs = "SELECT DISTINCT job FROM tasks WHERE memo IN ($rows) AND finished_at IS NULL";
+    Ok(sql
+        .query_set(jobs, &[], memos.map(|it| values![it]), |row| row.take())?
+        .into_iter()
+        .collect())
+}
+
 /// Stands the tasks of `job` that may yet be sent in its lane, of this sender `queue`.
 pub fn move_unanswered(sql: Sql<'_>, job: &Job, queue: SenderQueueId) -> Result<()> {
     let update = "UPDATE tasks SET lane = ?3, sender_queue = ?4

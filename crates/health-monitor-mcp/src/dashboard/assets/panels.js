@@ -56,6 +56,7 @@ export function figures(total) {
   const deduped = known("deduplicated_tasks")
     && `. Dedupe answered ${number(total.deduplicated_tasks)}, and saved ${known("dedupe_savings_usd")
       ? dollars(total.dedupe_savings_usd) : count(total.tokens_saved_via_dedupe, "token")} besides`;
+  const discount = known("tier_savings_usd") && `. Cheaper tiers saved ${dollars(total.tier_savings_usd)} besides`;
   const losses = [["tasks_failed", "failed"], ["tasks_expired", "more expired"]]
     .filter(([name]) => known(name))
     .map(([name, what]) => [", ", h("span", { class: "bad" }, `${number(total[name])} ${what}`)]);
@@ -67,7 +68,7 @@ export function figures(total) {
   return [
     figure("tokens_saved_via_batching", [of("total_tokens"), " used", estimated]),
     figure("requests_saved", [of("requests_total"), " made"]),
-    figure("estimated_savings_usd", known("estimated_cost_usd") ? [of("estimated_cost_usd"), " spent"] : unpriced, "Unknown"),
+    figure("estimated_savings_usd", known("estimated_cost_usd") ? [of("estimated_cost_usd"), " spent", discount] : unpriced, "Unknown"),
     figure("task_count", [done, losses, deduped]),
     figure("audit_agreement", known("audit_agreement") ? "checked answers equalled asking alone" : "0 checked"),
   ];
@@ -157,10 +158,11 @@ const gauge = (label, value, max, text, tone) =>
     h("span", { class: "note" }, text),
   );
 
-function queue({ company, group, pending, paused, oldest_ms, window_closes_in_ms }) {
+function queue({ company, group, pending, paused, at_provider, oldest_ms, window_closes_in_ms }) {
   const facts = [
     count(pending, "task"),
     paused > 0 && `${number(paused)} paused`,
+    at_provider > 0 && `${number(at_provider)} at the provider`,
     paused < pending && `oldest ${span(oldest_ms)}`,
     window_closes_in_ms !== undefined && `leaves in ${span(window_closes_in_ms)}`,
   ];

@@ -1,0 +1,163 @@
+//! Polls a provider's batch, and has each line of its results judged as a live reply is.
+
+use std::collections::HashMap;
+
+use super::{Break, Collector, GROUP};
+use crate::engine::reply::ReplyReader;
+use crate::engine::request::log_failure;
+use crate::operations::deferred::step;
+use crate::operations::lease::Lease;
+use crate::provider::batch_api::{Line, Outcome, Remote};
+use crate::provider::{Class, Failure};
+use crate::queue::RequestId;
+use crate::queue::settle::Settlement;
+
+/// How often a lone request is offered to a queue that has no room: for most of a day.
+const MOST_REFUSALS: u32 = 1_000;
+
+impl Collector<'_> {
+    pub(super) async fn poll(&mut self, id: &str) -> Result<(), Break> {
+        let remote = match self.api.poll(id).await {
+            Err(failure) if self.is_gone(&failure) => return self.fail(&failure, Vec::new()).await,
+            remote => remote?,
+        };
+        if remote.has_ended() {
+            return self.collect(remote).await;
+        }
+        if self.batch.halt.is_some() && !remote.is_cancelling() {
+            self.api.cancel(id).await?;
+        }
+        let halt = self.batch.halt;
+        self.change(move |tx, batch| {
+            (batch.status, batch.finished, batch.trouble) =
+                (Some(remote.status.clone()), remote.finished, None);
+            batch.wait(tx.now);
+            if batch.halt != halt {
+                batch.due_at = tx.now;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn collect(&mut self, remote: Remote) -> Result<(), Break> {
+        if let Some(stated) = remote.token_limit().filter(|_| self.batch.refusals < MOST_REFUSALS) {
+            return self
+                .close(remote.leftovers, move |tx, batch| step::shrink(tx, batch, stated))
+                .await;
+        }
+        let mut others = self.faulted(&remote).await?;
+        let is_some_lines_fault = !others.is_empty();
+        let failure =
+            remote.errors.first().filter(|_| !is_some_lines_fault && remote.results.is_empty());
+        if let Some(failure) = failure.map(Failure::of_batch).filter(|it| !it.is_silence()) {
+            return self.fail(&failure, remote.leftovers).await;
+        }
+        let (has_replies, mut unreadable) = self.settle_replies(&remote, &mut others).await?;
+        let mut missing = || match remote.status.as_str() {
+            _ if unreadable > 0 => {
+                unreadable -= 1;
+                Outcome::Unreadable
+            }
+            status if status == "expired" || is_some_lines_fault => Outcome::Expired,
+            "cancelled" => Outcome::Cancelled,
+            _ => {
+                Outcome::Failed(Failure::new(Class::Server, "a batch's results had no line for it"))
+            }
+        };
+        let unsettled = self.unsettled().await?.into_iter();
+        let rest: Vec<_> =
+            unsettled.map(|id| (id, others.remove(&id).unwrap_or_else(&mut missing))).collect();
+        for outcomes in rest.chunks(GROUP) {
+            self.settle(outcomes, has_replies).await?;
+        }
+        self.close(remote.leftovers, |tx, batch| step::release_all(tx, batch, None)).await
+    }
+
+    /// The few requests for which the whole batch was refused.
+    async fn faulted(&self, remote: &Remote) -> Result<HashMap<RequestId, Outcome>, Break> {
+        let ids = if remote.errors.is_empty() { Vec::new() } else { self.unsettled().await? };
+        let of_line = |error: &serde_json::Value| {
+            let id = ids.get(usize::try_from(error["line"].as_u64()?.checked_sub(1)?).ok()?)?;
+            let failure =
+                Some(Failure::of_batch(error)).filter(|it| it.class != Class::NotFound)?;
+            Some((*id, Outcome::Failed(failure)))
+        };
+        Ok(remote.errors.iter().filter_map(of_line).collect())
+    }
+
+    /// Reads the results, and leaves all but replies in `others`. Returns whether there was a reply, and how
+    /// many lines named no request.
+    async fn settle_replies(
+        &mut self,
+        remote: &Remote,
+        others: &mut HashMap<RequestId, Outcome>,
+    ) -> Result<(bool, usize), Break> {
+        let (tag, mut has_replies, mut unreadable) = (self.batch.tag(), false, 0);
+        for path in &remote.results {
+            let mut file = match self.api.read(path, self.byte_limit()).await {
+                Err(failure) if self.is_gone(&failure) => continue,
+                file => file?,
+            };
+            while let Some(lines) = file.next(&tag).await? {
+                let mut replies = Vec::new();
+                for line in lines {
+                    match line {
+                        Line::Ours(id, reply @ Outcome::Reply(_)) => replies.push((id, reply)),
+                        Line::Ours(id, outcome) => drop(others.insert(id, outcome)),
+                        Line::Unreadable => unreadable += 1,
+                        Line::Foreign => {}
+                    }
+                }
+                has_replies |= !replies.is_empty();
+                for replies in replies.chunks(GROUP) {
+                    self.settle(replies, true).await?;
+                }
+            }
+        }
+        Ok((has_replies, unreadable))
+    }
+
+    /// `has_replies`: other requests of the batch were answered.
+    async fn settle(
+        &mut self,
+        outcomes: &[(RequestId, Outcome)],
+        has_replies: bool,
+    ) -> Result<(), Break> {
+        let leases = self.leases(outcomes.iter().map(|(id, _)| *id).collect()).await?;
+        let judged = |((id, outcome), lease): (&(RequestId, Outcome), Option<Lease>)| {
+            // Whoever cancels at the provider again and again costs the tasks their attempts.
+            let is_unrun = *outcome == Outcome::Expired
+                || *outcome == Outcome::Cancelled && self.batch.halt.is_some();
+            let settlement = lease.filter(|_| !is_unrun).map(|lease| judge(&lease, outcome));
+            (*id, settlement.map(|it| Settlement { is_providers_fault: has_replies, ..it }))
+        };
+        let settlements: Vec<_> = outcomes.iter().zip(leases).map(judged).collect();
+        self.change(move |tx, batch| {
+            settlements.iter().try_for_each(|(id, settlement)| match settlement {
+                Some(settlement) => step::settle(tx, batch, *id, settlement),
+                None => step::release(tx, batch, *id, None),
+            })
+        })
+        .await
+    }
+
+    /// Whether the provider has long said that it has no such thing.
+    fn is_gone(&self, failure: &Failure) -> bool {
+        failure.class == Class::NotFound
+            && !self.has_other_key()
+            && self.batch.has_failed_for(self.claim.endpoint.terms.outage_ms)
+    }
+
+    pub(super) fn byte_limit(&self) -> usize {
+        self.engine.setup.config.limits.max_event_bytes.get()
+    }
+}
+
+fn judge(lease: &Lease, outcome: &Outcome) -> Settlement {
+    let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(|_| None).collect());
+    let result = outcome.replay(lease.endpoint.api(), &mut |piece| drop(reader.take(piece)));
+    let (settlement, _) = reader.conclude(&call, Some(result));
+    log_failure(lease, &settlement);
+    settlement
+}
