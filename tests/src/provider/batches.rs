@@ -273,7 +273,7 @@ impl Batches {
                     }
                     BatchCall::Delete => {
                         batch.is_deleted = true;
-                        json!({"id": id, "type": "message_batch_deleted"})
+                        json!({"id": id, "message_batch_id": id, "type": "message_batch_deleted"})
                     }
                     _ => describe(batch),
                 }

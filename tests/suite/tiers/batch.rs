@@ -54,7 +54,8 @@ fn a_batch_takes_no_slot_and_no_credit_and_its_wait_is_shown_without_an_alert() 
         .provider_config(json!({"maxConcurrent": 1, "requestsPerMinute": 2}));
     rig.provider.batches().is_slow = true;
     let batcher = rig.batcher();
-    let template = json!({"prompts": null, "template": "{{ item }}", "items": prompts("q", 100),
+    let items: Vec<_> = prompts("q", 100).iter().map(|text| json!({"text": text})).collect();
+    let template = json!({"prompts": null, "template": "{{ item.text }}", "items": items,
         "system": "Be brief. ".repeat(100)});
     let id = submit(&batcher, 0, template);
     until("it is polled", || summary(&batcher, &id)["provider_batches"][0]["finished"] == 5);
