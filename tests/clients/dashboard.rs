@@ -139,6 +139,16 @@ fn a_frozen_server_is_noticed() {
     open(&rig, &server, "trouble.frozen", json!({"pid": server.pid()})).finish().expect_code(0);
 }
 
+#[test]
+fn a_providers_batch_is_shown_with_the_equal_tasks_that_wait_for_it() {
+    let rig = Rig::sound();
+    rig.provider.batches().is_slow = true;
+    let (batcher, prompts) = (rig.batcher(), [prompts("q", 40), prompts("q", 40)].concat());
+    let job = json!({"prompts": prompts, "tier": "batch", "dedupe": true, "wait_ms": 0});
+    batcher.call("submit_prompts", job);
+    browse(&rig, "trouble.deferred", Value::Null);
+}
+
 /// Company `cN` finishes N + 1 tasks in each of two groups.
 fn ten_companies(rig: Rig) -> Rig {
     let rig = rig.batching(json!({"windowMs": 1}));

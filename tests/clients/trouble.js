@@ -29,6 +29,12 @@ await drive({
     await page.locator("#alerts", { hasText: "batcher-mcp jobs resume" }).waitFor();
   },
 
+  async deferred(page) {
+    await page.locator("#jobs", { hasText: /at the batch tier.*batch_0 in progress: 2 of 4 requests/ }).waitFor();
+    await page.locator("#now", { hasText: "80 at the provider" }).waitFor();
+    assert.equal(await page.locator("#alerts .alert").count(), 0);
+  },
+
   async frozen(page, { pid }) {
     await page.getByText("Live", { exact: true }).waitFor();
     process.kill(pid, "SIGSTOP");

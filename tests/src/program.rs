@@ -135,6 +135,10 @@ impl Output {
         self
     }
 
+    pub fn json_document(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
     pub fn json_lines(&self) -> Vec<Value> {
         self.stdout.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
     }

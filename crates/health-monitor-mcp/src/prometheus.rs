@@ -49,7 +49,7 @@ const BY_COMPANY: [Simple; 13] = [
     ("estimated_cost_usd_total", "Absent if a price is unknown.", |t| t.requests.cost.usd()),
     ("estimated_savings_usd", "Absent if a price is unknown.", |t| t.requests.savings.usd()),
     ("tier_savings_usd_total", "What flex and the Batch APIs took off.", |t| {
-        Some(t.requests.tier_savings_usd)
+        Some(t.requests.tier_savings_usd).filter(|usd| *usd > 0.0)
     }),
 ];
 

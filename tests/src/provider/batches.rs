@@ -38,6 +38,8 @@ pub enum Mishap {
     FailAfter(u16),
     /// Half of its body comes, and then nothing.
     HangHalfway,
+    /// It ends in good order after so many hundredths of its body.
+    Cut(usize),
 }
 
 /// What becomes of one line.
@@ -359,6 +361,9 @@ pub(super) async fn serve(
         (Some(Mishap::HangBefore | Mishap::HangAfter), _) => std::future::pending().await,
         (Some(Mishap::FailBefore(status) | Mishap::FailAfter(status)), _) => {
             refuse(status, "A mishap.")
+        }
+        (Some(Mishap::Cut(share)), Ok(text)) => {
+            text[..text.len() * share / 100].to_owned().into_response()
         }
         (Some(Mishap::HangHalfway), Ok(text)) => {
             let half = Ok::<_, std::io::Error>(text.as_bytes()[..text.len() / 2].to_vec());

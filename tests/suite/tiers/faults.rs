@@ -59,6 +59,9 @@ fn a_call_that_fails_is_made_again_but_a_create_only_once_it_is_known_to_have_fa
         (Create, FailBefore(429)),
         (Poll, FailBefore(404)),
         (Download, FailBefore(500)),
+        (Download, Mishap::Cut(0)),
+        (Download, Mishap::Cut(1)),
+        (Download, Mishap::Cut(55)),
         (Delete, FailBefore(500)),
     ];
     each_case(&cases, |rig, _, _| {

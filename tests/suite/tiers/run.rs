@@ -62,10 +62,19 @@ fn another_projects_key_cannot_find_the_batch_and_pays_for_nothing() {
 }
 
 #[test]
-fn jobs_cancel_needs_no_server_and_keeps_what_was_finished() {
+fn jobs_cancel_needs_neither_a_server_nor_the_model_and_bills_at_the_batchs_own_price() {
+    let rig = left_at_provider().provider_config(json!({"model": "other", "price": {"input": 9}}));
+    let jobs = rig.run(Program::Batcher, &["jobs", "--json"]).json_document();
+    let cancel = ["jobs", "cancel", jobs["jobs"][0]["job_id"].as_str().unwrap(), "--json"];
+    let job = rig.run(Program::Batcher, &cancel).expect_code(0).json_document();
+    assert_eq!(job["counts"], json!({"done": 20, "cancelled": 20}));
+    assert_near(&job["savings"]["estimated_cost_usd"], rig.provider.tokens() as f64 / 2e6, 1e-4);
+}
+
+#[test]
+fn what_a_cancelled_batch_had_finished_serves_the_next_run() {
     let rig = left_at_provider();
-    let jobs: Value =
-        serde_json::from_str(&rig.run(Program::Batcher, &["jobs", "--json"]).stdout).unwrap();
+    let jobs = rig.run(Program::Batcher, &["jobs", "--json"]).json_document();
     let cancel = ["jobs", "cancel", jobs["jobs"][0]["job_id"].as_str().unwrap()];
     assert_mentions(
         &rig.run(Program::Batcher, &cancel).expect_code(0).stdout,

@@ -106,7 +106,10 @@ fn queues(tx: &Transaction<'_>, company: Option<&str>) -> Result<Vec<Queue>> {
         }
     }
     for batch in provider_batches::of_company(tx.sql, company)? {
-        let tasks = batch.progress().filter(|it| it.is_at_provider()).map_or(0, |it| it.tasks);
+        let Some(progress) = batch.progress().filter(|it| it.is_at_provider()) else { continue };
+        // Equal tasks wait for the same lines.
+        let job = jobs::load(tx.sql, [batch.origin.job])?.pop().filter(|job| job.has_followers);
+        let tasks = job.map_or(progress.tasks, |job| job.pending.into());
         if let Some(queue) = queues.get_mut(&(batch.origin.company, batch.origin.group)) {
             queue.at_provider = (queue.at_provider + tasks).min(queue.pending);
         }

@@ -5,6 +5,7 @@
 
 use std::ops::{AddAssign, SubAssign};
 
+use llm_batcher_base::config::Price;
 use llm_batcher_base::job::{BatchProgress, BatchStage};
 use llm_batcher_base::time::{MINUTE, Millis};
 use serde::{Deserialize, Serialize};
@@ -49,6 +50,10 @@ pub struct ProviderBatch {
     pub token_limit: Option<f64>,
     /// How often the queue has had no room for its only request.
     pub refusals: u32,
+    /// How often its results have had fewer replies than the provider counts.
+    pub short_reads: u32,
+    /// As it was when its first request was built.
+    pub price: Option<Price>,
     /// More than one may have left a file that is not known.
     pub uploads: u32,
     pub input_file: Option<String>,
@@ -210,8 +215,18 @@ impl ProviderBatch {
         }
     }
 
+    /// Takes in results that lack replies which were paid for. Ends the step if they are to be read again:
+    /// for some seconds if they had `any`, and else for some minutes.
+    pub fn read_again(&mut self, any: bool, now: Millis) {
+        if self.short_reads < if any { 3 } else { 8 } {
+            (self.tries, self.short_reads) = (3 * self.short_reads, self.short_reads + 1);
+            self.wait(now);
+        }
+    }
+
     pub fn progress(&self) -> Option<BatchProgress> {
         let (stage, id) = match &self.stage {
+            _ if self.load.requests <= 0 => return None,
             Stage::Filling | Stage::Sealed if self.token_limit.is_some() => {
                 (BatchStage::AwaitingRoom, None)
             }

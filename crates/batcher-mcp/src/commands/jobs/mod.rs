@@ -109,8 +109,9 @@ async fn carry_out(engine: &Arc<Engine>, args: Args) -> Result<ExitCode, Error> 
     let is_interrupted = match action {
         Action::Show { .. } => None,
         Action::Cancel { .. } => {
-            tell(format_args!("Cancelled {}.", text::tasks(engine.cancel(Query::job(id)).await?)));
+            let cancelled = engine.cancel(Query::job(id)).await?;
             let at_provider = engine.resume_job(id).await?;
+            tell(format_args!("Cancelled {}.", text::tasks(cancelled.saturating_sub(at_provider))));
             if at_provider > 0 {
                 tell("Waiting for the provider to cancel its batch, to keep what it has finished.");
             }

@@ -30,8 +30,8 @@ pub async fn collect(engine: &Engine, submission: &Submission) -> Result<Collect
         engine.jobs_asking(Submission { reuse: *reuse, guarantee: *guarantee, ..same }).await?;
     for job in &jobs {
         tell(format_args!(
-            "Job {job} has some of these rows at the provider, and is collected first. To ask them anew \
-             instead, run: batcher-mcp jobs cancel {job}"
+            "Job {job} has some of these rows at the provider, and is first finished under its own \
+             settings. To end it instead, run: batcher-mcp jobs cancel {job}"
         ));
         engine.resume_job(job).await?;
         if !follow(engine, job).await? {

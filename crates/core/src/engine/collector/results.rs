@@ -53,7 +53,22 @@ impl Collector<'_> {
         if let Some(failure) = failure.map(Failure::of_batch).filter(|it| !it.is_silence()) {
             return self.fail(&failure, remote.leftovers).await;
         }
-        let (has_replies, mut unreadable) = self.settle_replies(&remote, &mut others).await?;
+        let (replies, mut unreadable) = self.settle_replies(&remote, &mut others).await?;
+        let garbled = others.values().filter(|it| **it == Outcome::Unreadable).count() as u64;
+        let (has_replies, lacking) =
+            (replies > 0, remote.succeeded.saturating_sub(replies + garbled));
+        // A download can be cut, or be a gateway's page, and still come with status 200.
+        if lacking > if has_replies { unreadable } else { 0 } && self.batch.load.requests > 0 {
+            self.change(move |tx, batch| {
+                batch.read_again(has_replies, tx.now);
+                Ok(())
+            })
+            .await?;
+            if self.batch.holder.is_none() {
+                return Ok(());
+            }
+            unreadable = unreadable.max(lacking);
+        }
         let mut missing = || match remote.status.as_str() {
             _ if unreadable > 0 => {
                 unreadable -= 1;
@@ -86,14 +101,14 @@ impl Collector<'_> {
         Ok(remote.errors.iter().filter_map(of_line).collect())
     }
 
-    /// Reads the results, and leaves all but replies in `others`. Returns whether there was a reply, and how
+    /// Reads the results, and leaves all but replies in `others`. Returns how many replies there were, and how
     /// many lines named no request.
     async fn settle_replies(
         &mut self,
         remote: &Remote,
         others: &mut HashMap<RequestId, Outcome>,
-    ) -> Result<(bool, usize), Break> {
-        let (tag, mut has_replies, mut unreadable) = (self.batch.tag(), false, 0);
+    ) -> Result<(u64, u64), Break> {
+        let (tag, mut count, mut unreadable) = (self.batch.tag(), 0, 0);
         for path in &remote.results {
             let mut file = match self.api.read(path, self.byte_limit()).await {
                 Err(failure) if self.is_gone(&failure) => continue,
@@ -109,13 +124,13 @@ impl Collector<'_> {
                         Line::Foreign => {}
                     }
                 }
-                has_replies |= !replies.is_empty();
+                count += replies.len() as u64;
                 for replies in replies.chunks(GROUP) {
                     self.settle(replies, true).await?;
                 }
             }
         }
-        Ok((has_replies, unreadable))
+        Ok((count, unreadable))
     }
 
     /// `has_replies`: other requests of the batch were answered.

@@ -60,6 +60,7 @@ pub fn defer(tx: &mut Transaction<'_>, lease: &Lease, bytes: usize) -> Result<()
         )?;
     }
     let mut batch = filling.unwrap_or_else(|| ProviderBatch::open(random_id(), origin, tx.now));
+    batch.price = batch.price.or(lease.tariff.price);
     batch.add(load, request.fallback_at, tx.now);
     provider_batches::save(tx.sql, &batch)?;
     provider_batches::insert_request(tx.sql, batch.id, &request, load, &lease.tasks)
@@ -98,12 +99,11 @@ fn collector(tx: &mut Transaction<'_>, batch: &ProviderBatch) -> Result<Option<A
         return Ok(None);
     }
     let same_key = setup.endpoints.usable().find(|it| it.pool == batch.origin.pool);
-    // The key may have been rotated. But if it is another project's, its listing would prove nothing.
+    // The key or the model may have been changed. But if it is another project's, its listing would prove nothing.
     let may_try_another =
         same_key.is_none() && is_own && !matches!(batch.stage, Stage::Creating(_));
     let spec = if may_try_another { tx.spec(&batch.origin.spec)? } else { None };
-    let other_key =
-        spec.and_then(|spec| setup.endpoints.usable().find(|it| it.model_key() == spec.model));
+    let other_key = spec.and_then(|spec| setup.endpoints.get(Some(&spec.provider)).ok());
     Ok(same_key.or(other_key).cloned())
 }
 

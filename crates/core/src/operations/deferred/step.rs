@@ -9,6 +9,7 @@ use crate::digest::random_id;
 use crate::operations::lease::{Lease, Leased};
 use crate::operations::{Transaction, settle};
 use crate::policy::health::Signal;
+use crate::policy::savings::Tariff;
 use crate::queue::RequestId;
 use crate::queue::provider_batch::{Halt, Load, ProviderBatch, Stage};
 use crate::queue::request::Request;
@@ -54,7 +55,7 @@ pub fn lease(tx: &mut Transaction<'_>, claim: &Claim, id: RequestId) -> Result<O
     let found =
         found.filter(|(request, tasks)| !tasks.is_empty() && tasks.len() == request.tasks.len());
     Ok(found.zip(tx.spec(&claim.batch.origin.spec)?).map(|((request, tasks), spec)| Lease {
-        tariff: claim.endpoint.terms_at(request.ticket.at - tx.skew()).tariff,
+        tariff: Tariff { price: claim.batch.price, ..claim.endpoint.terms.tariff },
         request,
         company: claim.batch.origin.company.clone(),
         endpoint: Arc::clone(&claim.endpoint),
@@ -107,6 +108,7 @@ fn hand_on(
         halt: from.halt,
         fallback_at: from.fallback_at,
         token_limit: from.token_limit,
+        price: from.price,
         // What cannot be made smaller waits for others' batches to leave the queue.
         refusals: if from.load.requests == 1 { from.refusals + 1 } else { 0 },
         ..ProviderBatch::open(random_id(), from.origin.clone(), tx.now)

@@ -31,6 +31,7 @@ pub struct Remote {
     pub total: u64,
     /// Anthropic's stays 0 until the end.
     pub finished: u64,
+    pub succeeded: u64,
     /// Anthropic keeps neither.
     pub tag: Option<String>,
     pub input_file: Option<String>,
@@ -188,6 +189,7 @@ impl BatchApi<'_> {
                 status,
                 total,
                 finished,
+                succeeded: sum(&["succeeded"]),
                 results,
                 leftovers: vec![path],
                 ..Remote::default()
@@ -201,6 +203,7 @@ impl BatchApi<'_> {
             status,
             total: sum(&["total"]),
             finished: sum(&["completed", "failed"]),
+            succeeded: sum(&["completed"]),
             tag: batch["metadata"][TAG].as_str().map(String::from),
             input_file: batch["input_file_id"].as_str().map(String::from),
             results: leftovers.iter().map(|path| format!("{path}/content")).collect(),
