@@ -4,6 +4,9 @@
 //!
 //!     cargo bench --workspace --bench soak -- [TASKS [KILLS [PROCESSES [SEED [OUTAGE_SECONDS]]]]]
 //!
+//! With `postgres` among the arguments, each batcher is a machine of its own, and they share only a
+//! database. That crashes now and then, and their connections to it are cut or frozen.
+//!
 //! The seed fixes the choices made here, but not the timing.
 
 #![cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "monitors are found in /proc"))]
@@ -52,6 +55,46 @@ fn fault(request: &Request, rng: &mut Rng) -> Option<Reply> {
     })
 }
 
+/// Calls a tool, again and again while the database is away.
+fn call(host: &Host, tool: &str, arguments: Value) -> Value {
+    eventually(&format!("`{tool}` is not refused"), || {
+        let outcome = host.outcome(host.start(tool, arguments.clone()));
+        outcome.inspect_err(|refusal| assert_mentions(refusal, &["database"])).ok()
+    })
+}
+
+/// A database with a link for each machine, and the troubles that they have had.
+struct Network {
+    cluster: Cluster,
+    links: Vec<Link>,
+    crashes: usize,
+    cuts: usize,
+}
+
+impl Network {
+    fn disturb(&mut self, rng: &mut Rng) {
+        let link = &self.links[rng.usize(..self.links.len())];
+        match rng.u8(..10) {
+            0 | 1 => {
+                self.cluster.crash();
+                self.cluster.restart(&[]);
+                return self.crashes += 1;
+            }
+            2 => {
+                link.freeze();
+                std::thread::sleep(ms(rng.u64(..15_000)));
+                link.come_back();
+            }
+            3..6 => link.cut(),
+            _ => link.trap(
+                "llm_batcher;",
+                if rng.bool() { AtCommit::CutAfter } else { AtCommit::CutBefore },
+            ),
+        }
+        self.cuts += 1;
+    }
+}
+
 struct Job {
     prompts: Vec<String>,
     arguments: Value,
@@ -84,7 +127,7 @@ impl Job {
 
     /// Submits it, or repeats that, which must find the same job.
     fn submit(&mut self, host: &Host) {
-        let id = host.call("submit_prompts", self.arguments.clone())["job_id"].take();
+        let id = call(host, "submit_prompts", self.arguments.clone())["job_id"].take();
         assert!(self.id.is_null() || self.id == id, "{} was stored again as {id}", self.id);
         self.id = id;
     }
@@ -101,7 +144,7 @@ impl Job {
 
 /// Waits until at most `most` tasks are unfinished, for as long as their number falls.
 fn drain(host: &Host, most: u64) {
-    let pending = || host.call("get_status", json!({}))["pending"].as_u64().unwrap();
+    let pending = || call(host, "get_status", json!({}))["pending"].as_u64().unwrap();
     let mut left = pending();
     while left > most {
         let moves = within(PATIENCE, || pending() < left);
@@ -153,12 +196,13 @@ fn main() {
 
 #[cfg(target_os = "linux")]
 fn main() {
-    let mut numbers =
-        (std::env::args().skip(1).filter(|argument| argument != "--bench")).map(|argument| {
+    let mut numbers = (std::env::args().skip(1).filter(|it| it != "--bench" && it != "postgres"))
+        .map(|argument| {
             argument.parse::<usize>().expect("give TASKS KILLS PROCESSES SEED OUTAGE_SECONDS")
         });
+    let cluster = std::env::args().any(|it| it == "postgres").then(|| Cluster::start(&[]));
     let [tasks, kills, processes, seed, seconds] =
-        [100_000, 100, 4, fastrand::usize(..1_000_000), 120]
+        [100_000, 100, if cluster.is_some() { 3 } else { 4 }, fastrand::usize(..1_000_000), 120]
             .map(|usual| numbers.next().unwrap_or(usual).max(1));
     println!("{tasks} tasks, {kills} kills, {processes} processes, seed {seed}");
 
@@ -177,8 +221,24 @@ fn main() {
     let rig = (rig.batching(json!({"maxAttempts": 20, "windowMs": 200, "auditEvery": 50})))
         .provider_config(json!({"maxConcurrent": 64}));
 
+    let rig = if let Some(cluster) = &cluster { rig.on(cluster) } else { rig };
+    let mut network = cluster.map(|cluster| {
+        let links = (0..processes).map(|_| Link::to(rig.database_url(), Duration::ZERO)).collect();
+        Network { cluster, links, crashes: 0, cuts: 0 }
+    });
+    let urls: Vec<String> =
+        network.iter().flat_map(|it| &it.links).map(|it| it.url.clone()).collect();
+    // A machine is mostly lost with its disk, so that only its lease tells of its death.
+    let start = |number: usize, kill: usize| match urls.get(number) {
+        None => rig.batcher(),
+        Some(url) => {
+            let mut command = rig.machine(&format!("{number}-{}", kill / 5), Program::Batcher);
+            Host::connect(command.env("BATCHER_DATABASE_URL", url))
+        }
+    };
+
     let started = Instant::now();
-    let mut hosts: Vec<Host> = (0..processes).map(|_| rig.batcher()).collect();
+    let mut hosts: Vec<Host> = (0..processes).map(|number| start(number, 0)).collect();
     let (mut jobs, mut submitted, mut monitor_kills) = (Vec::<Job>::new(), 0, 0);
     // The work is dealt out kill by kill, so that each finds requests in flight at any speed.
     for kill in 1..=kills {
@@ -195,7 +255,8 @@ fn main() {
         }
         std::thread::sleep(ms(rng.u64(..30)));
         hosts[victim].kill();
-        hosts[victim] = rig.batcher();
+        hosts[victim] = start(victim, kill);
+        network.iter_mut().for_each(|network| network.disturb(&mut rng));
         // A caller that got no reply asks again. So does one that only thinks it got none.
         jobs[first..].iter_mut().rev().take(2).for_each(|job| job.submit(&hosts[victim]));
 
@@ -209,6 +270,9 @@ fn main() {
         rig.provider.take_requests();
     }
     drain(&hosts[0], 0);
+    for link in network.iter().flat_map(|it| &it.links) {
+        until("no trap is left", || link.has_sprung());
+    }
     jobs.iter().for_each(|job| job.verify(&hosts[0]));
 
     // Events arrive in order, so once this one shows, a duplicate would have shown too.
@@ -237,5 +301,10 @@ fn main() {
         faults.load(Relaxed),
         rig.provider.count(),
     );
+    if let Some(Network { crashes, cuts, .. }) = network {
+        println!(
+            "PostgreSQL crashed {crashes} times, and connections were cut or frozen {cuts} times"
+        );
+    }
     outages.into_iter().for_each(|outage| println!("{}", outage.join().unwrap()));
 }

@@ -4,10 +4,10 @@
 //! [`Host`]s, which speak MCP to a server, and [`Run`]s of the command line. Every call blocks;
 //! to have several in flight, use [`Host::start`].
 
+mod database;
 mod host;
 mod installed;
 mod jobs;
-
 mod list;
 #[cfg(unix)]
 pub mod process;
@@ -19,6 +19,7 @@ mod served;
 pub mod usage;
 mod wait;
 
+pub use database::{AtCommit, Cluster, Link};
 pub use host::{Call, Host, REVISIONS, STATELESS};
 pub use jobs::{Billed, Workload, label_of};
 pub use list::{assert_answered, assert_failed, assert_mentions, column, prompts, tasks};

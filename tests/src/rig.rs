@@ -1,21 +1,28 @@
 //! A provider, a configuration that names it and a data directory, all private to one test.
+//! If TEST_DATABASE_URL names a server, so is a database there.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use llm_batcher_store::schemas;
+use llm_batcher_store::scratch::{self, Scratch};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Gate, Host, Output, Program, Provider, Reply, Request, Run, Switch};
+use crate::{Cluster, Gate, Host, Output, Program, Provider, Reply, Request, Run, Switch};
 
 /// All that a program inherits, so that it never sees the user's keys, proxies or settings.
 const INHERITED: [&str; 4] = ["PATH", "SystemRoot", "LLVM_PROFILE_FILE", "RUST_BACKTRACE"];
+
+const NO_SERVER: &str = "this needs PostgreSQL; run it under `scripts/postgres.sh with`";
 
 pub struct Rig {
     pub provider: Provider,
     dir: TempDir,
     config: Value,
     env: Vec<(String, String)>,
+    /// It holds the stores, if they are on PostgreSQL.
+    database: Option<Scratch>,
 }
 
 impl Rig {
@@ -25,7 +32,8 @@ impl Rig {
         // Audits add requests, and a window that ends by itself would race with the test.
         let batching = json!({"auditEvery": 0, "windowMs": 600_000});
         let dir = tempfile::Builder::new().prefix("llm-batcher-").tempdir().unwrap();
-        Self { provider, dir, config: json!({}), env: Vec::new() }
+        let database = scratch::server().map(|server| Scratch::on(&server));
+        Self { provider, dir, config: json!({}), env: Vec::new(), database }
             .config(json!({"providers": {"default": default}, "batching": batching}))
     }
 
@@ -78,6 +86,42 @@ impl Rig {
         self.config(json!({"batching": patch}))
     }
 
+    /// With the stores in the data directory, even while the other tests run on PostgreSQL.
+    pub fn on_sqlite(self) -> Self {
+        Self { database: None, ..self }
+    }
+
+    /// With the stores in a new database, on the server that all tests share.
+    pub fn on_postgres(self) -> Self {
+        Self { database: Some(Scratch::on(&scratch::server().expect(NO_SERVER))), ..self }
+    }
+
+    pub fn on(self, cluster: &Cluster) -> Self {
+        Self { database: Some(Scratch::on(&cluster.url)), ..self }
+    }
+
+    pub fn is_on_postgres(&self) -> bool {
+        self.database.is_some()
+    }
+
+    pub fn database(&self) -> &Scratch {
+        self.database.as_ref().expect(NO_SERVER)
+    }
+
+    pub fn database_url(&self) -> &str {
+        &self.database().url
+    }
+
+    /// All that a store holds, as text. `file` is its name in a data directory.
+    pub fn stored(&self, file: &str) -> String {
+        let Some(database) = &self.database else {
+            let read = |suffix| std::fs::read(self.path(&format!("data/{file}{suffix}"))).unwrap();
+            return String::from_utf8_lossy(&["", "-wal"].map(read).concat()).into();
+        };
+        let schema = schemas::BOTH.iter().find(|schema| schema.file == file).unwrap().name;
+        database.sql(&format!("SELECT schema_to_xml('{schema}', false, false, '')::text")).concat()
+    }
+
     pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
         self.env.push((name.into(), value.into()));
         self
@@ -103,6 +147,13 @@ impl Rig {
         self.command_at(&program.path())
     }
 
+    /// The same on a machine of this `name`, which has a data directory of its own.
+    pub fn machine(&self, name: &str, program: Program) -> Command {
+        let mut command = self.command(program);
+        command.env("BATCHER_DATA_DIR", self.path(name).join("data"));
+        command
+    }
+
     /// The same for another build of a program.
     pub fn command_at(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
@@ -113,6 +164,7 @@ impl Rig {
         }
         command.env("BATCHER_CONFIG", self.path("config.json"));
         command.env("BATCHER_DATA_DIR", self.path("data"));
+        command.envs(self.database.iter().map(|it| ("BATCHER_DATABASE_URL", &it.url)));
         command.envs(self.env.iter().map(|(name, value)| (name, value)));
         command
     }

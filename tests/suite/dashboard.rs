@@ -132,7 +132,7 @@ fn prometheus_gets_true_sums_in_few_series_whatever_companies_are_called() {
 #[cfg(unix)]
 #[test]
 fn an_unusable_store_is_explained_and_a_signal_ends_the_server() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     rig.write("data", "a file in the way");
     let mut server = Served::dashboard(&rig);
     assert_mentions(&server.get("/api/dashboard/metrics", None).refused(503), &["--data-dir"]);

@@ -56,7 +56,10 @@ fn every_hosts_servers_do_the_main_job_from_relative_and_awkward_paths() {
     let folder = if cfg!(windows) { "Zoë's $files" } else { "Zoë's \"$files\"\\n\t\x7f 🗂" };
     let (config, data) = (format!("{folder}/config.json"), format!("{folder}/data"));
     for (host, ..) in HOSTS {
-        let rig = Rig::sound().provider_config(json!({"apiKeyEnv": "MY_KEY"})).env("MY_KEY", KEY);
+        let rig = Rig::sound()
+            .on_sqlite()
+            .provider_config(json!({"apiKeyEnv": "MY_KEY"}))
+            .env("MY_KEY", KEY);
         rig.write(&config, rig.read("config.json"));
         rig.write(&format!("{folder}/rows.txt"), "a row\n");
         let flags = ["--config", &config, "--data-dir", &data, "--root", folder];
@@ -77,7 +80,10 @@ fn every_hosts_servers_do_the_main_job_from_relative_and_awkward_paths() {
 #[test]
 fn a_provider_that_the_shell_names_reaches_the_host_with_only_its_own_key() {
     for (host, ..) in HOSTS {
-        let rig = Rig::sound().config(json!({"providers": null})).env("BATCHER_MODEL", "from-env");
+        let rig = Rig::sound()
+            .on_sqlite()
+            .config(json!({"providers": null}))
+            .env("BATCHER_MODEL", "from-env");
         let url = rig.provider.url().to_owned();
         let rig = rig.env("OPENAI_BASE_URL", url).env("OPENAI_API_KEY", KEY);
         let rig = rig.env("ANTHROPIC_API_KEY", KEY);
@@ -93,7 +99,7 @@ fn a_provider_that_the_shell_names_reaches_the_host_with_only_its_own_key() {
 
 #[test]
 fn a_key_in_a_file_needs_nothing_from_the_host() {
-    let rig = Rig::sound().provider_config(json!({"apiKeyFile": "key.txt"}));
+    let rig = Rig::sound().on_sqlite().provider_config(json!({"apiKeyFile": "key.txt"}));
     rig.write("key.txt", KEY);
     assert_work(&rig, &printed(&rig, "claude-desktop", &[]).0);
     assert_eq!(rig.provider.request(0).key(), Some(KEY));
@@ -101,7 +107,7 @@ fn a_key_in_a_file_needs_nothing_from_the_host() {
 
 #[test]
 fn a_key_that_was_not_pasted_is_asked_for_and_nothing_is_sent() {
-    let rig = Rig::sound().provider_config(json!({"apiKeyEnv": "MY_KEY"}));
+    let rig = Rig::sound().on_sqlite().provider_config(json!({"apiKeyEnv": "MY_KEY"}));
     let (servers, _) = printed(&rig, "claude-desktop", &[]);
     let batcher = Host::connect(&mut rig.launch(&servers["batcher"]));
     assert_mentions(&batcher.refusal("submit_prompt", json!({"prompt": "a"})), &["MY_KEY"]);
@@ -111,7 +117,7 @@ fn a_key_that_was_not_pasted_is_asked_for_and_nothing_is_sent() {
 #[test]
 fn a_monitor_that_is_kept_elsewhere_is_named_to_the_batcher() {
     let elsewhere = format!("monitor{EXE_SUFFIX}");
-    let rig = Rig::sound().env("BATCHER_MONITOR", &elsewhere);
+    let rig = Rig::sound().on_sqlite().env("BATCHER_MONITOR", &elsewhere);
     let missing = rig.run(Program::Batcher, &["host-config", "cursor"]).expect_code(2);
     assert_mentions(&missing.stderr, &["health-monitor-mcp", "install"]);
 
@@ -122,7 +128,8 @@ fn a_monitor_that_is_kept_elsewhere_is_named_to_the_batcher() {
 
 #[test]
 fn without_a_provider_it_says_how_to_name_one() {
-    let rig = Rig::sound().config(json!({"providers": null})).env("OPENAI_API_KEY", KEY);
+    let rig =
+        Rig::sound().on_sqlite().config(json!({"providers": null})).env("OPENAI_API_KEY", KEY);
     let (servers, said) = printed(&rig, "claude-code", &[]);
     assert_eq!(servers["batcher"].get("env"), None);
     assert_mentions(&said, &["BATCHER_MODEL", "providers"]);
@@ -130,7 +137,7 @@ fn without_a_provider_it_says_how_to_name_one() {
 
 #[test]
 fn a_mistake_prints_no_configuration() {
-    let rig = Rig::sound().config(json!({"providers": null})).env("BATCHER_MODEL", "m");
+    let rig = Rig::sound().on_sqlite().config(json!({"providers": null})).env("BATCHER_MODEL", "m");
     let url = format!("{}?key={KEY}", rig.provider.url());
     let rig = rig.env("OPENAI_BASE_URL", url);
     for (args, words) in [
@@ -147,7 +154,7 @@ fn a_mistake_prints_no_configuration() {
 #[test]
 #[cfg(unix)]
 fn claude_codes_hooks_write_to_the_same_data_directory_from_anywhere() {
-    let (rig, dir) = (Rig::sound(), "team's $data");
+    let (rig, dir) = (Rig::sound().on_sqlite(), "team's $data");
     let config = rig.run(Program::Batcher, &["host-config", "claude-code", "--data-dir", dir]);
     let hooks =
         rig.run(Program::Batcher, &["host-config", "claude-code", "--data-dir", dir, "--hooks"]);

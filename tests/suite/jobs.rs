@@ -70,11 +70,7 @@ fn an_agent_does_the_same_with_tools_and_the_monitor_learns_no_prompt() {
     let report = || rig.run(Program::Monitor, &["report", "--job", id.as_str().unwrap()]);
     until("the monitor has it", || report().stdout.contains("19 done, 1 failed"));
     assert_mentions(&report().stdout, &["refused the content (HTTP 400)", "95%"]);
-    for file in ["data/monitor.db", "data/monitor.db-wal"] {
-        assert!(
-            !String::from_utf8_lossy(&std::fs::read(rig.path(file)).unwrap()).contains("Initech")
-        );
-    }
+    assert!(!rig.stored("monitor.db").contains("Initech"));
 
     fault.set(false);
     let retried = batcher.call("retry_job", json!({"job_id": id}));

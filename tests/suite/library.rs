@@ -6,12 +6,20 @@ use std::time::Duration;
 
 use llm_batcher_core::{Batcher, Event, Options, Outcome};
 use llm_batcher_tests::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
-fn with_batcher(rig: &Rig, test: impl AsyncFnOnce(&Batcher)) {
+pub fn with_batcher(rig: &Rig, test: impl AsyncFnOnce(&Batcher)) {
+    // The library reads this process's own environment.
+    assert!(std::env::var_os("BATCHER_DATABASE_URL").is_none(), "unset BATCHER_DATABASE_URL");
+    let mut config: Value = serde_json::from_str(&rig.read("config.json")).unwrap();
+    if rig.is_on_postgres() {
+        rig.write("url.txt", rig.database_url());
+        config["database"] = json!({"urlFile": "url.txt"});
+    }
+    rig.write("library.json", config.to_string());
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let batcher =
-            Batcher::open(Some(&rig.path("config.json")), &rig.path("data")).await.unwrap();
+            Batcher::open(Some(&rig.path("library.json")), &rig.path("data")).await.unwrap();
         test(&batcher).await;
         batcher.shutdown(Duration::ZERO).await;
     });

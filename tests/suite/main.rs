@@ -27,6 +27,8 @@ mod lifetime;
 mod limits;
 mod llm_batch;
 mod log;
+#[cfg(target_os = "linux")]
+mod machines;
 mod money;
 mod order;
 mod outages;

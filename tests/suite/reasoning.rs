@@ -75,12 +75,7 @@ fn effort_extra_body_and_headers_are_sent_and_a_header_from_a_variable_is_a_secr
     assert_eq!(sent.header("x-title"), Some("tests"));
     assert_eq!(sent.header("x-gateway").unwrap(), format!("Bearer {SECRET}"));
     assert_mentions(assert_failed(&task, "provider_error"), &["No such tenant"]);
-    let stored = ["data/batcher.db", "data/batcher.db-wal"]
-        .map(|it| std::fs::read(rig.path(it)).unwrap())
-        .concat();
-    assert!(
-        !format!("{task}{}{}", host.stderr(), String::from_utf8_lossy(&stored)).contains(SECRET)
-    );
+    assert!(!format!("{task}{}{}", host.stderr(), rig.stored("batcher.db")).contains(SECRET));
 }
 
 #[test]

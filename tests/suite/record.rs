@@ -130,7 +130,7 @@ fn hooks_that_run_side_by_side_lose_nothing() {
 
 #[test]
 fn nothing_makes_a_hook_fail() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     let deep = format!("{{\"a\":{}", "[".repeat(100_000));
     for input in [&b""[..], b"\xff\x00{", b"[]", b"{\"hook_event_name\":5}", deep.as_bytes()] {
         record(&rig, &[], input);
@@ -147,7 +147,7 @@ fn nothing_makes_a_hook_fail() {
 
 #[test]
 fn a_locked_store_holds_up_neither_the_hook_nor_the_pipe() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     rig.write("data/monitor.lock", "");
     let lock = File::open(rig.path("data/monitor.lock")).unwrap();
     lock.lock().unwrap();

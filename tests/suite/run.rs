@@ -151,3 +151,16 @@ fn bad_input_exits_2_and_sends_nothing() {
     assert_mentions(&unwritable.stderr, &["out.csv"]);
     assert_eq!(rig.provider.count(), 0);
 }
+
+#[test]
+fn the_same_command_started_twice_is_refused_before_it_pays() {
+    let (rig, gate) = Rig::gated();
+    rig.write("rows.txt", prompts("row", 10).join("\n"));
+    let command = ["run", "rows.txt", "-o", "out.jsonl"];
+    let first = Run::start(rig.command(Program::Batcher).args(command));
+    rig.provider.request(0);
+    assert_mentions(&rig.run(Program::Batcher, &command).expect_code(2).stderr, &["another run"]);
+    gate.open();
+    first.finish().expect_code(0);
+    assert_eq!((rig.read("out.jsonl").lines().count(), rig.provider.count()), (10, 1));
+}

@@ -116,7 +116,7 @@ fn check_tries_each_provider() {
 #[test]
 fn an_unusable_data_directory_gives_the_cause_and_the_remedy() {
     // Permissions do not stop root, but nobody can make a folder inside a file.
-    let rig = Rig::sound().env("BATCHER_DATA_DIR", "a-file/data");
+    let rig = Rig::sound().on_sqlite().env("BATCHER_DATA_DIR", "a-file/data");
     rig.write("a-file", "");
     rig.write("in.txt", "a\n");
     let words = ["a-file", "--data-dir"];
@@ -132,7 +132,7 @@ fn an_unusable_data_directory_gives_the_cause_and_the_remedy() {
 #[cfg(unix)]
 #[test]
 fn a_full_data_directory_refuses_more_and_loses_nothing_acknowledged() {
-    let rig = Rig::sound().batching(json!({"maxTasks": 1000}));
+    let rig = Rig::sound().on_sqlite().batching(json!({"maxTasks": 1000}));
     // With the signal ignored, a write past the limit fails as it would on a full disk.
     let script = r#"trap '' XFSZ; ulimit -f 2048; exec "$@""#;
     let host = Host::connect(&mut process::through_shell(script, &rig.command(Program::Batcher)));

@@ -31,7 +31,7 @@ fn back_up(rig: &Rig, store: &str) {
 
 #[test]
 fn while_a_peer_keeps_the_write_lock_reads_answer_and_say_so_and_writes_wait() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     let host = rig.batcher();
     ask(&host, "before");
     let lock = lock_store(&rig);
@@ -63,7 +63,7 @@ fn what_is_acknowledged_after_the_store_has_gone_is_in_the_new_one() {
         |rig| fs::rename(rig.path("backup.db"), rig.path("data/batcher.db")).unwrap(),
     ];
     for remove in removals {
-        let rig = Rig::sound();
+        let rig = Rig::sound().on_sqlite();
         let mut host = rig.batcher();
         ask(&host, "backed up");
         back_up(&rig, "batcher.db");
@@ -86,7 +86,7 @@ fn what_is_acknowledged_after_the_store_has_gone_is_in_the_new_one() {
 #[cfg(unix)]
 #[test]
 fn counting_and_the_dashboard_go_on_in_a_monitor_store_that_was_deleted_or_replaced() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     let (host, dashboard) = (rig.batcher(), Served::dashboard(&rig));
     let shown =
         || dashboard.get("/api/dashboard/metrics", None).json()["total"]["task_count"].clone();
@@ -114,7 +114,7 @@ fn counting_and_the_dashboard_go_on_in_a_monitor_store_that_was_deleted_or_repla
 
 #[test]
 fn tasks_count_after_the_store_is_restored_from_a_backup() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     ask(&rig.batcher(), "first");
     back_up(&rig, "batcher.db");
     let host = rig.batcher();
@@ -131,7 +131,7 @@ fn tasks_count_after_the_store_is_restored_from_a_backup() {
 #[test]
 fn check_finds_a_damaged_page_in_either_store() {
     for (store, table) in [("batcher.db", "tasks"), ("monitor.db", "rollups")] {
-        let rig = Rig::sound();
+        let rig = Rig::sound().on_sqlite();
         rig.write("in.txt", "a\n");
         rig.run(Program::Batcher, &["run", "in.txt"]).expect_code(0);
         rig.run(Program::Batcher, &["check"]).expect_code(0);
@@ -152,7 +152,7 @@ fn check_finds_a_damaged_page_in_either_store() {
 
 #[test]
 fn old_jobs_leave_no_text_behind_and_the_file_shrinks() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     let host = rig.batcher();
     for number in 0..20 {
         let system = format!("{number} {}", "confidential ".repeat(15_000));
@@ -174,7 +174,7 @@ fn old_jobs_leave_no_text_behind_and_the_file_shrinks() {
 
 #[test]
 fn a_running_program_stops_writing_once_a_later_release_has_migrated_its_store() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     let (host, monitor) = (rig.batcher(), rig.monitor());
     ask(&host, "before");
     rig.metrics(1);

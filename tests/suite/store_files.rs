@@ -38,7 +38,7 @@ fn assert_keeps_its_locks(host: &Host) {
 
 #[test]
 fn no_tool_or_template_opens_a_store_by_any_path_or_link() {
-    let rig = Rig::sound().config(json!({"roots": ["."]}));
+    let rig = Rig::sound().on_sqlite().config(json!({"roots": ["."]}));
     let host = started(&rig);
     rig.write("data/mine.txt", "mine");
     rig.write("ignoring/skipped.txt", "skipped");
@@ -69,7 +69,7 @@ fn no_watch_or_output_file_opens_a_store() {
         {"id": "watch", "trigger": "file-watch", "path": "notes", "template": "{{ vars.path }}"},
         cron("log", SELDOM, json!({"prompt": "a", "outputFile": "log.jsonl"})),
     ]);
-    let rig = Rig::sound().config(json!({"roots": ["."], "tasks": tasks}));
+    let rig = Rig::sound().on_sqlite().config(json!({"roots": ["."], "tasks": tasks}));
     fs::create_dir(rig.path("notes")).unwrap();
     let host = started(&rig);
     status(&host, "watch");
@@ -90,7 +90,7 @@ fn no_watch_or_output_file_opens_a_store() {
 
 #[test]
 fn run_neither_reads_nor_writes_a_store() {
-    let rig = Rig::sound();
+    let rig = Rig::sound().on_sqlite();
     let host = started(&rig);
     rig.write("in.txt", "a\n");
     for link in ["link.txt", "out.csv.part"] {

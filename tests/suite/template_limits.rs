@@ -4,7 +4,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use llm_batcher_core::{Batcher, Options, Outcome};
+use llm_batcher_core::{Options, Outcome};
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
@@ -287,13 +287,10 @@ fn a_library_leaves_a_peers_template_to_the_programs() {
     host.call("submit_prompt", json!({"template": deep(), "group": "g"}));
     host.kill();
 
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let config = rig.path("config.json");
-        let batcher = Batcher::open(Some(&config), &rig.path("data")).await.unwrap();
+    crate::library::with_batcher(&rig, async |batcher| {
         assert_eq!(batcher.flush(None, "g").await, Ok(1));
         let own = batcher.enqueue(Options::default(), || Ok("own".into())).await.unwrap();
         assert!(matches!(own.outcome().await, Ok(Outcome::Done(_))));
-        batcher.shutdown(PROMPTLY).await;
     });
     let list = rig.batcher().call("flush_group", json!({"group": "g"}));
     assert_mentions(assert_failed(&tasks(&list)[0], "render_failed"), &["stack"]);

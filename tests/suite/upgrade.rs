@@ -11,7 +11,7 @@ use crate::schedules::{SELDOM, cron, finished, run_now, status};
 use crate::store_faults::open;
 
 /// By their commits.
-const RELEASES: [&str; 2] = ["30c0f46", "7fbf52e"];
+pub const RELEASES: [&str; 2] = ["30c0f46", "7fbf52e"];
 const STORES: [&str; 2] = ["batcher.db", "monitor.db"];
 /// Stands for the configuration's folder in the keys of schedules.
 const FOLDER: &str = "FOLDER";
@@ -22,7 +22,7 @@ fn kept(release: &str) -> PathBuf {
 
 /// Tasks are bound to their provider's URL, so that stays the same and a proxy leads to the script.
 fn rig(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
-    let rig = Rig::new(script);
+    let rig = Rig::new(script).on_sqlite();
     let proxy = rig.provider.url().trim_end_matches("/v1").to_owned();
     let notes = json!({"command": "no-such-server"});
     let export = json!({"action": "mcp.call_tool", "args": {"server": "notes", "tool": "export"}});
@@ -76,7 +76,7 @@ fn fill(rig: &Rig) -> Host {
 }
 
 /// All that [`fill`] left is there, and what was finished is not paid for again.
-fn assert_whole(rig: &Rig) {
+pub fn assert_whole(rig: &Rig) {
     let timeline = rig.monitor().call("get_timeline", json!({}));
     assert_eq!(timeline["items"][0]["tool"], "submit_prompts");
     let (host, sent) = (rig.batcher(), rig.provider.count());
@@ -120,7 +120,7 @@ fn folder_of(rig: &Rig) -> String {
     config.to_str().unwrap().trim_end_matches("config.json").into()
 }
 
-fn restored(release: &str) -> Rig {
+pub fn restored(release: &str) -> Rig {
     let rig = rig(Reply::sound);
     for store in STORES {
         rig.write(&format!("data/{store}"), fs::read(kept(release).join(store)).unwrap());

@@ -4,7 +4,7 @@
 //! mere look at `batcher.db-shm` would take SQLite's away, and let two writers corrupt the store.
 //! The locks belong to the whole process, and so does the list of what is protected.
 
-use std::fs::{File, Metadata, OpenOptions};
+use std::fs::{DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{PoisonError, RwLock};
@@ -57,15 +57,24 @@ pub fn open(path: &Path) -> io::Result<File> {
     open_with(path, OpenOptions::new().read(true))
 }
 
-/// Opens `path` for writing, and empties it once it is known to be no store.
-pub fn create(path: &Path) -> io::Result<File> {
-    let file = open_with(path, OpenOptions::new().write(true).create(true).truncate(false))?;
-    file.set_len(0).map(|()| file)
-}
-
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(path)?.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// Opens a file for writing, creating it and its folders readable by their owner only.
+pub fn private_file(file: &Path) -> io::Result<File> {
+    let (mut folder, mut options) = (DirBuilder::new(), OpenOptions::new());
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+        folder.mode(0o700);
+        options.mode(0o600);
+    }
+    if let Some(parent) = file.parent() {
+        folder.recursive(true).create(parent)?;
+    }
+    options.create(true).truncate(false).read(true).write(true).open(file)
 }
 
 fn any_data_dir(holds: impl Fn(&Path) -> bool) -> bool {

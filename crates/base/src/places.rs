@@ -24,6 +24,13 @@ pub fn default_config_file() -> Option<PathBuf> {
     Some(files.iter().find(|file| file.exists()).unwrap_or(&files[0]).clone())
 }
 
+/// Tells this machine from others, on which the same path leads to another file.
+pub fn machine() -> String {
+    // Clones of a system share the one, and unrelated machines may share the other.
+    let id = std::fs::read_to_string("/etc/machine-id").unwrap_or_default();
+    format!("{} {}", id.trim(), gethostname::gethostname().display())
+}
+
 /// Whether a flag or variable holds a value. Hosts pass blanks and unfilled placeholders for none.
 pub fn is_set(value: &str) -> bool {
     !value.trim().is_empty() && !value.starts_with("${user_config.")

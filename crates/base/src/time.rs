@@ -1,6 +1,7 @@
 //! Wall-clock time. Processes share deadlines through their stores, so `Instant` will not do.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::{PoisonError, RwLock};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 /// Milliseconds: a span, or a moment counted from the Unix epoch.
 pub type Millis = i64;
@@ -10,7 +11,39 @@ pub const MINUTE: Millis = 60 * SECOND;
 pub const HOUR: Millis = 60 * MINUTE;
 pub const DAY: Millis = 24 * HOUR;
 
+/// A reading of the database's clock in microseconds, and when it was heard.
+static FOLLOWED: RwLock<Option<(i64, Instant)>> = RwLock::new(None);
+
+/// The time that all who share the stores go by: the database's once that has been heard, and
+/// otherwise this machine's.
 pub fn now() -> Millis {
+    let followed = *FOLLOWED.read().unwrap_or_else(PoisonError::into_inner);
+    followed.map_or_else(local, |(micros, heard_at)| (micros + micros_since(heard_at)) / 1_000)
+}
+
+/// How far [`now`] is ahead of [`local`].
+pub fn offset() -> Millis {
+    let is_following = FOLLOWED.read().unwrap_or_else(PoisonError::into_inner).is_some();
+    if is_following { now() - local() } else { 0 }
+}
+
+/// Takes in that the database's clock has shown `micros` at some moment since `asked_at`.
+pub fn follow(micros: i64, asked_at: Instant) {
+    let mut followed = FOLLOWED.write().unwrap_or_else(PoisonError::into_inner);
+    let possible = micros..=micros + micros_since(asked_at);
+    // A slow reply is no reason to step back.
+    if !followed.is_some_and(|(then, heard_at)| possible.contains(&(then + micros_since(heard_at))))
+    {
+        *followed = Some((micros, Instant::now()));
+    }
+}
+
+fn micros_since(moment: Instant) -> i64 {
+    moment.elapsed().as_micros() as i64
+}
+
+/// This machine's own time, which its files are stamped with.
+pub fn local() -> Millis {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as Millis)
 }
 

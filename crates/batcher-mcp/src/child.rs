@@ -3,11 +3,13 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use llm_batcher_base::config::{Config, Provider};
+use llm_batcher_base::config::{Config, DATABASE_URL, Provider};
 use llm_batcher_base::places::STARTED_BY_BATCHER;
 use tokio::process::Command;
 
-/// The program gets no provider's key and no company's token.
+const OURS: [&str; 2] = ["batcher-mcp", "health-monitor-mcp"];
+
+/// The program gets no provider's key and no company's token; and unless it is one of ours, no database's URL.
 pub fn command(program: impl AsRef<OsStr>, config: &Config) -> Command {
     let keys = config.providers.values().flat_map(Provider::secret_variables);
     let tokens = config.companies.values().filter_map(|company| company.token_env.as_deref());
@@ -15,7 +17,10 @@ pub fn command(program: impl AsRef<OsStr>, config: &Config) -> Command {
     let found = find(Path::new(&program), &variable("PATH"), &variable("PATHEXT"));
     let mut command = Command::new(found.as_deref().map_or(program.as_ref(), Path::as_os_str));
     let implied = ["BATCHER_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"];
-    for secret in keys.chain(tokens).chain(implied) {
+    let is_ours =
+        Path::new(&program).file_stem().is_some_and(|name| OURS.iter().any(|it| name == *it));
+    let urls = config.database.variable().into_iter().chain([DATABASE_URL]).filter(|_| !is_ours);
+    for secret in keys.chain(tokens).chain(implied).chain(urls) {
         command.env_remove(secret);
     }
     command.env(STARTED_BY_BATCHER, "1");

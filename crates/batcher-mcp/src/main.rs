@@ -48,7 +48,9 @@ enum Command {
     Jobs(commands::jobs::Args),
     /// Copies the data directory to a new folder, also while it is in use
     Backup { dir: PathBuf },
-    /// Validates the configuration, tries each provider and lists the schedules
+    /// Copies the data directory into the PostgreSQL database, and checks the copy
+    CopyToDatabase,
+    /// Validates the configuration, tries the store and each provider, and lists the schedules
     Check,
     /// Prints a host's configuration for both servers, with absolute paths and no key
     HostConfig {
@@ -103,7 +105,8 @@ async fn start(cli: Cli) -> Result<ExitCode, failure::Failure> {
         None => commands::stdio::serve(setup).await,
         Some(Command::Run(args)) => commands::run::run(setup, *args).await,
         Some(Command::Jobs(args)) => commands::jobs::jobs(setup, args).await,
-        Some(Command::Backup { dir }) => commands::backup::backup(data_dir, &dir).await,
+        Some(Command::Backup { dir }) => commands::backup::backup(setup.location, &dir).await,
+        Some(Command::CopyToDatabase) => commands::copy::copy_to_database(setup).await,
         Some(Command::Check) => commands::check::check(setup).await,
         Some(Command::HostConfig { host, hooks }) => {
             commands::host_config::host_config(&setup, &cli.roots, host, hooks)

@@ -1,6 +1,6 @@
 //! Writes finished tasks for people and scripts: as JSON lines, or as a spreadsheet.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -76,7 +76,7 @@ impl Destination {
         }
         let mut draft = file.as_os_str().to_owned();
         draft.push(".part");
-        Self::open(file, draft.into(), files::create)
+        Self::open(file, draft.into(), create_alone)
     }
 
     /// Creates `file`, which must not exist.
@@ -106,6 +106,10 @@ impl Destination {
             io::ErrorKind::AlreadyExists => {
                 fault(file, "it exists, and is never overwritten; choose a new name")
             }
+            io::ErrorKind::WouldBlock => fault(
+                file,
+                "another run is writing it; wait for that to end, or choose another name",
+            ),
             _ => fault(file, format!("{error}; choose a folder that exists and is writable")),
         })?;
         Ok(Self {
@@ -200,6 +204,17 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         self.0.iter().for_each(|(draft, _)| drop(std::fs::remove_file(draft)));
+    }
+}
+
+/// The same command, started twice, would pay twice and mix two outputs.
+fn create_alone(draft: &Path) -> io::Result<File> {
+    let file =
+        files::open_with(draft, OpenOptions::new().write(true).create(true).truncate(false))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
+        // Some file systems have no locks.
+        _ => file.set_len(0).map(|()| file),
     }
 }
 

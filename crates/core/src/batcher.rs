@@ -15,7 +15,7 @@ use crate::queue::task::Status;
 use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::task::{Error, Event, Options, Outcome};
 
-/// A queue of prompts. Clones share it; so does every other process on the same data directory,
+/// A queue of prompts. Clones share it; so does every other process on the same data directory or database,
 /// `batcher-mcp` included, and they all draw on one set of rate limits.
 #[derive(Clone)]
 pub struct Batcher {
@@ -24,7 +24,8 @@ pub struct Batcher {
 
 impl Batcher {
     /// Opens the queue in `data_dir`, with the providers of `config_file`: the same file that
-    /// `batcher-mcp` reads. Without one, the per-user file or the environment decides.
+    /// `batcher-mcp` reads. Without one, the per-user file or the environment decides. If either
+    /// names a PostgreSQL database, the queue is there.
     pub async fn open(config_file: Option<&Path>, data_dir: &Path) -> Result<Self, Error> {
         files::protect_stores(data_dir);
         let config = Config::load(config_file).map_err(|error| Error::Setup(error.to_string()))?;

@@ -51,6 +51,7 @@ pub use task::{Error, Event, Options, Outcome, TaskError};
 pub mod internal {
     pub use crate::api_call::*;
     pub use crate::consolidation::form;
+    pub use crate::digest::digest;
     pub use crate::engine::{
         Engine, Entry, Flaw, Forecast, ItemUse, Listener, Reuse, Submission, Template,
         WORKER_COMMAND, is_usable_schema, run_worker,
@@ -69,6 +70,7 @@ pub mod internal {
     pub use crate::queue::wait::Wait;
     pub use crate::roots::Roots;
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
+    pub use crate::storage::presence::any_exists as is_in_use;
 
     pub mod schedules {
         pub use crate::operations::schedules::{cut_short, task_error};

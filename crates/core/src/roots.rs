@@ -36,7 +36,10 @@ impl Roots {
         let keys = config.providers.values().filter_map(|provider| provider.api_key_file.clone());
         let folders = config.roots.iter().map(folder).collect::<Result<_, _>>()?;
         let roots = Self { folders, secrets: Arc::default(), confined: false };
-        roots.hide(keys.chain(config.schedule_files().into_iter().flatten()));
+        roots.hide(
+            keys.chain(config.database.url_file.clone())
+                .chain(config.schedule_files().into_iter().flatten()),
+        );
         roots.hide_tokens(config);
         Ok(roots)
     }

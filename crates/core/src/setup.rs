@@ -6,8 +6,11 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use llm_batcher_base::config::{Company, Config};
 use llm_batcher_base::places;
+use llm_batcher_store::Location;
 
-use crate::provider::Endpoints;
+use crate::digest::digest;
+use crate::provider::{Endpoint, Endpoints};
+use crate::queue::job::PromptSource;
 use crate::roots::Roots;
 use crate::task::Error;
 
@@ -29,6 +32,9 @@ pub struct Setup {
     pub config: Config,
     pub companies: Companies,
     pub data_dir: PathBuf,
+    pub location: Location,
+    /// Names this machine, where others may share the store.
+    pub machine: Option<String>,
     pub endpoints: Endpoints,
     pub roots: Roots,
     /// False for a process that will not stay long enough to finish other submitters' requests.
@@ -45,13 +51,21 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(config: Config, data_dir: &Path) -> Result<Self, Error> {
+        let location = Location::configured(&config.database, data_dir).map_err(Error::Setup)?;
+        Self::at(config, data_dir, location)
+    }
+
+    pub(crate) fn at(config: Config, data_dir: &Path, location: Location) -> Result<Self, Error> {
         let roots = Roots::new(&config)?;
+        let machine = location.spans_machines().then(|| digest([places::machine().as_str()]));
         let endpoints = Endpoints::resolve(&config, &roots.identity(), &places::variable);
         let data_dir = data_dir.into();
         Ok(Self {
             companies: Companies(Arc::new(RwLock::new(config.companies.clone().into()))),
             config,
             data_dir,
+            location,
+            machine,
             endpoints,
             roots,
             sends_for_peers: true,
@@ -83,6 +97,24 @@ impl Setup {
         };
         let endpoints = Endpoints::resolve(&self.config, &self.roots.identity(), &env);
         Self { endpoints, model: Some(model.into()), ..self }
+    }
+
+    /// Who may send tasks of `source` to `endpoint`. On one machine, that is whoever has the same roots.
+    /// Among several, files are this machine's alone, and a task that reads none can go from anywhere.
+    pub(crate) fn route(&self, endpoint: &Endpoint, source: &PromptSource) -> String {
+        match &self.machine {
+            None => endpoint.route.clone(),
+            Some(machine) if source.may_read_files() => format!("{}@{machine}", endpoint.route),
+            Some(_) => endpoint.pool.clone(),
+        }
+    }
+
+    /// The provider through which this process can send on `route`: that of this `name`, if it can.
+    pub(crate) fn on_route(&self, route: &str, name: &str) -> Option<&Arc<Endpoint>> {
+        let (route, machine) = route.split_once('@').map_or((route, None), |it| (it.0, Some(it.1)));
+        let is_here = machine.is_none() || machine == self.machine.as_deref();
+        let serves = |it: &&Arc<Endpoint>| is_here && (it.route == route || it.pool == route);
+        self.endpoints.usable().filter(serves).max_by_key(|endpoint| endpoint.name == name)
     }
 
     /// What a caller with `company`'s token may use. A setup that is confined already stays so.

@@ -158,9 +158,13 @@ pub enum Error {
     /// The configuration is bad, or names no usable provider.
     #[error("{0}")]
     Setup(String),
-    /// The data directory cannot be used.
+    /// The data directory or the database cannot be used.
     #[error("{0}")]
     Store(String),
+    /// The shared database is away, and the call can be repeated when it is back. If the message says
+    /// so, the call may have taken effect.
+    #[error("{0}")]
+    Unreachable(String),
     /// The batcher has been shut down.
     #[error("the batcher is shutting down; call again when it has restarted")]
     Stopped,

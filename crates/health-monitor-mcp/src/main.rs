@@ -27,6 +27,7 @@ use llm_batcher_base::places;
 use llm_batcher_base::terminal::printable;
 use llm_batcher_mcp_kit::http::Listener;
 use llm_batcher_mcp_kit::{Locations, Reloader, run, serve_stdio};
+use llm_batcher_store::Location;
 
 use crate::metrics::{Scope, Summary};
 use crate::monitor::Monitor;
@@ -77,11 +78,14 @@ fn main() -> ExitCode {
         }
         Err(mistake) => mistake.exit(),
     };
-    // `record` leaves the configuration unread, so that no mistake there can cost it a call.
     if let Some(Command::Record(options)) = command {
-        return match locations.data_dir() {
-            Ok(data_dir) => run(async {
-                record::record(&Monitor::new(&data_dir, &Timeline::default()), options).await;
+        // It needs only the `database`, so that no mistake elsewhere in the file can cost it a call.
+        return match locations
+            .data_dir()
+            .and_then(|dir| Location::configured(&locations.database(), &dir))
+        {
+            Ok(location) => run(async {
+                record::record(&Monitor::new(location, &Timeline::default()), options).await;
                 ExitCode::SUCCESS
             }),
             Err(mistake) => fail(mistake, 0),
@@ -91,7 +95,10 @@ fn main() -> ExitCode {
         Ok(found) => found,
         Err(mistake) => return fail(mistake, 2),
     };
-    let monitor = Monitor::new(&data_dir, &config.timeline);
+    let monitor = match Location::configured(&config.database, &data_dir) {
+        Ok(location) => Monitor::new(location, &config.timeline),
+        Err(mistake) => return fail(mistake, 2),
+    };
     run(async {
         match command {
             Some(Command::Report { json, scope, group, job }) => {

@@ -1,13 +1,12 @@
 //! All that the monitor can be asked, whether through a tool, a command or a route.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use llm_batcher_base::config::Timeline;
-use llm_batcher_base::database::StoreError;
 use llm_batcher_base::event::Event;
 use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::{Millis, now};
+use llm_batcher_store::{Location, StoreError};
 use tokio::sync::Mutex;
 
 use crate::alerts::{self, Evidence, FAILURE_SPAN, LOSS_SPAN, STALL_SPAN};
@@ -24,19 +23,15 @@ const JOBS_LISTED: u32 = 30;
 const JOBS_WEIGHED: u32 = 300;
 
 pub struct Monitor {
-    file: PathBuf,
+    location: Location,
     rules: Rules,
     /// Opened on first use. A host shows a refused call's message, but seldom a dead server's.
     store: Arc<Mutex<Option<Store>>>,
 }
 
 impl Monitor {
-    pub fn new(data_dir: &Path, timeline: &Timeline) -> Self {
-        Self {
-            file: data_dir.join("monitor.db"),
-            rules: Rules::new(timeline),
-            store: Arc::default(),
-        }
+    pub fn new(location: Location, timeline: &Timeline) -> Self {
+        Self { location, rules: Rules::new(timeline), store: Arc::default() }
     }
 
     /// Returns how many of `events` were new.
@@ -139,27 +134,29 @@ impl Monitor {
     async fn read<T: Send + 'static>(
         &self,
         scope: Scope,
-        work: impl FnOnce(&View, Option<Millis>) -> rusqlite::Result<T> + Send + 'static,
+        work: impl FnOnce(&View, Option<Millis>) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        self.with_store(move |store| work(&store.view(scope.company(), now())?, scope.span())).await
+        self.with_store(move |store| {
+            store.view(scope.company(), now(), |view| work(view, scope.span()))
+        })
+        .await
     }
 
     /// Runs `work` on a thread that may block. Calls take their turns in order of arrival.
     async fn with_store<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Store) -> rusqlite::Result<T> + Send + 'static,
+        work: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (file, mut slot) = (self.file.clone(), Arc::clone(&self.store).lock_owned().await);
+        let (location, mut slot) =
+            (self.location.clone(), Arc::clone(&self.store).lock_owned().await);
         let turn = tokio::task::spawn_blocking(move || {
             let is_current = |store: &Store| {
-                store.check_current().inspect_err(|error| tracing::warn!("{error}")).is_ok()
+                store.check_in_place().inspect_err(|error| tracing::warn!("{error}")).is_ok()
             };
             let mut store =
-                slot.take().filter(is_current).map_or_else(|| Store::open(&file), Ok)?;
-            let result = work(&mut store).map_err(|error| StoreError::explain(&file, &error))?;
-            // Or events would be acknowledged into a file that has just been deleted.
-            store.check_current()?;
-            // Not kept after a failure, so that the next call finds a repaired or replaced file.
+                slot.take().filter(is_current).map_or_else(|| Store::open(&location), Ok)?;
+            let result = work(&mut store)?;
+            // Not kept after a failure, so that the next call finds a repaired or replaced store.
             *slot = Some(store);
             Ok(result)
         });
@@ -167,7 +164,7 @@ impl Monitor {
     }
 }
 
-fn evidence(view: &View) -> rusqlite::Result<Evidence> {
+fn evidence(view: &View) -> Result<Evidence, StoreError> {
     Ok(Evidence {
         losses: view.breakdown(Some(LOSS_SPAN))?,
         lately: view.breakdown(Some(FAILURE_SPAN))?,

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use llm_batcher_base::config::Config;
+use llm_batcher_base::config::{Config, Database};
 use llm_batcher_base::{files, places};
 
 // Not `PathBuf`: clap refuses an empty path, and hosts pass one to mean "unset".
@@ -25,6 +25,11 @@ impl Locations {
         let file = self.config.as_deref().and_then(given);
         let config = Config::load(file.as_deref()).map_err(|error| error.to_string())?;
         Ok((config, data_dir))
+    }
+
+    /// That section of the configuration, whatever is wrong with the others.
+    pub fn database(&self) -> Database {
+        Config::load_database(self.config.as_deref().and_then(given).as_deref())
     }
 
     /// The absolute data directory, for a command that needs no configuration.

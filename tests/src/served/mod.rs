@@ -5,7 +5,7 @@ mod session;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
@@ -25,18 +25,17 @@ pub struct Served {
 impl Served {
     #[track_caller]
     pub fn start(rig: &Rig) -> Self {
-        Self::program(rig, Program::Batcher)
+        Self::spawn(&mut rig.command(Program::Batcher))
     }
 
     /// The monitor's `serve`.
     #[track_caller]
     pub fn dashboard(rig: &Rig) -> Self {
-        Self::program(rig, Program::Monitor)
+        Self::spawn(&mut rig.command(Program::Monitor))
     }
 
     #[track_caller]
-    fn program(rig: &Rig, program: Program) -> Self {
-        let mut command = rig.command(program);
+    pub fn spawn(command: &mut Command) -> Self {
         command.args(["serve", "--listen", "127.0.0.1:0"]);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut child = Owned(command.spawn().unwrap());

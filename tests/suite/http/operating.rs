@@ -126,7 +126,7 @@ fn a_budget_is_raised_and_a_company_added_whose_token_no_template_can_read() {
 fn backups_taken_under_load_restore_every_task_and_count_it_once() {
     const TASKS: usize = 600;
     let rig = rig(Rig::new(|request| Reply::sound(request).after(ms(10))));
-    let rig = rig.provider_config(json!({"maxConcurrent": 2}));
+    let rig = rig.on_sqlite().provider_config(json!({"maxConcurrent": 2}));
     let (server, prompts) = (Served::start(&rig), prompts("q", TASKS));
     let job = json!({"prompts": prompts, "mode": "separate", "wait_ms": 0});
     let id = server.session(Some(OLD)).call("submit_prompts", job)["job_id"].clone();

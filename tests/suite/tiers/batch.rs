@@ -80,8 +80,14 @@ fn a_batch_is_collected_days_later_and_what_expired_goes_again() {
     let id = submit(&batcher, 40, json!({}));
     until_running(&batcher, &id);
     batcher.kill();
-    let store = crate::store_faults::open(&rig, "batcher.db");
-    store.execute("UPDATE peers SET seen_at = seen_at - 9 * 86400000", []).unwrap();
+    let age = "peers SET seen_at = seen_at - 9 * 86400000";
+    if rig.is_on_postgres() {
+        rig.database().sql(&format!("UPDATE llm_batcher.{age}"));
+    } else {
+        crate::store_faults::open(&rig, "batcher.db")
+            .execute(&format!("UPDATE {age}"), [])
+            .unwrap();
+    }
     rig.provider.batches().fates =
         Some(Box::new(
             |batch, line, _| if batch == 0 && line >= 2 { LineFate::Expire } else { LineFate::Run },

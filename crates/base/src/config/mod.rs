@@ -1,5 +1,6 @@
 //! The configuration file. Both programs read all of it, so that they refuse the same mistakes.
 
+mod database;
 mod file;
 mod header;
 mod schedules;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub use database::{DATABASE_URL, Database};
 pub use file::ConfigError;
 pub use header::HeaderValue;
 pub use schedules::{Definition, McpServer, Scheduled, ToolCall};
@@ -28,6 +30,7 @@ pub struct Config {
     pub roots: Vec<PathBuf>,
     /// The names under which HTTP clients may reach this machine, besides its addresses.
     pub allowed_hosts: Vec<String>,
+    pub database: Database,
     pub limits: Limits,
     pub timeline: Timeline,
     /// These three are read through [`Config::schedules`].
@@ -51,6 +54,16 @@ impl Config {
         }
     }
 
+    /// Only the `database` of `file`, or else of the default file. It is empty if that is no JSON.
+    pub fn load_database(file: Option<&Path>) -> Database {
+        let read = |file: PathBuf| {
+            let whole: serde_json::Value = file::parse(&file::read(&file).ok()?, &file).ok()?;
+            let section = serde_json::json!({"database": whole["database"]}).to_string();
+            Some(Self::parse(&section, &file).ok()?.database)
+        };
+        file.map(Into::into).or_else(places::default_config_file).and_then(read).unwrap_or_default()
+    }
+
     /// Reads `text` as if it were in `file`.
     pub fn parse(text: &str, file: &Path) -> Result<Self, ConfigError> {
         let mut config: Self = file::parse(text, file)?;
@@ -60,7 +73,8 @@ impl Config {
         let folder = file.parent().unwrap_or(&file);
         let key_files = config.providers.values_mut().filter_map(|p| p.api_key_file.as_mut());
         let token_files = config.companies.values_mut().filter_map(|it| it.token_file.as_mut());
-        for path in config.roots.iter_mut().chain(key_files).chain(token_files) {
+        let secrets = key_files.chain(token_files).chain(&mut config.database.url_file);
+        for path in config.roots.iter_mut().chain(secrets) {
             *path = file::resolve(folder, path);
         }
         config.file = Some(file);
@@ -83,6 +97,7 @@ impl Config {
         for (name, company) in &self.companies {
             company.validate().map_err(within(format!("companies.{name}")))?;
         }
+        self.database.validate().map_err(within("database".into()))?;
         let is_name = |name: &String| !name.is_empty() && !name.contains(['/', '*', ' ']);
         let advice = "write each name in full and without a scheme, such as \"llm.example.com\"";
         sections::require(self.allowed_hosts.iter().all(is_name), "allowedHosts", advice)?;
@@ -106,7 +121,7 @@ mod tests {
     fn comments_trailing_commas_nulls_and_foreign_keys_are_accepted() {
         let config = parse(
             r#"{ // shared with a host
-                "inputs": [], "roots": ["notes"], "companies": null,
+                "inputs": [], "database": {"host": "theirs"}, "roots": ["notes"], "companies": null,
                 "batching": {"maxTasks": 4, "windowMs": 9.0,},
                 "groups": {"triage": {"windowMs": 500}} }"#,
         )
@@ -144,6 +159,8 @@ mod tests {
                 "providers.a.baseUrl: must start with http",
             ),
             ("{\n\"roots\": [] \"groups\": {}}", "line 2"),
+            (r#"{"database": {"urlENV": "X"}}"#, "database.urlENV: the URL is a secret"),
+            (r#"{"database": {"urlEnv": "X", "urlFile": "x"}}"#, "keep one"),
             ("[]", "write an object"),
         ] {
             let message = parse(text).unwrap_err();
@@ -157,6 +174,11 @@ mod tests {
             let text = format!(r#"{{"providers": {{"a": {{"{key}": "sk-secret"}}}}}}"#);
             let message = parse(&text).unwrap_err();
             assert!(message.contains("apiKeyEnv") && !message.contains("sk-secret"), "{message}");
+        }
+        for key in ["url", "urlEnv"] {
+            let text = format!(r#"{{"database": {{"{key}": "postgres://a:hunter2@b/c"}}}}"#);
+            let message = parse(&text).unwrap_err();
+            assert!(message.contains("urlEnv") && !message.contains("hunter2"), "{message}");
         }
     }
 }

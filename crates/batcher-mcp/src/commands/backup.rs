@@ -1,14 +1,19 @@
 //! `backup`: copies the data directory while it is in use.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
-use llm_batcher_base::backup::{BackupError, back_up};
+use llm_batcher_store::Location;
+use llm_batcher_store::backup::{BackupError, back_up};
 
 use super::{print, tell};
 use crate::failure::Failure;
 
-pub async fn backup(data_dir: PathBuf, dir: &Path) -> Result<ExitCode, Failure> {
+const IN_DATABASE: &str = "the stores are in PostgreSQL, not in the data directory; back them up \
+    with: pg_dump --format custom --schema 'llm_batcher*' --file batcher.dump URL";
+
+pub async fn backup(location: Location, dir: &Path) -> Result<ExitCode, Failure> {
+    let Location::Directory(data_dir) = location else { return Err(IN_DATABASE.into()) };
     let target = dir.to_owned();
     match tokio::task::spawn_blocking(move || back_up(&data_dir, &target)).await? {
         Ok(files) => files.iter().for_each(|file| print(file.display())),

@@ -4,9 +4,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use llm_batcher_base::database::check_integrity;
 use llm_batcher_base::time::{now, spell};
 use llm_batcher_core::internal::{Engine, Setup};
+use llm_batcher_store::{LOCK_PATIENCE, Location, check_integrity, schemas};
 
 use super::print;
 use super::run::MONITOR_GRACE;
@@ -39,17 +39,8 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
         .as_ref()
         .map_or("none; using the environment".into(), |file| file.display().to_string());
     report("configuration", Ok(file));
-    let store = engine.ready().await.map(|()| setup.data_dir.display().to_string());
-    report("data directory", store.map_err(|error| error.to_string()));
-    for name in ["batcher.db", "monitor.db"] {
-        let file = setup.data_dir.join(name);
-        if file.exists() {
-            let whole = tokio::task::spawn_blocking(move || check_integrity(&file)).await?;
-            report(
-                name,
-                whole.map(|()| "every page is sound".into()).map_err(|error| error.to_string()),
-            );
-        }
+    for (subject, finding) in try_stores(&engine).await? {
+        report(subject, finding);
     }
     match monitor::locate() {
         Some(program) => report("monitor", Ok(program.display().to_string())),
@@ -95,9 +86,36 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
         report(&format!("schedule {}", schedule.id), finding(schedule.to_string()));
     }
     // A provider that has just answered is no longer in trouble, and the monitor should know.
-    if sound && setup.has_monitor && setup.data_dir.join("monitor.db").exists() {
+    let is_monitored =
+        setup.location.spans_machines() || setup.data_dir.join(schemas::MONITOR.file).exists();
+    if sound && setup.has_monitor && is_monitored {
         MonitorLink::start(Arc::clone(&engine), scheduler).stop(MONITOR_GRACE).await;
     }
     engine.stop().await;
     Ok(ExitCode::from(if none { NO_PROVIDER } else { u8::from(!sound) }))
+}
+
+/// Each finding, with its subject.
+async fn try_stores(
+    engine: &Engine,
+) -> Result<Vec<(&'static str, Result<String, String>)>, Failure> {
+    let ready = engine.ready().await.map_err(|error| error.to_string());
+    let location = engine.setup.location.clone();
+    let findings = tokio::task::spawn_blocking(move || match &location {
+        Location::Directory(dir) => {
+            let files = schemas::BOTH.iter().map(|it| it.file).filter(|it| dir.join(it).exists());
+            let pages = files.map(|file| {
+                let whole = check_integrity(&dir.join(file)).map_err(|error| error.to_string());
+                (file, whole.map(|()| "every page is sound".into()))
+            });
+            let ready = ready.map(|()| dir.display().to_string());
+            [("data directory", ready)].into_iter().chain(pages).collect()
+        }
+        Location::Postgres(address) => {
+            let open =
+                || location.open(&schemas::MONITOR, LOCK_PATIENCE).and_then(|_| address.survey());
+            vec![("database", ready.and_then(|()| open().map_err(|error| error.to_string())))]
+        }
+    });
+    Ok(findings.await?)
 }

@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod check;
+pub mod copy;
 pub mod host_config;
 pub mod jobs;
 pub mod run;

@@ -4,6 +4,8 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use futures_util::TryFutureExt;
+use llm_batcher_core::Error;
 use llm_batcher_core::internal::Setup;
 use llm_batcher_mcp_kit::http::Listener;
 use llm_batcher_mcp_kit::{Reloader, announce, termination_requested};
@@ -14,6 +16,7 @@ use crate::http;
 use crate::service::Service;
 
 const MONITOR_GRACE: Duration = Duration::from_secs(2);
+const OUTAGE_POLL: Duration = Duration::from_secs(1);
 
 pub async fn serve(setup: Setup, listen: Option<String>) -> Result<ExitCode, Failure> {
     let stopping = CancellationToken::new();
@@ -44,10 +47,10 @@ async fn run(
         None => None,
     };
     let service = Service::start(setup)?;
-    let outcome = stopping.run_until_cancelled(greet(&service)).await.unwrap_or(Ok(()));
-    if outcome.is_err() {
-        stopping.cancel();
-    }
+    let greeted = async {
+        let outcome = stopping.run_until_cancelled(greet(&service)).await.unwrap_or(Ok(()));
+        outcome.inspect_err(|_| stopping.cancel())
+    };
     let setup = &service.engine.setup;
     let admissions = listener.as_ref().map(Listener::admissions);
     let reloads =
@@ -61,14 +64,20 @@ async fn run(
         stopping.run_until_cancelled(reloads).await;
         Instant::now()
     };
-    let ((), asked_at) = tokio::join!(replies, asked);
+    let (outcome, (), asked_at) = tokio::join!(greeted, replies, asked);
     service.stop(drain.saturating_sub(asked_at.elapsed()), MONITOR_GRACE).await;
     outcome
 }
 
 async fn greet(service: &Service) -> Result<(), Failure> {
-    service.engine.ready().await?;
-    let schedules = service.schedules().await?.schedules;
+    // The store logs why. Meanwhile /health fails, and a restart would mend nothing.
+    let schedules = loop {
+        let ready = service.engine.ready().and_then(|()| service.schedules());
+        match ready.await {
+            Err(Error::Unreachable(_)) => tokio::time::sleep(OUTAGE_POLL).await,
+            overview => break overview?.schedules,
+        }
+    };
     for schedule in &schedules {
         announce(format_args!("schedule {}: {schedule}", schedule.id));
     }

@@ -52,7 +52,15 @@ impl Relay {
                     tokio::time::sleep(QUICK_CALL).await;
                 }
                 engine.wait(&query).await?;
-                Ok(async move { Ok((index, engine.task(query).await?)) })
+                Ok(async move {
+                    loop {
+                        match engine.task(query.clone()).await {
+                            // The answer has been paid for, and this returns when it can be read.
+                            Err(Error::Unreachable(_)) => engine.wait(&query).await?,
+                            task => return Ok((index, task?)),
+                        }
+                    }
+                })
             }
         };
         let waits: FuturesUnordered<_> = (0..tasks).map(wait).collect();

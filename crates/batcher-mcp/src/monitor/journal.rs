@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use llm_batcher_base::event::{Fact, ToolCall, ToolCalls};
 use llm_batcher_base::text::excerpt;
-use llm_batcher_base::time::{Millis, SECOND, now};
+use llm_batcher_base::time::{Millis, SECOND, local, offset};
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Status};
 use llm_batcher_mcp_kit::{Arguments, Refusal};
@@ -30,6 +30,7 @@ pub struct Entry {
     tool: String,
     company: String,
     group: Option<String>,
+    /// By this machine's clock, since the database's may not have been heard yet.
     at: Millis,
 }
 
@@ -42,7 +43,7 @@ impl Entry {
             tool: name(tool),
             company: excerpt(company, LONGEST_COMPANY).into(),
             group,
-            at: now(),
+            at: local(),
         }
     }
 }
@@ -50,7 +51,7 @@ impl Entry {
 impl Journal {
     pub fn new() -> Self {
         // The time too, since process IDs are used again.
-        let session = format!("batcher-{:x}-{}", now() / SECOND, std::process::id());
+        let session = format!("batcher-{:x}-{}", local() / SECOND, std::process::id());
         Self { session, waiting: Mutex::default(), news: Notify::new() }
     }
 
@@ -65,7 +66,8 @@ impl Journal {
         if waiting.len() == MOST_WAITING {
             waiting.pop_front();
         }
-        waiting.push_back(ToolCall { company, tool, summary, failed, at, duration_ms: now() - at });
+        let (at, duration_ms) = (at + offset(), local() - at);
+        waiting.push_back(ToolCall { company, tool, summary, failed, at, duration_ms });
         self.news.notify_one();
     }
 
@@ -80,7 +82,14 @@ impl Journal {
             Fact::ToolCalls(ToolCalls { session: self.session.clone(), calls: calls.to_vec() })
         };
         let facts: Vec<Fact> = calls.chunks(MOST_IN_AN_EVENT).map(fact).collect();
-        if facts.is_empty() { Ok(()) } else { engine.emit(facts).await }
+        if facts.is_empty() {
+            return Ok(());
+        }
+        engine.emit(facts).await.inspect_err(|_| {
+            let mut waiting = self.waiting();
+            let room = MOST_WAITING - waiting.len();
+            calls.iter().rev().take(room).for_each(|call| waiting.push_front(call.clone()));
+        })
     }
 
     fn waiting(&self) -> MutexGuard<'_, VecDeque<ToolCall>> {

@@ -123,6 +123,10 @@ impl Forwarder {
         if let Some(file) = &setup.config.file {
             command.arg("--config").arg(file);
         }
+        // BATCHER_MONITOR may name it otherwise.
+        let url =
+            setup.config.database.variable().and_then(|name| Some((name, places::variable(name)?)));
+        command.envs(url);
         let monitor = Client::spawn(command, TIMEOUT).await?;
         self.snapshots.forget_sent();
         loop {

@@ -7,8 +7,9 @@ use std::time::Duration;
 use llm_batcher_base::config::{Config, ConfigError, Definition, Scheduled};
 use llm_batcher_base::time::now;
 use llm_batcher_core::internal::schedules::{Firing, Occasion, Work};
-use llm_batcher_core::internal::{Engine, Entry, PromptSource, Submission};
+use llm_batcher_core::internal::{Engine, Entry, PromptSource, Submission, digest};
 use llm_batcher_core::{Error, Options};
+use serde_json::json;
 
 use super::actions::Action;
 use super::cron::{self, Cron};
@@ -23,8 +24,10 @@ pub enum Trigger {
 }
 
 pub struct Schedule {
-    /// Names it in the store. Configurations that share a data directory may use the same IDs.
+    /// Names it in the store.
     pub key: String,
+    /// What a data directory knows it by, also one that has been copied into a database.
+    pub local_key: String,
     pub definition: Definition,
     pub trigger: Trigger,
     pub action: Option<Action>,
@@ -70,8 +73,10 @@ impl Schedule {
         let action = task.server.clone().zip(definition.args.clone()).map(|(server, call)| {
             Action { server, call, timeout: Duration::from_millis(timeout.into()) }
         });
+        let local_key = format!("{}#{}", real_path(&task.file).display(), definition.id);
         let schedule = Self {
-            key: format!("{}#{}", real_path(&task.file).display(), definition.id),
+            key: shared_key(engine, &definition).unwrap_or(local_key.clone()),
+            local_key,
             trigger: trigger(task)?,
             output_file: definition.output_file.as_deref().map(real_path),
             action,
@@ -165,6 +170,30 @@ impl Schedule {
         options.max_tokens = definition.max_tokens.map(u32::from);
         Submission::single(options, form, Entry::new(input)).into_work(&engine.setup)
     }
+}
+
+/// Configurations that share a store may use the same IDs. On one machine their files tell them apart.
+/// Several machines keep the same configuration in different places, so there it is what a schedule asks.
+fn shared_key(engine: &Engine, it: &Definition) -> Option<String> {
+    let machine = engine.setup.machine.as_ref()?;
+    let watched = it.path.as_ref().map(|path| (machine, real_path(path).display().to_string()));
+    let call = it.args.as_ref().map(|call| json!([call.server, call.tool, call.arguments]));
+    let company = job::company(it.company.as_deref());
+    let mut terms = json!([
+        it.id,
+        company,
+        it.schedule,
+        it.timezone,
+        watched,
+        it.prompt,
+        it.template,
+        it.vars,
+        it.system,
+        it.choices,
+        call
+    ]);
+    terms.sort_all_objects();
+    Some(digest([terms.to_string().as_str()]))
 }
 
 fn trigger(task: &Scheduled) -> Result<Trigger, ConfigError> {

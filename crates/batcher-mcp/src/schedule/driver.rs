@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::Config;
-use llm_batcher_base::time::{Millis, SECOND, now};
+use llm_batcher_base::time::{self, Millis, SECOND, local, now};
 use llm_batcher_core::internal::schedules::{Occasion, Save};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -26,6 +26,7 @@ const DEFERENCE: Duration = Duration::from_secs(2);
 pub struct Driver {
     scheduler: Arc<Scheduler>,
     sources: Sources,
+    /// By this machine's clock, as files are stamped.
     started_at: Millis,
     /// The schedules in force, and those that are yet to be put in force.
     schedules: Vec<Arc<Schedule>>,
@@ -41,7 +42,7 @@ impl Driver {
         let incoming = Some(scheduler.state().schedules.clone()).filter(|all| !all.is_empty());
         Self {
             sources: Sources::new(&scheduler.engine.setup.config),
-            started_at: now(),
+            started_at: local(),
             schedules: Vec::new(),
             incoming,
             timetables: Vec::new(),
@@ -61,7 +62,7 @@ impl Driver {
                 .err()
                 .map(|error| format!("schedules are held up: {error}"));
             let deadlines = self.timetables.iter().filter_map(|(_, times)| times.deadline());
-            let deadline = deadlines.chain(self.sources.deadline()).min();
+            let deadline = deadlines.chain(self.sources.deadline().map(shared_time)).min();
             let pause = deadline.filter(|_| trouble.is_none()).map_or(TICK, |at| at - now());
             self.scheduler.state().note_trouble(trouble);
             self.scheduler.settled.cancel();
@@ -69,7 +70,7 @@ impl Driver {
                 () = tokio::time::sleep(Duration::from_millis(pause.clamp(0, TICK) as u64)) => {}
                 Some(saves) = reported.recv() => self.saves.extend(saves),
             }
-            since = now();
+            since = local();
             if self.sources.have_changed(since) {
                 self.reload();
             }
@@ -122,6 +123,10 @@ impl Driver {
     }
 
     async fn enrol(&mut self, schedules: Vec<Arc<Schedule>>) -> Result<(), Failure> {
+        if self.scheduler.engine.setup.location.spans_machines() {
+            let keys = schedules.iter().map(|it| (it.key.clone(), it.local_key.clone()));
+            self.scheduler.engine.inherit(keys.collect()).await?;
+        }
         // One that is removed and comes back is new again.
         let removed =
             self.schedules.iter().filter(|old| schedules.iter().all(|it| it.key != old.key));
@@ -131,7 +136,12 @@ impl Driver {
 
         let timetable = |(schedule, covered_to): (&Arc<Schedule>, Millis)| {
             let cron = schedule.cron().filter(|_| schedule.is_enabled())?.clone();
-            let times = Timetable::new(cron, schedule.catches_up(), self.started_at, covered_to);
+            let times = Timetable::new(
+                cron,
+                schedule.catches_up(),
+                shared_time(self.started_at),
+                covered_to,
+            );
             Some((Arc::clone(schedule), times))
         };
         self.timetables = schedules.iter().zip(covered).filter_map(timetable).collect();
@@ -153,7 +163,7 @@ impl Driver {
         for schedule in self.schedules.iter().filter(|schedule| schedule.is_enabled()) {
             let Some(target) = schedule.target() else { continue };
             let saves = self.saves.iter().filter(|save| target.matches(Path::new(&save.path)));
-            cues.extend(saves.map(|save| (Arc::clone(schedule), Occasion::Saved(save.clone()))));
+            cues.extend(saves.map(|save| (Arc::clone(schedule), saved(save))));
         }
 
         let scheduler = Arc::clone(&self.scheduler);
@@ -172,6 +182,17 @@ impl Driver {
         self.timetables.iter_mut().for_each(|(_, timetable)| timetable.advance(now));
         Ok(())
     }
+}
+
+/// A moment of this machine's clock, on the clock that peers share.
+fn shared_time(moment: Millis) -> Millis {
+    moment + time::offset()
+}
+
+fn saved(save: &Save) -> Occasion {
+    let [modified_at, seen_at, differed_at] =
+        [save.modified_at, save.seen_at, save.differed_at].map(shared_time);
+    Occasion::Saved(Save { modified_at, seen_at, differed_at, ..save.clone() })
 }
 
 /// The files that definitions come from. Looking at two stamps each tick costs less than a watch,

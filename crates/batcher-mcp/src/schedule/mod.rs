@@ -203,7 +203,8 @@ impl Scheduler {
         let outcome = self.giving_up.run_until_cancelled(call).await;
         let outcome = outcome.unwrap_or_else(|| Err(cut_short()));
         // Until the outcome is recorded, every later firing would be skipped.
-        while let Err(Error::Store(_)) = self.engine.end_action(job.clone(), outcome.clone()).await
+        while let Err(Error::Store(_) | Error::Unreachable(_)) =
+            self.engine.end_action(job.clone(), outcome.clone()).await
         {
             tokio::time::sleep(FILING).await;
         }

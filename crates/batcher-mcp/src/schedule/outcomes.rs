@@ -1,4 +1,5 @@
-//! Appends the outcomes of firings to their `outputFile`s: each once, by whichever process is alive.
+//! Appends the outcomes of firings to their `outputFile`s: each once, by whichever process is alive
+//! on the machine that fired it.
 
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions, TryLockError};
@@ -7,8 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::tz::TimeZone;
-use llm_batcher_base::database::private_file;
-use llm_batcher_base::files;
+use llm_batcher_base::files::{self, private_file};
 use llm_batcher_core::internal::schedules::Finished;
 use llm_batcher_core::internal::{Engine, Query, TaskView};
 use serde::Serialize;
@@ -37,7 +37,13 @@ pub async fn file_all(engine: &Engine) -> Result<HashMap<String, String>, Failur
     if engine.finished_firings().await?.is_empty() {
         return Ok(unwritable);
     }
-    let Some(_turn) = turn(&engine.setup.data_dir).await? else { return Ok(unwritable) };
+    // A server on a database may have no disk of its own, and the lock on each file is enough.
+    let turn = turn(&engine.setup.data_dir).await;
+    let _turn = match turn {
+        Ok(None) => return Ok(unwritable),
+        Err(error) if !engine.setup.location.spans_machines() => return Err(error.into()),
+        turn => turn,
+    };
     for firing in engine.finished_firings().await? {
         if let Some(file) = &firing.output_file {
             if unwritable.contains_key(file) {
@@ -83,6 +89,14 @@ fn append_once(path: &Path, line: &str) -> io::Result<()> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut file = files::open_with(path, OpenOptions::new().read(true).append(true).create(true))?;
+    // Against a peer with another data directory. Some file systems have no locks.
+    let is_taken = |_| {
+        let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        is_taken.then(|| std::thread::sleep(TURN_STEP)).is_some()
+    };
+    if (0..TURN_STEPS).all(is_taken) {
+        return Err(io::Error::other("another process is writing to it"));
+    }
     let (length, mut tail) = (file.metadata()?.len(), Vec::new());
     file.seek(SeekFrom::Start(length.saturating_sub(LOOK_BACK + line.len() as u64)))?;
     file.read_to_end(&mut tail)?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use llm_batcher_base::time::{Millis, now};
+use llm_batcher_base::time::{Millis, local};
 use llm_batcher_core::internal::schedules::Save;
 use notify::event::{EventKind, ModifyKind};
 use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
@@ -122,10 +122,10 @@ impl Watch {
         let files = self.orders.targets.iter().flat_map(|target| target.files_under(&target.base));
         for file in files.filter(|file| self.orders.wants(file) && !before.wants(file)) {
             let Some(stamp) = Stamp::of(&file) else { continue };
-            if (self.orders.since + 1..=now()).contains(&stamp.modified_at()) {
+            if (self.orders.since + 1..=local()).contains(&stamp.modified_at()) {
                 self.debounce.touch(file, Instant::now());
             } else {
-                self.contents.learn(file, stamp, now());
+                self.contents.learn(file, stamp, local());
             }
         }
     }
@@ -193,14 +193,14 @@ impl Watch {
     fn examine_rested(&mut self) -> Vec<Save> {
         let mut saves = Vec::new();
         for path in self.debounce.take_rested(Instant::now()) {
-            let age = Stamp::of(&path).map(|stamp| now() - stamp.modified_at());
+            let age = Stamp::of(&path).map(|stamp| local() - stamp.modified_at());
             // It is being written again, and the event is yet to come, if there is one at all.
             if age.is_some_and(|age| (0..QUIET.as_millis() as Millis).contains(&age)) {
                 self.debounce.touch(path, Instant::now());
                 continue;
             }
             if self.orders.wants(&path) {
-                saves.extend(self.contents.examine(&path, now()));
+                saves.extend(self.contents.examine(&path, local()));
             }
             // A folder that comes or goes takes files along, and they have no events of their own.
             if age.is_none() && !path.is_symlink() {

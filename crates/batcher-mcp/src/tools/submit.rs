@@ -1,5 +1,6 @@
 //! `submit_prompt` and `submit_prompts`.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -87,7 +88,7 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     submission.dedupe = args.common.dedupe.unwrap_or(false);
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let query = submit(engine, submission, &args.common, call).await?;
-    results::single(engine, query).await
+    results::single(engine, query.clone()).await.map_err(|error| unread(&query, error))
 }
 
 pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
@@ -108,7 +109,17 @@ pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let inline = submission.entries.len() <= MOST_INLINE;
     let query = submit(engine, submission, &args.common, call).await?;
-    Ok(serde_json::to_value(page::list_with(engine, query.into(), inline, warnings).await?)?)
+    let list = page::list_with(engine, query.clone().into(), inline, warnings).await;
+    Ok(serde_json::to_value(list.map_err(|error| unread(&query, error))?)?)
+}
+
+/// Keeps a caller from submitting again what has been stored.
+fn unread(query: &Query, error: impl Display) -> Refusal {
+    let job = query.job.as_deref().unwrap_or_default();
+    Refusal::new(format!(
+        "the work is queued, so do not submit it again; call get_results with `job_id` {job}. \
+         It cannot be read now: {error}"
+    ))
 }
 
 /// Drops `work`, and with it any template's worker, once the caller has gone.

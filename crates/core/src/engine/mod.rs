@@ -153,7 +153,7 @@ impl Engine {
             // Before the commit, which may already lease the task.
             self.local_jobs().insert(key.clone(), local);
         }
-        let submitted = self.store.write(move |tx| submit::submit(tx, &job));
+        let submitted = self.store.submit(job);
         if !is_local {
             return submitted.await;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use llm_batcher_base::api::Api;
 use llm_batcher_base::config::ProviderKind;
-use llm_batcher_base::time::{Millis, now};
+use llm_batcher_base::time::{Millis, local};
 use serde_json::json;
 
 use super::{Engine, diagnosis};
@@ -27,10 +27,10 @@ impl Engine {
     pub async fn try_provider(&self, endpoint: &Arc<Endpoint>) -> Result<Millis, String> {
         let mut omitted = Omitted::new();
         loop {
-            let (call, started) = (Call::probe(omitted.clone()), now());
+            let (call, started) = (Call::probe(omitted.clone()), local());
             let Err(failure) = self.call_probe(endpoint, &call, &mut Settlement::default()).await
             else {
-                let (took, endpoint) = (now() - started, Arc::clone(endpoint));
+                let (took, endpoint) = (local() - started, Arc::clone(endpoint));
                 // Whoever asks has other ways to learn that the store is unusable.
                 let _ = self.store.write(move |tx| recheck::note_answer(tx, &endpoint)).await;
                 return Ok(took);

@@ -145,7 +145,7 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
     log_failure(&lease, &settlement);
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
     let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
-    persist(engine, move |tx| {
+    persist_after(engine, Some(Arc::clone(&lease)), move |tx| {
         let fates = settle::settle(tx, lease.request.id, &settlement)?;
         let (lease, owed) = (Arc::clone(&lease), Arc::clone(&owed));
         // After the commit, so that no command comes from an answer that was not recorded.
@@ -237,15 +237,25 @@ async fn while_wanted(
     }
 }
 
-/// Writes until it works: answers that were paid for wait in memory while the disk is full.
+/// Writes until it works: answers that were paid for wait in memory while the disk is full, or the
+/// database away.
 pub(super) async fn persist<T: Send + 'static>(
     engine: &Engine,
     op: impl Fn(&mut Transaction<'_>) -> Result<T, Error> + Send + Sync + 'static,
 ) -> Option<T> {
+    persist_after(engine, None, op).await
+}
+
+/// The same for an `op` that may start by settling a lease.
+async fn persist_after<T: Send + 'static>(
+    engine: &Engine,
+    settled: Option<Arc<Lease>>,
+    op: impl Fn(&mut Transaction<'_>) -> Result<T, Error> + Send + Sync + 'static,
+) -> Option<T> {
     let (op, mut warned) = (Arc::new(op), false);
     loop {
-        let op = Arc::clone(&op);
-        match engine.store.write(move |tx| op(tx)).await {
+        let (op, first_reads) = (Arc::clone(&op), settled.clone().map(settle::first_reads));
+        match engine.store.write_after(first_reads, move |tx| op(tx)).await {
             Ok(value) => return Some(value),
             Err(Error::Stopped) => return None,
             Err(error) if !std::mem::replace(&mut warned, true) => {
@@ -262,11 +272,12 @@ pub(super) async fn persist<T: Send + 'static>(
 #[cfg(test)]
 mod tests {
     use llm_batcher_base::config::Config;
+    use llm_batcher_store::Location;
 
     use super::*;
     use crate::engine::{Entry, Submission};
-    use crate::operations::Store;
     use crate::operations::query::Query;
+    use crate::operations::{Assignment, Store};
     use crate::queue::job::PromptSource;
     use crate::setup::Setup;
     use crate::task::Options;
@@ -276,11 +287,12 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let config = r#"{"providers": {"default": {"model": "m", "maxConcurrent": 1}}}"#;
         let config = Config::parse(config, &dir.path().join("config.json")).unwrap();
-        let setup = Arc::new(Setup::new(config, dir.path()).unwrap());
+        let location = Location::Directory(dir.path().into());
+        let setup = Arc::new(Setup::at(config, dir.path(), location).unwrap());
         // This test takes the leases, so nothing is sent.
         let (leases, mut leased) = tokio::sync::mpsc::unbounded_channel();
         let store = Store::start(Arc::clone(&setup), move |it| {
-            if let crate::operations::Assignment::Request(lease) = it {
+            if let Assignment::Request(lease) = it {
                 drop(leases.send(*lease));
             }
         });

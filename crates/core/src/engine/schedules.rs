@@ -17,6 +17,15 @@ impl Submission {
 }
 
 impl Engine {
+    /// Gives each schedule the past that is stored under its former key.
+    pub async fn inherit(&self, all: Vec<(String, String)>) -> Result<(), Error> {
+        let inherit = self.store.write(move |tx| {
+            all.iter()
+                .try_for_each(|(key, former)| storage::schedules::inherit(tx.sql, key, former))
+        });
+        inherit.await
+    }
+
     /// Makes schedules known, each by its key and timing. Returns for each the time up to which
     /// its firings have been seen to.
     pub async fn enrol(&self, all: Vec<(String, String)>) -> Result<Vec<Millis>, Error> {
@@ -43,7 +52,8 @@ impl Engine {
     }
 
     pub async fn finished_firings(&self) -> Result<Vec<Finished>, Error> {
-        self.store.read(|tx| storage::schedules::unfiled(tx.sql)).await
+        let machine = self.setup.machine.clone();
+        self.store.read(move |tx| storage::schedules::unfiled(tx.sql, machine.as_deref())).await
     }
 
     pub async fn file_firing(&self, firing: Finished) -> Result<(), Error> {

@@ -301,7 +301,7 @@ fn spec(
     let spec = Spec::new(SpecBody {
         provider: endpoint.name.clone(),
         pool: endpoint.pool.clone(),
-        route: endpoint.route.clone(),
+        route: setup.route(endpoint, &submission.prompt_source),
         mode,
         model: endpoint.model_key(),
         choices: options.choices.clone(),

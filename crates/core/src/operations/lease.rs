@@ -16,7 +16,7 @@ use crate::queue::choose::{Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
-use crate::queue::{TaskId, memo, reserve};
+use crate::queue::{JobId, TaskId, memo, reserve};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
 use crate::task::TaskError;
@@ -46,6 +46,8 @@ impl Lease {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Leased {
     pub id: TaskId,
+    #[serde(skip)]
+    pub job_id: JobId,
     /// The key of its job, and its index in that.
     pub job: String,
     pub index: usize,
@@ -84,6 +86,10 @@ impl Reserved {
         let (tests_limits, serial) = (!planner.knows_limits(), tx.me.number_wire_ids(tasks.len()));
         let (request, in_flight) = planner.reserve(random_id(), serial, batch, &mut tasks);
         Self { request, in_flight, tests_limits, tasks }
+    }
+
+    pub fn size(&self) -> usize {
+        self.tasks.len()
     }
 }
 
@@ -130,7 +136,12 @@ pub(super) fn grant(
     for Reserved { request, in_flight, tests_limits, tasks } in &mut reserved {
         let leased = |task: &Task| {
             let rejection = task.note.clone().filter(|_| task.history.troubles.was_invalid);
-            Leased { id: task.id, rejection, ..inputs.remove(&task.id).unwrap_or_default() }
+            Leased {
+                id: task.id,
+                job_id: task.job,
+                rejection,
+                ..inputs.remove(&task.id).unwrap_or_default()
+            }
         };
         let tasks: Vec<Leased> = tasks.iter().map(leased).collect();
         request.rendering =
@@ -181,7 +192,7 @@ fn load_inputs<'a>(
     let leased = |input: tasks::Input| {
         let source = input.source_of.map_or(Some(&plain), |job| sources.get(&job)).cloned();
         let tasks::Input { task: id, job_key: job, index, text: input, .. } = input;
-        (id, Leased { id, job, index, source, input, rejection: None })
+        (id, Leased { id, job, index, source, input, ..Leased::default() })
     };
     Ok(inputs.into_iter().map(leased).collect())
 }

@@ -5,14 +5,18 @@ use serde::Serialize;
 
 use super::Transaction;
 use super::query::{self, Query};
+use super::transaction::profile_keys;
 use crate::messages;
 use crate::queue::TaskId;
 use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::wait::Wait;
 use crate::storage::tasks::Filter;
-use crate::storage::{Result, accounts, jobs, lanes, provider_batches};
+use crate::storage::{Result, accounts, jobs, lanes, profiles, provider_batches};
 use crate::task::TaskError;
+
+/// All that a list of such a job needs is fetched at once.
+const SMALL_JOB: u32 = 100;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct TaskView {
@@ -42,7 +46,17 @@ pub struct Listing<'a, 'tx> {
 
 impl<'a, 'tx> Listing<'a, 'tx> {
     pub(crate) fn new(tx: &'a mut Transaction<'tx>, query: &Query) -> Result<Self> {
-        Ok(Self { filter: query::filter(tx, query)?, tx })
+        let (filter, job) = query::resolve(tx, query)?;
+        if let Some(job) = job.filter(|job| job.total <= SMALL_JOB)
+            && let Some(spec) = tx.spec_of(&job)?
+        {
+            tx.sql.prefetch(|sql| {
+                filter.each(sql, |_, _| Ok(true))?;
+                jobs::load(sql, [job.id])?;
+                profiles::load(sql, &profile_keys(&spec, &job.company)).map(drop)
+            });
+        }
+        Ok(Self { filter, tx })
     }
 
     /// Gives `visit` the tasks from `start` on, in order, until it returns false.
@@ -64,6 +78,10 @@ impl<'a, 'tx> Listing<'a, 'tx> {
         let mut first = None;
         self.each(0, |_, task| first.replace(task).is_some())?;
         Ok(first)
+    }
+
+    pub fn first_unfinished(&mut self) -> Result<Option<TaskView>> {
+        Listing { filter: self.filter.clone().unfinished(), tx: &mut *self.tx }.first()
     }
 
     /// What a task like the first with an answer has cost lately, if that is known.
@@ -88,12 +106,6 @@ impl<'a, 'tx> Listing<'a, 'tx> {
 /// Not through the transaction's cache, which a long list would fill.
 pub(super) fn load_job(tx: &Transaction<'_>, task: &Task) -> Result<Job> {
     Ok(jobs::load(tx.sql, [task.job])?.pop().unwrap_or_default())
-}
-
-impl Listing<'_, '_> {
-    pub fn first_unfinished(&mut self) -> Result<Option<TaskView>> {
-        Listing { filter: self.filter.clone().unfinished(), tx: &mut *self.tx }.first()
-    }
 }
 
 pub(super) fn view(
@@ -144,9 +156,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
         (State::Parked, _) => Wait::Parked,
         (State::Withheld | State::Following, _) if job.parked => Wait::Parked,
         (_, None) => Wait::NextInLine,
-        (_, Some(spec)) if tx.me.setup.endpoints.on_route(&spec.route, "").is_none() => {
-            Wait::NoRoute
-        }
+        (_, Some(spec)) if tx.me.setup.on_route(&spec.route, "").is_none() => Wait::NoRoute,
         (_, Some(spec)) => {
             let waits = &outlook.waits;
             let own = job.lane.and_then(|lane| waits.lanes.get(&lane));

@@ -27,22 +27,29 @@ pub mod tally;
 mod tests;
 mod transaction;
 pub mod upkeep;
+mod watchers;
 mod writer;
 
 use std::panic::resume_unwind;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use lease::Lease;
 use process::Process;
 use query::Query;
 use readers::Readers;
 use tokio::sync::{Notify, oneshot};
 pub use transaction::Transaction;
-use writer::{Message, Writer};
+use writer::{FirstReads, Message, Operation, Writer};
 
+use crate::queue::admit::NewJob;
 use crate::setup::Setup;
-use crate::storage::Result;
+use crate::storage::{Result, Sql};
 use crate::task::Error;
+
+/// How often a waiter looks whether the database is back.
+const OUTAGE_POLL: Duration = Duration::from_millis(250);
 
 /// An operation's result, or its panic.
 type Reply<T> = oneshot::Receiver<std::thread::Result<Result<T>>>;
@@ -59,9 +66,9 @@ impl Store {
     pub fn start(setup: Arc<Setup>, send: impl Fn(Assignment) + Send + 'static) -> Result<Self> {
         let no_thread = |error| Error::Store(format!("cannot start a thread: {error}"));
         let (process, (writer, inbox)) = (Arc::new(Process::new(setup)), mpsc::channel());
-        let thread = Writer::new(Arc::clone(&process), Box::new(send));
+        let me = Arc::clone(&process);
         let named = std::thread::Builder::new().name("store".into());
-        named.spawn(move || thread.run(&inbox)).map_err(no_thread)?;
+        named.spawn(move || Writer::new(me, Box::new(send)).run(&inbox)).map_err(no_thread)?;
         Ok(Self { readers: Readers::start(&process).map_err(no_thread)?, process, writer })
     }
 
@@ -71,9 +78,29 @@ impl Store {
         &self,
         op: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let (message, reply) = Message::write(op);
-        let _ = self.writer.send(message);
+        self.write_after(None, op)
+    }
+
+    /// The same for an `op` that a caller waits for, and whose `first_reads` are known.
+    pub fn write_after<
+        T: Send + 'static,
+        F: Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
+    >(
+        &self,
+        first_reads: Option<FirstReads>,
+        op: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let (operation, reply) = Operation::new(first_reads, op);
+        let _ = self.writer.send(Message::Write(operation));
         outcome(reply)
+    }
+
+    /// Queues `job`, and returns its key; or the key of the job that it repeats.
+    pub fn submit(&self, job: NewJob) -> impl Future<Output = Result<String>> + use<> {
+        let (job, me) = (Arc::new(job), Arc::clone(&self.process));
+        let new = Arc::clone(&job);
+        let first_reads = Box::new(move |sql: Sql<'_>| submit::first_reads(sql, &me, &new));
+        self.write_after(Some(first_reads), move |tx| submit::submit(tx, &job))
     }
 
     /// Runs `op` on a snapshot, which holds every write that has been awaited.
@@ -84,24 +111,32 @@ impl Store {
         outcome(self.readers.run(|reader| reader.read(op))).await
     }
 
-    /// Returns when no task of `query` is unfinished.
+    /// Returns when no task of `query` is unfinished. It waits through an outage of the database.
     pub async fn wait(&self, mut query: Query) -> Result<()> {
         loop {
             let (watched, writer) = (query.clone(), self.writer.clone());
             let watch = self.readers.run(move |reader| {
-                // The writer holds this while it commits, so no end falls between looking and watching.
-                let mut watchers = reader.me.watchers();
+                let news = reader.me.watchers().news();
                 let Some(last) = reader.read(|tx| query::last_unfinished(tx, &watched))? else {
                     return Ok(None);
                 };
-                if watchers.is_empty() {
+                let mut watchers = reader.me.watchers();
+                let (is_first, ended) = (watchers.is_empty(), watchers.add(last.task, news));
+                if is_first || watchers.has_stale() {
                     let _ = writer.send(Message::Wake);
                 }
-                let (watcher, ended) = oneshot::channel();
-                watchers.entry(last.task).or_default().push(watcher);
                 Ok(Some((last, ended)))
             });
-            let Some((last, ended)) = outcome(watch).await? else { return Ok(()) };
+            let watched = outcome(watch).await;
+            if let Err(Error::Unreachable(_)) = watched {
+                tokio::time::sleep(OUTAGE_POLL).await;
+                continue;
+            }
+            let Some((last, ended)) = watched? else {
+                let released = self.process.watchers().join_hold();
+                let _ = OptionFuture::from(released).await;
+                return Ok(());
+            };
             if ended.await.is_ok() && last.is_only {
                 return Ok(());
             }

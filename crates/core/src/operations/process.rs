@@ -5,26 +5,25 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use llm_batcher_base::database::StoreError;
-use tokio::sync::{Notify, oneshot};
+use llm_batcher_base::time::Millis;
+use llm_batcher_store::StoreError;
+use tokio::sync::Notify;
 
+use super::watchers::Watchers;
 use crate::digest::{random, random_id};
 use crate::queue::wait::Wait;
-use crate::queue::{AccountId, LaneId, ProcessId, TaskId};
+use crate::queue::{AccountId, LaneId, ProcessId};
 use crate::setup::Setup;
 use crate::spec::Spec;
-use crate::storage::sqlite::Sqlite;
-use crate::storage::{Access, Clock, Database, Result};
+use crate::storage::{Access, Clock, Connection, Result};
 use crate::task::Error;
 
 /// Two, so that one long read holds up no other. Each has a cache of its own.
 pub const READERS: usize = 2;
+const CACHED_ACCOUNTS: usize = 1_024;
 const CACHED_SPECS: usize = 512;
 /// Instructions run to megabytes, so those longer than their share of this are weighed too.
 const CACHED_CHARACTERS: usize = 32 << 20;
-
-/// A watcher is told when its task has ended here. One that is dropped looks for itself.
-pub type Watchers = HashMap<TaskId, Vec<oneshot::Sender<()>>>;
 
 pub struct Process {
     pub setup: Arc<Setup>,
@@ -37,9 +36,11 @@ pub struct Process {
     next_wire_id: AtomicUsize,
     clock: Arc<Clock>,
     specs: Mutex<HashMap<String, Arc<Spec>>>,
+    /// By a job's pool and company, as last found. It only says what to prefetch.
+    last_accounts: Mutex<HashMap<(String, String), AccountId>>,
     watchers: Mutex<Watchers>,
     outlook: Mutex<Outlook>,
-    readers: [Mutex<Option<Box<dyn Database>>>; READERS],
+    readers: [Mutex<Option<Connection>>; READERS],
     /// The writer has had its first try. Until then, reads would show what its upkeep is to change.
     started: OnceLock<()>,
     closed: AtomicBool,
@@ -53,6 +54,8 @@ pub struct Outlook {
     pub trouble: Option<Error>,
     /// That the store was replaced under this process.
     pub replaced: Option<Error>,
+    /// When this process last renewed its lease after a gap, or for the first time.
+    pub back_at: Millis,
 }
 
 /// Why work that is ready cannot go, by whom that holds up.
@@ -81,6 +84,7 @@ impl Process {
             next_wire_id: usize::from(random() as u16).into(),
             clock: Arc::new(Clock::new()),
             specs: Mutex::default(),
+            last_accounts: Mutex::default(),
             watchers: Mutex::default(),
             outlook: Mutex::default(),
             readers: Default::default(),
@@ -126,12 +130,24 @@ impl Process {
         specs.insert(spec.hash.clone(), Arc::clone(spec));
     }
 
-    pub fn connect(&self, access: Access) -> Result<Box<dyn Database>, StoreError> {
-        Ok(Box::new(Sqlite::open(&self.setup.data_dir, access, Arc::clone(&self.clock))?))
+    pub fn last_account(&self, pool: &str, company: &str) -> Option<AccountId> {
+        lock(&self.last_accounts).get(&(pool.into(), company.into())).copied()
+    }
+
+    pub fn note_account(&self, pool: &str, company: &str, account: AccountId) {
+        let mut accounts = lock(&self.last_accounts);
+        if accounts.len() >= CACHED_ACCOUNTS {
+            accounts.clear();
+        }
+        accounts.insert((pool.into(), company.into()), account);
+    }
+
+    pub fn connect(&self, access: Access) -> Result<Connection, StoreError> {
+        Connection::open(&self.setup.location, access, Arc::clone(&self.clock))
     }
 
     /// A reader's connection, unless the store has been closed. The writer may take it away.
-    pub fn reader(&self, number: usize) -> Option<MutexGuard<'_, Option<Box<dyn Database>>>> {
+    pub fn reader(&self, number: usize) -> Option<MutexGuard<'_, Option<Connection>>> {
         Some(lock(&self.readers[number])).filter(|_| !self.closed.load(Relaxed))
     }
 
@@ -158,7 +174,7 @@ impl Process {
 
     fn let_go(&self) {
         self.readers.iter().for_each(|reader| *lock(reader) = None);
-        self.watchers().clear();
+        self.watchers().wake_all();
     }
 }
 

@@ -93,7 +93,7 @@ pub(super) fn filter(tx: &Transaction<'_>, query: &Query) -> Result<Filter> {
     Ok(resolve(tx, query)?.0)
 }
 
-fn resolve(tx: &Transaction<'_>, query: &Query) -> Result<(Filter, Option<Job>)> {
+pub(super) fn resolve(tx: &Transaction<'_>, query: &Query) -> Result<(Filter, Option<Job>)> {
     let named = query.company.as_deref();
     let ids = query.ids.as_ref().map(|ids| find_tasks(tx, ids, named)).transpose()?;
     let job = query.job.as_ref().map(|key| job(tx, key, named)).transpose()?;

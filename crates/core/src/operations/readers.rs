@@ -55,12 +55,12 @@ impl Reader<'_> {
     /// Runs `op` on a snapshot.
     pub fn read<T>(&self, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
         let mut connection = self.me.reader(self.number).ok_or(Error::Stopped)?;
-        let open = connection.take().filter(|db| db.check_in_place().is_ok());
-        let mut db = open.map_or_else(|| self.me.connect(Access::Read), Ok)?;
-        let moment = db.begin(Access::Read)?.ok_or_else(|| db.blocker())?;
-        let found = op(&mut Transaction::new(&*db, self.me, moment));
-        db.rollback();
-        *connection = Some(db);
+        let open = connection.take().filter(|it| it.db.check_in_place().is_ok());
+        let mut store = open.map_or_else(|| self.me.connect(Access::Read), Ok)?;
+        let moment = store.begin(Access::Read, |_| Ok(())).map_err(Error::from);
+        let found = moment.and_then(|it| op(&mut Transaction::new(store.sql(), self.me, it)));
+        store.db.rollback();
+        *connection = Some(store);
         found
     }
 }

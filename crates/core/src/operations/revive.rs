@@ -141,9 +141,10 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
             format!("names a job of `run --model {model}`; go on with it by `batcher-mcp jobs`");
         return Err(Error::argument("job_id", problem));
     }
+    let source = jobs::sources(tx.sql, [job.id])?.pop().map_or(PromptSource::Prompts, |it| it.1);
     let spec = Spec::new(SpecBody {
         pool: endpoint.pool.clone(),
-        route: endpoint.route.clone(),
+        route: tx.me.setup.route(endpoint, &source),
         model: endpoint.model_key(),
         ..old.body.clone()
     })?;

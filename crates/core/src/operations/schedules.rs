@@ -48,7 +48,8 @@ pub fn fire(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Claim> {
             end_action(tx, &job, Err(task_error("not_submitted", cause))).map(|()| job)?
         }
     };
-    schedules::add_firing(tx.sql, firing, &job, tx.wall).map(|()| Claim::Started(job))
+    schedules::add_firing(tx.sql, firing, &job, tx.me.setup.machine.as_deref(), tx.wall)
+        .map(|()| Claim::Started(job))
 }
 
 /// Whether this process is the first to bring the occasion.
@@ -84,9 +85,7 @@ fn obstacle(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Option<String>>
 }
 
 fn can_send(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
-    Ok(tx
-        .spec_of(job)?
-        .is_some_and(|spec| tx.me.setup.endpoints.on_route(&spec.route, "").is_some()))
+    Ok(tx.spec_of(job)?.is_some_and(|spec| tx.me.setup.on_route(&spec.route, "").is_some()))
 }
 
 /// Adds a job with no spec, whose one task this process is carrying out.

@@ -1,19 +1,22 @@
 //! Records how a request ended: answers, retries, credits and the bill, in one transaction.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use llm_batcher_base::event::Fact;
-use llm_batcher_base::time::Millis;
+use llm_batcher_base::time::{DAY, Millis, now};
 
 use super::Transaction;
 use super::lease::Lease;
+use super::transaction::profile_keys;
+use super::writer::FirstReads;
 use crate::policy::credits::Report;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
 use crate::queue::settle::{Fate, Settlement, Settling};
 use crate::queue::task::{Ending, Task};
 use crate::queue::{JobId, RequestId, TaskId};
-use crate::storage::{Result, requests, tasks};
+use crate::storage::{Result, accounts, jobs, profiles, requests, tasks};
 
 /// Returns the fate of each task; or none, if a peer has taken the request over.
 pub fn settle(
@@ -21,10 +24,25 @@ pub fn settle(
     id: RequestId,
     settlement: &Settlement,
 ) -> Result<Vec<Fate>> {
-    requests::take(tx.sql, id)?.map_or(Ok(Vec::new()), |request| apply(tx, &request, settlement))
+    let Some(request) = requests::load(tx.sql, id)? else { return Ok(Vec::new()) };
+    let fates = apply(tx, &request, settlement)?;
+    // Only now, since a write drops what has been prefetched.
+    requests::delete(tx.sql, id).map(|()| fates)
 }
 
-/// Settles a `request` that has been taken out of the store.
+/// What settling the request of `lease` starts with.
+pub fn first_reads(lease: Arc<Lease>) -> FirstReads {
+    Box::new(move |sql| {
+        let Lease { request, spec, company, tasks: leased, .. } = &*lease;
+        requests::load(sql, request.id)?;
+        accounts::load(sql, request.account, now() / DAY)?;
+        tasks::load(sql, request.tasks.iter().copied())?;
+        profiles::load(sql, &profile_keys(spec, company))?;
+        jobs::load(sql, leased.iter().map(|task| task.job_id).collect::<BTreeSet<_>>()).map(drop)
+    })
+}
+
+/// Settles a `request`, which its caller takes out of the store.
 pub(super) fn apply(
     tx: &mut Transaction<'_>,
     request: &Request,

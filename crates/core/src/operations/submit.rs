@@ -1,6 +1,10 @@
 //! Puts a job in the queue: all of it, or none.
 
+use llm_batcher_base::time::{DAY, now};
+
+use super::process::Process;
 use super::query::Query;
+use super::transaction::profile_keys;
 use super::{Transaction, control, quota};
 use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, NewJob, Source, Window};
 use crate::queue::job::{Assurance, CostCap, Counts, Job, Ownership, PromptSource};
@@ -8,9 +12,9 @@ use crate::queue::pricing::Pricing;
 use crate::queue::profile::Profiles;
 use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{Ending, State, Task};
-use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
+use crate::queue::{AccountId, GroupId, LaneId, ProcessId, SenderQueueId, TaskId};
 use crate::storage::tasks::{self, Filter, Position, Release};
-use crate::storage::{MOST_ROWS, Result, accounts, jobs, lanes};
+use crate::storage::{MOST_ROWS, Result, Sql, accounts, jobs, lanes, profiles};
 use crate::task::Error;
 
 /// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
@@ -19,6 +23,29 @@ const INSERT_STEP: usize = 100;
 /// Queues `new`, and returns its key; or the key of the job that it repeats.
 pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<String> {
     try_submit(tx, new)?
+}
+
+/// What [`submit`] starts with.
+pub(super) fn first_reads(sql: Sql<'_>, me: &Process, new: &NewJob) -> Result<()> {
+    if let Some(idempotency) = &new.idempotency {
+        jobs::by_idempotency(sql, &new.company, &idempotency.key)?;
+    }
+    jobs::vacancy(sql, &new.key, Some(&new.spec.hash))?;
+    accounts::find(sql, &new.spec.pool, &new.company)?;
+    profiles::load(sql, &profile_keys(&new.spec, &new.company))?;
+    let Some(account) = me.last_account(&new.spec.pool, &new.company) else { return Ok(()) };
+    accounts::load(sql, account, now() / DAY)?;
+    sender_queue(sql, new, account, me.id()).map(drop)
+}
+
+fn sender_queue(
+    sql: Sql<'_>,
+    new: &NewJob,
+    account: AccountId,
+    me: ProcessId,
+) -> Result<SenderQueueId> {
+    let owner = (new.ownership != Ownership::Shared).then_some(me);
+    lanes::sender_queue(sql, account, &new.spec.route, owner, me)
 }
 
 /// The inner error is a refusal, after which nothing has changed.
@@ -55,8 +82,13 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     tx.me.cache_spec(&new.spec);
 
     let (me, account) = (tx.me.id(), accounts::find_or_open(tx.sql, &new.spec.pool, &new.company)?);
-    let owner = (new.ownership != Ownership::Shared).then_some(me);
-    let queue = lanes::sender_queue(tx.sql, account, &new.spec.route, owner, me)?;
+    tx.me.note_account(&new.spec.pool, &new.company, account);
+    let queue = sender_queue(tx.sql, new, account, me)?;
+    // Before the first write, which drops what has been prefetched.
+    tx.load_accounts(account)?;
+    if new.group.is_none() {
+        tx.profiles(&new.spec, &new.company)?;
+    }
     let (terms, profiles) = (tx.terms(&new.spec), priced_profiles(tx, new)?);
     let pricing = (terms.as_ref().zip(profiles.as_ref())).map(|(terms, profiles)| Pricing {
         spec: &new.spec,
@@ -229,7 +261,7 @@ fn release_full_by_size(
     group: GroupId,
     lane: LaneId,
 ) -> Result<()> {
-    let Some(endpoint) = tx.me.setup.endpoints.on_route(&new.spec.route, &new.spec.provider) else {
+    let Some(endpoint) = tx.me.setup.on_route(&new.spec.route, &new.spec.provider) else {
         return Ok(());
     };
     let mut held = tasks::held(tx.sql, group, lane)?;

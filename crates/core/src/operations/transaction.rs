@@ -27,7 +27,7 @@ use crate::queue::{AccountId, JobId, ProcessId, TaskId};
 use crate::spec::Spec;
 use crate::storage::profiles::StoredProfile;
 use crate::storage::tasks::{Filter, Release};
-use crate::storage::{self, Database, MOST_ROWS, Moment, Result, Sql};
+use crate::storage::{self, MOST_ROWS, Moment, Result, Sql};
 
 /// A profile that has learnt nothing is written only this often, to show that it is in use.
 const PROFILE_REFRESH: Millis = MINUTE;
@@ -71,11 +71,11 @@ pub(super) struct Effects {
 }
 
 impl<'a> Transaction<'a> {
-    pub(super) fn new(db: &'a dyn Database, me: &'a Process, Moment { now, wall }: Moment) -> Self {
+    pub(super) fn new(sql: Sql<'a>, me: &'a Process, Moment { now, wall }: Moment) -> Self {
         let (pools, companies, bills, profiles, jobs) = Default::default();
         let (effects, unflushed_tasks, line_has_grown, events, ended) = Default::default();
         Self {
-            sql: Sql(db),
+            sql,
             me,
             now,
             wall,
@@ -160,7 +160,7 @@ impl<'a> Transaction<'a> {
 
     /// The terms of the provider of `spec`, if this process has it.
     pub(super) fn terms(&self, spec: &Spec) -> Option<Terms> {
-        let endpoint = self.me.setup.endpoints.on_route(&spec.route, &spec.provider)?;
+        let endpoint = self.me.setup.on_route(&spec.route, &spec.provider)?;
         Some(endpoint.terms_at(self.wall))
     }
 
@@ -220,7 +220,7 @@ impl<'a> Transaction<'a> {
         self.companies.set(company.id, company);
     }
 
-    fn load_accounts(&mut self, id: AccountId) -> Result<()> {
+    pub(super) fn load_accounts(&mut self, id: AccountId) -> Result<()> {
         if self.companies.get(&id).is_none()
             && let Some(found) = storage::accounts::load(self.sql, id, self.today())?
         {
@@ -256,7 +256,7 @@ impl<'a> Transaction<'a> {
     pub fn profiles(&mut self, spec: &Spec, company: &str) -> Result<Profiles> {
         let keys = profile_keys(spec, company);
         if keys.iter().any(|key| self.profiles.get(key).is_none()) {
-            let found = storage::profiles::load(self.sql, keys.each_ref().map(String::as_str))?;
+            let found = storage::profiles::load(self.sql, &keys)?;
             let unknown = keys.clone().map(|key| (key, StoredProfile::default()));
             found.into_iter().chain(unknown).for_each(|(key, it)| self.profiles.keep(key, it));
         }
@@ -442,6 +442,6 @@ fn ended_of<'a>(ended: &'a mut Ended, job: &Job) -> &'a mut event::Tasks {
 }
 
 /// Those of the own, the model's and the company's profile.
-fn profile_keys(spec: &Spec, company: &str) -> [String; 3] {
+pub(super) fn profile_keys(spec: &Spec, company: &str) -> [String; 3] {
     [spec.profile.clone(), spec.model.clone(), format!("{}/{company}", spec.model)]
 }

@@ -7,12 +7,13 @@ use super::{Transaction, deferred, revive, settle};
 use crate::queue::ProcessId;
 use crate::queue::admit::COUNTED_JOB;
 use crate::queue::job::{Counts, Job, Ownership};
-use crate::queue::peers::{GRACE, Liveness, Peer, ending_without_submitter};
+use crate::queue::peers::{GRACE, Liveness, Peer, RETURN, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
 use crate::storage::tasks::{Filter, Release};
 use crate::storage::{
-    Result, events, jobs, lanes, peers, profiles, provider_batches, requests, retention, tasks,
+    Result, events, jobs, lanes, peers, presence, profiles, provider_batches, requests, retention,
+    tasks,
 };
 
 /// Tasks or events that go in one transaction, so that a purge does not hold up the queue.
@@ -28,19 +29,23 @@ pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
     let (own, mut others): (Vec<Peer>, Vec<Peer>) =
         peers::all(tx.sql)?.into_iter().partition(|peer| peer.id == me);
     peers::save(tx.sql, Peer { id: me, seen_at: now, liveness: Liveness::Live }, tx.skew())?;
-    if own.iter().any(|before| before.liveness != Liveness::Live) {
-        let parked = jobs::parked_of(tx.sql, me)?;
-        jobs::set_parked(tx.sql, &parked, None)?;
-        parked
-            .iter()
-            .try_for_each(|job| tx.release(Release::Parked(&Filter::of(job))).map(drop))?;
+    // A peer deletes the row of one that it has long taken for dead.
+    let was_known = tx.me.outlook().back_at != 0;
+    if own.first().map_or(was_known, |before| before.liveness != Liveness::Live) {
+        come_back(tx)?;
     }
     if own.is_empty() {
         count_old_jobs(tx)?;
     }
     let just_woken = own.iter().any(|before| before.has_lapsed(now));
+    if own.iter().all(|before| now - before.seen_at > RETURN) {
+        tx.me.outlook().back_at = now;
+    }
+    let setup = &tx.me.setup;
+    let follows_outage = setup.location.spans_machines() && now - tx.me.outlook().back_at < RETURN;
     for peer in &mut others {
-        let liveness = peer.judge(tx.sql.0.exists(peer.id), just_woken, now);
+        let is_excused = just_woken || follows_outage && now - peer.seen_at < GRACE;
+        let liveness = peer.judge(presence::exists(&setup.data_dir, peer.id), is_excused, now);
         if std::mem::replace(&mut peer.liveness, liveness) != liveness {
             let is_dead = liveness == Liveness::Dead;
             take_over(tx, *peer, if is_dead { Interruption::Crashed } else { Interruption::Left })?;
@@ -55,6 +60,20 @@ pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
         park_jobs_of(tx, peer, if may_return { now } else { peer.seen_at + GRACE })?;
     }
     Ok(())
+}
+
+/// Takes up this process's jobs again, after its peers have taken it for gone.
+fn come_back(tx: &mut Transaction<'_>) -> Result<()> {
+    let me = tx.me.id();
+    for mut job in jobs::taken_from(tx.sql, me, NOBODY)? {
+        let Some(spec) = tx.spec_of(&job)? else { continue };
+        (job.ownership, job.submitter) = (Ownership::Foreground, me);
+        revive::move_to_own_lane(tx, &mut job, &spec.route)?;
+        job.account.into_iter().try_for_each(|account| tx.set_busy(account, true))?;
+    }
+    let parked = jobs::parked_of(tx.sql, me)?;
+    jobs::set_parked(tx.sql, &parked, None)?;
+    parked.iter().try_for_each(|job| tx.release(Release::Parked(&Filter::of(job))).map(drop))
 }
 
 /// Has the large jobs of an earlier release keep count, as new ones do.
@@ -120,6 +139,12 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
                 (job.ownership, job.submitter) = (Ownership::Shared, NOBODY);
                 revive::move_to_own_lane(tx, &mut job, &spec.route)?;
                 park(tx, &job, tx.now)?;
+                // One on another machine may only be cut off, and then comes back for it.
+                jobs::adopt(
+                    tx.sql,
+                    (process != tx.me.id()).then_some(job.id).into_iter(),
+                    process,
+                )?;
             }
             (ending, _) => {
                 _ = tx.end_tasks(Filter::of(&job), &ending.unwrap_or(Ending::Cancelled))?

@@ -62,7 +62,7 @@ pub struct Endpoint {
     pub listing_lag: Millis,
     /// Equal for processes that share credits: the same URL, model and key.
     pub pool: String,
-    /// Equal for processes that may send each other's tasks: the same pool and roots.
+    /// Equal for the same pool and roots.
     pub route: String,
 }
 
@@ -361,13 +361,6 @@ impl Endpoints {
                 ))
             }
         }
-    }
-
-    /// A provider that may send what was submitted to `route` under `name`.
-    pub fn on_route(&self, route: &str, name: &str) -> Option<&Arc<Endpoint>> {
-        self.usable()
-            .filter(|endpoint| endpoint.route == route)
-            .max_by_key(|endpoint| endpoint.name == name)
     }
 
     pub fn usable(&self) -> impl Iterator<Item = &Arc<Endpoint>> {

@@ -30,6 +30,19 @@ pub enum PromptSource {
     Closure,
 }
 
+impl PromptSource {
+    /// A template has no way to `file()` but by that word.
+    pub fn may_read_files(&self) -> bool {
+        match self {
+            Self::Template { source, .. } => source
+                .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+                .any(|word| word == "file"),
+            Self::Files { .. } => true,
+            Self::Prompts | Self::Closure => false,
+        }
+    }
+}
+
 /// Who may carry out a job's tasks, and what becomes of them when their submitter has gone.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Ownership {

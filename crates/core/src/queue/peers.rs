@@ -1,6 +1,6 @@
 //! The processes that share the store. None leads; each cleans up after any other that has gone.
 //!
-//! A process shows that it is there in two ways. The database can tell the moment it dies. And it
+//! A process shows that it is there in two ways. Peers on its data directory can tell the moment it dies. And it
 //! renews a lease, which runs out if it is stopped or stuck.
 
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
@@ -13,6 +13,9 @@ use crate::task::Cause;
 pub const RENEWAL: Millis = 2 * SECOND;
 /// Five renewals, so that a busy machine is not taken for a stuck one.
 const LEASE: Millis = 10 * SECOND;
+/// A process that has not renewed for this long may have been kept from it, and so may its peers. They
+/// then get as long again to reach the database.
+pub const RETURN: Millis = 5 * SECOND;
 /// How long tasks are still sent after their submitter has gone: enough to restart a host.
 pub const GRACE: Millis = 10 * MINUTE;
 
@@ -37,7 +40,7 @@ impl Peer {
         now - self.seen_at > LEASE
     }
 
-    /// How it stands now. `exists` is what the database can tell. After the machine has slept every
+    /// How it stands now. `exists` is what its data directory tells. After the machine has slept every
     /// lease has run out, so an observer that has `just_woken` gives it a moment.
     pub fn judge(&self, exists: Option<bool>, just_woken: bool, now: Millis) -> Liveness {
         let silent = self.has_lapsed(now) && !just_woken;

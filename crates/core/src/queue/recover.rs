@@ -5,6 +5,7 @@
 //! first a task goes without others in its batch, then without other suspects in flight, and only
 //! then can it fail.
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::{self, RequestOutcome};
 use llm_batcher_base::time::Millis;
 
@@ -80,6 +81,5 @@ pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
         ..Bill::default()
     };
     let fact = event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) };
-    (!request.rendering && request.tier != llm_batcher_base::config::Tier::Batch)
-        .then_some((bill, fact))
+    (!request.rendering && request.tier != Tier::Batch).then_some((bill, fact))
 }

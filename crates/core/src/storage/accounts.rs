@@ -1,8 +1,10 @@
 //! The `provider_pools`, `company_accounts` and `ledger` tables.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::sql::{Json, values};
+use llm_batcher_store::{Column, Json, Kind, Param, Value, values};
+
 use super::{Result, Row, Sql};
 use crate::policy::savings::Bill;
 use crate::queue::AccountId;
@@ -45,10 +47,16 @@ pub fn pool(sql: Sql<'_>, key: &str) -> Result<Pool> {
     Ok(sql.one(pool, &values![key], decode_pool)?.unwrap_or_default())
 }
 
+pub fn find(sql: Sql<'_>, pool: &str, company: &str) -> Result<Option<AccountId>> {
+    sql.value(
+        "SELECT id FROM company_accounts WHERE pool = ?1 AND company = ?2",
+        &values![pool, company],
+    )
+}
+
 /// The account of `company` in `pool`, which is opened if there is none.
 pub fn find_or_open(sql: Sql<'_>, pool: &str, company: &str) -> Result<AccountId> {
-    let find = "SELECT id FROM company_accounts WHERE pool = ?1 AND company = ?2";
-    if let Some(id) = sql.value(find, &values![pool, company])? {
+    if let Some(id) = find(sql, pool, company)? {
         return Ok(id);
     }
     sql.execute(
@@ -114,7 +122,33 @@ pub fn total_bill(sql: Sql<'_>, company: Option<&str>, day: Option<i64>) -> Resu
 }
 
 pub fn unfinished_by_company(sql: Sql<'_>) -> Result<HashMap<String, i64>> {
-    let sums =
-        "SELECT company, sum(unfinished) FROM company_accounts WHERE unfinished > 0 GROUP BY 1";
+    let sums = "SELECT company, CAST(sum(unfinished) AS BIGINT) FROM company_accounts WHERE unfinished > 0 GROUP BY 1";
     Ok(sql.query(sums, &[], |row| (row.take(), row.take()))?.into_iter().collect())
+}
+
+/// A bill is stored as its figures, each a little-endian double, up to the last that is not zero.
+impl<'a> Param<'a> for Bill {
+    const KIND: Kind = Kind::Blob;
+
+    fn encode(self) -> Value<'a> {
+        let figures = self.figures();
+        let Some(last) = figures.iter().rposition(|figure| *figure != 0.0) else {
+            return Value::Null(Self::KIND);
+        };
+        Value::Blob(figures.map(f64::to_le_bytes)[..=last].concat().into())
+    }
+}
+
+impl Column for Bill {
+    fn decode(value: Value<'_>) -> Option<Self> {
+        let bytes = match value {
+            Value::Null(_) => Cow::default(),
+            Value::Blob(bytes) => bytes,
+            _ => return None,
+        };
+        let (figures, _) = bytes.as_chunks();
+        Some(Self::from_figures(std::array::from_fn(|at| {
+            figures.get(at).copied().map_or(0.0, f64::from_le_bytes)
+        })))
+    }
 }

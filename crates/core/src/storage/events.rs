@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use llm_batcher_base::event::Event;
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{Json, values};
 
-use super::sql::{Json, values};
 use super::{Result, Sql, Statement};
 
 /// Of the events in one call to the monitor.
@@ -44,7 +44,7 @@ pub fn insert(sql: Sql<'_>, source: &str, first: i64, events: &[Event]) -> Resul
 pub fn oldest(sql: Sql<'_>) -> Result<Outbox> {
     let (mut outbox, mut bytes) = (Outbox::default(), 0);
     let all = "SELECT id, source, number, length(body), body FROM events ORDER BY id";
-    sql.0.run(Statement { sql: all, params: &[], rows: &[], width: 0 }, &mut |row| {
+    sql.scan(Statement::new(all, &[]), |row| {
         outbox.receipt.last_row = row.take();
         let (source, number): (String, i64) = (row.take(), row.take());
         bytes += row.take::<usize>();
@@ -60,12 +60,13 @@ pub fn delete(sql: Sql<'_>, receipt: &Receipt) -> Result<()> {
     let delete = "WITH recorded (source, last) AS ($rows) DELETE FROM events WHERE id <= ?1
         AND number <= (SELECT last FROM recorded WHERE recorded.source = events.source)";
     let rows = receipt.last_by_source.iter().map(|(source, last)| values![source, *last]);
-    sql.query_set(delete, &values![receipt.last_row], rows, |_| ()).map(drop)
+    sql.execute_with(delete, &values![receipt.last_row], rows)
 }
 
 /// Deletes those of the first `most` events that happened before `time`, and counts them.
 pub fn delete_before(sql: Sql<'_>, time: Millis, most: usize) -> Result<usize> {
     let delete = "DELETE FROM events WHERE at < ?1
-        AND id < (SELECT id + ?2 FROM events WHERE at < ?1 AND id = (SELECT min(id) FROM events))";
-    sql.execute(delete, &values![time, most])
+        AND id < (SELECT id + ?2 FROM events WHERE at < ?1 AND id = (SELECT min(id) FROM events))
+        RETURNING id";
+    sql.count(delete, &values![time, most])
 }

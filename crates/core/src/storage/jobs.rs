@@ -2,8 +2,8 @@
 
 use llm_batcher_base::job::Score;
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{Json, ids, values};
 
-use super::sql::{Json, ids, values};
 use super::{Result, Row, Sql};
 use crate::queue::admit::Idempotency;
 use crate::queue::job::{Job, Ownership, PromptSource};
@@ -78,7 +78,7 @@ pub struct Vacancy {
 pub fn vacancy(sql: Sql<'_>, key: &str, spec: Option<&str>) -> Result<Vacancy> {
     let vacancy = "SELECT (SELECT coalesce(max(id), 0) + 1 FROM jobs),
         (SELECT coalesce(max(id), 0) + 1 FROM tasks),
-        (SELECT coalesce(sum(unfinished), 0) FROM provider_pools),
+        (SELECT coalesce(CAST(sum(unfinished) AS BIGINT), 0) FROM provider_pools),
         EXISTS (SELECT 1 FROM specs WHERE hash = ?1), EXISTS (SELECT 1 FROM jobs WHERE key = ?2)";
     let found = sql.one(vacancy, &values![spec, key], |row| Vacancy {
         job: row.take(),
@@ -163,7 +163,7 @@ pub fn save_sender(sql: Sql<'_>, job: &Job) -> Result<()> {
     let (spec, question) = (job.spec.as_ref(), job.question.as_ref());
     let row =
         values![job.id, spec, job.account, job.lane, name(job.ownership), job.submitter, question];
-    sql.execute(save, &row).map(drop)
+    sql.execute(save, &row)
 }
 
 pub fn scores(sql: Sql<'_>, job: JobId) -> Result<Vec<Score>> {
@@ -173,7 +173,7 @@ pub fn scores(sql: Sql<'_>, job: JobId) -> Result<Vec<Score>> {
 }
 
 pub fn set_scores(sql: Sql<'_>, job: JobId, scores: &[Score]) -> Result<()> {
-    sql.execute("UPDATE jobs SET scores = ?2 WHERE id = ?1", &values![job, Json(&scores)]).map(drop)
+    sql.execute("UPDATE jobs SET scores = ?2 WHERE id = ?1", &values![job, Json(&scores)])
 }
 
 /// Which jobs to list.
@@ -233,7 +233,7 @@ pub fn stop_all(sql: Sql<'_>, pool: &str, spec: Option<&str>, error: &TaskError)
     let stop = "UPDATE jobs SET stopped = ?2
         WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL AND spec = coalesce(?3, spec)
             AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";
-    sql.execute(stop, &values![pool, Json(error), spec]).map(drop)
+    sql.execute(stop, &values![pool, Json(error), spec])
 }
 
 pub fn load(sql: Sql<'_>, jobs: impl IntoIterator<Item = JobId>) -> Result<Vec<Job>> {
@@ -269,6 +269,15 @@ pub fn parked_of(sql: Sql<'_>, process: ProcessId) -> Result<Vec<Job>> {
     sql.query(parked, &values![process], decode)
 }
 
+/// The unfinished jobs that were taken from `process`, and have found no other `submitter`.
+pub fn taken_from(sql: Sql<'_>, process: ProcessId, submitter: ProcessId) -> Result<Vec<Job>> {
+    let taken = select!(
+        "finished_at IS NULL AND submitter = ?2
+         AND EXISTS (SELECT 1 FROM adopters WHERE job = id AND process = ?1)"
+    );
+    sql.query(taken, &values![process, submitter], decode)
+}
+
 /// The jobs of `process` that are not parked, though no process of theirs is live or has been seen
 /// `since`.
 pub fn deserted_by(sql: Sql<'_>, process: ProcessId, since: Millis) -> Result<Vec<Job>> {
@@ -302,7 +311,7 @@ pub fn parked_before(sql: Sql<'_>, time: Millis) -> Result<Option<Job>> {
 pub fn set_parked(sql: Sql<'_>, jobs: &[Job], at: Option<Millis>) -> Result<()> {
     let set = "UPDATE jobs SET parked_at = ?1, parked = ?1 IS NOT NULL,
         listed = listed OR ?1 IS NOT NULL WHERE id IN ($rows)";
-    sql.query_set(set, &values![at], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
+    sql.execute_with(set, &values![at], ids(jobs.iter().map(|job| job.id)))
 }
 
 /// Lets `jobs` go on, without changing when their parked tasks expire.
@@ -316,7 +325,7 @@ pub fn renew_parking(sql: Sql<'_>, jobs: &[Job], now: Millis) -> Result<()> {
     let renew = "UPDATE jobs SET parked_at = CASE WHEN EXISTS (SELECT 1 FROM tasks
             WHERE tasks.id BETWEEN first_task AND first_task + total - 1 AND state = 'parked') THEN ?1 END
         WHERE id IN ($rows) AND parked_at IS NOT NULL";
-    sql.query_set(renew, &values![now], ids(jobs.iter().map(|job| job.id)), |_| ()).map(drop)
+    sql.execute_with(renew, &values![now], ids(jobs.iter().map(|job| job.id)))
 }
 
 /// The unfinished jobs of at least so many `tasks` that keep no counts: those of an earlier release.
@@ -340,7 +349,7 @@ pub struct Backlog {
 }
 
 pub fn backlogs(sql: Sql<'_>, company: Option<&str>) -> Result<Vec<Backlog>> {
-    let backlogs = "SELECT company, group_name, priority, parked, sum(pending),
+    let backlogs = "SELECT company, group_name, priority, parked, CAST(sum(pending) AS BIGINT),
             min(submitted_at)
         FROM jobs WHERE finished_at IS NULL AND company = coalesce(?1, company) GROUP BY 1, 2, 3, 4";
     sql.query(backlogs, &values![company], |row| Backlog {
@@ -361,7 +370,7 @@ pub fn delete_spec_if_unused(sql: Sql<'_>, hash: &str) -> Result<()> {
     let delete =
         "DELETE FROM specs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE spec = ?1)
         AND NOT EXISTS (SELECT 1 FROM provider_batches WHERE spec = ?1)";
-    sql.execute(delete, &values![hash]).map(drop)
+    sql.execute(delete, &values![hash])
 }
 
 /// `None` if it is missing or damaged.

@@ -1,8 +1,8 @@
 //! The line that tasks stand in: `sender_queues`, `groups` and `lanes`, and who is first in it.
 
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{ids, values};
 
-use super::sql::{ids, values};
 use super::{Result, Row, Sql};
 use crate::policy::fairness::Level;
 use crate::queue::turn::Head;
@@ -34,7 +34,7 @@ pub fn delete_owned_by(sql: Sql<'_>, process: ProcessId) -> Result<()> {
     let lanes =
         "DELETE FROM lanes WHERE sender_queue IN (SELECT id FROM sender_queues WHERE owner = ?1)";
     sql.execute(lanes, &values![process])?;
-    sql.execute("DELETE FROM sender_queues WHERE owner = ?1", &values![process]).map(drop)
+    sql.execute("DELETE FROM sender_queues WHERE owner = ?1", &values![process])
 }
 
 pub fn group(sql: Sql<'_>, company: &str, name: &str) -> Result<Option<GroupId>> {
@@ -53,7 +53,7 @@ pub fn open_window(sql: Sql<'_>, company: &str, name: &str, closes_at: Millis) -
 
 pub fn close_window(sql: Sql<'_>, group: GroupId) -> Result<()> {
     let close = "UPDATE groups SET closes_at = NULL WHERE id = ?1 AND closes_at IS NOT NULL";
-    sql.execute(close, &values![group]).map(drop)
+    sql.execute(close, &values![group])
 }
 
 pub fn windows_due(sql: Sql<'_>, now: Millis) -> Result<Vec<GroupId>> {

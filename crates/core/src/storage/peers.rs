@@ -1,8 +1,8 @@
 //! The `peers` table: the processes that use the store, and when each was last seen.
 
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{Database, StoreError, values};
 
-use super::sql::values;
 use super::{Moment, Result, Sql};
 use crate::queue::ProcessId;
 use crate::queue::peers::{Liveness, Peer};
@@ -33,10 +33,11 @@ pub fn save(sql: Sql<'_>, peer: Peer, skew: Millis) -> Result<()> {
 }
 
 pub fn delete(sql: Sql<'_>, process: ProcessId) -> Result<()> {
-    sql.execute("DELETE FROM peers WHERE id = ?1", &values![process]).map(drop)
+    sql.execute("DELETE FROM peers WHERE id = ?1", &values![process])
 }
 
-pub(super) fn latest_sighting(sql: Sql<'_>) -> Result<Option<Moment>> {
+pub(super) fn latest_sighting(db: &dyn Database) -> Result<Option<Moment>, StoreError> {
+    let sql = llm_batcher_store::Sql::<StoreError>::new(db);
     let latest = "SELECT seen_at, seen_at - skew FROM peers ORDER BY seen_at DESC LIMIT 1";
     let found = sql.one(latest, &[], |row| Moment { now: row.take(), wall: row.take() })?;
     Ok(found.filter(|moment| moment.wall > 0))

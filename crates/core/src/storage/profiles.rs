@@ -2,8 +2,8 @@
 
 use llm_batcher_base::snapshot::Warning;
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{Json, values};
 
-use super::sql::{Json, values};
 use super::{Result, Sql};
 use crate::queue::profile::ModelProfile;
 
@@ -17,11 +17,11 @@ pub struct StoredProfile {
 }
 
 /// Those of `keys` that are known. A profile that cannot be read starts afresh.
-pub fn load(sql: Sql<'_>, keys: [&str; 3]) -> Result<Vec<(String, StoredProfile)>> {
+pub fn load(sql: Sql<'_>, keys: &[String; 3]) -> Result<Vec<(String, StoredProfile)>> {
     let profiles = "SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?1
         UNION ALL SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?2
         UNION ALL SELECT key, body, company, warning, used_at FROM model_profiles WHERE key = ?3";
-    sql.query(profiles, &keys.map(Into::into), |row| {
+    sql.query(profiles, &keys.each_ref().map(Into::into), |row| {
         let (key, profile) = (row.take(), row.json().unwrap_or_default());
         (
             key,
@@ -50,7 +50,7 @@ pub fn save<'a>(
 }
 
 pub fn delete_unused_since(sql: Sql<'_>, time: Millis) -> Result<()> {
-    sql.execute("DELETE FROM model_profiles WHERE used_at < ?1", &values![time]).map(drop)
+    sql.execute("DELETE FROM model_profiles WHERE used_at < ?1", &values![time])
 }
 
 /// Up to `most` warnings of profiles that were used `since`, by one `company` or by any.

@@ -1,10 +1,10 @@
 //! The `provider_batches` table, and the `deferred_requests` that they are made of.
 
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{Json, ids, values};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::sql::{Json, ids, values};
 use super::{Result, Row, Sql};
 use crate::digest::digest;
 use crate::queue::provider_batch::{Load, Origin, ProviderBatch, Stage};
@@ -45,11 +45,11 @@ pub fn save(sql: Sql<'_>, batch: &ProviderBatch) -> Result<()> {
         *due_at,
         Json(batch)
     ];
-    sql.execute(save, &row).map(drop)
+    sql.execute(save, &row)
 }
 
 pub fn delete(sql: Sql<'_>, id: i64) -> Result<()> {
-    sql.execute("DELETE FROM provider_batches WHERE id = ?1", &values![id]).map(drop)
+    sql.execute("DELETE FROM provider_batches WHERE id = ?1", &values![id])
 }
 
 pub fn load(sql: Sql<'_>, id: i64) -> Result<Option<ProviderBatch>> {
@@ -93,7 +93,6 @@ pub fn of_request(sql: Sql<'_>, request: RequestId) -> Result<Option<ProviderBat
 
 pub fn free_those_of(sql: Sql<'_>, process: ProcessId) -> Result<()> {
     sql.execute("UPDATE provider_batches SET holder = NULL WHERE holder = ?1", &values![process])
-        .map(drop)
 }
 
 pub fn insert_request(
@@ -105,7 +104,7 @@ pub fn insert_request(
 ) -> Result<()> {
     let first_task = request.tasks.first().copied().unwrap_or(0);
     let row = values![request.id, batch, first_task, Json(load), Json(request), Json(prompts)];
-    sql.execute("INSERT INTO deferred_requests VALUES (?1, ?2, ?3, ?4, ?5, ?6)", &row).map(drop)
+    sql.execute("INSERT INTO deferred_requests VALUES (?1, ?2, ?3, ?4, ?5, ?6)", &row)
 }
 
 /// One whose row is damaged has no tasks.
@@ -144,5 +143,5 @@ pub fn move_requests(
     to: i64,
 ) -> Result<()> {
     let change = "UPDATE deferred_requests SET batch = ?1 WHERE id IN ($rows)";
-    sql.query_set(change, &values![to], ids(requests), |_| ()).map(drop)
+    sql.execute_with(change, &values![to], ids(requests))
 }

@@ -1,6 +1,7 @@
 //! The `requests` table: those that are in flight.
 
-use super::sql::{Json, values};
+use llm_batcher_store::{Json, values};
+
 use super::{Result, Sql};
 use crate::queue::request::{InFlight, Phase, Request};
 use crate::queue::{ProcessId, RequestId, TaskId};
@@ -33,16 +34,24 @@ pub fn insert<'a>(
 
 /// False if the request is gone.
 pub fn mark_sent(sql: Sql<'_>, id: RequestId) -> Result<bool> {
-    Ok(sql.execute("UPDATE requests SET phase = 'sent' WHERE id = ?1", &values![id])? > 0)
+    Ok(sql.count("UPDATE requests SET phase = 'sent' WHERE id = ?1 RETURNING id", &values![id])?
+        > 0)
 }
 
-/// Deletes a request and returns it, unless someone has done so before. One whose row is damaged
-/// has no tasks.
-pub fn take(sql: Sql<'_>, id: RequestId) -> Result<Option<Request>> {
-    sql.one("DELETE FROM requests WHERE id = ?1 RETURNING body", &values![id], |row| Request {
+/// `None` if someone has settled or taken it. One whose row is damaged has no tasks.
+pub fn load(sql: Sql<'_>, id: RequestId) -> Result<Option<Request>> {
+    sql.one("SELECT body FROM requests WHERE id = ?1", &values![id], |row| Request {
         id,
         ..row.json().unwrap_or_default()
     })
+}
+
+pub fn delete(sql: Sql<'_>, id: RequestId) -> Result<()> {
+    sql.execute("DELETE FROM requests WHERE id = ?1", &values![id])
+}
+
+pub fn take(sql: Sql<'_>, id: RequestId) -> Result<Option<Request>> {
+    load(sql, id)?.map(|request| delete(sql, id).map(|()| request)).transpose()
 }
 
 pub fn of_process(sql: Sql<'_>, process: ProcessId) -> Result<Vec<RequestId>> {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{ids, values};
 
-use super::sql::{ids, values};
 use super::{Result, Sql};
 use crate::queue::{GroupId, JobId, LaneId, TaskId};
 

@@ -1,13 +1,16 @@
 //! The `state` and `state_sizes` tables: the values that a company's templates read.
 
-use super::sql::values;
+use llm_batcher_store::values;
+
 use super::{Result, Sql};
 
 /// The bytes of all a company's keys and values, and of one `key` with its value.
 pub fn sizes(sql: Sql<'_>, company: &str, key: &str) -> Result<(usize, usize)> {
-    let sizes = "SELECT bytes, coalesce((SELECT octet_length(key) + octet_length(value) FROM state
+    let sizes = "SELECT bytes, coalesce((SELECT ?3 + octet_length(value) FROM state
         WHERE company = ?1 AND key = ?2), 0) FROM state_sizes WHERE company = ?1";
-    Ok(sql.one(sizes, &values![company, key], |row| (row.take(), row.take()))?.unwrap_or_default())
+    Ok(sql
+        .one(sizes, &values![company, key, key.len()], |row| (row.take(), row.take()))?
+        .unwrap_or_default())
 }
 
 /// Sets `key` to some JSON, or deletes it, which brings the company's state to `total` bytes.
@@ -19,7 +22,7 @@ pub fn set(sql: Sql<'_>, company: &str, key: &str, json: Option<&str>, total: us
     )?;
     let Some(json) = json else {
         let delete = "DELETE FROM state WHERE company = ?1 AND key = ?2";
-        return sql.execute(delete, &values![company, key]).map(drop);
+        return sql.execute(delete, &values![company, key]);
     };
     sql.execute_set(
         "INSERT INTO state (company, key, value) $rows

@@ -9,8 +9,8 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
-use llm_batcher_base::database::StoreError;
 use llm_batcher_mcp_kit::http::{Caller, refusal};
+use llm_batcher_store::StoreError;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 

@@ -67,7 +67,7 @@ pub async fn record(monitor: &Monitor, Options { session, company }: Options) {
                 written.unwrap_or_else(|error| tracing::warn!("not recorded: {error}"));
             }
             () = overdue => {
-                return tracing::warn!("not recorded: the store is locked; end the stuck process");
+                return tracing::warn!("not recorded: the store is locked or away; end the stuck process, or check the database");
             }
         }
     }

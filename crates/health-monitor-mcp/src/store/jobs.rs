@@ -1,34 +1,40 @@
 //! The jobs that have ended.
 
+use std::collections::HashMap;
+
 use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::{DAY, Millis};
-use rusqlite::{Connection, OptionalExtension, Result, params};
+use llm_batcher_store::{Json, Result, Sql, values};
 
 const KEPT: Millis = 30 * DAY;
 /// For each company: of its jobs, and as many of its single tasks.
 const MOST_KEPT: u32 = 1_000;
 
-pub fn save(db: &Connection, job: &JobSummary, at: Millis, now: Millis) -> Result<()> {
+pub fn save(sql: Sql<'_>, job: &JobSummary, at: Millis, now: Millis) -> Result<()> {
     let is_single = job.total == 1;
-    db.prepare_cached(
-        "INSERT INTO jobs VALUES (?, ?, ?, ?, ?)
-         ON CONFLICT DO UPDATE SET at = excluded.at, summary = excluded.summary WHERE excluded.at >= at",
-    )?
-    .execute(params![job.job_id, job.company, is_single, at.clamp(0, now), serde_json::json!(job).to_string()])?;
-    db.prepare_cached(
+    sql.execute(
+        "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)
+         ON CONFLICT (key) DO UPDATE SET at = ?4, summary = ?5 WHERE ?4 >= jobs.at",
+        &values![&job.job_id, &job.company, is_single, at.clamp(0, now), Json(job)],
+    )?;
+    sql.execute(
         "DELETE FROM jobs WHERE company = ?1 AND is_single = ?2 AND at < (SELECT at FROM jobs
             WHERE company = ?1 AND is_single = ?2 ORDER BY at DESC LIMIT 1 OFFSET ?3)",
-    )?
-    .execute(params![job.company, is_single, MOST_KEPT])?;
-    db.prepare_cached("DELETE FROM jobs WHERE is_single IN (0, 1) AND at < ?")?
-        .execute([now - KEPT])
-        .map(drop)
+        &values![&job.company, is_single, MOST_KEPT],
+    )?;
+    sql.execute(
+        "DELETE FROM jobs WHERE is_single IN (false, true) AND at < ?1",
+        &values![now - KEPT],
+    )
 }
 
-pub fn ended_at(db: &Connection, key: &str) -> Result<Option<Millis>> {
-    db.prepare_cached("SELECT at FROM jobs WHERE key = ?")?
-        .query_row([key], |row| row.get(0))
-        .optional()
+/// When each of `jobs` last ended, if it has.
+pub fn ends(sql: Sql<'_>, jobs: &[JobSummary]) -> Result<HashMap<String, Millis>> {
+    let (ends, keys) = (
+        "SELECT key, at FROM jobs WHERE key IN ($rows)",
+        jobs.iter().map(|job| values![&job.job_id]),
+    );
+    Ok(sql.query_set(ends, &[], keys, |row| (row.take(), row.take()))?.into_iter().collect())
 }
 
 /// Which jobs to read.
@@ -42,18 +48,18 @@ pub struct Wanted<'a> {
 }
 
 /// The latest of each kind, with when each was told of.
-pub fn latest(db: &Connection, wanted: &Wanted<'_>) -> Result<Vec<(Millis, JobSummary)>> {
-    let Wanted { company, key, since, most } = wanted;
-    let mut select = db.prepare_cached(
-        "SELECT at, summary FROM jobs WHERE is_single = ? AND at >= ? AND company = coalesce(?, company)
-         AND key = coalesce(?, key) ORDER BY at DESC LIMIT ?",
-    )?;
+pub fn latest(sql: Sql<'_>, wanted: &Wanted<'_>) -> Result<Vec<(Millis, JobSummary)>> {
+    let Wanted { company, key, since, most } = *wanted;
+    let latest = "SELECT at, summary FROM jobs WHERE is_single = ?1 AND at >= ?2
+        AND company = coalesce(?3, company) AND key = coalesce(?4, key) ORDER BY at DESC LIMIT ?5";
     let mut found = Vec::new();
     for is_single in [false, true] {
-        for row in select.query_map((is_single, since, company, key, most), |row| row.try_into())? {
-            let (at, json): (Millis, String) = row?;
-            found.extend(serde_json::from_str(&json).ok().map(|job| (at, job)));
-        }
+        let params = values![is_single, since, company, key, most];
+        found.extend(
+            sql.query(latest, &params, |row| Some((row.take(), row.json()?)))?
+                .into_iter()
+                .flatten(),
+        );
     }
     Ok(found)
 }

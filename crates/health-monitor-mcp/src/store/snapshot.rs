@@ -2,11 +2,11 @@
 
 use llm_batcher_base::snapshot::{Provider, Snapshot};
 use llm_batcher_base::time::Millis;
-use rusqlite::{Connection, OptionalExtension, Result};
+use llm_batcher_store::{Json, Result, Sql, values};
 
-pub fn save(db: &Connection, snapshot: &Snapshot, at: Millis, now: Millis) -> Result<()> {
+pub fn save(sql: Sql<'_>, snapshot: &Snapshot, at: Millis, now: Millis) -> Result<()> {
     let (at, mut snapshot) = (at.clamp(0, now), snapshot.clone());
-    if let Some((kept_at, kept)) = load(db)? {
+    if let Some((kept_at, kept)) = load(sql)? {
         // One from the future means that the clock was set back, and must not block the rest.
         if at < kept_at && kept_at <= now {
             return Ok(());
@@ -20,13 +20,15 @@ pub fn save(db: &Connection, snapshot: &Snapshot, at: Millis, now: Millis) -> Re
             snapshot.schedule_warnings = kept.schedule_warnings;
         }
     }
-    let json = serde_json::json!(snapshot).to_string();
-    db.prepare_cached("REPLACE INTO snapshot VALUES (1, ?, ?)")?.execute((at, json)).map(drop)
+    sql.execute(
+        "INSERT INTO snapshot VALUES (1, ?1, ?2) ON CONFLICT (id) DO UPDATE SET at = ?1, snapshot = ?2",
+        &values![at, Json(snapshot)],
+    )
 }
 
 /// The snapshot, and when it was taken. One that cannot be read is as good as none.
-pub fn load(db: &Connection) -> Result<Option<(Millis, Snapshot)>> {
-    let mut select = db.prepare_cached("SELECT at, snapshot FROM snapshot")?;
-    let row: Option<(Millis, String)> = select.query_row([], |row| row.try_into()).optional()?;
-    Ok(row.and_then(|(at, json)| Some((at, serde_json::from_str(&json).ok()?))))
+pub fn load(sql: Sql<'_>) -> Result<Option<(Millis, Snapshot)>> {
+    let found =
+        sql.one("SELECT at, snapshot FROM snapshot", &[], |row| Some((row.take(), row.json()?)));
+    found.map(Option::flatten)
 }

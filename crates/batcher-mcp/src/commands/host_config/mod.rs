@@ -21,7 +21,8 @@ pub fn host_config(
     only_hooks: bool,
 ) -> Result<ExitCode, Failure> {
     let servers = Server::both(setup, roots)?;
-    let hooks = (host == Host::ClaudeCode).then(|| hooks::settings(&servers[1]));
+    let hooks = (host == Host::ClaudeCode)
+        .then(|| hooks::settings(&servers[1], setup.location.spans_machines()));
     if only_hooks {
         print(hooks.ok_or("only claude-code has hooks; leave --hooks out")?);
         tell(format_args!("\nAdd this to {}.", hooks::FILE));
@@ -30,7 +31,7 @@ pub fn host_config(
     print(host.configuration(&servers));
 
     tell(format_args!("\nAdd this to {}, then restart the host.", host.file()));
-    for key in servers.iter().flat_map(|server| &server.keys) {
+    for key in &servers[0].keys {
         tell(host.how_to_pass(key));
     }
     if let Some(file) = setup.config.file.as_ref().filter(|_| !setup.config.providers.is_empty()) {

@@ -19,7 +19,7 @@ pub struct Server {
     pub args: Vec<String>,
     /// Variables whose values may be shown.
     pub env: BTreeMap<&'static str, String>,
-    /// The names of the variables that hold keys. Their values never come here.
+    /// The names of the variables that hold keys or the database's URL. Their values never come here.
     pub keys: BTreeSet<String>,
 }
 
@@ -30,10 +30,12 @@ impl Server {
         if let Some(file) = &setup.config.file {
             args.extend(["--config".into(), absolute(file)?]);
         }
+        let url = setup.config.database.variable().filter(|_| setup.location.spans_machines());
         let monitor = Self {
             name: "health-monitor",
             command: absolute(monitor::locate().ok_or(NO_MONITOR)?)?,
             args: args.clone(),
+            keys: url.into_iter().map(Into::into).collect(),
             ..Self::default()
         };
 
@@ -45,7 +47,8 @@ impl Server {
         if Path::new(&command).parent() != Path::new(&monitor.command).parent() {
             env.insert("BATCHER_MONITOR", monitor.command.clone());
         }
-        Ok([Self { name: "batcher", command, args, env, keys: key_variables(setup) }, monitor])
+        let keys = &key_variables(setup) | &monitor.keys;
+        Ok([Self { name: "batcher", command, args, env, keys }, monitor])
     }
 }
 

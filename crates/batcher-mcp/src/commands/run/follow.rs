@@ -3,8 +3,11 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use llm_batcher_core::TaskError;
+use futures_util::FutureExt;
 use llm_batcher_core::internal::{Engine, Query, Status, Tally};
+use llm_batcher_core::{Error, TaskError};
+use llm_batcher_mcp_kit::stop_requested;
+use tokio_util::sync::CancellationToken;
 
 use super::GRACE;
 use super::progress::Progress;
@@ -31,6 +34,7 @@ pub struct Following<'a> {
     pub repeats: Vec<bool>,
     pub dedupes: bool,
     pub scores: Vec<Score>,
+    pub interrupt: CancellationToken,
 }
 
 /// Counted as it is written: a reply may still land between the last write and the tally.
@@ -41,18 +45,44 @@ struct Written {
     unanswered: u64,
 }
 
+/// Cancelled by Ctrl-C, which from now on no longer ends the process.
+pub fn interrupt() -> CancellationToken {
+    let (interrupt, mut requested) = (CancellationToken::new(), Box::pin(stop_requested().fuse()));
+    let on_request = interrupt.clone().drop_guard();
+    if requested.as_mut().now_or_never().is_none() {
+        tokio::spawn(requested.map(|()| drop(on_request)));
+    }
+    interrupt
+}
+
+/// Reads until the database is back, or Ctrl-C. The store has said that it is away.
+async fn patiently<T>(
+    interrupt: &CancellationToken,
+    mut read: impl AsyncFnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    loop {
+        match read().await {
+            Err(Error::Unreachable(_)) if !interrupt.is_cancelled() => {
+                tokio::time::sleep(TICK).await
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 impl Following<'_> {
     /// Returns the exit code.
     pub async fn finish(mut self, sheet: &mut Sheet, mut output: Output) -> Result<u8, Failure> {
         let query = Query::job(self.job);
-        let (reused, start) =
-            self.engine.list(query.clone(), |it| Ok((it.reused()?, it.tally()?))).await?;
+        let start =
+            async || self.engine.list(query.clone(), |it| Ok((it.reused()?, it.tally()?))).await;
+        let (reused, start) = patiently(&self.interrupt, start).await?;
         let total = self.repeats.len() as u64;
         let progress = Progress::new(total, reused + start.count(Status::Skipped));
         let written = self.write(sheet, &mut output, progress).await?;
         output.finish()?;
 
-        let tally = self.engine.list(query.clone(), |it| it.tally()).await?;
+        let tally = self.tally().await?;
         let repeats =
             self.repeats.iter().filter(|is_repeat| **is_repeat && !self.dedupes).count() as u64;
         let summary = Summary { tally: &tally, total, reused, repeats };
@@ -85,19 +115,19 @@ impl Following<'_> {
         let (engine, query) = (self.engine, Query::job(self.job));
         let (mut cursor, mut rows, mut written) =
             (Cursor::from(query.clone()), sheet.rows(), Written::default());
-        let (mut ended, mut interrupted) =
-            (pin!(engine.wait(&query)), pin!(llm_batcher_mcp_kit::stop_requested()));
+        let mut ended = pin!(engine.wait(&query));
         loop {
             let last = tokio::select! {
                 ended = &mut ended => ended.map(|()| true)?,
-                () = &mut interrupted => {
+                () = self.interrupt.cancelled() => {
                     engine.drain(GRACE).await;
                     true
                 }
                 () = tokio::time::sleep(TICK) => false,
             };
             let blocker = loop {
-                let mut tasks = page::read(engine, &mut cursor, PAGE, !last).await?;
+                let page = async || page::read(engine, &mut cursor, PAGE, !last).await;
+                let mut tasks = patiently(&self.interrupt, page).await?;
                 let blocker = tasks.pop_if(|task| !last && task.status.is_pending());
                 progress.beside(|| {
                     for (task, row) in tasks.iter().zip(&mut rows) {
@@ -119,11 +149,16 @@ impl Following<'_> {
             if last {
                 return Ok(written);
             }
-            let tally = engine.list(query.clone(), |tasks| tasks.tally()).await?;
+            let tally = self.tally().await?;
             if tally.cap_reached.is_none() {
                 progress.show(&tally, blocker.unwrap_or_default());
             }
         }
+    }
+
+    async fn tally(&self) -> Result<Tally, Error> {
+        let tally = async || self.engine.list(Query::job(self.job), |it| it.tally()).await;
+        patiently(&self.interrupt, tally).await
     }
 
     /// Says how to go on, if the job is at its cap.

@@ -79,14 +79,15 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     if let Some(template) = &template {
         template.apply(&mut submission.entries, usize::MAX).await.map_err(|it| sheet.locate(it))?;
     }
+    let destination = args.output.as_ref().map(|file| Destination::replacing(file, &args.file));
+    let destination = destination.unwrap_or_else(|| Ok(Destination::stdout()))?;
     match earlier::collect(engine, &submission).await? {
         Collected::Nothing => {}
         // With --fresh too, those are the answers that the command asked for.
         Collected::All => submission.reuse = Reuse::Recall,
         Collected::Interrupted => return Ok(INTERRUPTED.into()),
     }
-    let destination = args.output.as_ref().map(|file| Destination::replacing(file, &args.file));
-    let output = destination.unwrap_or_else(|| Ok(Destination::stdout()))?.begin(Layout {
+    let output = destination.begin(Layout {
         columns: Some(sheet.table.columns.clone()),
         sheet: sheet.table.sheet.clone(),
         fields: options.schema.as_ref().map(form::fields).unwrap_or_default(),
@@ -98,6 +99,8 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
         options: options.clone(),
         entries: entries.clone(),
     });
+    // Before the first request can leave.
+    let interrupt = follow::interrupt();
     let job = engine.submit(submission, None).await?;
     if let Some(group) = options.group {
         // Nothing more will come, so there is nothing to wait for.
@@ -106,9 +109,10 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
 
     // Money has been spent from here on, so no failure may pass for bad input.
     let finished = async {
-        let code = Following { engine, job: &job, repeats, dedupes: args.dedupe, scores }
-            .finish(&mut sheet, output)
-            .await?;
+        let code =
+            Following { engine, job: &job, repeats, dedupes: args.dedupe, scores, interrupt }
+                .finish(&mut sheet, output)
+                .await?;
         if let Some(comparison) = comparison.filter(|_| code != INTERRUPTED) {
             tokio::select! {
                 shown = comparison.show(engine, &job) => shown?,

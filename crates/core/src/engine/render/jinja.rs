@@ -58,10 +58,13 @@ impl Compiled {
         }
         nesting::check(source, &environment)?;
         let ask = state.ask;
-        environment.add_function("file", move |path: &str| {
-            let text = ask(Kind::File, &excerpt(path, LONGEST_QUESTION));
-            text.map_err(|problem| minijinja::Error::new(ErrorKind::InvalidOperation, problem))
-        });
+        // Any other template may be rendered on another machine.
+        if form.source.may_read_files() {
+            environment.add_function("file", move |path: &str| {
+                let text = ask(Kind::File, &excerpt(path, LONGEST_QUESTION));
+                text.map_err(|problem| minijinja::Error::new(ErrorKind::InvalidOperation, problem))
+            });
+        }
         environment
             .add_template_owned(NAME, source.to_owned())
             .map_err(|error| explain(&error, source))?;

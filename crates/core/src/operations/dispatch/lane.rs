@@ -30,7 +30,7 @@ impl Dispatch<'_, '_> {
         if let Some(error) = &job.stopped {
             return fail_stopped(tx, &job, &spec, &head, error);
         }
-        let Some(endpoint) = tx.me.setup.endpoints.on_route(&spec.route, &spec.provider) else {
+        let Some(endpoint) = tx.me.setup.on_route(&spec.route, &spec.provider) else {
             return Ok(Step::Wait(Wait::NoRoute));
         };
         let mut planner = Planner {
@@ -121,11 +121,17 @@ impl Dispatch<'_, '_> {
                 break Step::Moved;
             }
         };
+        let leased: usize = reserved.iter().map(Reserved::size).sum();
+        let is_drained = company.unrivalled && planner.accounts.company.unfinished == leased as i64;
         lease::save_plans(tx, planner);
         tx.save_tasks(failed)?;
         self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), reserved)?);
         if is_spent {
             control::pause_at_cap(tx, &job)?;
+        }
+        // Spares a lone prompt the round trip that would find nothing more.
+        if is_drained {
+            return tx.set_busy(company.account, false).map(|()| Step::Idle);
         }
         Ok(step)
     }

@@ -17,9 +17,10 @@ use crate::queue::task::Ending;
 use crate::queue::turn::{Head, next_turn};
 use crate::queue::wait::{Reach, Wait};
 use crate::queue::{AccountId, LaneId};
+use crate::setup::Setup;
 use crate::storage::lanes::{self, Contender};
 use crate::storage::tasks::{self, Release};
-use crate::storage::{MOST_ROWS, Result, requests};
+use crate::storage::{MOST_ROWS, Result, Sql, requests};
 
 /// Steps in one transaction, so that a long run of failing tasks does not hold the lock.
 const MOST_STEPS: usize = 512;
@@ -34,7 +35,16 @@ pub struct Plan {
     pub alarm: Millis,
 }
 
+/// What [`advance`] starts with.
+pub fn first_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
+    tasks::next_deadline(sql)?;
+    requests::in_flight(sql)?;
+    setup.endpoints.usable().try_for_each(|it| lanes::next_contender(sql, &it.pool, None).map(drop))
+}
+
 pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
+    tx.flush_line(false)?;
+    tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
     let mut deadline = tasks::next_deadline(tx.sql)?;
     if deadline.is_some_and(|deadline| deadline <= tx.now) {
         meet_deadlines(tx)?;
@@ -169,7 +179,7 @@ impl Dispatch<'_, '_> {
     fn sendable_heads(&self, contender: &Contender) -> Vec<Head> {
         let (me, setup) = (self.tx.me.id(), &self.tx.me.setup);
         let heads = contender.heads.iter().filter_map(|(senders, head)| {
-            let on_route = || setup.endpoints.on_route(&senders.route, "").is_some();
+            let on_route = || setup.on_route(&senders.route, "").is_some();
             let mine =
                 senders.owner.map_or(setup.sends_for_peers && on_route(), |owner| owner == me);
             (mine || senders.has_live_one).then_some(Head { mine, ..*head })

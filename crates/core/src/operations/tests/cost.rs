@@ -1,15 +1,25 @@
 //! What operations cost, counted in statements and in the steps of the database's machine.
 
 use llm_batcher_base::time::SECOND;
+use llm_batcher_store::Effort;
 
 use super::*;
 use crate::operations::query;
-use crate::storage::sqlite::Effort;
 
 fn effort_of(world: &mut World, work: impl FnOnce(&mut World)) -> Effort {
-    world.db.effort.take();
+    let before = world.db.borrow().effort();
     work(world);
-    world.db.effort.take()
+    let after = world.db.borrow().effort();
+    Effort {
+        statements: after.statements - before.statements,
+        steps: after.steps - before.steps,
+        round_trips: after.round_trips - before.round_trips,
+    }
+}
+
+/// Only SQLite counts its steps.
+fn on_sqlite(world: World) -> World {
+    World { db: scratch::in_memory(&schemas::BATCHER).into(), ..world }
 }
 
 /// One request at a time, of so many tasks.
@@ -17,7 +27,10 @@ fn batching_by(size: usize) -> World {
     let provider =
         json!({"maxConcurrent": 1, "contextTokens": 10_000_000, "maxOutputTokens": 1_000_000});
     let batching = json!({"maxTasks": size, "auditEvery": 0});
-    World::configured(&json!({"providers": {"default": provider}, "batching": batching}), 1)
+    on_sqlite(World::configured(
+        &json!({"providers": {"default": provider}, "batching": batching}),
+        1,
+    ))
 }
 
 /// Ends the request in flight, and expects the same transaction to lease the next.
@@ -102,7 +115,7 @@ fn a_page_of_a_large_job_or_its_group_costs_what_one_of_a_small_job_does() {
 
 #[test]
 fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
-    let mut world = World::plain(1);
+    let mut world = on_sqlite(World::plain(1));
     for job in 0..30 {
         // The last is large enough to keep count.
         world.submit(0, in_group("g"), if job == 29 { 300 } else { 95 }, 5);
@@ -111,11 +124,31 @@ fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
     let (mut census, mut steps) = (None, Vec::new());
     while steps.len() < 2 || world.step(START + HOUR, answered) {
         (0..20).for_each(|_| _ = world.step(START + HOUR, answered));
-        let before = world.db.effort.get().steps;
+        let before = world.db.borrow().effort().steps;
         let (later, next) = world.read(&query, |tasks| tasks.tally_after(census.take()));
-        steps.push(world.db.effort.get().steps - before);
+        steps.push(world.db.borrow().effort().steps - before);
         assert_eq!(later.statuses, world.read(&query, |tasks| tasks.tally()).statuses);
         census = Some(next);
     }
     assert!(steps[steps.len() - 1] * 20 < steps[0], "{steps:?}");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_lone_prompt_takes_ten_round_trips() {
+    let mut world = World { now: llm_batcher_base::time::now(), ..World::plain(1) };
+    let trips = [(); 3].map(|()| {
+        let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
+        let mut job = String::new();
+        [
+            effort_of(&mut world, |world| job = world.submit_as(0, single)),
+            effort_of(&mut world, |world| world.land(0, Ok("answer".into()))),
+            effort_of(&mut world, |world| {
+                drop(world.read(&Query::job(&job), |it| it.tally().and(it.first())))
+            }),
+        ]
+        .map(|effort| effort.round_trips)
+    });
+    // The first ones prepare their statements.
+    assert_eq!(trips[2], [5, 3, 2]);
 }

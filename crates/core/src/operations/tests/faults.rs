@@ -48,16 +48,21 @@ fn hosts_that_leave_in_good_order_never_count_against_a_task() {
 
 #[test]
 fn a_row_that_cannot_be_decoded_fails_only_the_work_that_needs_it() {
-    for (damage, failed) in [
-        ("UPDATE tasks SET tokens = 'many' WHERE id = 2", 1),
+    let anywhere = [
         ("UPDATE tasks SET audit = '{' WHERE id = 2", 1),
-        ("UPDATE tasks SET lane = 'none' WHERE id = 1", 1),
         ("UPDATE specs SET body = '{' WHERE body LIKE '%doomed%'", 30),
-        ("UPDATE jobs SET counts = '{', ownership = 7", 0),
+        ("UPDATE jobs SET counts = '{', ownership = '7'", 0),
         ("UPDATE provider_pools SET credits = '{'", 0),
-        ("UPDATE company_accounts SET turns = x'ff'", 0),
         ("INSERT INTO ledger VALUES ('a', 20000, 'text')", 0),
-    ] {
+    ];
+    let mistyped = [
+        ("UPDATE tasks SET tokens = 'many' WHERE id = 2", 1),
+        ("UPDATE tasks SET lane = 'none' WHERE id = 1", 1),
+        ("UPDATE company_accounts SET turns = x'ff'", 0),
+    ];
+    // PostgreSQL stores no value of the wrong type.
+    let mistyped = mistyped.into_iter().filter(|_| scratch::server().is_none());
+    for (damage, failed) in anywhere.into_iter().chain(mistyped) {
         let mut world = World { dispatching: false, ..World::plain(2) };
         let doomed = world.submit(1, Options { system: Some("doomed".into()), ..of("a") }, 30, 5);
         let sound = world.submit(1, of("a"), 30, 5);
@@ -127,7 +132,8 @@ fn a_request_is_settled_from_its_id_by_a_process_that_never_saw_it() {
 fn an_account_whose_service_is_damaged_stops_nobody() {
     let mut world = World { dispatching: false, ..World::plain(1) };
     let jobs = ["a", "b"].map(|company| world.submit(0, of(company), 30, 5));
-    world.sql("UPDATE company_accounts SET service = 'x' WHERE company = 'a'");
+    let damage = if world.postgres.is_some() { "NaN" } else { "x" };
+    world.sql(&format!("UPDATE company_accounts SET service = '{damage}' WHERE company = 'a'"));
     world.dispatching = true;
     world.upkeep(0);
     world.run_until(START + HOUR, answered);

@@ -1,4 +1,4 @@
-//! The real queue and storage, in memory and in simulated time.
+//! The real queue and storage in simulated time: in memory, or on PostgreSQL if a server is named.
 
 mod cost;
 mod faults;
@@ -7,12 +7,15 @@ mod outages;
 mod planner;
 mod schedules;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use llm_batcher_base::config::Config;
 use llm_batcher_base::time::{DAY, HOUR, Millis};
+use llm_batcher_store::scratch::{self, Scratch};
+use llm_batcher_store::{Database, Location, schemas};
 use serde_json::{Value, json};
 
 use super::lease::Lease;
@@ -29,14 +32,14 @@ use crate::queue::TaskId;
 use crate::queue::job::PromptSource;
 use crate::queue::settle::{Settlement, Verdict};
 use crate::setup::Setup;
-use crate::storage::sqlite::Sqlite;
-use crate::storage::{Access, Database, Moment, Result, Statement};
+use crate::storage::{Access, Moment, Result, Sql};
 use crate::task::{Code, Options};
 
 const START: Millis = 20_000 * DAY + 9 * HOUR;
 
 struct World {
-    db: Sqlite,
+    db: RefCell<Box<dyn Database>>,
+    postgres: Option<Scratch>,
     processes: Vec<Process>,
     now: Millis,
     alarm: Millis,
@@ -55,7 +58,8 @@ fn process(mut config: Value) -> Process {
         provider["model"] = "simulated".into();
     }
     let config = Config::parse(&config.to_string(), Path::new("simulated.json")).unwrap();
-    let setup = Setup::new(config, Path::new("no-such-folder")).unwrap();
+    let nowhere = Path::new("no-such-folder");
+    let setup = Setup::at(config, nowhere, Location::Directory(nowhere.into())).unwrap();
     Process::new(Arc::new(Setup { render_worker: Some("never-started".into()), ..setup }))
 }
 
@@ -71,8 +75,10 @@ impl World {
     }
 
     fn configured(config: &Value, processes: usize) -> Self {
+        let (db, postgres) = scratch::store(&schemas::BATCHER);
         Self {
-            db: Sqlite::in_memory(),
+            db: db.into(),
+            postgres,
             processes: (0..processes).map(|_| process(config.clone())).collect(),
             now: START,
             alarm: Millis::MAX,
@@ -86,15 +92,26 @@ impl World {
 
     /// One transaction of a process, as its writer would run it.
     fn act<T>(&mut self, process: usize, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> T {
-        self.db.begin(Access::Write).unwrap();
+        self.act_after(process, |_, _| Ok(()), op)
+    }
+
+    fn act_after<T>(
+        &mut self,
+        process: usize,
+        first_reads: impl Fn(Sql<'_>, &Process) -> Result<()>,
+        op: impl FnOnce(&mut Transaction<'_>) -> Result<T>,
+    ) -> T {
+        let db = self.db.get_mut();
+        db.begin(Access::Write, &|db| first_reads(Sql::new(db), &self.processes[process]).unwrap())
+            .unwrap();
         let (me, moment) = (&self.processes[process], Moment { now: self.now, wall: self.now });
-        let mut tx = Transaction::new(&self.db, me, moment);
+        let mut tx = Transaction::new(Sql::new(&**db), me, moment);
         let value = op(&mut tx).unwrap();
         let plan = dispatch::advance(&mut tx, self.dispatching).unwrap();
         for task in tx.finish().unwrap().ended {
             *self.endings.entry(task).or_default() += 1;
         }
-        self.db.commit().unwrap();
+        db.commit().unwrap();
         (self.alarm, me.outlook().waits) = (plan.alarm, plan.waits);
         for lease in plan.leases {
             let ends_at = self.now + 20 + lease.tasks.first().map_or(0, |task| task.id) * 37 % 400;
@@ -116,7 +133,11 @@ impl World {
     fn submit_as(&mut self, process: usize, submission: Submission) -> String {
         self.submitted += submission.entries.len();
         let job = submission.check(&self.processes[process].setup).unwrap();
-        self.act(process, |tx| submit::submit(tx, &job))
+        self.act_after(
+            process,
+            |sql, me| submit::first_reads(sql, me, &job),
+            |tx| submit::submit(tx, &job),
+        )
     }
 
     /// Ends the request at this position of `in_flight`.
@@ -139,7 +160,8 @@ impl World {
             jitter: 0.5,
             ..Settlement::default()
         };
-        self.act(process, |tx| settle::settle(tx, lease.request.id, &settlement));
+        let (id, reads) = (lease.request.id, settle::first_reads(lease.into()));
+        self.act_after(process, |sql, _| reads(sql), |tx| settle::settle(tx, id, &settlement));
     }
 
     /// Moves to the next event, unless that is after `limit`.
@@ -166,8 +188,17 @@ impl World {
 
     fn read<T>(&self, query: &Query, read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T>) -> T {
         let moment = Moment { now: self.now, wall: self.now };
-        let mut tx = Transaction::new(&self.db, &self.processes[0], moment);
-        read(&mut Listing::new(&mut tx, query).unwrap()).unwrap()
+        self.within(Access::Read, |sql| {
+            read(&mut Listing::new(&mut Transaction::new(sql, &self.processes[0], moment), query)?)
+        })
+    }
+
+    fn within<T>(&self, access: Access, work: impl FnOnce(Sql<'_>) -> Result<T>) -> T {
+        let mut db = self.db.borrow_mut();
+        db.begin(access, &|_| ()).unwrap();
+        let value = work(Sql::new(&**db)).unwrap();
+        db.commit().unwrap();
+        value
     }
 
     fn tally(&self, job: &str) -> Tally {
@@ -186,13 +217,7 @@ impl World {
 
     /// The first column of every row.
     fn sql(&self, sql: &str) -> Vec<i64> {
-        let mut found = Vec::new();
-        let mut keep = |row: &mut crate::storage::Row<'_>| {
-            found.push(row.take());
-            Ok(true)
-        };
-        self.db.run(Statement { sql, params: &[], rows: &[], width: 0 }, &mut keep).unwrap();
-        found
+        self.within(Access::Write, |it| it.column(sql, &[]))
     }
 
     fn rows(&self, table: &str) -> i64 {

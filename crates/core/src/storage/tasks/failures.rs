@@ -1,23 +1,22 @@
 //! Tasks that have ended without an answer.
 
+use llm_batcher_store::values;
+
 use super::decode;
 use crate::digest::DIGEST_LENGTH;
 use crate::queue::TaskId;
 use crate::queue::job::Job;
 use crate::queue::task::Task;
-use crate::storage::sql::values;
-use crate::storage::{MOST_ROWS, Result, Row, Sql, Statement};
+use crate::storage::{MOST_ROWS, Result, Sql, Statement};
 
 /// Gives `visit` each failed or expired task of `job`, with its label.
 pub fn each(sql: Sql<'_>, job: &Job, mut visit: impl FnMut(Task, Option<String>)) -> Result<()> {
     let unanswered = select!("id BETWEEN ?1 AND ?2 AND state IN ('failed', 'expired') ORDER BY id");
     let params = values![job.first_task, job.last_task()];
-    let statement = Statement { sql: unanswered, params: &params, rows: &[], width: 0 };
-    let mut visit = |row: &mut Row<'_>| {
+    sql.scan(Statement::new(unanswered, &params), |row| {
         visit(decode(row), row.take());
         Ok(true)
-    };
-    sql.0.run(statement, &mut visit).map(drop)
+    })
 }
 
 /// A failed task that still has its input, and is no row that a later `run` has answered.

@@ -3,13 +3,13 @@
 use std::ops::RangeInclusive;
 
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::Value;
 
 use super::decode;
 use crate::queue::job::Job;
 use crate::queue::task::Task;
 use crate::queue::{GroupId, JobId, TaskId};
-use crate::storage::sql::Value;
-use crate::storage::{Result, Row, Sql, Statement};
+use crate::storage::{Result, Sql, Statement};
 
 /// The tasks that meet every condition given.
 #[derive(Debug, Clone, PartialEq)]
@@ -63,7 +63,7 @@ impl Filter {
             ("coalesce(finished_at, ?) >= ?", Value::from(self.since)),
         ];
         let mut parts = vec![String::from("true")];
-        for (condition, value) in conditions.into_iter().filter(|(_, it)| *it != Value::Null) {
+        for (condition, value) in conditions.into_iter().filter(|(_, it)| !it.is_null()) {
             params.push(value);
             parts.push(condition.replace('?', &format!("?{}", params.len())));
         }
@@ -81,25 +81,15 @@ impl Filter {
         }
     }
 
-    /// Runs `start`, this condition and `end` as one statement.
-    fn run(
-        &self,
-        sql: Sql<'_>,
-        [start, end]: [&str; 2],
-        visit: &mut dyn FnMut(&mut Row<'_>) -> Result<bool>,
-    ) -> Result<()> {
+    /// Gives `run` the statement of `start`, this condition and `end`.
+    fn with<T>(&self, [start, end]: [&str; 2], run: impl FnOnce(Statement<'_>) -> T) -> T {
         let (mut params, rows) = (Vec::new(), self.rows());
         let text = format!("{start} {} {end}", self.condition(&mut params));
-        sql.0.run(Statement { sql: &text, params: &params, rows: &rows, width: 1 }, visit).map(drop)
+        run(Statement { sql: &text, params: &params, rows: &rows, width: 1 })
     }
 
     fn column(&self, sql: Sql<'_>, around: [&str; 2]) -> Result<Vec<i64>> {
-        let mut found = Vec::new();
-        self.run(sql, around, &mut |row| {
-            found.extend(row.take::<Option<i64>>());
-            Ok(true)
-        })?;
-        Ok(found)
+        self.with(around, |statement| sql.rows(statement, |row| row.take()))
     }
 
     /// Gives `visit` each task and its label, in order, until it returns false.
@@ -108,7 +98,9 @@ impl Filter {
         sql: Sql<'_>,
         mut visit: impl FnMut(Task, Option<String>) -> Result<bool>,
     ) -> Result<()> {
-        self.run(sql, [select!(""), "ORDER BY id"], &mut |row| visit(decode(row), row.take()))
+        self.with([select!(""), "ORDER BY id"], |all| {
+            sql.scan(all, |row| visit(decode(row), row.take()))
+        })
     }
 
     pub fn first(&self, sql: Sql<'_>, most: usize) -> Result<Vec<Task>> {

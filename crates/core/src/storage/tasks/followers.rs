@@ -1,9 +1,10 @@
 //! Tasks that wait for the answer of an equal one. They are known by sharing its place in line.
 
+use llm_batcher_store::{ids, values};
+
 use super::decode;
 use crate::queue::TaskId;
 use crate::queue::task::Task;
-use crate::storage::sql::{ids, values};
 use crate::storage::{MOST_ROWS, Result, Sql};
 
 /// Some of the followers of `leaders`, each with its leader. None only if there are no more.

@@ -1,12 +1,12 @@
 //! The `tasks` table, and their `inputs`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 pub use filter::Filter;
 use llm_batcher_base::time::Millis;
+use llm_batcher_store::{Json, Value, ids, values};
 
-use super::sql::{Json, Value, ids, values};
 use super::{Result, Row, Sql, Statement};
 use crate::policy::retry::Troubles;
 use crate::queue::admit::{EarlierAnswer, NewTask};
@@ -210,7 +210,7 @@ fn after<'a, const FIXED: usize, const WIDTH: usize>(
     mut fixed: [Value<'a>; FIXED],
     task: &'a Task,
 ) -> [Value<'a>; WIDTH] {
-    let mut row = [const { Value::Null }; WIDTH];
+    let mut row = [const { Value::Int(0) }; WIDTH];
     row[..FIXED].swap_with_slice(&mut fixed);
     row[FIXED..].swap_with_slice(&mut encode(task));
     row
@@ -221,7 +221,7 @@ pub fn start(sql: Sql<'_>, request: &Request) -> Result<()> {
     let start = "UPDATE tasks SET state = 'running', request = ?1, batch_size = ?2,
         sent_at = coalesce(sent_at, ?3) WHERE id IN ($rows)";
     let params = values![request.id, request.tasks.len(), request.ticket.at];
-    sql.query_set(start, &params, ids(request.tasks.iter().copied()), |_| ()).map(drop)
+    sql.execute_with(start, &params, ids(request.tasks.iter().copied()))
 }
 
 pub fn load(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<Vec<Task>> {
@@ -287,11 +287,10 @@ pub fn earlier_answers(
     let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size
         FROM wanted JOIN tasks ON id = (
             SELECT max(id) FROM tasks WHERE memo = wanted.memo AND state = 'done')";
-    let found =
-        sql.query_set(latest, &[], memos.map(|memo| [Value::Text(memo.into())]), |row| {
-            let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
-            (!row.damaged).then_some(found)
-        })?;
+    let found = sql.query_set(latest, &[], memos.map(|memo| values![memo]), |row| {
+        let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
+        (!row.damaged).then_some(found)
+    })?;
     Ok(found.into_iter().flatten().collect())
 }
 
@@ -304,7 +303,7 @@ pub fn forget_memos<'a>(sql: Sql<'_>, memos: impl Iterator<Item = &'a String>) -
 
 pub fn forget_unanswered_memos(sql: Sql<'_>, job: &Job) -> Result<()> {
     let forget = "UPDATE tasks SET memo = NULL WHERE id BETWEEN ?1 AND ?2 AND state != 'done'";
-    sql.execute(forget, &values![job.first_task, job.last_task()]).map(drop)
+    sql.execute(forget, &values![job.first_task, job.last_task()])
 }
 
 /// The unfinished tasks with these `memos`, of jobs that are parked.
@@ -321,7 +320,7 @@ pub fn parked_with<'a>(
 pub fn jobs_asking<'a>(
     sql: Sql<'_>,
     memos: impl Iterator<Item = &'a String>,
-) -> Result<std::collections::BTreeSet<crate::queue::JobId>> {
+) -> Result<BTreeSet<JobId>> {
     let jobs = "SELECT DISTINCT job FROM tasks WHERE memo IN ($rows) AND finished_at IS NULL";
     Ok(sql
         .query_set(jobs, &[], memos.map(|it| values![it]), |row| row.take())?
@@ -333,7 +332,7 @@ pub fn jobs_asking<'a>(
 pub fn move_unanswered(sql: Sql<'_>, job: &Job, queue: SenderQueueId) -> Result<()> {
     let update = "UPDATE tasks SET lane = ?3, sender_queue = ?4
         WHERE id BETWEEN ?1 AND ?2 AND (finished_at IS NULL OR state = 'failed')";
-    sql.execute(update, &values![job.first_task, job.last_task(), job.lane, queue]).map(drop)
+    sql.execute(update, &values![job.first_task, job.last_task(), job.lane, queue])
 }
 
 pub fn save_memos(sql: Sql<'_>, memos: &[(TaskId, String)]) -> Result<()> {
@@ -419,19 +418,14 @@ pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<Acco
             THEN 'parked' ELSE 'ready' END
          WHERE {condition} RETURNING (SELECT account FROM jobs WHERE jobs.id = job)"
     );
-    let mut accounts = Vec::new();
-    sql.0.run(Statement { sql: &update, params: &params, rows: &rows, width: 1 }, &mut |row| {
-        accounts.push(row.take());
-        Ok(true)
-    })?;
-    Ok(accounts)
+    sql.rows(Statement { sql: &update, params: &params, rows: &rows, width: 1 }, |row| row.take())
 }
 
 /// Parks those of `tasks` that wait.
 pub fn park(sql: Sql<'_>, tasks: RangeInclusive<TaskId>) -> Result<()> {
     let park = "UPDATE tasks SET state = 'parked'
                 WHERE id BETWEEN ?1 AND ?2 AND state IN ('held', 'ready', 'delayed')";
-    sql.execute(park, &values![*tasks.start(), *tasks.end()]).map(drop)
+    sql.execute(park, &values![*tasks.start(), *tasks.end()])
 }
 
 /// When a window, a delay or a task's time to be sent next ends.

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
+use llm_batcher_store::values;
+
 use super::decode;
 use crate::policy::guarantee::Unanswered;
 use crate::queue::job::Job;
 use crate::queue::task::Task;
 use crate::queue::{LaneId, TaskId};
-use crate::storage::sql::values;
 use crate::storage::{Result, Sql};
 
 pub fn has_audits_under_way(sql: Sql<'_>, lane: LaneId) -> Result<bool> {
@@ -59,5 +60,5 @@ pub fn unanswered(sql: Sql<'_>, job: &Job) -> Result<Vec<Unanswered>> {
 pub fn discard_answers(sql: Sql<'_>, job: &Job) -> Result<()> {
     let discard = "UPDATE tasks SET audit = NULL
                    WHERE id BETWEEN ?1 AND ?2 AND state = 'withheld' AND audit IS NOT NULL";
-    sql.execute(discard, &values![job.first_task, job.last_task()]).map(drop)
+    sql.execute(discard, &values![job.first_task, job.last_task()])
 }

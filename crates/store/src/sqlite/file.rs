@@ -1,75 +1,46 @@
 //! Opens a versioned SQLite store that any number of processes may share.
 
-use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, Write};
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use llm_batcher_base::files::private_file;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 
-/// How long a writer waits for another process before it gives up. The largest job and a migration
-/// both hold the lock for seconds.
-pub const LOCK_PATIENCE: Duration = Duration::from_secs(20);
-/// SQLite's own handler backs off to 100 ms, which lets a busy process starve its peers.
-pub const BUSY_STEP: Duration = Duration::from_millis(1);
+use crate::{LOCK_PATIENCE, StoreError};
 
-#[derive(Debug, Clone, thiserror::Error)]
-pub enum StoreError {
-    #[error(
-        "cannot write to the data directory {}: {cause}. Free some space or make it writable, \
-         or choose another with --data-dir", dir.display()
-    )]
-    Unwritable { dir: PathBuf, cause: String },
-    #[error(
-        "{} has format version {found}, newer than this program's {known}. Upgrade llm-batcher \
-         and restart this program, or choose another --data-dir", file.display()
-    )]
-    Newer { file: PathBuf, found: usize, known: usize },
-    #[error(
-        "{} is locked by {}, which blocks all writes. If that lasts, resume or end the stuck process",
-        file.display(), holder.map_or("another process".into(), |pid| format!("process {pid}"))
-    )]
-    Busy { file: PathBuf, holder: Option<u32> },
-    #[error(
-        "{} was deleted or replaced while in use, and what only it held is gone. Work goes on with \
-         what is there now; submit again what is missing", file.display()
-    )]
-    Replaced { file: PathBuf },
-    #[error(
-        "cannot use {}: {cause}. If the file is damaged, stop the programs that use it, then restore \
-         it from a backup or move it away",
-        file.display()
-    )]
-    Damaged { file: PathBuf, cause: String },
+/// SQLite's own handler backs off to 100 ms, which lets a busy process starve its peers.
+const BUSY_STEP: Duration = Duration::from_millis(1);
+
+/// Says what an SQLite error on `file` means for the user.
+pub fn explain(file: &Path, error: &rusqlite::Error) -> StoreError {
+    use ErrorCode::*;
+    match error.sqlite_error_code() {
+        Some(DiskFull | ReadOnly | CannotOpen | PermissionDenied | SystemIoFailure) => {
+            StoreError::unwritable(file, error)
+        }
+        Some(DatabaseBusy | DatabaseLocked) => busy(file),
+        _ => StoreError::Damaged { store: name(file), cause: error.to_string() },
+    }
 }
 
-impl StoreError {
-    /// Says what an SQLite error on `file` means for the user.
-    pub fn explain(file: &Path, error: &rusqlite::Error) -> Self {
-        use ErrorCode::*;
-        match error.sqlite_error_code() {
-            Some(DiskFull | ReadOnly | CannotOpen | PermissionDenied | SystemIoFailure) => {
-                Self::unwritable(file, error)
-            }
-            Some(DatabaseBusy | DatabaseLocked) => Self::busy(file),
-            _ => Self::Damaged { file: file.into(), cause: error.to_string() },
-        }
+fn busy(file: &Path) -> StoreError {
+    StoreError::Busy {
+        store: name(file),
+        holder: lock_holder(file).map(|pid| format!("process {pid}")),
     }
+}
 
-    pub fn busy(file: &Path) -> Self {
-        Self::Busy { file: file.into(), holder: lock_holder(file) }
-    }
-
-    pub fn unwritable(file: &Path, cause: impl ToString) -> Self {
-        Self::Unwritable { dir: file.parent().unwrap_or(file).into(), cause: cause.to_string() }
-    }
+pub fn name(file: &Path) -> String {
+    file.display().to_string()
 }
 
 /// A connection that can tell when its file is no longer the one it opened.
 #[derive(Debug)]
-pub struct Database {
+pub struct StoreFile {
     connection: Connection,
     file: PathBuf,
     /// The database, its log and the log's index.
@@ -77,21 +48,12 @@ pub struct Database {
     version: usize,
 }
 
-impl Database {
-    /// Opens or creates `file` and brings it up to date. Its format version is the number of
-    /// `migrations` applied, so a released migration must never change.
-    pub fn open(file: &Path, migrations: &[&str]) -> Result<Self, StoreError> {
-        Self::open_within(file, migrations, LOCK_PATIENCE)
-    }
-
-    /// The same, waiting no longer than `patience` for a lock that another process holds.
-    pub fn open_within(
-        file: &Path,
-        migrations: &[&str],
-        patience: Duration,
-    ) -> Result<Self, StoreError> {
+impl StoreFile {
+    /// Opens or creates `file` and brings it up to date. It waits no longer than `patience` for a
+    /// lock that another process holds.
+    pub fn open(file: &Path, migrations: &[&str], patience: Duration) -> Result<Self, StoreError> {
         let unwritable = |error: io::Error| StoreError::unwritable(file, error);
-        let explain = |error: rusqlite::Error| StoreError::explain(file, &error);
+        let explain = |error: rusqlite::Error| explain(file, &error);
 
         let mut turn = take_turn(file, patience)?;
         set_stale_log_aside(file, &mut turn).map_err(unwritable)?;
@@ -103,7 +65,7 @@ impl Database {
         connection.busy_timeout(patience).map_err(explain)?;
         let applied = version_at_most(&connection, file, migrations.len())?;
         prepare(&mut connection, migrations, applied).map_err(explain)?;
-        connection.busy_handler(Some(wait_for_writer)).map_err(explain)?;
+        wait_for_writers(&mut connection, patience).map_err(explain)?;
 
         let parts = ["", "-wal", "-shm"].map(|suffix| {
             let path = beside(file, suffix);
@@ -118,6 +80,7 @@ impl Database {
     }
 
     /// An empty store that lasts as long as its connection.
+    #[cfg(feature = "scratch")]
     pub fn in_memory(migrations: &[&str]) -> rusqlite::Result<Self> {
         let mut connection = Connection::open_in_memory()?;
         prepare(&mut connection, migrations, 0)?;
@@ -139,7 +102,7 @@ impl Database {
             // Only the log has gone. This saves what it held, while it is still open.
             let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE)");
         }
-        Err(StoreError::Replaced { file: self.file.clone() })
+        Err(StoreError::Replaced { store: name(&self.file) })
     }
 
     /// Fails if a later release has migrated the store since it was opened.
@@ -148,7 +111,7 @@ impl Database {
     }
 }
 
-impl Deref for Database {
+impl Deref for StoreFile {
     type Target = Connection;
 
     fn deref(&self) -> &Connection {
@@ -156,24 +119,18 @@ impl Deref for Database {
     }
 }
 
-impl DerefMut for Database {
-    fn deref_mut(&mut self) -> &mut Connection {
-        &mut self.connection
-    }
-}
-
 /// Reads every page and index of the store in `file`.
 pub fn check_integrity(file: &Path) -> Result<(), StoreError> {
     let finding =
         Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_WRITE).and_then(|mut db| {
-            db.busy_handler(Some(wait_for_writer))?;
+            wait_for_writers(&mut db, LOCK_PATIENCE)?;
             db.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))
         });
-    match finding.map_err(|error| StoreError::explain(file, &error))? {
+    match finding.map_err(|error| explain(file, &error))? {
         finding if finding == "ok" => Ok(()),
         finding => {
             let cause = format!("it is damaged ({})", finding.lines().last().unwrap_or_default());
-            Err(StoreError::Damaged { file: file.into(), cause })
+            Err(StoreError::Damaged { store: name(file), cause })
         }
     }
 }
@@ -214,7 +171,7 @@ fn take_turn(file: &Path, patience: Duration) -> Result<File, StoreError> {
         match turn.try_lock() {
             Ok(()) => return Ok(turn),
             Err(TryLockError::Error(error)) => return Err(unwritable(error)),
-            Err(_) if start.elapsed() > patience => return Err(StoreError::busy(file)),
+            Err(_) if start.elapsed() > patience => return Err(busy(file)),
             Err(_) => std::thread::sleep(BUSY_STEP),
         }
     }
@@ -249,32 +206,19 @@ fn lock_holder(file: &Path) -> Option<u32> {
     })
 }
 
-/// Opens a file for writing, creating it and its folders readable by their owner only.
-pub fn private_file(file: &Path) -> io::Result<File> {
-    let (mut folder, mut options) = (DirBuilder::new(), OpenOptions::new());
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-        folder.mode(0o700);
-        options.mode(0o600);
-    }
-    if let Some(parent) = file.parent() {
-        folder.recursive(true).create(parent)?;
-    }
-    options.create(true).truncate(false).read(true).write(true).open(file)
-}
-
-fn wait_for_writer(steps: i32) -> bool {
-    std::thread::sleep(BUSY_STEP);
-    BUSY_STEP * steps.unsigned_abs() < LOCK_PATIENCE
+fn wait_for_writers(db: &mut Connection, patience: Duration) -> rusqlite::Result<()> {
+    db.busy_handler(Some(move |steps: i32| {
+        std::thread::sleep(BUSY_STEP);
+        BUSY_STEP * steps.unsigned_abs() < patience
+    }))
 }
 
 fn version_at_most(db: &Connection, file: &Path, known: usize) -> Result<usize, StoreError> {
     let found = db
         .prepare_cached("PRAGMA user_version")
         .and_then(|mut it| it.query_one([], |row| row.get::<_, u32>(0)));
-    match found.map_err(|error| StoreError::explain(file, &error))? as usize {
-        found if found > known => Err(StoreError::Newer { file: file.into(), found, known }),
+    match found.map_err(|error| explain(file, &error))? as usize {
+        found if found > known => Err(StoreError::Newer { store: name(file), found, known }),
         found => Ok(found),
     }
 }
@@ -311,18 +255,22 @@ mod tests {
     const FIRST: &str = "CREATE TABLE notes (text); INSERT INTO notes VALUES ('kept');";
     const SECOND: &str = "ALTER TABLE notes ADD COLUMN author;";
 
+    fn open(file: &Path, migrations: &[&str]) -> Result<StoreFile, StoreError> {
+        StoreFile::open(file, migrations, LOCK_PATIENCE)
+    }
+
     #[test]
     fn an_older_store_is_migrated_and_a_newer_one_refused() {
         let dir = tempfile::tempdir().unwrap();
         let file = dir.path().join("new/store.db");
-        let older = Database::open(&file, &[FIRST]).unwrap();
+        let older = open(&file, &[FIRST]).unwrap();
 
-        let db = Database::open(&file, &[FIRST, SECOND]).unwrap();
+        let db = open(&file, &[FIRST, SECOND]).unwrap();
         let row: (String, Option<String>) =
             db.query_one("SELECT text, author FROM notes", [], |row| row.try_into()).unwrap();
         assert_eq!(row, ("kept".into(), None));
 
-        let refusal = Database::open(&file, &[FIRST]).unwrap_err();
+        let refusal = open(&file, &[FIRST]).unwrap_err();
         assert!(matches!(refusal, StoreError::Newer { found: 2, known: 1, .. }), "{refusal}");
         assert!(matches!(older.check_version(), Err(StoreError::Newer { .. })));
     }
@@ -332,14 +280,14 @@ mod tests {
     fn a_file_that_takes_the_place_of_an_open_one_is_noticed_and_opens_as_it_is() {
         let dir = tempfile::tempdir().unwrap();
         let [file, backup] = ["store.db", "backup.db"].map(|name| dir.path().join(name));
-        drop(Database::open(&backup, &[FIRST]).unwrap());
-        let old = Database::open(&file, &[FIRST]).unwrap();
+        drop(open(&backup, &[FIRST]).unwrap());
+        let old = open(&file, &[FIRST]).unwrap();
         old.execute_batch("UPDATE notes SET text = 'only in the old log'").unwrap();
         assert!(old.check_in_place().is_ok());
 
         std::fs::rename(&backup, &file).unwrap();
         assert!(matches!(old.check_in_place(), Err(StoreError::Replaced { .. })));
-        let new = Database::open(&file, &[FIRST]).unwrap();
+        let new = open(&file, &[FIRST]).unwrap();
         drop(old);
         let text: String = new.query_one("SELECT text FROM notes", [], |row| row.get(0)).unwrap();
         assert_eq!(text, "kept");

@@ -37,3 +37,6 @@ CREATE TABLE deferred_requests (
     prompts TEXT NOT NULL
 );
 CREATE INDEX deferred_by_batch ON deferred_requests (batch, first_task);
+
+-- The machine whose `output_file` is meant, where several share the store.
+ALTER TABLE firings ADD COLUMN machine TEXT;

@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use llm_batcher_base::files::private_file;
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, OpenFlags};
 
-use crate::database::{LOCK_PATIENCE, StoreError, check_integrity, private_file};
+use super::file::{self, check_integrity};
+use crate::{LOCK_PATIENCE, StoreError, schemas};
 
-const BATCHER: &str = "batcher.db";
-const MONITOR: &str = "monitor.db";
+const BATCHER: &str = schemas::BATCHER.file;
+const MONITOR: &str = schemas::MONITOR.file;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -39,7 +41,7 @@ pub fn back_up(data_dir: &Path, dir: &Path) -> Result<Vec<PathBuf>, BackupError>
         copy(snapshot, &partial(name)).map_err(|error| unwritable(error.to_string()))?;
         check_integrity(&partial(name)).map_err(|error| match error {
             StoreError::Damaged { cause, .. } => {
-                StoreError::Damaged { file: data_dir.join(name), cause }
+                StoreError::Damaged { store: file::name(&data_dir.join(name)), cause }
             }
             error => error,
         })?;
@@ -68,7 +70,7 @@ fn snapshots(data_dir: &Path) -> Result<Vec<(&'static str, Connection)>, StoreEr
                 db.busy_timeout(LOCK_PATIENCE)?;
                 db.execute_batch(sql).map(|()| db)
             });
-        begun.map_err(|error| StoreError::explain(&file, &error))
+        begun.map_err(|error| file::explain(&file, &error))
     };
     let read = |name| Ok((name, begin(name, "BEGIN; SELECT 1 FROM sqlite_schema WHERE false")?));
     let batcher_alone = read(BATCHER)?;

@@ -1,0 +1,182 @@
+//! One transaction of the writer, from its start to all that follows from its commit.
+//!
+//! A commit whose reply is lost may have been made. It is kept, and nothing else is written, until
+//! the database has said whether it was. Then it has its usual consequences, or its operations run again.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use llm_batcher_store::{LOCK_PATIENCE, StoreError};
+
+use super::{Operation, Writer};
+use crate::operations::dispatch::{self, Plan};
+use crate::operations::transaction::Effects;
+use crate::operations::{Assignment, Transaction};
+use crate::storage::{Access, Connection, Result, Sql, presence};
+use crate::task::Error;
+
+/// Why a transaction was not committed.
+pub enum Abort {
+    /// Another process keeps the lock.
+    Blocked(Error),
+    /// None could be begun.
+    Unavailable(Error),
+    Failed(Error),
+    Panicked(Box<dyn Any + Send>),
+}
+
+impl Abort {
+    pub fn error(self) -> Error {
+        match self {
+            Self::Blocked(error) | Self::Unavailable(error) | Self::Failed(error) => error,
+            Self::Panicked(_) => Error::Store("the queue met a bug; report it with the log".into()),
+        }
+    }
+
+    /// Whether any other transaction would fare no better.
+    pub fn is_general(&self) -> bool {
+        matches!(self, Self::Blocked(_) | Self::Unavailable(_))
+    }
+
+    fn before_work(error: StoreError) -> Self {
+        match error {
+            StoreError::Busy { .. } => Self::Blocked(error.into()),
+            // The next try opens what is there now.
+            StoreError::Replaced { .. } => Self::Failed(error.into()),
+            _ => Self::Unavailable(error.into()),
+        }
+    }
+}
+
+/// What is owed once a transaction is known to be committed.
+pub struct Commit {
+    operations: Vec<Operation>,
+    plan: Option<Plan>,
+    effects: Effects,
+}
+
+impl Writer {
+    /// Runs `work` wholly or not at all. The `operations` are taken if they need not run again.
+    pub(super) fn transact(
+        &mut self,
+        operations: &mut Vec<Operation>,
+        work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Plan>>,
+    ) -> Result<(), Abort> {
+        let outcome = self.try_transaction(operations, work);
+        if outcome.is_err() {
+            self.store.iter_mut().for_each(|store| store.db.rollback());
+            self.disconnect_if_replaced();
+        }
+        outcome
+    }
+
+    fn try_transaction(
+        &mut self,
+        operations: &mut Vec<Operation>,
+        work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Plan>>,
+    ) -> Result<(), Abort> {
+        debug_assert!(self.in_doubt.is_none(), "nothing is written past a doubt");
+        let store = self.store.take().map_or_else(|| self.connect(), Ok)?;
+        let (store, me) = (self.store.insert(store), &*self.me);
+        let first = |sql: Sql<'_>| match operations.iter().find_map(|it| it.first_reads.as_ref()) {
+            None if operations.is_empty() => dispatch::first_reads(sql, &me.setup),
+            reads => reads.map_or(Ok(()), |reads| reads(sql)),
+        };
+        let moment = store.begin(Access::Write, first).map_err(Abort::before_work)?;
+        let mut tx = Transaction::new(store.sql(), me, moment);
+        let done =
+            catch_unwind(AssertUnwindSafe(|| Ok((work(&mut tx, operations)?, tx.finish()?))));
+        let (plan, effects) = done.map_err(Abort::Panicked)?.map_err(Abort::Failed)?;
+
+        if !effects.after_commit.is_empty() {
+            me.watchers().hold();
+        }
+        let commit = || Commit { operations: std::mem::take(operations), plan, effects };
+        match store.db.commit() {
+            Ok(()) => self.conclude(commit()),
+            Err(doubt @ StoreError::InDoubt { .. }) => {
+                self.in_doubt = Some((commit(), doubt.into()));
+                if self.resolve_doubt(operations)? == Some(false) {
+                    let lost = "the database lost the connection before this was stored; try again";
+                    return Err(Abort::Failed(Error::Unreachable(lost.into())));
+                }
+            }
+            Err(error) => return Err(Abort::Failed(error.into())),
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self) -> Result<Connection, Abort> {
+        let (me, setup) = (&self.me, &self.me.setup);
+        let store = me.connect(Access::Write).map_err(Abort::before_work)?;
+        self.presence = None;
+        match presence::announce(&setup.data_dir, me.id()) {
+            Ok(presence) => self.presence = Some(presence),
+            // Such a server needs no disk of its own, and its lease speaks for it.
+            Err(_) if setup.location.spans_machines() => {}
+            Err(error) => {
+                let (dir, cause) = (setup.data_dir.clone(), error.to_string());
+                return Err(Abort::before_work(StoreError::Unwritable { dir, cause }));
+            }
+        }
+        Ok(store)
+    }
+
+    /// Concludes any commit that is in doubt, or puts its operations before the `others`. Returns
+    /// whether it was made.
+    pub(super) fn resolve_doubt(
+        &mut self,
+        others: &mut Vec<Operation>,
+    ) -> Result<Option<bool>, Abort> {
+        let Some((mut commit, doubt)) = self.in_doubt.take() else { return Ok(None) };
+        let outcome = self.store.as_mut().map_or(Ok(false), |store| store.db.was_committed());
+        match &outcome {
+            Ok(true) => self.conclude(commit),
+            Ok(false) => drop(others.splice(..0, commit.operations)),
+            Err(_) => {
+                let overdue =
+                    commit.operations.extract_if(.., |it| it.since.elapsed() >= LOCK_PATIENCE);
+                overdue.for_each(|operation| operation.reply(Ok(Err(doubt.clone()))));
+                self.in_doubt = Some((commit, doubt));
+            }
+        }
+        outcome.map(Some).map_err(Abort::before_work)
+    }
+
+    /// Tells the callers of a commit that will stay in doubt.
+    pub(super) fn give_up_doubt(&mut self) {
+        let Some((commit, doubt)) = self.in_doubt.take() else { return };
+        commit.operations.into_iter().for_each(|it| it.reply(Ok(Err(doubt.clone()))));
+    }
+
+    fn conclude(&mut self, Commit { operations, plan, effects }: Commit) {
+        let me = &*self.me;
+        for action in effects.after_commit {
+            let _ = catch_unwind(AssertUnwindSafe(action));
+        }
+        me.watchers().tell(&effects.ended);
+        effects.dead.into_iter().for_each(|process| presence::forget(&me.setup.data_dir, process));
+        self.owes_shrinking |= effects.purged;
+        if effects.events {
+            me.events.notify_one();
+        }
+        if effects.cancellations {
+            me.cancellations.notify_waiters();
+        }
+        let Some(Plan { leases, claims, waits, alarm }) = plan else {
+            return operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
+        };
+        let mut outlook = me.outlook();
+        if matches!(outlook.trouble.take(), Some(Error::Unreachable(_))) {
+            tracing::warn!("the database is back");
+        }
+        (outlook.waits, self.alarm) = (waits, alarm);
+        drop(outlook);
+        operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
+        leases.into_iter().map(|lease| Assignment::Request(lease.into())).for_each(&self.send);
+        claims
+            .into_iter()
+            .map(|claim| Assignment::ProviderBatch(claim.into()))
+            .for_each(&self.send);
+    }
+}

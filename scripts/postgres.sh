@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# A PostgreSQL server for tests and benchmarks, on a free port of loopback.
+#
+#   scripts/postgres.sh start DIR [SETTING...]   prints its URL; the first start creates it in DIR
+#   scripts/postgres.sh crash DIR                ends it without a checkpoint
+#   scripts/postgres.sh with COMMAND [ARGUMENT...]
+#
+# `with` gives a command TEST_DATABASE_URL, of a server that lasts as long and never flushes to disk.
+set -euo pipefail
+
+# Debian keeps the server's programs off PATH.
+if ! command -v initdb >/dev/null; then
+    for folder in /usr/lib/postgresql/*/bin; do PATH=$folder:$PATH; done
+fi
+if ! command -v initdb >/dev/null; then
+    echo "This needs PostgreSQL 15 or later; install it, or put its initdb on PATH." >&2
+    exit 125
+fi
+
+# The server refuses to run as root.
+as_owner() (
+    cd /
+    if [ "$(id -u)" = 0 ]; then
+        setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups "$@"
+    else
+        "$@"
+    fi
+)
+
+launch() {
+    as_owner pg_ctl start --silent --pgdata "$1" --log "$1/server.log" --options "-p $2" >/dev/null 2>&1
+}
+
+start() {
+    local dir=$1 port
+    shift
+    if [ ! -f "$dir/PG_VERSION" ]; then
+        mkdir -p "$dir"
+        [ "$(id -u)" != 0 ] || chown nobody "$dir"
+        as_owner initdb --no-sync --encoding UTF8 --locale C --username test --auth trust "$dir" >/dev/null
+        printf '%s\n' "listen_addresses = '127.0.0.1'" "unix_socket_directories = ''" \
+            "max_connections = 300" >>"$dir/postgresql.conf"
+    fi
+    printf '%s\n' "$@" >>"$dir/postgresql.conf"
+    for _ in 1 2 3 4 5; do
+        # Below the ports that the system lends to clients, so that it is still free after a crash.
+        port=$(cat "$dir/port" 2>/dev/null || echo $((20000 + RANDOM % 10000)))
+        if launch "$dir" "$port"; then
+            echo "$port" >"$dir/port"
+            echo "postgres://test@127.0.0.1:$port/postgres"
+            return
+        fi
+    done
+    tail "$dir/server.log" >&2
+    return 125
+}
+
+crash() { as_owner pg_ctl stop --silent --mode immediate --pgdata "$1"; }
+
+case ${1:-} in
+    start | crash) "$@" ;;
+    with)
+        shift
+        dir=$(mktemp -d)
+        trap 'crash "$dir" || true; rm -rf "$dir"' EXIT
+        TEST_DATABASE_URL=$(start "$dir" "fsync = off")
+        export TEST_DATABASE_URL
+        "$@"
+        ;;
+    *)
+        sed -n '2,8s/^# \?//p' "$0" >&2
+        exit 2
+        ;;
+esac

@@ -1,0 +1,78 @@
+//! `copy-to-database`.
+
+use super::*;
+use crate::upgrade::{RELEASES, assert_whole, restored};
+
+const COPY: [&str; 1] = ["copy-to-database"];
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn the_stores_of_every_release_are_whole_in_the_database() {
+    for release in RELEASES {
+        let rig = restored(release).on_postgres();
+        let copied = rig.run(Program::Batcher, &COPY).expect_code(0);
+        assert_mentions(
+            &copied.text(),
+            &["llm_batcher.tasks", "llm_batcher_monitor.rollups", "found equal"],
+        );
+        std::fs::remove_dir_all(rig.path("data")).unwrap();
+        assert_whole(&rig);
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn both_databases_have_the_same_tables_and_columns() {
+    let rig = Rig::sound().on_sqlite();
+    ask(&rig.batcher(), "question");
+    rig.metrics(1);
+    let rig = rig.on_postgres();
+    rig.run(Program::Batcher, &["check"]).expect_code(0);
+    for (file, schema) in [("batcher.db", "llm_batcher"), ("monitor.db", "llm_batcher_monitor")] {
+        let db = crate::store_faults::open(&rig, file);
+        let mut columns = db.prepare(
+            "SELECT it.name || '.' || part.name FROM sqlite_schema AS it, pragma_table_info(it.name) AS part
+             WHERE it.type = 'table' AND it.name NOT LIKE 'sqlite%' ORDER BY 1",
+        ).unwrap();
+        let in_file: Vec<String> =
+            columns.query_map([], |row| row.get(0)).unwrap().flatten().collect();
+        let in_database = rig.database().sql(&format!(
+            "SELECT table_name || '.' || column_name FROM information_schema.columns WHERE table_schema = '{schema}'
+             AND table_name NOT IN ('format', 'writers') AND column_name != 'rowid' ORDER BY 1"
+        ));
+        assert_eq!(in_file, in_database);
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn nothing_is_copied_from_a_directory_in_use_or_damaged_or_into_a_database_with_work() {
+    let rig = Rig::sound().on_sqlite();
+    let refusal = |rig: &Rig, code| rig.run(Program::Batcher, &COPY).expect_code(code).stderr;
+    assert_mentions(&refusal(&rig, 2), &["BATCHER_DATABASE_URL"]);
+    let (mut host, prompts) = (rig.batcher(), vec!["a\0b\u{1}".to_owned(), "c".into()]);
+    let job =
+        host.call("submit_prompts", json!({"prompts": prompts, "group": "g", "mode": "separate"}))
+            ["job_id"]
+            .take();
+    let rig = rig.on_postgres();
+    assert_mentions(&refusal(&rig, 2), &["is running", "stop"]);
+    host.kill();
+
+    let db = crate::store_faults::open(&rig, "batcher.db");
+    db.execute("UPDATE tasks SET crashes = 'none'", []).unwrap();
+    assert_mentions(&refusal(&rig, 1), &["tasks", "damaged"]);
+    assert_eq!(rig.database().sql("SELECT count(*)::text FROM llm_batcher.jobs"), ["0"]);
+    db.execute("UPDATE tasks SET crashes = 0", []).unwrap();
+
+    rig.run(Program::Batcher, &["check"]).expect_code(0);
+    rig.run(Program::Batcher, &COPY).expect_code(0);
+    assert_mentions(&refusal(&rig, 2), &["holds work already"]);
+    let host = super::host(&rig, "b");
+    host.call("flush_group", json!({"group": "g"}));
+    assert_job(&host, &job, &prompts);
+    assert_eq!(
+        host.call("submit_prompt", json!({"prompt": "p", "group": "new", "company": "new"}))["status"],
+        "queued"
+    );
+}

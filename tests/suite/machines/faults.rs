@@ -1,0 +1,174 @@
+//! Machines that die or are cut off, and a database that goes away.
+
+use super::*;
+
+/// Its first request is held until the gate opens, and then answered wrongly.
+fn late_and_wrong() -> (Rig, Gate) {
+    let gate = Gate::default();
+    let held = gate.clone();
+    (Rig::first(move |request| Reply::each(request, |_| "late".into()).behind(&held)), gate)
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_machine_that_dies_or_is_cut_off_is_taken_over_and_records_nothing_when_it_returns() {
+    let faults: [fn(&Host, &Link); 4] = [
+        |host, _| process::signal(host.pid(), "KILL"),
+        |_, link| link.go_down(),
+        |_, link| link.freeze(),
+        |_, link| link.trap("llm_batcher;", AtCommit::Freeze),
+    ];
+    let test = |number: usize| {
+        let (rig, gate) = late_and_wrong();
+        let (link, prompts) = (link(&rig), prompts("question", 10));
+        let lost = Host::connect(&mut behind(&rig, "a", &link));
+        let job = submit(&lost, &prompts);
+        rig.provider.request(0);
+        let survivor = host(&rig, "b");
+        faults[number](&lost, &link);
+        assert_job(&survivor, &job, &prompts);
+
+        gate.open();
+        link.come_back();
+        if number > 0 {
+            until_usable(&lost);
+            ask(&lost, "back");
+            assert_job(&lost, &job, &prompts);
+        }
+        let tasks = 10 + u64::from(number > 0);
+        let total = &rig.metrics(tasks)["total"];
+        assert_eq!(
+            [&total["task_count"], &total["requests_total"]],
+            [tasks, rig.provider.count() as u64]
+        );
+    };
+    std::thread::scope(|scope| {
+        (0..faults.len()).for_each(|number| _ = scope.spawn(move || test(number)))
+    });
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn while_the_database_is_away_work_is_refused_and_afterwards_nothing_is_asked_twice() {
+    let (rig, gate) = Rig::gated();
+    let cluster = Cluster::start(&["fsync = off"]);
+    let rig = rig.on(&cluster);
+    rig.write("rows.txt", prompts("row", 10).join("\n"));
+    let servers = ["a", "b"].map(|name| Served::spawn(&mut rig.machine(name, Program::Batcher)));
+    let session = Session::open(&servers[0], None, STATELESS);
+    let waiting = session.start("submit_prompt", json!({"prompt": "waits", "wait_ms": 55_000}));
+    let call =
+        json!({"model": "default", "messages": [{"role": "user", "content": "calls"}]}).to_string();
+    let calling = servers[1].send("POST /v1/chat/completions", &[], &call);
+    let run = Run::start(rig.machine("c", Program::Batcher).args(["run", "rows.txt"]));
+    until("all are in flight", || rig.provider.open() == 3);
+    let impatient = session.start("submit_prompt", json!({"prompt": "hasty", "wait_ms": 3_000}));
+    rig.provider.request(3);
+
+    cluster.crash();
+    gate.open();
+    let refusal = session.refusal("submit_prompt", json!({"prompt": "refused"}));
+    assert_mentions(&refusal, &["database is unavailable", "try again", "BATCHER_DATABASE_URL"]);
+    servers[1].request("POST /v1/chat/completions", &[], &call).with_status(503);
+    assert_mentions(&Session::result(impatient).to_string(), &["is queued", "get_results"]);
+    let late = Served::spawn(&mut rig.machine("d", Program::Batcher));
+    // Longer than a lease.
+    assert!(!within(ms(11_000), || servers
+        .iter()
+        .chain([&late])
+        .any(|it| it.get("/health", None).status != 503)));
+
+    cluster.restart(&[]);
+    assert_answered(&[Session::finish(waiting)], &["waits"]);
+    assert!(Exchange::read(calling).with_status(200).text().contains(&answer_to("calls")));
+    assert_answered(&run.finish().expect_code(0).json_lines(), &prompts("row", 10));
+    until("all are healthy", || {
+        servers.iter().chain([&late]).all(|it| it.get("/health", None).status == 200)
+    });
+    assert_eq!(rig.metrics(13)["total"]["requests_total"], 4);
+    assert_eq!(rig.provider.count(), 4);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_commit_whose_reply_is_lost_neither_loses_nor_doubles_a_task() {
+    let rig = Rig::sound();
+    let link = link(&rig);
+    let host = Host::connect(&mut behind(&rig, "a", &link));
+    let mut asked = 0;
+    for fault in [AtCommit::CutBefore, AtCommit::CutAfter, AtCommit::DownAfter] {
+        for strikes_answer in [false, true] {
+            let prompt = format!("{fault:?} {strikes_answer}");
+            link.trap(&if strikes_answer { answer_to(&prompt) } else { prompt.clone() }, fault);
+            let call = host.start("submit_prompt", json!({"prompt": prompt, "stream": true}));
+            until("it has sprung", || link.has_sprung());
+            if fault == AtCommit::DownAfter {
+                assert_mentions(
+                    &host.refusal("submit_prompt", json!({"prompt": "no"})),
+                    &["unavailable"],
+                );
+                link.come_back();
+            }
+            assert_answered(&[host.finish(call)], &[&prompt]);
+            assert_eq!(column(&host.take_events(call), "text").concat(), answer_to(&prompt));
+            asked += 1;
+            assert_eq!(rig.provider.count(), asked, "{prompt}");
+        }
+    }
+    let total = &rig.metrics(6)["total"];
+    assert_eq!([&total["task_count"], &total["requests_total"]], [6, 6]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_caller_that_can_wait_no_longer_for_a_commit_is_told_to_repeat_its_key() {
+    let rig = Rig::sound();
+    let link = link(&rig);
+    let host = Host::connect(&mut behind(&rig, "a", &link));
+    let task = json!({"prompt": "in doubt", "idempotency_key": "once"});
+    link.trap("in doubt", AtCommit::DownAfter);
+    assert_mentions(
+        &host.refusal("submit_prompt", task.clone()),
+        &["may have taken effect", "idempotency_key"],
+    );
+    link.come_back();
+    until_usable(&host);
+    assert_answered(&[host.call("submit_prompt", task)], &["in doubt"]);
+    assert_eq!(rig.provider.count(), 1);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_run_that_was_taken_for_dead_goes_on_when_it_returns() {
+    let (rig, gate) = late_and_wrong();
+    let (link, peer) = (link(&rig), host(&rig, "b"));
+    rig.write("rows.txt", prompts("row", 10).join("\n"));
+    let run = Run::start(behind(&rig, "a", &link).args(["run", "rows.txt"]));
+    rig.provider.request(0);
+    link.go_down();
+    until("its job is paused", || peer.call("get_status", json!({}))["queues"][0]["paused"] == 10);
+    gate.open();
+    link.come_back();
+    assert_answered(&run.finish().expect_code(0).json_lines(), &prompts("row", 10));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_store_that_is_set_back_or_dropped_is_noticed_and_work_goes_on() {
+    for change in [
+        "UPDATE llm_batcher.writers SET commits = 1",
+        "DROP SCHEMA llm_batcher, llm_batcher_monitor CASCADE",
+    ] {
+        let rig = Rig::sound();
+        let host = rig.batcher();
+        ask(&host, "before");
+        rig.metrics(1);
+        rig.database().sql(change);
+        ask(&host, "after");
+        assert_mentions(
+            &host.call("get_status", json!({}))["warnings"].to_string(),
+            &["llm_batcher", "replaced"],
+        );
+        rig.metrics(1 + u64::from(change.starts_with("UPDATE")));
+    }
+}
