@@ -1,18 +1,22 @@
 //! Runs a job for a caller who waits on a connection, and tells what becomes of each task.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-use futures_util::stream::{BoxStream, FuturesUnordered, StreamExt, TryStreamExt};
+use futures_util::TryFutureExt;
+use futures_util::stream::{self, BoxStream, FuturesUnordered, Stream, StreamExt, TryStreamExt};
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
     Engine, Listener, Ownership, Query, Submission, TaskView, Update,
 };
 
+use crate::page;
+
 const PRIORITY: &str = "x-batcher-priority";
 /// The rest of a slow client's answers wait in the store.
-const ANSWERS_AHEAD: usize = 4;
+const ANSWERS_AHEAD: usize = 16;
 /// An API call is told its answer, and watches the store only for other ends. A quick one is spared that.
 const QUICK_CALL: Duration = Duration::from_millis(50);
 
@@ -40,31 +44,11 @@ impl Relay {
         listens: bool,
     ) -> Result<Self, Error> {
         (submission.ownership, submission.is_listed) = (Ownership::Private, false);
-        let (tasks, listener) = (submission.entries.len(), Arc::new(Listener::default()));
-        let is_call = submission.call.is_some();
+        let (is_call, listener) = (submission.call.is_some(), Arc::new(Listener::default()));
         let job = engine.submit(submission, listens.then_some(&listener)).await?;
 
-        let wait = |index: usize| {
-            let (engine, id) = (Arc::clone(engine), format!("{job}-{}", index + 1));
-            async move {
-                let query = Query { ids: Some(vec![id]), ..Query::default() };
-                if is_call {
-                    tokio::time::sleep(QUICK_CALL).await;
-                }
-                engine.wait(&query).await?;
-                Ok(async move {
-                    loop {
-                        match engine.task(query.clone()).await {
-                            // The answer has been paid for, and this returns when it can be read.
-                            Err(Error::Unreachable(_)) => engine.wait(&query).await?,
-                            task => return Ok((index, task?)),
-                        }
-                    }
-                })
-            }
-        };
-        let waits: FuturesUnordered<_> = (0..tasks).map(wait).collect();
-        let endings = waits.try_buffer_unordered(ANSWERS_AHEAD).boxed();
+        let endings =
+            stream::once(endings(Arc::clone(engine), job.clone(), is_call)).try_flatten().boxed();
         Ok(Self { engine: Arc::clone(engine), job, listener, endings, ending: None })
     }
 
@@ -91,6 +75,40 @@ impl Relay {
     /// Ends what is unfinished.
     pub async fn cancel(self) -> Result<(), Error> {
         self.engine.cancel(Query::job(&self.job)).await.map(drop)
+    }
+}
+
+/// Each task of `job` with its index, as it ends.
+async fn endings(
+    engine: Arc<Engine>,
+    job: String,
+    is_call: bool,
+) -> Result<impl Stream<Item = Result<(usize, TaskView), Error>>, Error> {
+    if is_call {
+        tokio::time::sleep(QUICK_CALL).await;
+    }
+    let waits = engine.wait_each(&job).await?.into_iter().enumerate();
+    let waits: FuturesUnordered<_> = waits.map(|(index, it)| it.map_ok(move |()| index)).collect();
+    let read =
+        move |ended: Vec<Result<usize, Error>>| read(Arc::clone(&engine), job.clone(), ended);
+    let chunks = waits.ready_chunks(ANSWERS_AHEAD).then(read);
+    Ok(chunks.map_ok(|tasks| stream::iter(tasks).map(Ok)).try_flatten())
+}
+
+async fn read(
+    engine: Arc<Engine>,
+    job: String,
+    ended: Vec<Result<usize, Error>>,
+) -> Result<Vec<(usize, TaskView)>, Error> {
+    let indexes: BTreeSet<usize> = ended.into_iter().collect::<Result<_, _>>()?;
+    let ids = indexes.iter().map(|index| format!("{job}-{}", index + 1)).collect();
+    let query = Query { ids: Some(ids), ..Query::default() };
+    loop {
+        match page::read(&engine, &mut query.clone().into(), ANSWERS_AHEAD, false).await {
+            // The answers have been paid for, and this returns when they can be read.
+            Err(Error::Unreachable(_)) => engine.wait(&query).await?,
+            tasks => return Ok(indexes.into_iter().zip(tasks?).collect()),
+        }
     }
 }
 

@@ -212,6 +212,14 @@ impl Engine {
         }
     }
 
+    /// For each task of `job`, what returns when it has ended.
+    pub async fn wait_each(
+        &self,
+        job: &str,
+    ) -> Result<Vec<impl Future<Output = Result<(), Error>> + use<>>, Error> {
+        self.store.wait_each(job.into(), self.confine(None)?).await
+    }
+
     /// No task ends when a job is paused, so this looks now and then. False if there is no cap.
     async fn reaches_cap(&self, query: Query) -> Result<bool, Error> {
         let Some(key) = query.job else { return Ok(false) };

@@ -27,17 +27,15 @@ pub mod tally;
 mod tests;
 mod transaction;
 pub mod upkeep;
+mod waiting;
 mod watchers;
 mod writer;
 
 use std::panic::resume_unwind;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
-use futures_util::future::OptionFuture;
 use lease::Lease;
 use process::Process;
-use query::Query;
 use readers::Readers;
 use tokio::sync::{Notify, oneshot};
 pub use transaction::Transaction;
@@ -47,9 +45,6 @@ use crate::queue::admit::NewJob;
 use crate::setup::Setup;
 use crate::storage::{Result, Sql};
 use crate::task::Error;
-
-/// How often a waiter looks whether the database is back.
-const OUTAGE_POLL: Duration = Duration::from_millis(250);
 
 /// An operation's result, or its panic.
 type Reply<T> = oneshot::Receiver<std::thread::Result<Result<T>>>;
@@ -109,39 +104,6 @@ impl Store {
         op: impl FnOnce(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         outcome(self.readers.run(|reader| reader.read(op))).await
-    }
-
-    /// Returns when no task of `query` is unfinished. It waits through an outage of the database.
-    pub async fn wait(&self, mut query: Query) -> Result<()> {
-        loop {
-            let (watched, writer) = (query.clone(), self.writer.clone());
-            let watch = self.readers.run(move |reader| {
-                let news = reader.me.watchers().news();
-                let Some(last) = reader.read(|tx| query::last_unfinished(tx, &watched))? else {
-                    return Ok(None);
-                };
-                let mut watchers = reader.me.watchers();
-                let (is_first, ended) = (watchers.is_empty(), watchers.add(last.task, news));
-                if is_first || watchers.has_stale() {
-                    let _ = writer.send(Message::Wake);
-                }
-                Ok(Some((last, ended)))
-            });
-            let watched = outcome(watch).await;
-            if let Err(Error::Unreachable(_)) = watched {
-                tokio::time::sleep(OUTAGE_POLL).await;
-                continue;
-            }
-            let Some((last, ended)) = watched? else {
-                let released = self.process.watchers().join_hold();
-                let _ = OptionFuture::from(released).await;
-                return Ok(());
-            };
-            if ended.await.is_ok() && last.is_only {
-                return Ok(());
-            }
-            query.last = Some(last.task);
-        }
     }
 
     /// Notified when this process has added events to the outbox.

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use percent_encoding::percent_decode_str;
@@ -21,6 +22,8 @@ const FORM: &str = "write it as postgres://USER:PASSWORD@HOST:5432/DATABASE, wit
 pub struct Address {
     pub(super) config: Config,
     pub(super) tls: MakeRustlsConnect,
+    /// A pooler may lend each transaction another server, so no statement may be prepared on one.
+    is_pooled: AtomicBool,
     /// The variable or file that holds the URL.
     pub setting: String,
 }
@@ -29,7 +32,7 @@ impl Address {
     pub fn parse(url: &str, setting: &str) -> Result<Self, String> {
         let mistake =
             |problem: &str| format!("the database's URL in {setting} is not valid: {problem}");
-        let (rest, tls) = take_tls(url);
+        let (rest, tls, is_pooled) = take_own_parameters(url);
         let is_url = url.starts_with("postgres://") || url.starts_with("postgresql://");
         // The parser's own message could quote a part of the password.
         let config = rest.parse::<Config>().ok().filter(|it| is_url && !it.get_hosts().is_empty());
@@ -39,7 +42,7 @@ impl Address {
         if config.get_connect_timeout().is_none() {
             config.connect_timeout(CONNECT_TIMEOUT);
         }
-        Ok(Self { config, tls, setting: setting.into() })
+        Ok(Self { config, tls, is_pooled: is_pooled.into(), setting: setting.into() })
     }
 
     /// Tries the database, and says in a line how it is reached.
@@ -64,6 +67,16 @@ impl Address {
     pub(super) fn patience(&self) -> Duration {
         let each = self.config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
         each.saturating_mul(self.config.get_hosts().len() as u32)
+    }
+
+    pub(super) fn is_pooled(&self) -> bool {
+        self.is_pooled.load(Relaxed)
+    }
+
+    /// The transaction that has shown this fails, and the next prepares nothing.
+    pub(super) fn found_pooler(&self) -> StoreError {
+        self.is_pooled.store(true, Relaxed);
+        self.unreachable("a pooler has changed its session; add `pgbouncer=true` to the URL")
     }
 
     pub(super) fn unreachable(&self, cause: impl ToString) -> StoreError {
@@ -96,7 +109,7 @@ impl Address {
             _ if *code == SqlState::INVALID_SQL_STATEMENT_NAME
                 || *code == SqlState::DUPLICATE_PSTATEMENT =>
             {
-                "connect directly, or let the pooler keep prepared statements"
+                return self.found_pooler();
             }
             _ => "see PostgreSQL's log",
         };
@@ -125,14 +138,14 @@ impl fmt::Debug for Address {
     }
 }
 
-/// Takes out the parameters of libpq that the driver does not know.
-fn take_tls(url: &str) -> (String, Tls) {
+/// Takes out the parameters that the driver does not know: those of TLS, and `pgbouncer`.
+fn take_own_parameters(url: &str) -> (String, Tls, bool) {
     let after_password = url.find('@').unwrap_or(0);
     let (base, query) = match url[after_password..].find('?') {
         Some(at) => (&url[..after_password + at], &url[after_password + at + 1..]),
         None => (url, ""),
     };
-    let (mut tls, mut others) = (Tls::default(), Vec::new());
+    let (mut tls, mut is_pooled, mut others) = (Tls::default(), false, Vec::new());
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
         let value = Some(percent_decode_str(value).decode_utf8_lossy().into_owned());
@@ -141,10 +154,15 @@ fn take_tls(url: &str) -> (String, Tls) {
             "sslrootcert" => tls.root = value,
             "sslcert" => tls.certificate = value,
             "sslkey" => tls.key = value,
+            "pgbouncer" => is_pooled = value.as_deref() == Some("true"),
             _ => others.push(pair),
         }
     }
-    (if others.is_empty() { base.into() } else { format!("{base}?{}", others.join("&")) }, tls)
+    (
+        if others.is_empty() { base.into() } else { format!("{base}?{}", others.join("&")) },
+        tls,
+        is_pooled,
+    )
 }
 
 #[cfg(test)]

@@ -35,7 +35,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 const PLAN_LIFE: Duration = Duration::from_secs(10);
 
 const HEADER: &str = "SELECT version, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint,
-    coalesce((SELECT commits FROM writers WHERE name = ?1), 0) FROM format";
+    coalesce((SELECT commits FROM writers WHERE name = ?1), 0), pg_backend_pid()::bigint FROM format";
 const MARK: &str = "INSERT INTO writers VALUES (?1, ?2, now())
     ON CONFLICT (name) DO UPDATE SET commits = ?2, at = now() RETURNING pg_notify(?3, ?1)";
 
@@ -120,7 +120,7 @@ impl Postgres {
         session.send_script(&script)?;
         let asked_at = Instant::now();
         state.header =
-            Some((session.send(Statement::new(HEADER, &values![&self.name]))?, asked_at));
+            Some((session.send_once(Statement::new(HEADER, &values![&self.name]))?, asked_at));
         self.prefetch(first);
         if access == Access::Read {
             return Ok(());
@@ -134,7 +134,7 @@ impl Postgres {
         self.check_in_place()
     }
 
-    /// Checks the format and sets the clock, unless that is done. Returns this writer's commits.
+    /// Checks the session and the format, and sets the clock, unless that is done. Returns this writer's commits.
     fn read_header(&self, state: &mut State) -> Result<Option<i64>> {
         let (Some((ticket, asked_at)), Some(session)) = (state.header.take(), &mut state.session)
         else {
@@ -142,6 +142,7 @@ impl Postgres {
         };
         let row = session.reply(ticket)?.pop();
         let number = |at: usize| row.as_ref().and_then(|row| row.try_get::<_, i64>(at).ok());
+        session.check_backend(number(3).unwrap_or(0))?;
         schema::check_version(self.schema, number(0).unwrap_or(0))?;
         number(1).into_iter().for_each(|micros| time::follow(micros, asked_at));
         Ok(number(2))
@@ -169,7 +170,7 @@ impl Postgres {
         self.deliver(&rows, visit).map(|_| true)
     }
 
-    /// No row is handed on before the format is known to be ours.
+    /// No row is handed on before the header has been checked.
     fn deliver(&self, rows: &transaction::Rows, visit: Visit<'_>) -> Result<bool> {
         self.read_header(&mut self.state.borrow_mut())?;
         Ok(visit_all(rows, visit))
@@ -317,7 +318,7 @@ impl Database for Postgres {
 
     fn peers_wrote(&mut self) -> bool {
         let Some(session) = &mut self.state.get_mut().session else { return false };
-        if self.woke_at.is_none() {
+        if self.woke_at.is_none() && !self.address.is_pooled() {
             let _ = session.send_script(&format!("LISTEN {}", self.schema.name));
             session.forget_replies();
         }

@@ -48,6 +48,8 @@ pub struct Session {
     next_ticket: u64,
     /// Those that have rows, and have not been taken.
     replies: HashMap<Ticket, Vec<Row>>,
+    /// The server's process that holds the prepared statements.
+    backend: Option<i64>,
     notified: Arc<AtomicBool>,
     is_lost: bool,
     /// That of the last error which the server reported.
@@ -87,6 +89,7 @@ impl Session {
             unanswered_bytes: 0,
             next_ticket: 0,
             replies: HashMap::new(),
+            backend: None,
             notified,
             is_lost: false,
             last_code: None,
@@ -111,6 +114,18 @@ impl Session {
         self.is_lost = true;
     }
 
+    /// Fails if a transaction is in another `backend` than the last. There, the name of a prepared
+    /// statement could mean someone else's.
+    pub fn check_backend(&mut self, backend: i64) -> Result<()> {
+        if *self.backend.get_or_insert(backend) == backend
+            || self.prepared.is_empty() && self.address.is_pooled()
+        {
+            return Ok(());
+        }
+        self.is_lost = true;
+        Err(self.address.found_pooler())
+    }
+
     pub fn take_notification(&self) -> bool {
         self.notified.swap(false, Relaxed)
     }
@@ -125,6 +140,9 @@ impl Session {
 
     /// Sends a statement, which is prepared once for the session.
     pub fn send(&mut self, statement: Statement<'_>) -> Result<Ticket> {
+        if self.address.is_pooled() {
+            return self.send_once(statement);
+        }
         let (prepared, client) = (self.prepare(Shape::of(&statement))?, Arc::clone(&self.client));
         let arguments = encoding::arguments(&statement);
         let reply = async move { Ok(client.query_raw(&prepared, arguments).await?.boxed()) };
