@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # A PostgreSQL server for tests and benchmarks, on a free port of loopback.
 #
+#   scripts/postgres.sh install                  installs what those need, where there is apt
 #   scripts/postgres.sh start DIR [SETTING...]   prints its URL; the first start creates it in DIR
 #   scripts/postgres.sh crash DIR                ends it without a checkpoint
 #   scripts/postgres.sh with COMMAND [ARGUMENT...]
@@ -8,14 +9,23 @@
 # `with` gives a command TEST_DATABASE_URL, of a server that lasts as long and never flushes to disk.
 set -euo pipefail
 
-# Debian keeps the server's programs off PATH.
+# Debian keeps the servers' programs off PATH.
 if ! command -v initdb >/dev/null; then
     for folder in /usr/lib/postgresql/*/bin; do PATH=$folder:$PATH; done
 fi
-if ! command -v initdb >/dev/null; then
-    echo "This needs PostgreSQL 15 or later; install it, or put its initdb on PATH." >&2
-    exit 125
-fi
+PATH=$PATH:/usr/sbin
+
+install() {
+    local need missing=() sudo=()
+    for need in initdb:postgresql pgbouncer:pgbouncer faketime:faketime openssl:openssl; do
+        command -v "${need%:*}" >/dev/null || missing+=("${need#*:}")
+    done
+    [ "${#missing[@]}" != 0 ] || return 0
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
 
 # The server refuses to run as root.
 as_owner() (
@@ -34,6 +44,10 @@ launch() {
 start() {
     local dir=$1 port
     shift
+    if ! command -v initdb >/dev/null; then
+        echo "This needs PostgreSQL 15 or later; run \`$0 install\`, or put its initdb on PATH." >&2
+        return 125
+    fi
     if [ ! -f "$dir/PG_VERSION" ]; then
         mkdir -p "$dir"
         [ "$(id -u)" != 0 ] || chown nobody "$dir"
@@ -58,7 +72,7 @@ start() {
 crash() { as_owner pg_ctl stop --silent --mode immediate --pgdata "$1"; }
 
 case ${1:-} in
-    start | crash) "$@" ;;
+    install | start | crash) "$@" ;;
     with)
         shift
         dir=$(mktemp -d)
@@ -68,7 +82,7 @@ case ${1:-} in
         "$@"
         ;;
     *)
-        sed -n '2,8s/^# \?//p' "$0" >&2
+        sed -n '2,9s/^# \?//p' "$0" >&2
         exit 2
         ;;
 esac

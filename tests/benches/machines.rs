@@ -1,8 +1,11 @@
 //! What one, two and four servers get done on one PostgreSQL, near and far, and how much of a rate
 //! limit three use. The database has its usual settings, and so flushes every commit to disk.
 //!
-//!     cargo bench --workspace --bench machines
+//!     cargo bench --workspace --bench machines -- [SERVERS [DELAY_MS]]
+//!
+//! With arguments it measures only that, on the server of TEST_DATABASE_URL, which may be profiled.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use llm_batcher_tests::*;
@@ -12,16 +15,23 @@ const TASKS: usize = 40_000;
 const LONE: usize = 200;
 
 /// Servers that share only the rig's database, each with its own way there.
-fn servers(rig: &Rig, count: usize, delay: Option<Duration>) -> Vec<(Served, Option<Link>)> {
+fn servers(
+    rig: &Rig,
+    numbers: Range<usize>,
+    delay: Option<Duration>,
+) -> Vec<(Served, Option<Link>)> {
     let start = |number: usize| {
-        let mut command = rig.machine(&number.to_string(), Program::Batcher);
+        let mut command = match rig.is_on_postgres() {
+            true => rig.machine(&number.to_string(), Program::Batcher),
+            false => rig.command(Program::Batcher),
+        };
         let link = delay.map(|delay| Link::to(rig.database_url(), delay));
         command.envs(link.iter().map(|link| ("BATCHER_DATABASE_URL", &link.url)));
         let server = Served::spawn(&mut command);
         server.session(None).call("submit_prompt", json!({"prompt": "warm up"}));
         (server, link)
     };
-    (0..count).map(start).collect()
+    numbers.map(start).collect()
 }
 
 /// Gives each server a job of `prompts`, and returns when every answer has been read and checked.
@@ -44,7 +54,7 @@ fn answer(servers: &[(Served, Option<Link>)], prompts: &[String], options: &Valu
 
 /// Tasks a second, and the median time of a lone prompt.
 fn measure(rig: &Rig, count: usize, delay: Option<Duration>) -> (f64, Duration) {
-    let (servers, prompts) = (servers(rig, count, delay), prompts("question", TASKS / count));
+    let (servers, prompts) = (servers(rig, 0..count, delay), prompts("question", TASKS / count));
     let started = Instant::now();
     answer(&servers, &prompts, &json!({}));
     let rate = TASKS as f64 / started.elapsed().as_secs_f64();
@@ -71,14 +81,37 @@ fn allowance_used(cluster: &Cluster, delay: Option<Duration>) -> (f64, usize) {
         Err(_) => Reply::error(429, "rate_limit_exceeded", "Slow down."),
     });
     let rig = rig.on(cluster).provider_config(json!({"requestsPerMinute": PER_SECOND * 60.0}));
-    let servers = servers(&rig, 3, delay);
+    let servers = servers(&rig, 0..3, delay);
     answer(&servers, &prompts("question", EACH), &json!({"mode": "separate"}));
     let requests = &rig.provider.requests()[servers.len()..];
     let seconds = (requests[requests.len() - 1].at - requests[0].at).as_secs_f64();
     (requests.len() as f64 / (PER_SECOND * (1.0 + seconds)), rig.provider.throttled())
 }
 
+/// How long after a machine is cut off another sends its request again.
+fn takeover(cluster: &Cluster) -> Duration {
+    let never = Gate::default();
+    let rig = Rig::new(move |request| match request.prompt.as_str() {
+        "endless" => Reply::sound(request).behind(&never),
+        _ => Reply::sound(request),
+    });
+    let rig = rig.on(cluster);
+    let lost = servers(&rig, 0..1, Some(Duration::ZERO));
+    lost[0].0.session(None).call("submit_prompt", json!({"prompt": "endless", "wait_ms": 0}));
+    rig.provider.request(1);
+    let _survivor = servers(&rig, 1..2, None);
+    lost[0].1.iter().for_each(Link::freeze);
+    let started = Instant::now();
+    rig.provider.request(3);
+    started.elapsed()
+}
+
 fn main() {
+    let mut numbers = std::env::args().filter_map(|argument| argument.parse::<u64>().ok());
+    if let Some(count) = numbers.next() {
+        let (rate, lone) = measure(&Rig::sound(), count as usize, numbers.next().map(ms));
+        return println!("{rate:.0} tasks a second, and {lone:.1?} for a lone prompt");
+    }
     let cluster = Cluster::start(&[]);
     println!(
         "| Store | Servers | Tasks a second | Of SQLite's | A lone prompt |\n|---|---|---|---|---|"
@@ -100,4 +133,5 @@ fn main() {
             used * 100.0
         );
     }
+    println!("A machine that was cut off was taken over after {:.1?}", takeover(&cluster));
 }

@@ -19,6 +19,8 @@ mod served;
 pub mod usage;
 mod wait;
 
+#[cfg(unix)]
+pub use database::Pooler;
 pub use database::{AtCommit, Cluster, Link};
 pub use host::{Call, Host, REVISIONS, STATELESS};
 pub use jobs::{Billed, Workload, label_of};

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::server_of;
 use crate::ms;
 
 /// What becomes of a connection when it commits.
@@ -40,7 +41,7 @@ struct State {
 impl Link {
     /// A way to the database at `url`, whose round trips take `delay` longer.
     pub fn to(url: &str, delay: Duration) -> Self {
-        let server = url.split(['@', '/']).nth(3).expect("a URL with a user").to_owned();
+        let server = server_of(url).to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let link = Self { url: url.replace(&server, &address), address, state: Arc::default() };

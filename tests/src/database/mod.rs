@@ -1,12 +1,21 @@
 //! A PostgreSQL server that a test may crash, and a network before it that a test may spoil.
 
 mod link;
+#[cfg(unix)]
+mod pooler;
 
 use std::path::PathBuf;
 use std::process::Command;
 
 pub use link::{AtCommit, Link};
+#[cfg(unix)]
+pub use pooler::Pooler;
 use tempfile::TempDir;
+
+/// The host and port in a URL.
+fn server_of(url: &str) -> &str {
+    url.split(['@', '/']).nth(3).expect("a URL with a user")
+}
 
 /// A server of one test's own. It ends when dropped.
 pub struct Cluster {

@@ -76,3 +76,24 @@ fn nothing_is_copied_from_a_directory_in_use_or_damaged_or_into_a_database_with_
         "queued"
     );
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_dump_of_a_database_at_work_is_restored_as_the_manual_says() {
+    let run = |command: &mut Command| assert!(command.status().unwrap().success(), "{command:?}");
+    let ((rig, gate), prompts) = (Rig::gated(), prompts("question\0", 30));
+    let (mut old, dump) = (rig.batcher(), rig.path("batcher.dump"));
+    let job = submit(&old, &prompts);
+    rig.provider.request(0);
+    let options = ["--format", "custom", "--schema", "llm_batcher*", "--file"];
+    run(Command::new("pg_dump").args(options).arg(&dump).arg(rig.database_url()));
+
+    let empty = Rig::sound();
+    let url = empty.database_url();
+    run(Command::new("pg_restore").args(["--no-owner", "--dbname", url]).arg(&dump));
+    old.kill();
+    gate.open();
+    let rig = rig.env("BATCHER_DATABASE_URL", url);
+    assert_job(&rig.batcher(), &job, &prompts);
+    assert_eq!(rig.metrics(30)["total"]["task_count"], 30);
+}

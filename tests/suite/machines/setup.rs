@@ -143,3 +143,37 @@ fn a_store_of_a_later_release_is_refused_also_by_programs_that_are_running() {
         assert_mentions(&refusal, &["version 99", "upgrade"]);
     }
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn machines_work_through_a_pooler_in_either_mode() {
+    for (mode, hint) in [("session", ""), ("transaction", "&pgbouncer=true"), ("transaction", "")] {
+        let rig = Rig::sound();
+        let pooler = Pooler::before(rig.database_url(), mode);
+        let rig = rig.env("BATCHER_DATABASE_URL", format!("{}{hint}", pooler.url));
+        let hosts = [host(&rig, "a"), host(&rig, "b")];
+        let call = |host: &Host, tool: &str, arguments: Value| {
+            eventually("a call is not refused", || {
+                let outcome = host.outcome(host.start(tool, arguments.clone()));
+                if let Err(refusal) = &outcome {
+                    assert_eq!((mode, hint), ("transaction", ""), "{refusal}");
+                    assert_mentions(refusal, &["pgbouncer=true"]);
+                }
+                outcome.ok()
+            })
+        };
+        for round in 0..6 {
+            let prompts = prompts(&format!("round {round}"), 50);
+            let job = json!({"prompts": prompts, "wait_ms": 0});
+            let job = call(&hosts[round % 2], "submit_prompts", job)["job_id"].take();
+            let list = call(&hosts[1 - round % 2], "get_results", json!({"job_id": job}));
+            assert_answered(tasks(&list), &prompts);
+        }
+        let host = rig.monitor();
+        until("all is counted once", || {
+            let metrics = host.outcome(host.start("aggregate_company_metrics", json!({})));
+            metrics.is_ok_and(|it| it["total"]["task_count"] == 300)
+        });
+        assert_eq!(rig.provider.count(), 30, "{mode}{hint}");
+    }
+}

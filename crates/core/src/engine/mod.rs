@@ -239,8 +239,7 @@ impl Engine {
         query: Query,
         read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let query = self.confine_query(query)?;
-        self.store.read(move |tx| read(&mut Listing::new(tx, &query)?)).await
+        self.store.list(self.confine_query(query)?, read).await
     }
 
     /// The first task of `query`.

@@ -11,6 +11,7 @@ mod followers;
 mod guarantee;
 pub mod lease;
 pub mod listing;
+mod lone;
 mod process;
 pub mod query;
 pub mod quota;
@@ -35,7 +36,9 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, mpsc};
 
 use lease::Lease;
+use listing::Listing;
 use process::Process;
+use query::Query;
 use readers::Readers;
 use tokio::sync::{Notify, oneshot};
 pub use transaction::Transaction;
@@ -103,7 +106,20 @@ impl Store {
         &self,
         op: impl FnOnce(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        outcome(self.readers.run(|reader| reader.read(op))).await
+        outcome(self.readers.run(|reader| reader.read(|_| Ok(()), op))).await
+    }
+
+    /// Gives `read` the tasks of `query`, in a snapshot.
+    pub async fn list<T: Send + 'static>(
+        &self,
+        query: Query,
+        read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let listed = self.readers.run(move |reader| {
+            let first_reads = |sql: Sql<'_>| lone::listing_reads(sql, reader.me, &query);
+            reader.read(first_reads, |tx| read(&mut Listing::new(tx, &query)?))
+        });
+        outcome(listed).await
     }
 
     /// Notified when this process has added events to the outbox.

@@ -9,6 +9,7 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::StoreError;
 use tokio::sync::Notify;
 
+use super::lone::LoneJob;
 use super::watchers::Watchers;
 use crate::digest::{random, random_id};
 use crate::queue::wait::Wait;
@@ -38,6 +39,7 @@ pub struct Process {
     specs: Mutex<HashMap<String, Arc<Spec>>>,
     /// By a job's pool and company, as last found. It only says what to prefetch.
     last_accounts: Mutex<HashMap<(String, String), AccountId>>,
+    last_lone_job: Mutex<Option<LoneJob>>,
     watchers: Mutex<Watchers>,
     outlook: Mutex<Outlook>,
     readers: [Mutex<Option<Connection>>; READERS],
@@ -85,6 +87,7 @@ impl Process {
             clock: Arc::new(Clock::new()),
             specs: Mutex::default(),
             last_accounts: Mutex::default(),
+            last_lone_job: Mutex::default(),
             watchers: Mutex::default(),
             outlook: Mutex::default(),
             readers: Default::default(),
@@ -140,6 +143,10 @@ impl Process {
             accounts.clear();
         }
         accounts.insert((pool.into(), company.into()), account);
+    }
+
+    pub fn last_lone_job(&self) -> MutexGuard<'_, Option<LoneJob>> {
+        lock(&self.last_lone_job)
     }
 
     pub fn connect(&self, access: Access) -> Result<Connection, StoreError> {

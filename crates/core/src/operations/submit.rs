@@ -2,6 +2,7 @@
 
 use llm_batcher_base::time::{DAY, now};
 
+use super::lone::LoneJob;
 use super::process::Process;
 use super::query::Query;
 use super::transaction::profile_keys;
@@ -146,6 +147,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     if let Some(group) = entry.group.filter(|_| new.source == PromptSource::Prompts) {
         release_full_by_size(tx, new, group, entry.lane)?;
     }
+    tx.lone_job = LoneJob::of(&job, &new.spec, new.priority);
     tx.log_start(&job, job.total);
     tx.keep_job(job);
     Ok(Ok(new.key.clone()))

@@ -11,6 +11,7 @@ use llm_batcher_base::time::{DAY, MINUTE, Millis};
 use serde_json::json;
 use tracing::Level;
 
+use super::lone::LoneJob;
 use super::process::Process;
 use super::row_cache::RowCache;
 use super::{followers, summary};
@@ -41,6 +42,8 @@ pub struct Transaction<'a> {
     pub(super) effects: Effects,
     /// Jobs whose guarantee is being tested, and whose tasks have had news.
     pub(super) under_test: BTreeSet<JobId>,
+    /// The last that this has submitted.
+    pub(super) lone_job: Option<LoneJob>,
     /// Jobs whose end is worth telling.
     finished: Vec<JobId>,
     pools: RowCache<String, Pool>,
@@ -81,6 +84,7 @@ impl<'a> Transaction<'a> {
             wall,
             effects,
             under_test: BTreeSet::new(),
+            lone_job: None,
             finished: Vec::new(),
             pools,
             companies,

@@ -72,7 +72,7 @@ impl Store {
             let (look, writer) = (look.clone(), self.writer.clone());
             let watching = self.readers.run(move |reader| {
                 let news = reader.me.watchers().news();
-                let (unfinished, found) = reader.read(|tx| look(tx))?;
+                let (unfinished, found) = reader.read(|_| Ok(()), |tx| look(tx))?;
                 let mut watchers = reader.me.watchers();
                 let was_empty = watchers.is_empty();
                 let watched: Watched =

@@ -197,6 +197,11 @@ impl Counts {
 }
 
 impl Job {
+    /// No other job's tasks stand in it.
+    pub fn has_own_lane(&self) -> bool {
+        self.lane == Some(-self.id)
+    }
+
     pub fn last_task(&self) -> TaskId {
         self.first_task + TaskId::from(self.total) - 1
     }

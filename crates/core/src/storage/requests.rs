@@ -59,7 +59,9 @@ pub fn of_process(sql: Sql<'_>, process: ProcessId) -> Result<Vec<RequestId>> {
 }
 
 pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
-    let all = "SELECT pool, company, tokens, usd, profile, suspect, job, phase, rendering_since FROM requests
+    // The condition has PostgreSQL use the index, and not read every row that has yet to be vacuumed.
+    let all = "SELECT pool, company, tokens, usd, profile, suspect, job, phase, rendering_since
+        FROM requests WHERE id > 0
         UNION ALL SELECT pool, company, tokens, usd, NULL, false, job, 'deferred', NULL FROM provider_batches";
     sql.query(all, &[], |row| InFlight {
         pool: row.take(),

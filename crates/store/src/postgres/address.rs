@@ -16,6 +16,8 @@ use super::tls::Tls;
 use crate::{Result, Statement, StoreError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// No such setting exists, so reading it raises an error that can be recognised.
+pub const CHANGED_BACKEND: &str = "llm_batcher.changed_backend";
 const FORM: &str = "write it as postgres://USER:PASSWORD@HOST:5432/DATABASE, with any special \
     character of the password percent-encoded, and only libpq's parameters";
 
@@ -74,7 +76,7 @@ impl Address {
     }
 
     /// The transaction that has shown this fails, and the next prepares nothing.
-    pub(super) fn found_pooler(&self) -> StoreError {
+    fn found_pooler(&self) -> StoreError {
         self.is_pooled.store(true, Relaxed);
         self.unreachable("a pooler has changed its session; add `pgbouncer=true` to the URL")
     }
@@ -107,7 +109,8 @@ impl Address {
                 "grant the URL's user CREATE on the database, and use one user for all programs"
             }
             _ if *code == SqlState::INVALID_SQL_STATEMENT_NAME
-                || *code == SqlState::DUPLICATE_PSTATEMENT =>
+                || *code == SqlState::DUPLICATE_PSTATEMENT
+                || cause.contains(CHANGED_BACKEND) =>
             {
                 return self.found_pooler();
             }

@@ -117,10 +117,9 @@ impl Postgres {
         let state = self.state.get_mut();
         let Some(session) = &mut state.session else { return Ok(()) };
         (state.is_open, state.transaction) = (true, Transaction::default());
-        session.send_script(&script)?;
-        let asked_at = Instant::now();
-        state.header =
-            Some((session.send_once(Statement::new(HEADER, &values![&self.name]))?, asked_at));
+        session.send_script(&(script + &session.guard()))?;
+        let header = session.send(Statement::new(HEADER, &values![&self.name]))?;
+        state.header = Some((header, Instant::now()));
         self.prefetch(first);
         if access == Access::Read {
             return Ok(());
@@ -134,15 +133,15 @@ impl Postgres {
         self.check_in_place()
     }
 
-    /// Checks the session and the format, and sets the clock, unless that is done. Returns this writer's commits.
+    /// Checks the format and sets the clock, unless that is done. Returns this writer's commits.
     fn read_header(&self, state: &mut State) -> Result<Option<i64>> {
-        let (Some((ticket, asked_at)), Some(session)) = (state.header.take(), &mut state.session)
+        let (Some((header, asked_at)), Some(session)) = (state.header.take(), &mut state.session)
         else {
             return Ok(None);
         };
-        let row = session.reply(ticket)?.pop();
+        let row = session.reply(header)?.pop();
         let number = |at: usize| row.as_ref().and_then(|row| row.try_get::<_, i64>(at).ok());
-        session.check_backend(number(3).unwrap_or(0))?;
+        session.backend = number(3);
         schema::check_version(self.schema, number(0).unwrap_or(0))?;
         number(1).into_iter().for_each(|micros| time::follow(micros, asked_at));
         Ok(number(2))

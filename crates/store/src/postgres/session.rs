@@ -19,7 +19,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{AsyncMessage, Client, Error, Row};
 
-use super::Address;
+use super::address::{Address, CHANGED_BACKEND};
 use super::encoding::{self, Shape};
 use crate::{Effort, Result, Statement, StoreError};
 
@@ -49,7 +49,7 @@ pub struct Session {
     /// Those that have rows, and have not been taken.
     replies: HashMap<Ticket, Vec<Row>>,
     /// The server's process that holds the prepared statements.
-    backend: Option<i64>,
+    pub backend: Option<i64>,
     notified: Arc<AtomicBool>,
     is_lost: bool,
     /// That of the last error which the server reported.
@@ -114,16 +114,13 @@ impl Session {
         self.is_lost = true;
     }
 
-    /// Fails if a transaction is in another `backend` than the last. There, the name of a prepared
-    /// statement could mean someone else's.
-    pub fn check_backend(&mut self, backend: i64) -> Result<()> {
-        if *self.backend.get_or_insert(backend) == backend
-            || self.prepared.is_empty() && self.address.is_pooled()
-        {
-            return Ok(());
-        }
-        self.is_lost = true;
-        Err(self.address.found_pooler())
+    /// SQL to end a script with, which fails in another backend than the last. There, the name of a
+    /// prepared statement could mean someone else's.
+    pub fn guard(&self) -> String {
+        let Some(backend) = self.backend.filter(|_| !self.prepared.is_empty()) else {
+            return String::new();
+        };
+        format!("; SELECT current_setting('{CHANGED_BACKEND}') WHERE pg_backend_pid() <> {backend}")
     }
 
     pub fn take_notification(&self) -> bool {

@@ -62,7 +62,11 @@ impl Dispatch<'_, '_> {
         let alone = spec.layout(&planner.terms) == Layout::Alone;
         let (batch, reach) =
             if alone { (1, 1) } else { (spec.max_tasks as usize, 2 * spec.max_tasks as usize) };
-        let wanted = reach + ((batches - 1) * batch).min(MOST_ROWS);
+        let wanted = match reach + ((batches - 1) * batch).min(MOST_ROWS) {
+            // One more shows that these are all. It is the number that was prefetched.
+            most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
+            most => most,
+        };
         let (mut front, is_whole) = match job.prognosis.sample(head.task..=job.last_task()) {
             Some(place) => (sample(tx, &head, place)?, true),
             None => {

@@ -45,6 +45,10 @@ pub fn first_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
 pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
     tx.flush_line(false)?;
     tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
+    if let Some(lone) = tx.lone_job.take() {
+        tx.sql.prefetch(|sql| lone.dispatch_reads(sql));
+        *tx.me.last_lone_job() = Some(lone);
+    }
     let mut deadline = tasks::next_deadline(tx.sql)?;
     if deadline.is_some_and(|deadline| deadline <= tx.now) {
         meet_deadlines(tx)?;

@@ -189,6 +189,7 @@ impl World {
     fn read<T>(&self, query: &Query, read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T>) -> T {
         let moment = Moment { now: self.now, wall: self.now };
         self.within(Access::Read, |sql| {
+            sql.prefetch(|sql| super::lone::listing_reads(sql, &self.processes[0], query));
             read(&mut Listing::new(&mut Transaction::new(sql, &self.processes[0], moment), query)?)
         })
     }
