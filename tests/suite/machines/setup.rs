@@ -164,7 +164,7 @@ fn machines_work_through_a_pooler_in_either_mode() {
         };
         for round in 0..6 {
             let prompts = prompts(&format!("round {round}"), 50);
-            let job = json!({"prompts": prompts, "wait_ms": 0});
+            let job = json!({"prompts": prompts, "wait_ms": 0, "idempotency_key": prompts[0]});
             let job = call(&hosts[round % 2], "submit_prompts", job)["job_id"].take();
             let list = call(&hosts[1 - round % 2], "get_results", json!({"job_id": job}));
             assert_answered(tasks(&list), &prompts);

@@ -117,8 +117,8 @@ pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
 fn unread(query: &Query, error: impl Display) -> Refusal {
     let job = query.job.as_deref().unwrap_or_default();
     Refusal::new(format!(
-        "the work is queued, so do not submit it again; call get_results with `job_id` {job}. \
-         It cannot be read now: {error}"
+        "the work is queued, but cannot be read now: {error}. Do not submit it again; call \
+         get_results with `job_id` {job}"
     ))
 }
 
@@ -143,7 +143,7 @@ async fn submit(
     mut submission: Submission,
     common: &Common,
     call: &Call,
-) -> Result<Query, Error> {
+) -> Result<Query, Refusal> {
     let stream = common.stream.unwrap_or(false);
     // A host that calls one tool at a time could never fill a group while it waited.
     let usual_wait =
@@ -152,19 +152,21 @@ async fn submit(
     submission.idempotency_key = named(&common.idempotency_key);
     if !stream {
         let query = Query::job(&engine.submit(submission, None).await?);
-        return wait::until_done(engine, &query, wait_ms, call).await.map(|()| query);
+        let waited = wait::until_done(engine, &query, wait_ms, call).await;
+        return waited.map_err(|error| unread(&query, error)).map(|()| query);
     }
     if submission.dedupe || submission.guarantee.is_some() {
         let problem = "cannot go with `dedupe` or `guarantee`, whose answers do not all come as they \
                        are written; leave one out";
-        return Err(Error::argument("stream", problem));
+        return Err(Error::argument("stream", problem).into());
     }
     let label = |entry: &Entry| entry.label.clone().or_else(|| submission.options.label.clone());
     let labels: Vec<_> = submission.entries.iter().map(label).collect();
     let listener = Arc::new(Listener::default());
     let job = engine.submit(submission, Some(&listener)).await?;
-    wait::streaming(engine, &job, &labels, &listener, wait_ms, call).await?;
-    Ok(Query::job(&job))
+    let waited = wait::streaming(engine, &job, &labels, &listener, wait_ms, call).await;
+    let query = Query::job(&job);
+    waited.map_err(|error| unread(&query, error)).map(|()| query)
 }
 
 /// What `submission` would take, with the prompts that its template makes now.
