@@ -146,6 +146,7 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
     let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
     persist_after(engine, Some(Arc::clone(&lease)), move |tx| {
+        tx.sql.prefetch(|sql| settle::own_reads(sql, &lease.request));
         let fates = settle::settle(tx, lease.request.id, &settlement)?;
         let (lease, owed) = (Arc::clone(&lease), Arc::clone(&owed));
         // After the commit, so that no command comes from an answer that was not recorded.

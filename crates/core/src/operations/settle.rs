@@ -16,7 +16,7 @@ use crate::queue::request::{Purpose, Request};
 use crate::queue::settle::{Fate, Settlement, Settling};
 use crate::queue::task::{Ending, Task};
 use crate::queue::{JobId, RequestId, TaskId};
-use crate::storage::{Result, accounts, jobs, profiles, requests, tasks};
+use crate::storage::{Result, Sql, accounts, jobs, profiles, requests, tasks};
 
 /// Returns the fate of each task; or none, if a peer has taken the request over.
 pub fn settle(
@@ -34,12 +34,17 @@ pub fn settle(
 pub fn first_reads(lease: Arc<Lease>) -> FirstReads {
     Box::new(move |sql| {
         let Lease { request, spec, company, tasks: leased, .. } = &*lease;
-        requests::load(sql, request.id)?;
+        own_reads(sql, request)?;
         accounts::load(sql, request.account, now() / DAY)?;
-        tasks::load(sql, request.tasks.iter().copied())?;
         profiles::load(sql, &profile_keys(spec, company))?;
         jobs::load(sql, leased.iter().map(|task| task.job_id).collect::<BTreeSet<_>>()).map(drop)
     })
+}
+
+/// Those of the first reads that no other request in the transaction can have made.
+pub fn own_reads(sql: Sql<'_>, request: &Request) -> Result<()> {
+    requests::load(sql, request.id)?;
+    tasks::load(sql, request.tasks.iter().copied()).map(drop)
 }
 
 /// Settles a `request`, which its caller takes out of the store.

@@ -253,6 +253,11 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
+    /// It has ended tasks, and left none unfinished in any pool that it has loaded.
+    pub(super) fn has_emptied_its_pools(&self) -> bool {
+        self.unflushed_tasks < 0 && self.pools.values().all(|pool| pool.unfinished == 0)
+    }
+
     pub(super) fn unflushed_tasks(&self) -> i64 {
         self.unflushed_tasks
     }

@@ -27,6 +27,7 @@ const MOST_STEPS: usize = 512;
 /// Waiting lanes that are looked past in one transaction. Each costs a few statements.
 const MOST_PASSED: usize = 64;
 
+#[derive(Default)]
 pub struct Plan {
     pub leases: Vec<Lease>,
     pub claims: Vec<Claim>,
@@ -43,6 +44,10 @@ pub fn first_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
 }
 
 pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
+    // There is probably nothing to send, so the last answer does not wait for a look. That comes next.
+    if tx.sql.is_remote() && tx.has_emptied_its_pools() && tx.under_test.is_empty() {
+        return Ok(Plan { alarm: tx.now, ..Plan::default() });
+    }
     tx.flush_line(false)?;
     tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
     if let Some(lone) = tx.lone_job.take() {
@@ -56,7 +61,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
     }
     guarantee::advance(tx)?;
     let alarm = deadline.unwrap_or(Millis::MAX);
-    let mut plan = Plan { leases: Vec::new(), claims: Vec::new(), waits: Waits::default(), alarm };
+    let mut plan = Plan { alarm, ..Plan::default() };
     if !dispatching {
         return Ok(plan);
     }

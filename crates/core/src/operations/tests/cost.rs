@@ -135,7 +135,7 @@ fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_lone_prompt_takes_seven_round_trips() {
+fn a_lone_prompt_takes_six_round_trips() {
     let mut world = World { now: llm_batcher_base::time::now(), ..World::plain(1) };
     let trips = [(); 3].map(|()| {
         let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
@@ -150,5 +150,5 @@ fn a_lone_prompt_takes_seven_round_trips() {
         .map(|effort| effort.round_trips)
     });
     // The first ones prepare their statements.
-    assert_eq!(trips[2], [3, 3, 1]);
+    assert_eq!(trips[2], [3, 2, 1]);
 }
