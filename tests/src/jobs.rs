@@ -70,7 +70,10 @@ impl Workload {
         let mut dry_run = arguments.clone();
         dry_run["dry_run"] = true.into();
         let forecast = host.call("submit_prompts", dry_run);
-        let list = host.call("submit_prompts", arguments.clone());
+        let mut list = host.call("submit_prompts", arguments.clone());
+        if list["pending"] != 0 {
+            list = host.call("get_results", json!({"job_id": list["job_id"]}));
+        }
         let prompts = arguments["prompts"].as_array().unwrap().iter();
         let expected: Vec<String> = prompts.map(|it| self.answer(it.as_str().unwrap())).collect();
         assert_eq!(crate::column(&host.all_tasks(&list), "answer"), expected);

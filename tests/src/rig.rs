@@ -150,7 +150,7 @@ impl Rig {
     /// The same on a machine of this `name`, which has a data directory of its own.
     pub fn machine(&self, name: &str, program: Program) -> Command {
         let mut command = self.command(program);
-        command.env("BATCHER_DATA_DIR", self.path(name).join("data"));
+        command.env("BATCHER_DATA_DIR", self.path(name).join("data")).env("BATCHER_MACHINE", name);
         command
     }
 

@@ -30,7 +30,8 @@ fn a_batcher_that_lists_itself_does_not_recurse() {
     let host = rig.batcher();
     let ticks = finished(&host, "tick", 3);
     let child: Value = serde_json::from_str(ticks[2]["answer"].as_str().unwrap()).unwrap();
-    assert!(child["schedules"][0]["last_run"].is_null(), "{child}");
+    // A database is shared with the child, which then sees its parent's runs.
+    assert_eq!(child["schedules"][0]["last_run"].is_null(), !rig.is_on_postgres(), "{child}");
     assert_mentions(&child["warnings"].to_string(), &["started by a batcher"]);
     assert_mentions(assert_failed(&run_now(&host, "again"), "action_failed"), &["no schedules"]);
 }

@@ -26,6 +26,9 @@ pub fn default_config_file() -> Option<PathBuf> {
 
 /// Tells this machine from others, on which the same path leads to another file.
 pub fn machine() -> String {
+    if let Some(name) = variable("BATCHER_MACHINE") {
+        return name;
+    }
     // Clones of a system share the one, and unrelated machines may share the other.
     let id = std::fs::read_to_string("/etc/machine-id").unwrap_or_default();
     format!("{} {}", id.trim(), gethostname::gethostname().display())

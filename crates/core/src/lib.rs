@@ -71,6 +71,7 @@ pub mod internal {
     pub use crate::roots::Roots;
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
     pub use crate::storage::presence::any_exists as is_in_use;
+    pub use crate::storage::routes::bind_to_machine;
 
     pub mod schedules {
         pub use crate::operations::schedules::{cut_short, task_error};

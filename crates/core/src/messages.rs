@@ -73,7 +73,8 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
         Wait::Parked => "paused since its submitter left".into(),
         Wait::NoRoute => format!(
             "only a batcher with the URL, model, key and roots that provider `{name}` had at \
-             submission may send it, and if it reads files, only on that machine; start one, or cancel and submit again"
+             submission may send it, and if it reads files, only on that machine (see \
+             BATCHER_MACHINE); start one, or cancel and submit again"
         ),
         Wait::NextInLine => "next in line".into(),
         Wait::Trial => {

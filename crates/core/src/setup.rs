@@ -111,10 +111,15 @@ impl Setup {
 
     /// The provider through which this process can send on `route`: that of this `name`, if it can.
     pub(crate) fn on_route(&self, route: &str, name: &str) -> Option<&Arc<Endpoint>> {
-        let (route, machine) = route.split_once('@').map_or((route, None), |it| (it.0, Some(it.1)));
-        let is_here = machine.is_none() || machine == self.machine.as_deref();
+        let (is_here, route) =
+            (self.is_here(route), route.split_once('@').map_or(route, |it| it.0));
         let serves = |it: &&Arc<Endpoint>| is_here && (it.route == route || it.pool == route);
         self.endpoints.usable().filter(serves).max_by_key(|endpoint| endpoint.name == name)
+    }
+
+    /// False for a route that is bound to another machine.
+    pub(crate) fn is_here(&self, route: &str) -> bool {
+        route.split_once('@').is_none_or(|(_, machine)| self.machine.as_deref() == Some(machine))
     }
 
     /// What a caller with `company`'s token may use. A setup that is confined already stays so.

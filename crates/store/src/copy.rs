@@ -43,6 +43,8 @@ pub enum CopyError {
         "the copy of `{0}` differs from the original, so nothing was kept; report this as a bug"
     )]
     Differs(String),
+    #[error("nothing was copied: {0}")]
+    NotAdapted(String),
     #[error("{0}")]
     Store(#[from] StoreError),
 }
@@ -70,8 +72,13 @@ struct Checksum {
     hash: u64,
 }
 
-/// The data directory keeps all that it holds. One of an earlier release is migrated first.
-pub fn copy(data_dir: &Path, address: &Arc<Address>) -> Result<Vec<Copied>> {
+/// The data directory keeps all that it holds. One of an earlier release is migrated first. Once
+/// the copy has been checked, and before it is committed, `adapt` may change the batcher's store.
+pub fn copy(
+    data_dir: &Path,
+    address: &Arc<Address>,
+    adapt: impl FnOnce(&dyn Database) -> std::result::Result<(), String>,
+) -> Result<Vec<Copied>> {
     if !data_dir.join(BATCHER.file).is_file() {
         return Err(CopyError::NoStore(data_dir.into()));
     }
@@ -86,6 +93,7 @@ pub fn copy(data_dir: &Path, address: &Arc<Address>) -> Result<Vec<Copied>> {
     let mut target = Postgres::open(address, &BATCHER, LOCK_PATIENCE)?;
     target.begin(Access::Write, &|_| ())?;
     let copied = copy_stores(&sources, &target).inspect_err(|_| target.rollback())?;
+    adapt(&target).map_err(CopyError::NotAdapted).inspect_err(|_| target.rollback())?;
     match target.commit() {
         Err(StoreError::InDoubt { .. }) if target.was_committed()? => Ok(copied),
         outcome => Ok(outcome.map(|()| copied)?),

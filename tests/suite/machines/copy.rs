@@ -97,3 +97,23 @@ fn a_dump_of_a_database_at_work_is_restored_as_the_manual_says() {
     assert_job(&rig.batcher(), &job, &prompts);
     assert_eq!(rig.metrics(30)["total"]["task_count"], 30);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_copied_task_that_reads_a_file_stays_with_the_machine_that_copied_it() {
+    let rig = Rig::sound().on_sqlite().config(json!({"roots": ["."]}));
+    rig.write("plan.txt", "the plan");
+    let task = json!({"template": "{{ file('plan.txt') }}", "group": "g"});
+    let ids = json!([rig.batcher().call("submit_prompt", task)["id"]]);
+    let rig = rig.on_postgres();
+    assert_mentions(&rig.run(Program::Batcher, &["check"]).text(), &["copy-to-database"]);
+    let rig = rig.on_postgres();
+    rig.run(Program::Batcher, &COPY).expect_code(0);
+
+    let other = host(&rig, "other");
+    other.call("flush_group", json!({"group": "g", "wait_ms": 0}));
+    let waiting = other.call("get_results", json!({"ids": ids, "wait_ms": 1_000}));
+    assert_mentions(column(tasks(&waiting), "waiting_reason")[0], &["that machine"]);
+    let _own = rig.batcher();
+    assert_answered(tasks(&other.call("get_results", json!({"ids": ids}))), &["the plan"]);
+}

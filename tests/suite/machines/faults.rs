@@ -1,5 +1,7 @@
 //! Machines that die or are cut off, and a database that goes away.
 
+use std::time::Instant;
+
 use super::*;
 
 /// Its first request is held until the gate opens, and then answered wrongly.
@@ -41,6 +43,7 @@ fn a_machine_that_dies_or_is_cut_off_is_taken_over_and_records_nothing_when_it_r
             [&total["task_count"], &total["requests_total"]],
             [tasks, rig.provider.count() as u64]
         );
+        assert_eq!(rig.monitor().call("get_health_report", json!({}))["retries"], 10);
     };
     std::thread::scope(|scope| {
         (0..faults.len()).for_each(|number| _ = scope.spawn(move || test(number)))
@@ -55,7 +58,7 @@ fn while_the_database_is_away_work_is_refused_and_afterwards_nothing_is_asked_tw
     let rig = rig.on(&cluster);
     rig.write("rows.txt", prompts("row", 10).join("\n"));
     let servers = ["a", "b"].map(|name| Served::spawn(&mut rig.machine(name, Program::Batcher)));
-    let session = Session::open(&servers[0], None, STATELESS);
+    let (session, started) = (Session::open(&servers[0], None, STATELESS), Instant::now());
     let waiting = session.start("submit_prompt", json!({"prompt": "waits", "wait_ms": 55_000}));
     let call =
         json!({"model": "default", "messages": [{"role": "user", "content": "calls"}]}).to_string();
@@ -67,6 +70,7 @@ fn while_the_database_is_away_work_is_refused_and_afterwards_nothing_is_asked_tw
 
     cluster.crash();
     gate.open();
+    let longest = started.elapsed().as_millis() as u64 + 5_000;
     let refusal = session.refusal("submit_prompt", json!({"prompt": "refused"}));
     assert_mentions(&refusal, &["database is unavailable", "try again", "BATCHER_DATABASE_URL"]);
     servers[1].request("POST /v1/chat/completions", &[], &call).with_status(503);
@@ -86,6 +90,8 @@ fn while_the_database_is_away_work_is_refused_and_afterwards_nothing_is_asked_tw
         servers.iter().chain([&late]).all(|it| it.get("/health", None).status == 200)
     });
     assert_eq!(rig.metrics(13)["total"]["requests_total"], 4);
+    let health = rig.monitor().call("get_health_report", json!({}));
+    assert!(health["latency_ms"]["max"].as_u64().unwrap() < longest, "{health}");
     assert_eq!(rig.provider.count(), 4);
 }
 

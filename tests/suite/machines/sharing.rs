@@ -1,6 +1,7 @@
 //! One queue, one limit and one set of figures.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::*;
 use crate::schedules::{EVERY_SECOND, cron, finished, lines};
@@ -107,16 +108,59 @@ fn schedules_that_share_only_their_id_both_run() {
     until("both have run", || count("a") >= 3 && count("b") >= 3);
 }
 
+/// A machine with a file of its own.
+fn with_plan(rig: &Rig, name: &str) -> Host {
+    rig.write(&format!("{name}/notes/plan.txt"), format!("the plan of {name}"));
+    Host::connect(rig.machine(name, Program::Batcher).args(["--root", &format!("{name}/notes")]))
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_retry_reads_the_files_of_the_machine_that_was_asked_first() {
+    let refuses = AtomicBool::new(true);
+    let rig = Rig::new(move |request| match refuses.fetch_xor(true, Relaxed) {
+        true => Reply::error(400, "content_filter", "No."),
+        false => Reply::sound(request),
+    });
+    let (mut first, second) = (with_plan(&rig, "a"), with_plan(&rig, "b"));
+    let fail = |host: &Host| {
+        let job = json!({"template": "{{ file(item.name) }}", "items": [{"name": "plan.txt"}]});
+        let list = host.call("submit_prompts", job);
+        assert_eq!(list["counts"]["failed"], 1);
+        json!({"job_id": list["job_id"]})
+    };
+    let job = fail(&first);
+    second.call("retry_job", job.clone());
+    assert_answered(tasks(&second.call("get_results", job)), &["the plan of a"]);
+
+    let job = fail(&first);
+    first.kill();
+    let refusal = eventually("its death is known", || {
+        let listed = rig.database().sql("SELECT liveness FROM llm_batcher.peers");
+        let live = listed.iter().filter(|liveness| *liveness == "live").count();
+        (live == 1).then(|| second.refusal("retry_job", job.clone()))
+    });
+    assert_mentions(&refusal, &["another machine"]);
+    assert_eq!(rig.provider.count(), 3);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_schedule_without_a_zone_fires_at_one_hour_everywhere() {
+    let rig =
+        Rig::sound().config(json!({"tasks": [cron("daily", "0 9 * * *", json!({"prompt": "p"}))]}));
+    let [utc, tokyo] = ["UTC", "Asia/Tokyo"].map(|zone| {
+        let host = Host::connect(rig.machine("a", Program::Batcher).env("TZ", zone));
+        host.call("get_status", json!({}))["schedules"][0]["next_run"].take()
+    });
+    assert!(utc == tokyo && utc.as_str().unwrap().contains("T09:00"), "{utc} {tokyo}");
+}
+
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn a_task_that_reads_a_file_waits_for_its_own_machine_and_others_do_not() {
     let rig = Rig::sound();
-    let start = |name: &str| {
-        rig.write(&format!("{name}/notes/plan.txt"), format!("the plan of {name}"));
-        Host::connect(
-            rig.machine(name, Program::Batcher).args(["--root", &format!("{name}/notes")]),
-        )
-    };
+    let start = |name: &str| with_plan(&rig, name);
     let (mut first, second) = (start("a"), start("b"));
     let [file, plain] = [json!({"template": "{{ file('plan.txt') }}"}), json!({"prompt": "plain"})]
         .map(|mut task| {

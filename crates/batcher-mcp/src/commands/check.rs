@@ -101,6 +101,7 @@ async fn try_stores(
 ) -> Result<Vec<(&'static str, Result<String, String>)>, Failure> {
     let ready = engine.ready().await.map_err(|error| error.to_string());
     let location = engine.setup.location.clone();
+    let has_sqlite = engine.setup.data_dir.join(schemas::BATCHER.file).exists();
     let findings = tokio::task::spawn_blocking(move || match &location {
         Location::Directory(dir) => {
             let files = schemas::BOTH.iter().map(|it| it.file).filter(|it| dir.join(it).exists());
@@ -114,7 +115,11 @@ async fn try_stores(
         Location::Postgres(address) => {
             let open =
                 || location.open(&schemas::MONITOR, LOCK_PATIENCE).and_then(|_| address.survey());
-            vec![("database", ready.and_then(|()| open().map_err(|error| error.to_string())))]
+            let database = ready.and_then(|()| open().map_err(|error| error.to_string()));
+            let unused =
+                "its SQLite store is not used; `copy-to-database` copies it, if nobody has";
+            let unused = has_sqlite.then(|| ("data directory", Ok(unused.into())));
+            [("database", database)].into_iter().chain(unused).collect()
         }
     });
     Ok(findings.await?)

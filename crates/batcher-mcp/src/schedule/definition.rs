@@ -77,7 +77,7 @@ impl Schedule {
         let schedule = Self {
             key: shared_key(engine, &definition).unwrap_or(local_key.clone()),
             local_key,
-            trigger: trigger(task)?,
+            trigger: trigger(task, engine.setup.location.spans_machines())?,
             output_file: definition.output_file.as_deref().map(real_path),
             action,
             definition,
@@ -196,13 +196,15 @@ fn shared_key(engine: &Engine, it: &Definition) -> Option<String> {
     Some(digest([terms.to_string().as_str()]))
 }
 
-fn trigger(task: &Scheduled) -> Result<Trigger, ConfigError> {
+fn trigger(task: &Scheduled, spans_machines: bool) -> Result<Trigger, ConfigError> {
     let Definition { path, poll, schedule, timezone, .. } = &task.definition;
     if let Some(path) = path {
         let target = Target::new(path, *poll == Some(true));
         return target.map(Trigger::Watch).map_err(|problem| task.mistake("path", problem));
     }
-    let zone = cron::zone(timezone.as_deref()).map_err(|it| task.mistake("timezone", it))?;
+    // Machines in different zones would each fire it at their own hour.
+    let zone = timezone.as_deref().or(spans_machines.then_some("UTC"));
+    let zone = cron::zone(zone).map_err(|it| task.mistake("timezone", it))?;
     let cron = Cron::parse(schedule.as_deref().unwrap_or_default(), zone)
         .map_err(|problem| task.mistake("schedule", problem))?;
     match cron.next(now()) {

@@ -190,6 +190,7 @@ impl<'a> ReplyReader<'a> {
         }
         let report = std::mem::take(&mut self.report);
         let settlement = Settlement {
+            ended_at: None,
             anatomy,
             tariff: self.lease.tariff,
             discount: self.lease.endpoint.discount(self.tier),

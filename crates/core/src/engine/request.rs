@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
+use llm_batcher_base::time;
 
 use super::Engine;
 use super::listener::{Listener, Notice, Tap};
@@ -143,6 +144,7 @@ pub(super) fn log_failure(lease: &Lease, settlement: &Settlement) {
 
 async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, notices: Vec<Notice>) {
     log_failure(&lease, &settlement);
+    let settlement = Settlement { ended_at: Some(time::now()), ..settlement };
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
     let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
     persist_after(engine, Some(Arc::clone(&lease)), move |tx| {

@@ -132,8 +132,14 @@ pub fn resume(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
 /// now configured, since a new key or URL is the usual remedy.
 fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> Result<()> {
     let Some(old) = tx.spec_of(job)? else { return Ok(()) };
-    if job.pending > 0 && jobs::is_attended(tx.sql, job)? {
+    let source = jobs::sources(tx.sql, [job.id])?.pop().map_or(PromptSource::Prompts, |it| it.1);
+    let is_foreign = source.may_read_files() && !tx.me.setup.is_here(&old.route);
+    if (job.pending > 0 || is_foreign) && jobs::is_attended(tx.sql, job)? {
         return Ok(());
+    }
+    if is_foreign {
+        let problem = "names a job that reads the files of another machine; go on with it there";
+        return Err(Error::argument("job_id", problem));
     }
     let endpoint = tx.me.setup.endpoints.get(Some(&old.provider))?;
     if let Some(model) = old.chosen_model.as_ref().filter(|model| **model != endpoint.model) {
@@ -141,7 +147,6 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
             format!("names a job of `run --model {model}`; go on with it by `batcher-mcp jobs`");
         return Err(Error::argument("job_id", problem));
     }
-    let source = jobs::sources(tx.sql, [job.id])?.pop().map_or(PromptSource::Prompts, |it| it.1);
     let spec = Spec::new(SpecBody {
         pool: endpoint.pool.clone(),
         route: tx.me.setup.route(endpoint, &source),

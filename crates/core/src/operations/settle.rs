@@ -71,7 +71,9 @@ pub(super) fn apply(
         now: tx.now,
     };
     let hopeless = settling.observe_health(settlement, tasks.iter().flatten().next());
-    let (fates, fact) = settling.settle(&mut tasks, settlement);
+    let (fates, mut fact) = settling.settle(&mut tasks, settlement);
+    let delay = settlement.ended_at.map_or(0, |at| (tx.wall - at).max(0));
+    fact.latency_ms = (fact.latency_ms - delay).max(0);
 
     tx.emit(&company, Fact::Request(fact));
     tx.save_profiles(&spec, &company, profiles);
@@ -152,13 +154,6 @@ pub fn abandon(tx: &mut Transaction<'_>, id: RequestId, why: Interruption) -> Re
 }
 
 fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> Result<()> {
-    if let Some(mut accounts) = tx.accounts(request.account)?
-        && let Some((bill, fact)) = recover::presumed_bill(request)
-    {
-        accounts.today += bill;
-        tx.emit(&accounts.company.company, Fact::Request(fact));
-        tx.save_accounts(accounts);
-    }
     let mut tasks = tasks_held_by(tx, request)?;
     tx.load_jobs(tasks.iter().map(|task| task.job))?;
     let spec = tx.spec(&request.spec)?;
@@ -172,6 +167,14 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
     for task in &mut tasks {
         let ownership = tx.job(task.job)?.map(|job| job.ownership).unwrap_or_default();
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
+    }
+    if let Some(mut accounts) = tx.accounts(request.account)?
+        && let Some((bill, mut fact)) = recover::presumed_bill(request)
+    {
+        accounts.today += bill;
+        fact.retried = tasks.iter().filter(|task| task.state.status().is_pending()).count() as u32;
+        tx.emit(&accounts.company.company, Fact::Request(fact));
+        tx.save_accounts(accounts);
     }
     tx.save_tasks(tasks)
 }

@@ -29,6 +29,8 @@ pub struct Settlement {
     /// For each of its tasks, in order.
     pub verdicts: Vec<Verdict>,
     pub outcome: RequestOutcome,
+    /// On the wall clock. It is settled later if the store is away.
+    pub ended_at: Option<Millis>,
     /// `None` if the provider did not take the request.
     pub used: Option<Usage>,
     /// `used` is the provider's count, not our estimate.

@@ -15,6 +15,7 @@ pub mod profiles;
 pub mod provider_batches;
 pub mod requests;
 pub mod retention;
+pub mod routes;
 pub mod schedules;
 pub mod state;
 pub mod tasks;

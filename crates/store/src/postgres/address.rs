@@ -19,7 +19,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// No such setting exists, so reading it raises an error that can be recognised.
 pub const CHANGED_BACKEND: &str = "llm_batcher.changed_backend";
 const FORM: &str = "write it as postgres://USER:PASSWORD@HOST:5432/DATABASE, with any special \
-    character of the password percent-encoded, and only libpq's parameters";
+    character of the password percent-encoded, and only the parameters that the manual lists";
 
 pub struct Address {
     pub(super) config: Config,
@@ -158,6 +158,9 @@ fn take_own_parameters(url: &str) -> (String, Tls, bool) {
             "sslcert" => tls.certificate = value,
             "sslkey" => tls.key = value,
             "pgbouncer" => is_pooled = value.as_deref() == Some("true"),
+            // They ask for what is so anyway.
+            "client_encoding" => {}
+            "gssencmode" if value.as_deref() != Some("require") => {}
             _ => others.push(pair),
         }
     }
@@ -178,6 +181,7 @@ mod tests {
             "postgres://app:p%40ss?w@db.example.com/queue",
             "postgresql://app:p%40ss?w@a.example.com:6432,b.example.com/queue?target_session_attrs=read-write",
             "postgres://app:p%40ss?w@[::1]/queue?sslmode=require&channel_binding=require",
+            "postgres://app:p%40ss?w@db/queue?client_encoding=UTF8&gssencmode=disable&pgbouncer=true",
             "postgres://app:p%40ss?w@/queue?host=/run/postgresql&sslmode=disable",
         ] {
             let config = Address::parse(url, "X").unwrap().config;

@@ -45,7 +45,8 @@ const FIELDS: [Field; 13] = [
 
 pub fn list(jobs: &[JobSummary]) -> String {
     if jobs.is_empty() {
-        return "No such jobs. Single prompts and SDK calls that went well show with --all.".into();
+        return "No such jobs. Single prompts and SDK calls that went well show only with --all."
+            .into();
     }
     let column = |(heading, is_figure, cell): Field| Column {
         heading,

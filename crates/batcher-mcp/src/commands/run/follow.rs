@@ -9,7 +9,7 @@ use llm_batcher_core::{Error, TaskError};
 use llm_batcher_mcp_kit::stop_requested;
 use tokio_util::sync::CancellationToken;
 
-use super::GRACE;
+use super::pause;
 use super::progress::Progress;
 use super::score::Score;
 use super::summary::Summary;
@@ -120,7 +120,7 @@ impl Following<'_> {
             let last = tokio::select! {
                 ended = &mut ended => ended.map(|()| true)?,
                 () = self.interrupt.cancelled() => {
-                    engine.drain(GRACE).await;
+                    pause(engine).await;
                     true
                 }
                 () = tokio::time::sleep(TICK) => false,

@@ -129,6 +129,12 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     }))
 }
 
+/// Ends all sending after Ctrl-C, so that no reply lands after the figures have been read.
+pub async fn pause(engine: &Engine) {
+    engine.drain(2 * GRACE).await;
+    let _ = tokio::time::timeout(GRACE, engine.withdraw()).await;
+}
+
 /// On this thread, so that the prompts can take the memory that reading has freed.
 fn read_sheet(
     engine: &Engine,

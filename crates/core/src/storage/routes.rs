@@ -1,0 +1,28 @@
+//! The routes of a store that has moved from one machine to a database that several share.
+
+use std::collections::BTreeSet;
+
+use llm_batcher_store::values;
+
+use super::{Result, Sql};
+use crate::queue::job::PromptSource;
+use crate::spec::SpecBody;
+
+/// Binds to `machine` the routes on which any job reads files. Elsewhere their paths lead to others.
+pub fn bind_to_machine(sql: Sql<'_>, machine: &str) -> Result<()> {
+    let templated = "SELECT sources.body, specs.body
+        FROM sources JOIN jobs ON jobs.id = job JOIN specs ON hash = spec";
+    let routes = sql.query(templated, &[], |row| {
+        let (source, spec): (PromptSource, SpecBody) = (row.json()?, row.json()?);
+        source.may_read_files().then_some(spec.route)
+    })?;
+    for route in routes.into_iter().flatten().collect::<BTreeSet<_>>() {
+        let change = values![&route, format!("{route}@{machine}")];
+        sql.execute("UPDATE sender_queues SET route = ?2 WHERE route = ?1", &change)?;
+        // A spec is known by the hash that it is stored under, whatever its body.
+        let in_specs =
+            r#"UPDATE specs SET body = replace(body, '"route":"' || ?1, '"route":"' || ?2)"#;
+        sql.execute(in_specs, &change)?;
+    }
+    Ok(())
+}
