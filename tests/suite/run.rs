@@ -107,6 +107,23 @@ fn the_same_command_again_is_free_unless_it_is_fresh() {
 
 #[cfg(unix)]
 #[test]
+fn the_summary_of_an_interrupted_run_counts_replies_that_came_late() {
+    for delay in [1_500, 2_500] {
+        let rig = Rig::new(move |request| Reply::sound(request).after(ms(delay)));
+        let rig =
+            rig.batching(json!({"mode": "separate"})).provider_config(json!({"maxConcurrent": 1}));
+        rig.write("rows.txt", prompts("row", 5).join("\n"));
+        let run = Run::start(rig.command(Program::Batcher).args(["run", "rows.txt"]));
+        rig.provider.request(0);
+        process::signal(run.pid(), "INT");
+        let summary = run.finish().expect_code(130).stderr;
+        let done =
+            &rig.monitor().call("aggregate_company_metrics", json!({}))["total"]["task_count"];
+        assert_mentions(&summary, &[&format!("{done} of 5 done")]);
+    }
+}
+
+#[test]
 fn an_interrupted_run_writes_what_it_has_and_resumes() {
     let rig = Rig::new(|request| match request.number {
         1 => Reply::sound(request).behind(&Gate::default()),
