@@ -165,13 +165,7 @@ fn ctrl_c_leaves_paused_tasks_that_each_remedy_ends() {
         ["the same command", "batcher-mcp jobs resume", "get_results", "batcher-mcp jobs cancel"]
     {
         let (rig, gate) = Rig::gated();
-        let rig =
-            rig.batching(json!({"mode": "separate"})).provider_config(json!({"maxConcurrent": 1}));
-        rig.write("rows.txt", prompts("row", 5).join("\n"));
-        let run = Run::start(rig.command(Program::Batcher).args(["run", "rows.txt"]));
-        rig.provider.request(0);
-        process::signal(run.pid(), "INT");
-        run.finish().expect_code(130);
+        let (rig, _) = crate::run::interrupt_at_first_row(rig);
         gate.open();
 
         let (alert, report) =

@@ -105,24 +105,31 @@ fn the_same_command_again_is_free_unless_it_is_fresh() {
     assert_answered(&run(&rig, &["in.txt"]).expect_code(0).json_lines(), &["a", "changed"]);
 }
 
+/// Runs five rows one at a time, with Ctrl-C during the first. Returns what `run` then says.
+#[cfg(unix)]
+pub fn interrupt_at_first_row(rig: Rig) -> (Rig, String) {
+    let rig =
+        rig.batching(json!({"mode": "separate"})).provider_config(json!({"maxConcurrent": 1}));
+    rig.write("rows.txt", prompts("row", 5).join("\n"));
+    let run = Run::start(rig.command(Program::Batcher).args(["run", "rows.txt"]));
+    rig.provider.request(0);
+    process::signal(run.pid(), "INT");
+    (rig, run.finish().expect_code(130).stderr)
+}
+
 #[cfg(unix)]
 #[test]
 fn the_summary_of_an_interrupted_run_counts_replies_that_came_late() {
     for delay in [1_500, 2_500] {
         let rig = Rig::new(move |request| Reply::sound(request).after(ms(delay)));
-        let rig =
-            rig.batching(json!({"mode": "separate"})).provider_config(json!({"maxConcurrent": 1}));
-        rig.write("rows.txt", prompts("row", 5).join("\n"));
-        let run = Run::start(rig.command(Program::Batcher).args(["run", "rows.txt"]));
-        rig.provider.request(0);
-        process::signal(run.pid(), "INT");
-        let summary = run.finish().expect_code(130).stderr;
+        let (rig, summary) = interrupt_at_first_row(rig);
         let done =
             &rig.monitor().call("aggregate_company_metrics", json!({}))["total"]["task_count"];
         assert_mentions(&summary, &[&format!("{done} of 5 done")]);
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn an_interrupted_run_writes_what_it_has_and_resumes() {
     let rig = Rig::new(|request| match request.number {

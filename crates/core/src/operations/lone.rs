@@ -1,6 +1,7 @@
 //! Spares a lone prompt round trips to the database. What dispatching and listing it will read is
 //! known when it is submitted, and so can be prefetched. A wrong guess costs only time.
 
+use super::listing::reads_of_job;
 use super::process::Process;
 use super::query::Query;
 use super::transaction::profile_keys;
@@ -8,7 +9,7 @@ use crate::queue::job::Job;
 use crate::queue::{JobId, LaneId, TaskId};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter};
-use crate::storage::{Result, Sql, jobs, profiles};
+use crate::storage::{Result, Sql, jobs};
 
 /// A job of one task, in a lane of its own.
 #[derive(Debug, Clone)]
@@ -39,7 +40,5 @@ pub fn listing_reads(sql: Sql<'_>, me: &Process, query: &Query) -> Result<()> {
     let lone = me.last_lone_job().clone();
     let Some(lone) = lone.filter(|it| query.job.as_ref() == Some(&it.key)) else { return Ok(()) };
     jobs::by_key(sql, &lone.key)?;
-    Filter::range(lone.task..=lone.task).each(sql, |_, _| Ok(true))?;
-    jobs::load(sql, [lone.id])?;
-    profiles::load(sql, &lone.profiles).map(drop)
+    reads_of_job(sql, &Filter::range(lone.task..=lone.task), lone.id, &lone.profiles)
 }

@@ -11,7 +11,7 @@ use llm_batcher_core::internal::{Engine, JobFilter, Query, Setup};
 use llm_batcher_mcp_kit::stop_requested;
 use serde_json::json;
 
-use super::run::{GRACE, INTERRUPTED, MONITOR_GRACE, pause};
+use super::run::{GRACE, INTERRUPTED, MONITOR_GRACE};
 use super::{print, tell};
 use crate::failure::Failure;
 use crate::service::Service;
@@ -157,7 +157,7 @@ async fn wait(engine: &Engine, job: &str) -> Result<bool, Error> {
     tokio::select! {
         ended = engine.wait(&query) => ended.map(|()| false),
         () = stop_requested() => {
-            pause(engine).await;
+            engine.drain(GRACE).await;
             engine.withdraw().await.map(|()| true)
         }
     }

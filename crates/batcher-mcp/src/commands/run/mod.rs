@@ -130,7 +130,7 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
 }
 
 /// Ends all sending after Ctrl-C, so that no reply lands after the figures have been read.
-pub async fn pause(engine: &Engine) {
+async fn pause(engine: &Engine) {
     engine.drain(2 * GRACE).await;
     let _ = tokio::time::timeout(GRACE, engine.withdraw()).await;
 }
