@@ -1,12 +1,14 @@
 //! Hands batches to this process to send, and corrects one once its prompts are rendered.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use llm_batcher_base::config::Tier;
 use serde::{Deserialize, Serialize};
 
 use super::Transaction;
 use crate::digest::random_id;
+use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
 use crate::policy::retry::Troubles;
 use crate::policy::savings::Tariff;
@@ -281,4 +283,19 @@ pub fn take_slot(tx: &mut Transaction<'_>, lease: &Lease) -> Result<Option<bool>
         return Ok(Some(false));
     }
     Ok(requests::mark_sent(tx.sql, lease.request.id)?.then_some(true))
+}
+
+/// Tells the pools of `requests` that those have only just left, after a slow commit.
+pub(super) fn leave_late(tx: &mut Transaction<'_>, requests: &[Request]) -> Result<()> {
+    let mut by_pool: BTreeMap<String, (Accounts, Quota, Vec<Ticket>)> = BTreeMap::new();
+    for request in requests.iter().filter(|request| request.tier != Tier::Batch) {
+        let Some(accounts) = tx.accounts(request.account)? else { continue };
+        let late = by_pool.entry(accounts.pool.key.clone());
+        late.or_insert((accounts, request.quota, Vec::new())).2.push(request.ticket);
+    }
+    for (mut accounts, quota, tickets) in by_pool.into_values() {
+        accounts.pool.credits.leave_late(quota, &tickets, tx.now);
+        tx.save_accounts(accounts);
+    }
+    Ok(())
 }

@@ -120,6 +120,11 @@ impl Ticket {
     pub fn unreserved(cost: Cost, at: Millis) -> Self {
         Self { cost, at, spent: Cost::default() }
     }
+
+    /// Whether a request that leaves only `now` has used up its share of the margin for delays.
+    pub fn is_late(&self, now: Millis) -> bool {
+        now - self.at > JITTER / 2
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -198,6 +203,19 @@ impl Credits {
         }
         (self.lately, self.last_sent) = (self.requests_lately(now) + 1.0, now);
         Ticket { cost, at: now, spent: self.spent }
+    }
+
+    /// Corrects for requests that leave only `now`, long after they were reserved. The provider's
+    /// buckets were not drawn on meanwhile, so they have not refilled as ours have.
+    pub fn leave_late(&mut self, quota: Quota, tickets: &[Ticket], now: Millis) {
+        let cost = tickets.iter().fold(Cost::default(), |sum, ticket| sum.plus(1.0, ticket.cost));
+        for (meter, shape) in self.shapes(quota) {
+            self.own.entry(meter).and_modify(|own| own.leave_room(cost.on(meter), shape, now));
+        }
+        for (&meter, reported) in &mut self.reported {
+            *reported = reported.current(now);
+            reported.bucket.leave_room(cost.on(meter), reported.shape(), now);
+        }
     }
 
     /// Takes in what the provider said when it accepted the request of `ticket`.
@@ -457,6 +475,28 @@ mod tests {
         let ticket = credits.reserve(Quota::default(), REQUEST, START + 600);
         credits.throttle(&ticket, None, START + 610);
         assert_eq!(credits.pause(START + 610), Some(1_000));
+    }
+
+    #[test]
+    fn a_burst_that_leaves_late_is_not_followed_by_another() {
+        let quota = Quota { requests_per_minute: Some(1_200.0), ..Quota::default() };
+        for delay in [150, 400, 5_000] {
+            let mut credits = Credits::default();
+            let first = credits.reserve(quota, REQUEST, START - MINUTE);
+            credits.on_accepted(&first, &Report::new(), START - MINUTE);
+            let burst = |credits: &mut Credits, now| {
+                let next = || {
+                    let may_go = credits.wait_for(quota, REQUEST, 0, now).is_none();
+                    may_go.then(|| credits.reserve(quota, REQUEST, now))
+                };
+                std::iter::from_fn(next).collect::<Vec<_>>()
+            };
+            let late = burst(&mut credits, START);
+            assert!(late.len() == 16 && late[0].is_late(START + delay));
+            credits.leave_late(quota, &late, START + delay);
+            assert_eq!(burst(&mut credits, START + delay).len(), 0);
+            assert_eq!(burst(&mut credits, START + delay + 510).len(), 10);
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ use llm_batcher_store::{LOCK_PATIENCE, StoreError};
 
 use super::{Operation, Writer};
 use crate::operations::dispatch::{self, Plan};
+use crate::operations::lease::{self, Lease};
 use crate::operations::transaction::Effects;
 use crate::operations::{Assignment, Transaction};
 use crate::storage::{Access, Connection, Result, Sql, presence};
@@ -173,10 +174,22 @@ impl Writer {
         (outlook.waits, self.alarm) = (waits, alarm);
         drop(outlook);
         operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
+        self.note_delay(&leases);
         leases.into_iter().map(|lease| Assignment::Request(lease.into())).for_each(&self.send);
         claims
             .into_iter()
             .map(|claim| Assignment::ProviderBatch(claim.into()))
             .for_each(&self.send);
+    }
+
+    /// Credits refill during a slow commit. Spent at once, they would reach the provider together
+    /// with these `leases`, so the next transaction starts by correcting them.
+    fn note_delay(&mut self, leases: &[Lease]) {
+        let Some(now) = self.store.as_ref().map(Connection::now) else { return };
+        let requests = leases.iter().map(|lease| &lease.request);
+        let late: Vec<_> = requests.filter(|it| it.ticket.is_late(now)).cloned().collect();
+        if !late.is_empty() {
+            self.waiting.push_back(Operation::new(None, move |tx| lease::leave_late(tx, &late)).0);
+        }
     }
 }

@@ -45,6 +45,11 @@ impl Bucket {
         *self = Self { balance: self.level(shape, now) - amount, at: self.start(now).max(now) };
     }
 
+    /// Holds no more than a full bucket would that `amount` had just been taken from.
+    pub fn leave_room(&mut self, amount: f64, shape: Shape, now: Millis) {
+        self.take((self.level(shape, now) + amount - shape.capacity).max(0.0), shape, now);
+    }
+
     pub fn holds_at(self, need: f64, shape: Shape, now: Millis) -> Millis {
         let missing = need - self.level(shape, now);
         if missing <= 1e-9 || self.start(now) != self.at {
