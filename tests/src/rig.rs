@@ -3,13 +3,16 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Instant;
 
 use llm_batcher_store::schemas;
 use llm_batcher_store::scratch::{self, Scratch};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Cluster, Gate, Host, Output, Program, Provider, Reply, Request, Run, Switch};
+use crate::{
+    Cluster, Gate, Host, Output, PATIENCE, Program, Provider, Reply, Request, Run, Switch,
+};
 
 /// All that a program inherits, so that it never sees the user's keys, proxies or settings.
 const INHERITED: [&str; 4] = ["PATH", "SystemRoot", "LLVM_PROFILE_FILE", "RUST_BACKTRACE"];
@@ -192,8 +195,12 @@ impl Rig {
     /// The metrics from a monitor of their own, once it has counted at least `tasks`.
     #[track_caller]
     pub fn metrics(&self, tasks: u64) -> Value {
-        let monitor = self.monitor();
+        let (monitor, start, mut forwarder) = (self.monitor(), Instant::now(), None);
         crate::eventually(&format!("the monitor counts {tasks} tasks"), || {
+            // On a slow machine a batcher may end before it has sent its events. The next sends them.
+            if start.elapsed() > PATIENCE / 4 {
+                forwarder.get_or_insert_with(|| self.batcher());
+            }
             let metrics = monitor.call("aggregate_company_metrics", json!({}));
             (metrics["total"]["task_count"].as_u64().unwrap() >= tasks).then_some(metrics)
         })

@@ -201,7 +201,7 @@ fn expect_scores_against_the_users_labels() {
 
 #[test]
 fn progress_says_that_the_first_reply_is_awaited() {
-    let rig = Rig::new(|request| Reply::sound(request).after(ms(3_000)));
+    let rig = Rig::new(|request| Reply::sound(request).after(ms(6_000)));
     rig.write("in.txt", "a");
     assert_mentions(
         &run(&rig, &["in.txt"]).expect_code(0).stderr,

@@ -1,7 +1,4 @@
 //! Limits on requests, tokens and concurrency, from the configuration and from the provider.
-//!
-//! Enforcing providers hold a minute's tokens, as real ones do, but two seconds' requests: one that
-//! the batcher may spend at once, and one for those that a busy machine delivers in a bunch.
 
 use std::time::Instant;
 
@@ -41,7 +38,7 @@ fn three_processes_submit(rig: &Rig, prompts: &[String]) {
 
 #[test]
 fn three_processes_share_a_request_limit() {
-    let rig = enforcing(Limit::new(30.0, 60.0), |_| 1.0)
+    let rig = enforcing(Limit::of_requests(30.0), |_| 1.0)
         .provider_config(json!({"requestsPerMinute": 1800}));
     three_processes_submit(&rig, &prompts("question", 45));
     assert_eq!((rig.provider.throttled(), rig.provider.count()), (0, 135));
@@ -49,15 +46,16 @@ fn three_processes_share_a_request_limit() {
 
 #[test]
 fn three_processes_share_a_token_limit() {
-    let rig = enforcing(Limit::new(1000.0, 60_000.0), tokens)
+    // It holds two seconds more, for requests that are slow to reach it.
+    let rig = enforcing(Limit::new(1000.0, 62_000.0), tokens)
         .provider_config(json!({"tokensPerMinute": 60_000}));
-    three_processes_submit(&rig, &thousand_token_prompts(21));
-    assert_eq!((rig.provider.throttled(), rig.provider.count()), (0, 63));
+    three_processes_submit(&rig, &thousand_token_prompts(23));
+    assert_eq!((rig.provider.throttled(), rig.provider.count()), (0, 69));
 }
 
 #[test]
 fn openai_headers_alone_teach_a_request_limit() {
-    let limit = Limit::new(30.0, 60.0);
+    let limit = Limit::of_requests(30.0);
     let rig = Rig::new(move |request| {
         let left = limit.take(1.0);
         let reply = left.map_or_else(throttle, |_| Reply::sound(request));

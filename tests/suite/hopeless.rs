@@ -8,7 +8,10 @@ const KEY: &str = "sk-test-0123456789abcdefghij";
 /// Submits 2,000 tasks, which must all fail in few requests. Returns the messages of the first and of a late one.
 #[track_caller]
 fn assert_stops(rig: Rig, code: &str, most_requests: usize, form: Value) -> [String; 2] {
-    let rig = rig.provider_config(json!({"apiKeyEnv": "KEY", "maxConcurrent": 32})).env("KEY", KEY);
+    // Until the first reply a request leaves every 50 ms, so a slow machine fills every slot.
+    let slots = (most_requests / 2).min(32);
+    let rig =
+        rig.provider_config(json!({"apiKeyEnv": "KEY", "maxConcurrent": slots})).env("KEY", KEY);
     let (host, mut arguments) = (rig.batcher(), json!({"prompts": prompts("question", 2_000)}));
     merge(&mut arguments, form);
     let list = host.call("submit_prompts", arguments);

@@ -118,6 +118,8 @@ fn credits_events_set_the_pace_and_long_prompts_cost_more() {
             Err(_) => Reply::error(429, "rate_limited", "No credits."),
         }
     }));
+    // So that its reports come in the order in which it made them.
+    let rig = rig.provider_config(json!({"maxConcurrent": 1}));
     let prompts = prompts(&"word ".repeat(801), 100);
     assert_answered(
         tasks(&rig.batcher().call("submit_prompts", json!({"prompts": prompts}))),

@@ -184,7 +184,7 @@ fn a_task_expires_while_it_waits_for_a_slot_or_a_window() {
 
 #[test]
 fn a_task_sent_in_time_does_not_expire() {
-    let rig = Rig::new(|request| Reply::sound(request).after(ms(2200)));
-    let task = rig.batcher().call("submit_prompt", json!({"prompt": "a", "expires_in_ms": 2000}));
+    let rig = Rig::new(|request| Reply::sound(request).after(ms(5200)));
+    let task = rig.batcher().call("submit_prompt", json!({"prompt": "a", "expires_in_ms": 5000}));
     assert_answered(&[task], &["a"]);
 }

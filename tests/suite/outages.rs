@@ -132,11 +132,11 @@ fn a_silent_connection_is_dropped_but_a_slow_one_that_keeps_talking_is_not() {
         assert_answered(&[task], &["a"]);
     }
     let slow = |_: &Request| {
-        (0..8)
+        (0..20)
             .fold(Reply::model(), |it, _| it.then_pause(ms(250)).then_bytes(": thinking\n\n"))
             .then_text("late")
     };
-    let rig = Rig::new(slow).provider_config(json!({"idleTimeoutMs": 1_500}));
+    let rig = Rig::new(slow).provider_config(json!({"idleTimeoutMs": 4_000}));
     let task = rig.batcher().call("submit_prompt", json!({"prompt": "a"}));
     assert_eq!((&task["answer"], rig.provider.count()), (&json!("late"), 1));
 }

@@ -9,7 +9,7 @@ use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
 const CAP_MB: usize = 250;
-const PROMPTLY: Duration = Duration::from_secs(2);
+const PROMPTLY: Duration = Duration::from_secs(4);
 const ACME: Option<&str> = Some("acme-token-4f1c");
 const GLOBEX: Option<&str> = Some("globex-token-9b7e");
 

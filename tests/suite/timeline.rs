@@ -166,7 +166,8 @@ fn the_batchers_own_calls_appear_without_their_prompts_or_answers() {
     assert_eq!(items[2]["failed"], 1);
     assert!(!page.to_string().contains("confidential"), "{page}");
 
-    rig.batcher().call("set_state", json!({"key": "k", "value": {}, "company": "acme"}));
+    let other = rig.batcher();
+    other.call("set_state", json!({"key": "k", "value": {}, "company": "acme"}));
     until("another batcher has a session of its own, under its caller's company", || {
         let acme = monitor.call("get_timeline", json!({"company": "acme"}));
         acme["sessions"][0]["calls"] == 1 && acme["session"] != page["session"]

@@ -16,6 +16,12 @@ impl Limit {
         Self { per_second, capacity, balance: Mutex::new((capacity, Instant::now())) }
     }
 
+    /// Holds two seconds' requests: one that the batcher may spend at once, and one for those that
+    /// a busy machine hands to the provider in a bunch.
+    pub fn of_requests(per_second: f64) -> Self {
+        Self::new(per_second, 2.0 * per_second)
+    }
+
     /// Returns what is left after paying `cost`, or else how long it is until that can be paid.
     pub fn take(&self, cost: f64) -> Result<f64, Duration> {
         let (balance, then) = &mut *self.balance.lock().unwrap();

@@ -135,7 +135,7 @@ fn credits_restate_the_scarcest_limit_behind_the_server() {
 
 #[test]
 fn two_batchers_behind_one_quota_draw_no_429() {
-    let limit = Limit::new(20.0, 20.0);
+    let limit = Limit::of_requests(20.0);
     let upstream = Rig::new(move |request| match limit.take(1.0) {
         Ok(_) => Reply::sound(request),
         Err(_) => Reply::error(429, "rate_limit_exceeded", "slow down"),
@@ -144,7 +144,7 @@ fn two_batchers_behind_one_quota_draw_no_429() {
     let server = Served::start(&upstream);
     let clients = [client_of(&server), client_of(&server)];
     let jobs = clients.each_ref().map(|client| {
-        let (host, prompts) = (client.batcher(), prompts(client.provider.url(), 35));
+        let (host, prompts) = (client.batcher(), prompts(client.provider.url(), 45));
         (host.start("submit_prompts", json!({"prompts": prompts})), host, prompts)
     });
     for (call, host, prompts) in jobs {
@@ -154,8 +154,8 @@ fn two_batchers_behind_one_quota_draw_no_429() {
         let provider = host.call("get_status", json!({}))["providers"][0].take();
         assert!(provider["credits"]["credits"]["limit"].as_u64().unwrap() <= 20, "{provider}");
     }
-    assert_eq!((upstream.provider.count(), upstream.provider.throttled()), (70, 0));
-    assert_eq!(upstream.metrics(70)["companies"][0]["company"], "acme");
+    assert_eq!((upstream.provider.count(), upstream.provider.throttled()), (90, 0));
+    assert_eq!(upstream.metrics(90)["companies"][0]["company"], "acme");
 }
 
 /// What a client batcher's caller gets when the first reply behind the server is `broken` off.

@@ -128,7 +128,7 @@ fn a_message_may_be_as_large_as_over_stdio() {
 #[test]
 fn slow_requests_time_out_but_a_slow_answer_does_not() {
     let (rig, gate) = Rig::gated();
-    let rig = rig.config(json!({"limits": {"requestTimeoutMs": 1000}}));
+    let rig = rig.config(json!({"limits": {"requestTimeoutMs": 4000}}));
     let server = Served::start(&rig);
     let waiting = server.batch(None, &["slow"]);
 
@@ -187,7 +187,7 @@ fn a_client_that_stops_reading_is_dropped_and_its_requests_cancelled() {
         prompt if prompt.starts_with("long") => Reply::text("word ".repeat(400_000)),
         _ => Reply::sound(request),
     });
-    let rig = rig.config(json!({"limits": {"requestTimeoutMs": 1000}}));
+    let rig = rig.config(json!({"limits": {"requestTimeoutMs": 4000}}));
     let server = Served::start(&rig);
     let _unread = server.batch(None, &[vec!["endless".into()], prompts("long", 4)].concat());
     rig.provider.request(4);

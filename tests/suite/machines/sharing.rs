@@ -49,13 +49,13 @@ fn three_servers_that_start_together_fill_one_batch_and_show_the_same_metrics() 
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn machines_whose_clocks_differ_by_hours_keep_one_limit_and_fire_a_schedule_once() {
-    let limit = Limit::new(10.0, 20.0);
+    let limit = Limit::of_requests(10.0);
     let rig = Rig::new(move |request| match limit.take(1.0) {
         Ok(_) => Reply::sound(request),
         Err(_) => Reply::error(429, "rate_limit_exceeded", "Slow down."),
     });
     let tick = cron("tick", EVERY_SECOND, json!({"prompt": "tick", "outputFile": "ticks.jsonl"}));
-    let rig = (rig.provider_config(json!({"requestsPerMinute": 600})))
+    let rig = (rig.provider_config(json!({"requestsPerMinute": 600, "maxConcurrent": 8})))
         .config(json!({"tasks": [tick]}))
         .batching(json!({"mode": "separate"}));
     let clocks = [("a", "+0"), ("b", "+5h"), ("c", "-26h")];

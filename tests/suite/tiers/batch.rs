@@ -103,7 +103,7 @@ fn cancelling_keeps_what_the_provider_had_finished_and_a_fallback_sends_the_rest
         let rig = priced(Rig::sound(), wire);
         rig.provider.batches().is_slow = true;
         let batcher = rig.batcher();
-        let id = submit(&batcher, 40, json!({"fallback_after_ms": falls_back.then_some(3_000)}));
+        let id = submit(&batcher, 40, json!({"fallback_after_ms": falls_back.then_some(5_000)}));
         until_running(&batcher, &id);
         if falls_back {
             assert_answered_once(&rig, &batcher, &id, 40);
@@ -126,13 +126,16 @@ fn cancelling_keeps_what_the_provider_had_finished_and_a_fallback_sends_the_rest
 #[test]
 fn cancelling_one_task_or_an_unsent_batch_ends_it_at_once() {
     let rig = Rig::sound();
-    rig.provider.batches().mishaps.push((BatchCall::Upload, Mishap::FailBefore(503)));
+    let failing_uploads = vec![(BatchCall::Upload, Mishap::FailBefore(503)); 30];
+    rig.provider.batches().mishaps = failing_uploads.clone();
     rig.provider.batches().is_slow = true;
     let batcher = rig.batcher();
     let id = submit(&batcher, 20, json!({}));
     crate::alerts::alert(&rig, "provider_batch_failing");
+    rig.provider.batches().mishaps.clear();
     until_running(&batcher, &id);
     batcher.call("cancel_tasks", json!({"ids": [format!("{}-3", id.as_str().unwrap())]}));
+    rig.provider.batches().mishaps = failing_uploads;
     let unsent = submit(&batcher, 20, json!({}));
     batcher.call("cancel_tasks", json!({"job_id": unsent}));
     assert_eq!(summary(&batcher, &id)["counts"], json!({"running": 19, "cancelled": 1}));

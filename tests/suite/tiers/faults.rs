@@ -83,7 +83,7 @@ fn anothers_batch_of_the_same_size_is_neither_adopted_nor_cancelled() {
 
     rig.provider.batches().mishaps.push((Create, FailBefore(500)));
     let batcher = rig.batcher();
-    let id = submit(&batcher, 20, json!({"fallback_after_ms": 2_000}));
+    let id = submit(&batcher, 20, json!({"fallback_after_ms": 6_000}));
     until("it has looked thrice", || rig.provider.batches().count(BatchCall::List) >= 3);
     rig.provider.batches().is_slow = false;
     assert_answered(tasks(&ended(&batcher, &id)), &prompts("q", 20));

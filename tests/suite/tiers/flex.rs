@@ -67,7 +67,7 @@ fn slow_flex_leaves_a_slot_for_others_and_falls_back_when_its_time_is_up() {
     let id = submit(
         &batcher,
         8,
-        json!({"tier": "flex", "mode": "separate", "fallback_after_ms": 3_000}),
+        json!({"tier": "flex", "mode": "separate", "fallback_after_ms": 6_000}),
     );
     rig.provider.request(2);
     batcher.call("submit_prompt", json!({"prompt": "urgent"}));

@@ -6,7 +6,7 @@ use super::*;
 #[test]
 fn three_clients_at_three_times_the_limit_see_no_error_and_draw_no_429() {
     const PER_SECOND: u64 = 20;
-    let limit = Limit::new(PER_SECOND as f64, PER_SECOND as f64);
+    let limit = Limit::of_requests(PER_SECOND as f64);
     let rig = Rig::new(move |request| match limit.take(1.0) {
         Ok(_) => Reply::sound(request),
         Err(_) => Reply::error(429, "rate_limit_exceeded", "Slow down."),
@@ -20,14 +20,14 @@ fn three_clients_at_three_times_the_limit_see_no_error_and_draw_no_429() {
                     std::thread::sleep(ms(1_000 / PER_SECOND));
                     (api.send(server, &[], &api.body("default", &prompt, json!({}))), prompt)
                 };
-                let sent: Vec<_> = prompts(api.route(), 30).into_iter().map(send).collect();
+                let sent: Vec<_> = prompts(api.route(), 40).into_iter().map(send).collect();
                 for (socket, prompt) in sent {
                     assert_eq!(api.read(Exchange::read(socket)).text, answer_to(&prompt));
                 }
             });
         }
     });
-    assert_eq!((rig.provider.count(), rig.provider.throttled()), (90, 0));
+    assert_eq!((rig.provider.count(), rig.provider.throttled()), (120, 0));
 }
 
 #[test]
