@@ -15,8 +15,9 @@ use super::raw::RawReader;
 use super::render::batch::{self, Built};
 use super::reply::ReplyReader;
 use crate::api_call::{Raw, Update};
+use crate::operations::Transaction;
 use crate::operations::lease::{self, Lease, Leased};
-use crate::operations::{Transaction, settle};
+use crate::operations::settle::{self, Outcome};
 use crate::policy::retry::Setback;
 use crate::provider::{Failure, Piece, RawCall};
 use crate::queue::RequestId;
@@ -146,37 +147,36 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
     log_failure(&lease, &settlement);
     let settlement = Settlement { ended_at: Some(time::now()), ..settlement };
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
-    let owed = Arc::new(Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>()));
-    persist_after(engine, Some(Arc::clone(&lease)), move |tx| {
-        tx.sql.prefetch(|sql| settle::own_reads(sql, &lease.request));
-        let fates = settle::settle(tx, lease.request.id, &settlement)?;
-        let (lease, owed) = (Arc::clone(&lease), Arc::clone(&owed));
-        // After the commit, so that no command comes from an answer that was not recorded.
-        tx.after_commit(move || {
-            let mut owed = owed.lock().unwrap_or_else(PoisonError::into_inner);
-            for ((notice, listener), fate) in owed.drain(..).zip(fates) {
-                match (notice, listener, fate) {
-                    (Notice::Stream(Some(mut tap)), _, Fate::Done(answer)) => {
-                        tap.conclude(&answer, &lease.spec.constraint);
-                    }
-                    (Notice::Stream(Some(mut tap)), _, Fate::Retried | Fate::Audited)
-                        if !lease.is_audit() =>
-                    {
-                        tap.reset();
-                    }
-                    (Notice::Call(mut updates), Some(listener), fate) => {
-                        if let Fate::Done(answer) = fate {
-                            updates.push(Update::Answered(answer));
-                        }
-                        updates.into_iter().for_each(|update| listener.send(0, update));
-                    }
-                    _ => {}
-                }
+    let owed = Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>());
+    let ended = Arc::clone(&lease);
+    // Only then, so that no command comes from an answer that was not recorded.
+    let after_commit = Box::new(move |fates: Vec<Fate>| {
+        let mut owed = owed.lock().unwrap_or_else(PoisonError::into_inner);
+        for ((notice, listener), fate) in owed.drain(..).zip(fates) {
+            tell(&ended, notice, listener, fate);
+        }
+    });
+    let outcome = Arc::new(Outcome { lease, settlement, after_commit });
+    until_stored(|| engine.store.settle(Arc::clone(&outcome))).await;
+}
+
+/// Tells whoever listens to a task of `lease` what has become of it.
+fn tell(lease: &Lease, notice: Notice, listener: Option<Arc<Listener>>, fate: Fate) {
+    match (notice, listener, fate) {
+        (Notice::Stream(Some(mut tap)), _, Fate::Done(answer)) => {
+            tap.conclude(&answer, &lease.spec.constraint);
+        }
+        (Notice::Stream(Some(mut tap)), _, Fate::Retried | Fate::Audited) if !lease.is_audit() => {
+            tap.reset();
+        }
+        (Notice::Call(mut updates), Some(listener), fate) => {
+            if let Fate::Done(answer) = fate {
+                updates.push(Update::Answered(answer));
             }
-        });
-        Ok(())
-    })
-    .await;
+            updates.into_iter().for_each(|update| listener.send(0, update));
+        }
+        _ => {}
+    }
 }
 
 /// Builds the prompts that were left until now, and corrects the lease to their sizes.
@@ -246,19 +246,18 @@ pub(super) async fn persist<T: Send + 'static>(
     engine: &Engine,
     op: impl Fn(&mut Transaction<'_>) -> Result<T, Error> + Send + Sync + 'static,
 ) -> Option<T> {
-    persist_after(engine, None, op).await
+    let op = Arc::new(op);
+    until_stored(|| {
+        let op = Arc::clone(&op);
+        engine.store.write(move |tx| op(tx))
+    })
+    .await
 }
 
-/// The same for an `op` that may start by settling a lease.
-async fn persist_after<T: Send + 'static>(
-    engine: &Engine,
-    settled: Option<Arc<Lease>>,
-    op: impl Fn(&mut Transaction<'_>) -> Result<T, Error> + Send + Sync + 'static,
-) -> Option<T> {
-    let (op, mut warned) = (Arc::new(op), false);
+async fn until_stored<T, W: Future<Output = Result<T, Error>>>(write: impl Fn() -> W) -> Option<T> {
+    let mut warned = false;
     loop {
-        let (op, first_reads) = (Arc::clone(&op), settled.clone().map(settle::first_reads));
-        match engine.store.write_after(first_reads, move |tx| op(tx)).await {
+        match write().await {
             Ok(value) => return Some(value),
             Err(Error::Stopped) => return None,
             Err(error) if !std::mem::replace(&mut warned, true) => {

@@ -164,8 +164,11 @@ pub(super) fn grant(
         });
     }
     // A batch of tasks without a past needs only a few columns written, which is the usual case.
+    // That takes a statement for each batch, which on a remote database costs more than it saves.
+    let spares_columns = !tx.sql.is_remote() || reserved.len() == 1;
     let is_plain = |it: &&mut Reserved| {
-        it.tasks.len() > 1
+        spares_columns
+            && it.tasks.len() > 1
             && it.tasks.iter().all(|task| task.history.troubles == Troubles::default())
     };
     for plain in reserved.iter_mut().filter(is_plain) {

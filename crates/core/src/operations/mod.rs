@@ -42,7 +42,7 @@ use query::Query;
 use readers::Readers;
 use tokio::sync::{Notify, oneshot};
 pub use transaction::Transaction;
-use writer::{FirstReads, Message, Operation, Writer};
+use writer::{Message, Operation, Writer};
 
 use crate::queue::admit::NewJob;
 use crate::setup::Setup;
@@ -76,19 +76,21 @@ impl Store {
         &self,
         op: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        self.write_after(None, op)
+        self.enqueue(Operation::new(None, op))
     }
 
-    /// The same for an `op` that a caller waits for, and whose `first_reads` are known.
-    pub fn write_after<
-        T: Send + 'static,
-        F: Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
-    >(
+    /// Records how a request has ended.
+    pub fn settle(
         &self,
-        first_reads: Option<FirstReads>,
-        op: F,
-    ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let (operation, reply) = Operation::new(first_reads, op);
+        outcome: Arc<settle::Outcome>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        self.enqueue(Operation::settling(outcome))
+    }
+
+    fn enqueue<T>(
+        &self,
+        (operation, reply): (Operation, Reply<T>),
+    ) -> impl Future<Output = Result<T>> + use<T> {
         let _ = self.writer.send(Message::Write(operation));
         outcome(reply)
     }
@@ -98,7 +100,7 @@ impl Store {
         let (job, me) = (Arc::new(job), Arc::clone(&self.process));
         let new = Arc::clone(&job);
         let first_reads = Box::new(move |sql: Sql<'_>| submit::first_reads(sql, &me, &new));
-        self.write_after(Some(first_reads), move |tx| submit::submit(tx, &job))
+        self.enqueue(Operation::new(Some(first_reads), move |tx| submit::submit(tx, &job)))
     }
 
     /// Runs `op` on a snapshot, which holds every write that has been awaited.

@@ -1,6 +1,6 @@
 //! Records how a request ended: answers, retries, credits and the bill, in one transaction.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use llm_batcher_base::event::Fact;
@@ -9,7 +9,6 @@ use llm_batcher_base::time::{DAY, Millis, now};
 use super::Transaction;
 use super::lease::Lease;
 use super::transaction::profile_keys;
-use super::writer::FirstReads;
 use crate::policy::credits::Report;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
@@ -18,72 +17,117 @@ use crate::queue::task::{Ending, Task};
 use crate::queue::{JobId, RequestId, TaskId};
 use crate::storage::{Result, Sql, accounts, jobs, profiles, requests, tasks};
 
-/// Returns the fate of each task; or none, if a peer has taken the request over.
-pub fn settle(
-    tx: &mut Transaction<'_>,
-    id: RequestId,
-    settlement: &Settlement,
-) -> Result<Vec<Fate>> {
-    let Some(request) = requests::load(tx.sql, id)? else { return Ok(Vec::new()) };
-    let fates = apply(tx, &request, settlement)?;
+/// How a request of this process has ended.
+pub struct Outcome {
+    pub lease: Arc<Lease>,
+    pub settlement: Settlement,
+    /// Gets the fate of each task, unless a peer has taken the request over.
+    pub after_commit: Box<dyn Fn(Vec<Fate>) + Send + Sync>,
+}
+
+/// Settles `outcomes` with as many statements as one of them would take.
+pub fn settle(tx: &mut Transaction<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
+    // A task may have left a request and joined another. Then each must see the other's changes.
+    let mut seen = HashSet::new();
+    if outcomes.len() > 1 && !task_ids(outcomes).all(|task| seen.insert(task)) {
+        return outcomes.chunks(1).try_for_each(|one| settle(tx, one));
+    }
+    tx.sql.prefetch(|sql| own_reads(sql, outcomes));
+    let stored = requests::load(tx.sql, request_ids(outcomes))?;
+    let (outcomes, ended): (Vec<_>, Vec<_>) = outcomes
+        .iter()
+        .filter_map(|it| {
+            Some((Arc::clone(it), (stored.get(&it.lease.request.id)?, &it.settlement)))
+        })
+        .unzip();
+    let all_fates = apply(tx, &ended)?;
     // Only now, since a write drops what has been prefetched.
-    requests::delete(tx.sql, id).map(|()| fates)
+    requests::delete(tx.sql, request_ids(&outcomes))?;
+    for (outcome, fates) in outcomes.into_iter().zip(all_fates) {
+        tx.after_commit(move || (outcome.after_commit)(fates));
+    }
+    Ok(())
 }
 
-/// What settling the request of `lease` starts with.
-pub fn first_reads(lease: Arc<Lease>) -> FirstReads {
-    Box::new(move |sql| {
-        let Lease { request, spec, company, tasks: leased, .. } = &*lease;
-        own_reads(sql, request)?;
-        accounts::load(sql, request.account, now() / DAY)?;
-        profiles::load(sql, &profile_keys(spec, company))?;
-        jobs::load(sql, leased.iter().map(|task| task.job_id).collect::<BTreeSet<_>>()).map(drop)
-    })
+/// What [`settle`] starts with.
+pub fn first_reads(sql: Sql<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
+    let Some(Lease { request, spec, company, tasks: leased, .. }) =
+        outcomes.first().map(|it| &*it.lease)
+    else {
+        return Ok(());
+    };
+    own_reads(sql, outcomes)?;
+    accounts::load(sql, request.account, now() / DAY)?;
+    profiles::load(sql, &profile_keys(spec, company))?;
+    jobs::load(sql, leased.iter().map(|task| task.job_id).collect::<BTreeSet<_>>()).map(drop)
 }
 
-/// Those of the first reads that no other request in the transaction can have made.
-pub fn own_reads(sql: Sql<'_>, request: &Request) -> Result<()> {
-    requests::load(sql, request.id)?;
-    tasks::load(sql, request.tasks.iter().copied()).map(drop)
+/// Those of the first reads that nothing else in the transaction can have made.
+fn own_reads(sql: Sql<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
+    requests::load(sql, request_ids(outcomes))?;
+    tasks::load(sql, task_ids(outcomes)).map(drop)
 }
 
-/// Settles a `request`, which its caller takes out of the store.
+fn request_ids(outcomes: &[Arc<Outcome>]) -> impl Iterator<Item = RequestId> {
+    outcomes.iter().map(|it| it.lease.request.id)
+}
+
+fn task_ids(outcomes: &[Arc<Outcome>]) -> impl Iterator<Item = TaskId> {
+    outcomes.iter().flat_map(|it| it.lease.request.tasks.iter().copied())
+}
+
+/// Settles requests that have no task in common, and returns the fates of each one's tasks. The
+/// caller takes the requests out of the store.
 pub(super) fn apply(
     tx: &mut Transaction<'_>,
-    request: &Request,
-    settlement: &Settlement,
-) -> Result<Vec<Fate>> {
-    let (Some(spec), Some(mut accounts)) = (tx.spec(&request.spec)?, tx.accounts(request.account)?)
-    else {
-        return take_back(tx, request, Interruption::Left).map(|()| Vec::new());
-    };
-    let mut tasks = tasks::load_in_order(tx.sql, &request.tasks)?;
-    let is_outage = settlement.may_be_outage && accounts.pool.health.was_working(request.ticket.at);
-    let settlement = if is_outage { &settlement.as_outage() } else { settlement };
-    let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
-    let mut profiles = tx.profiles(&spec, &company)?;
-    let mut settling = Settling {
-        request,
-        spec: &spec,
-        accounts: &mut accounts,
-        profiles: &mut profiles,
-        report: on_queue_clock(tx, &settlement.report),
-        now: tx.now,
-    };
-    let hopeless = settling.observe_health(settlement, tasks.iter().flatten().next());
-    let (fates, mut fact) = settling.settle(&mut tasks, settlement);
-    let delay = settlement.ended_at.map_or(0, |at| (tx.wall - at).max(0));
-    fact.latency_ms = (fact.latency_ms - delay).max(0);
+    ended: &[(&Request, &Settlement)],
+) -> Result<Vec<Vec<Fate>>> {
+    let ids: Vec<TaskId> = ended.iter().flat_map(|(it, _)| it.tasks.iter().copied()).collect();
+    let mut loaded = tasks::load_in_order(tx.sql, &ids)?.into_iter();
+    let (mut all_fates, mut changed, mut stops) = (Vec::new(), Vec::new(), Vec::new());
+    for &(request, settlement) in ended {
+        let mut tasks: Vec<_> = loaded.by_ref().take(request.tasks.len()).collect();
+        let (Some(spec), Some(mut accounts)) =
+            (tx.spec(&request.spec)?, tx.accounts(request.account)?)
+        else {
+            take_back(tx, request, Interruption::Left)?;
+            all_fates.push(Vec::new());
+            continue;
+        };
+        let is_outage =
+            settlement.may_be_outage && accounts.pool.health.was_working(request.ticket.at);
+        let settlement = if is_outage { &settlement.as_outage() } else { settlement };
+        let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
+        let mut profiles = tx.profiles(&spec, &company)?;
+        let mut settling = Settling {
+            request,
+            spec: &spec,
+            accounts: &mut accounts,
+            profiles: &mut profiles,
+            report: on_queue_clock(tx, &settlement.report),
+            now: tx.now,
+        };
+        let hopeless = settling.observe_health(settlement, tasks.iter().flatten().next());
+        let (fates, mut fact) = settling.settle(&mut tasks, settlement);
+        let delay = settlement.ended_at.map_or(0, |at| (tx.wall - at).max(0));
+        fact.latency_ms = (fact.latency_ms - delay).max(0);
 
-    tx.emit(&company, Fact::Request(fact));
-    tx.save_profiles(&spec, &company, profiles);
-    tx.save_accounts(accounts);
-    // An audit's task has been accepted before, so its failure says nothing of the job.
-    if request.purpose != Purpose::Audit {
-        prognose(tx, request.ticket.at, &tasks, settlement)?;
+        tx.emit(&company, Fact::Request(fact));
+        tx.save_profiles(&spec, &company, profiles);
+        tx.save_accounts(accounts);
+        // An audit's task has been accepted before, so its failure says nothing of the job.
+        if request.purpose != Purpose::Audit {
+            prognose(tx, request.ticket.at, &tasks, settlement)?;
+        }
+        all_fates.push(fates);
+        changed.extend(tasks.into_iter().flatten());
+        stops.extend(hopeless.map(|(spec, why)| (pool, spec, why)));
     }
-    tx.save_tasks(tasks.into_iter().flatten().collect())?;
-    hopeless.map_or(Ok(()), |(spec, why)| tx.stop_jobs(&pool, Some(&spec), why)).map(|()| fates)
+    tx.save_tasks(changed)?;
+    for (pool, spec, why) in stops {
+        tx.stop_jobs(&pool, Some(&spec), why)?;
+    }
+    Ok(all_fates)
 }
 
 fn prognose(

@@ -1,6 +1,8 @@
 //! The `requests` table: those that are in flight.
 
-use llm_batcher_store::{Json, values};
+use std::collections::HashMap;
+
+use llm_batcher_store::{Json, ids, values};
 
 use super::{Result, Sql};
 use crate::queue::request::{InFlight, Phase, Request};
@@ -38,20 +40,25 @@ pub fn mark_sent(sql: Sql<'_>, id: RequestId) -> Result<bool> {
         > 0)
 }
 
-/// `None` if someone has settled or taken it. One whose row is damaged has no tasks.
-pub fn load(sql: Sql<'_>, id: RequestId) -> Result<Option<Request>> {
-    sql.one("SELECT body FROM requests WHERE id = ?1", &values![id], |row| Request {
-        id,
-        ..row.json().unwrap_or_default()
-    })
+/// Those that nobody has settled or taken. One whose row is damaged has no tasks.
+pub fn load(
+    sql: Sql<'_>,
+    requests: impl IntoIterator<Item = RequestId>,
+) -> Result<HashMap<RequestId, Request>> {
+    let bodies = "SELECT id, body FROM requests WHERE id IN ($rows)";
+    let found = sql.query_set(bodies, &[], ids(requests), |row| {
+        let id = row.take();
+        (id, Request { id, ..row.json().unwrap_or_default() })
+    })?;
+    Ok(found.into_iter().collect())
 }
 
-pub fn delete(sql: Sql<'_>, id: RequestId) -> Result<()> {
-    sql.execute("DELETE FROM requests WHERE id = ?1", &values![id])
+pub fn delete(sql: Sql<'_>, requests: impl IntoIterator<Item = RequestId>) -> Result<()> {
+    sql.execute_set("DELETE FROM requests WHERE id IN ($rows)", ids(requests))
 }
 
 pub fn take(sql: Sql<'_>, id: RequestId) -> Result<Option<Request>> {
-    load(sql, id)?.map(|request| delete(sql, id).map(|()| request)).transpose()
+    load(sql, [id])?.remove(&id).map(|request| delete(sql, [id]).map(|()| request)).transpose()
 }
 
 pub fn of_process(sql: Sql<'_>, process: ProcessId) -> Result<Vec<RequestId>> {

@@ -134,7 +134,7 @@ pub fn settle(
     settlement: &Settlement,
 ) -> Result<()> {
     let Some(request) = take(tx, batch, id)? else { return Ok(()) };
-    settle::apply(tx, &request, settlement)?;
+    settle::apply(tx, &[(&request, settlement)])?;
     if batch.halt != Some(Halt::Cancelled) {
         return Ok(());
     }

@@ -5,6 +5,7 @@ use llm_batcher_store::Effort;
 
 use super::*;
 use crate::operations::query;
+use crate::queue::task::Status;
 
 fn effort_of(world: &mut World, work: impl FnOnce(&mut World)) -> Effort {
     let before = world.db.borrow().effort();
@@ -61,6 +62,23 @@ fn settling_and_leasing_a_batch_takes_at_most_25_statements_whatever_its_size() 
         assert_eq!(ten, thousand);
         assert!(ten.iter().all(|statements| *statements <= 25), "{ten:?}");
     }
+}
+
+#[test]
+fn requests_that_end_together_are_settled_with_the_statements_of_one() {
+    let [one, eight] = [1, 8].map(|slots| {
+        let mut world = on_sqlite(World::new(json!({"maxConcurrent": slots}), json!({}), 1));
+        let job = world.submit(0, of("a"), 1_000, 5);
+        world.run_until(START + SECOND, answered);
+        world.dispatching = false;
+        let ended = world.in_flight.drain(..).map(|(_, _, it)| outcome(it, Ok("answer".into())));
+        let (outcomes, before): (Vec<_>, _) = (ended.collect(), world.endings.len());
+        let effort = effort_of(&mut world, |world| world.settle(0, &outcomes));
+        assert_eq!((world.endings.len() - before, world.rows("requests")), (10 * slots, 0));
+        assert_eq!(world.tally(&job).count(Status::Done) as usize, world.endings.len());
+        effort.statements
+    });
+    assert_eq!(one, eight);
 }
 
 #[test]

@@ -47,6 +47,23 @@ fn hosts_that_leave_in_good_order_never_count_against_a_task() {
 }
 
 #[test]
+fn a_task_that_two_requests_list_gets_the_answer_of_the_one_that_holds_it() {
+    for order in [[0, 1], [1, 0]] {
+        let mut world = World::plain(1);
+        let job = world.submit(0, of("a"), 10, 5);
+        world.sql("UPDATE tasks SET state = 'ready', request = NULL WHERE id = 3");
+        world.sql("UPDATE company_accounts SET busy = true");
+        world.now += SECOND;
+        world.act(0, |_| Ok(()));
+        let answer = |at: usize| outcome(world.in_flight[at].2.clone(), Ok(at.to_string()));
+        world.settle(0, &order.map(answer));
+
+        let answers: String = world.tasks(&job).into_iter().flat_map(|task| task.answer).collect();
+        assert_eq!((&*answers, world.tally(&job).count(Status::Done)), ("0010000000", 10));
+    }
+}
+
+#[test]
 fn a_row_that_cannot_be_decoded_fails_only_the_work_that_needs_it() {
     let anywhere = [
         ("UPDATE tasks SET audit = '{' WHERE id = 2", 1),

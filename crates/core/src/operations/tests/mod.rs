@@ -22,6 +22,7 @@ use super::lease::Lease;
 use super::listing::{Listing, TaskView};
 use super::process::Process;
 use super::query::Query;
+use super::settle::Outcome;
 use super::tally::Tally;
 use super::{Transaction, dispatch, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
@@ -143,25 +144,12 @@ impl World {
     /// Ends the request at this position of `in_flight`.
     fn land(&mut self, at: usize, verdict: Verdict) {
         let (_, process, lease) = self.in_flight.remove(at);
-        let cost = lease.request.ticket.cost;
-        let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
-        let signal = match &verdict {
-            Ok(_) => Signal::Answered,
-            Err(Setback::Transient { cause, .. }) => {
-                Signal::Silent(Code::ProviderError.because(cause))
-            }
-            Err(_) => Signal::Responded,
-        };
-        let settlement = Settlement {
-            signal,
-            public_cause: Some(Code::ProviderError.because("it failed")),
-            verdicts: vec![verdict; lease.tasks.len()],
-            used: Some(used),
-            jitter: 0.5,
-            ..Settlement::default()
-        };
-        let (id, reads) = (lease.request.id, settle::first_reads(lease.into()));
-        self.act_after(process, |sql, _| reads(sql), |tx| settle::settle(tx, id, &settlement));
+        self.settle(process, &[outcome(lease, verdict)]);
+    }
+
+    fn settle(&mut self, process: usize, outcomes: &[Arc<Outcome>]) {
+        let first_reads = |sql: Sql<'_>, _: &Process| settle::first_reads(sql, outcomes);
+        self.act_after(process, first_reads, |tx| settle::settle(tx, outcomes));
     }
 
     /// Moves to the next event, unless that is after `limit`.
@@ -224,6 +212,25 @@ impl World {
     fn rows(&self, table: &str) -> i64 {
         self.sql(&format!("SELECT count(*) FROM {table}"))[0]
     }
+}
+
+fn outcome(lease: Lease, verdict: Verdict) -> Arc<Outcome> {
+    let cost = lease.request.ticket.cost;
+    let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
+    let signal = match &verdict {
+        Ok(_) => Signal::Answered,
+        Err(Setback::Transient { cause, .. }) => Signal::Silent(Code::ProviderError.because(cause)),
+        Err(_) => Signal::Responded,
+    };
+    let settlement = Settlement {
+        signal,
+        public_cause: Some(Code::ProviderError.because("it failed")),
+        verdicts: vec![verdict; lease.tasks.len()],
+        used: Some(used),
+        jitter: 0.5,
+        ..Settlement::default()
+    };
+    Arc::new(Outcome { lease: lease.into(), settlement, after_commit: Box::new(drop) })
 }
 
 fn answered(_: &Lease) -> Verdict {

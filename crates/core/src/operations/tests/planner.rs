@@ -156,5 +156,6 @@ fn a_lane_that_waits_for_its_trial_holds_up_no_other_of_its_company() {
 
     assert_eq!(others.map(|job| world.tally(&job).count(Status::Done)), [30, 30]);
     assert_eq!(world.tally(&on_trial).count(Status::Running), 10);
-    assert_eq!(world.tasks(&on_trial)[10].wait, Some(Wait::Trial));
+    let waiting = world.tasks(&on_trial).into_iter().filter(|task| task.wait == Some(Wait::Trial));
+    assert_eq!(waiting.count(), 490);
 }

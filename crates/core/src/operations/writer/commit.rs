@@ -79,9 +79,9 @@ impl Writer {
         debug_assert!(self.in_doubt.is_none(), "nothing is written past a doubt");
         let store = self.store.take().map_or_else(|| self.connect(), Ok)?;
         let (store, me) = (self.store.insert(store), &*self.me);
-        let first = |sql: Sql<'_>| match operations.iter().find_map(|it| it.first_reads.as_ref()) {
-            None if operations.is_empty() => dispatch::first_reads(sql, &me.setup),
-            reads => reads.map_or(Ok(()), |reads| reads(sql)),
+        let first = |sql: Sql<'_>| match operations.is_empty() {
+            true => dispatch::first_reads(sql, &me.setup),
+            false => Operation::first_reads(sql, operations),
         };
         let moment = store.begin(Access::Write, first).map_err(Abort::before_work)?;
         let mut tx = Transaction::new(store.sql(), me, moment);

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use commit::{Abort, Commit};
 use llm_batcher_base::time::Millis;
 use llm_batcher_store::LOCK_PATIENCE;
-pub use operation::{FirstReads, Operation};
+pub use operation::Operation;
 use tokio::sync::oneshot;
 
 use super::process::Process;
@@ -168,7 +168,7 @@ impl Writer {
                 upkeep::tend_peers(tx)?;
                 upkeep::purge(tx)?;
             }
-            group.iter_mut().try_for_each(|operation| operation.run(tx))?;
+            Operation::run_all(tx, group)?;
             let mut plan = dispatch::advance(tx, dispatching)?;
             if is_upkeep && dispatching {
                 plan.leases.extend(dispatch::recheck::probes(tx)?);
@@ -202,9 +202,8 @@ impl Writer {
         }
         while let Some(operation) = self.waiting.pop_front() {
             let mut alone = vec![operation];
-            let outcome = self.transact(&mut alone, |tx, all| {
-                all.iter_mut().try_for_each(|operation| operation.run(tx)).map(|()| None)
-            });
+            let outcome =
+                self.transact(&mut alone, |tx, all| Operation::run_all(tx, all).map(|()| None));
             match (outcome, alone.pop()) {
                 (Err(Abort::Panicked(panic)), Some(operation)) => operation.reply(Err(panic)),
                 (Err(abort), Some(operation)) if abort.is_general() => {

@@ -1,19 +1,23 @@
 //! A caller's write, on its way to the writer and back.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::oneshot;
 
+use crate::operations::settle::{self, Outcome};
 use crate::operations::{Reply, Transaction};
 use crate::storage::{Result, Sql};
 use crate::task::Error;
 
 /// The queries that an operation starts with. They go with the start of its transaction.
-pub type FirstReads = Box<dyn Fn(Sql<'_>) -> Result<()> + Send>;
+type FirstReads = Box<dyn Fn(Sql<'_>) -> Result<()> + Send>;
 
 pub struct Operation {
     call: Box<dyn Call>,
-    pub first_reads: Option<FirstReads>,
+    first_reads: Option<FirstReads>,
+    /// If it only settles a request. Such operations run together with their neighbours.
+    outcome: Option<Arc<Outcome>>,
     pub since: Instant,
 }
 
@@ -24,17 +28,47 @@ impl Operation {
     ) -> (Self, Reply<T>) {
         let (caller, reply) = oneshot::channel();
         let call = Box::new(Typed { op, value: None, caller });
-        (Self { call, first_reads, since: Instant::now() }, reply)
+        (Self { call, first_reads, outcome: None, since: Instant::now() }, reply)
     }
 
-    pub fn run(&mut self, tx: &mut Transaction<'_>) -> Result<()> {
-        self.call.run(tx)
+    pub fn settling(outcome: Arc<Outcome>) -> (Self, Reply<()>) {
+        let (operation, reply) = Self::new(None, |_| Ok(()));
+        (Self { outcome: Some(outcome), ..operation }, reply)
+    }
+
+    /// The queries that [`Self::run_all`] starts with, as far as they are known.
+    pub fn first_reads(sql: Sql<'_>, all: &[Self]) -> Result<()> {
+        match all
+            .iter()
+            .position(|it| it.first_reads.is_some() || it.outcome.is_some())
+            .map(|at| &all[at..])
+        {
+            Some([Self { first_reads: Some(reads), .. }, ..]) => reads(sql),
+            from_there => {
+                settle::first_reads(sql, &leading_outcomes(from_there.unwrap_or_default()))
+            }
+        }
+    }
+
+    /// Runs them in their order.
+    pub fn run_all(tx: &mut Transaction<'_>, all: &mut [Self]) -> Result<()> {
+        for run in all.chunk_by_mut(|a, b| a.outcome.is_some() && b.outcome.is_some()) {
+            if run[0].outcome.is_some() {
+                settle::settle(tx, &leading_outcomes(run))?;
+            }
+            run.iter_mut().try_for_each(|operation| operation.call.run(tx))?;
+        }
+        Ok(())
     }
 
     /// Whether it has been committed; or its panic.
     pub fn reply(self, outcome: std::thread::Result<Result<()>>) {
         self.call.reply(outcome);
     }
+}
+
+fn leading_outcomes(operations: &[Operation]) -> Vec<Arc<Outcome>> {
+    operations.iter().map_while(|operation| operation.outcome.clone()).collect()
 }
 
 trait Call: Send {
