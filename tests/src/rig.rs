@@ -192,6 +192,12 @@ impl Rig {
         Run::start(self.command(program).args(args)).finish()
     }
 
+    /// `batcher-mcp run`.
+    #[track_caller]
+    pub fn run_rows(&self, args: &[&str]) -> Output {
+        self.run(Program::Batcher, &[&["run"], args].concat())
+    }
+
     /// The metrics from a monitor of their own, once it has counted at least `tasks`.
     #[track_caller]
     pub fn metrics(&self, tasks: u64) -> Value {

@@ -3,10 +3,6 @@
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
-fn run(rig: &Rig, args: &[&str]) -> Output {
-    rig.run(Program::Batcher, &[&["run"], args].concat())
-}
-
 fn answering(answer: Value) -> Rig {
     Rig::new(move |request| Reply::each(request, |_| answer.to_string()))
 }
@@ -19,7 +15,7 @@ fn each_field_gets_a_column_after_the_present_ones() {
     rig.write("in.csv", "prompt,team\nIt crashes,mine\n");
     let fields = ["team=bug,idea", "tags:many=a,b", "stars:number", "urgent:yes-no", "summary"];
     let flags = fields.iter().flat_map(|field| ["--field", field]);
-    run(&rig, &["in.csv", "-o", "out.csv"].into_iter().chain(flags).collect::<Vec<_>>())
+    rig.run_rows(&["in.csv", "-o", "out.csv"].into_iter().chain(flags).collect::<Vec<_>>())
         .expect_code(0);
 
     let host = rig.batcher();
@@ -45,7 +41,8 @@ fn a_wrapped_schema_checks_answers_and_a_sketch_of_one_is_refused() {
     for (stars, code, status) in [(json!(4), 0, "done"), (json!("four"), 1, "failed")] {
         let rig = answering(json!({"stars": stars}));
         rig.write("in.txt", "a");
-        run(&rig, &["in.txt", "--schema", &wrapped.to_string(), "-o", "out.csv"]).expect_code(code);
+        rig.run_rows(&["in.txt", "--schema", &wrapped.to_string(), "-o", "out.csv"])
+            .expect_code(code);
         assert!(rig.read("out.csv").contains("error,stars\r\n"));
         assert_eq!(
             rig.batcher().call("submit_prompt", json!({"prompt": "a", "schema": wrapped}))["status"],
@@ -54,7 +51,8 @@ fn a_wrapped_schema_checks_answers_and_a_sketch_of_one_is_refused() {
     }
     let rig = Rig::sound();
     rig.write("in.txt", "a");
-    let refused = run(&rig, &["in.txt", "--schema", r#"{"stars": "int"}"#]).expect_code(2).stderr;
+    let refused =
+        rig.run_rows(&["in.txt", "--schema", r#"{"stars": "int"}"#]).expect_code(2).stderr;
     let refusal =
         rig.batcher().refusal("submit_prompt", json!({"prompt": "a", "schema": {"stars": "int"}}));
     [refused, refusal]
@@ -71,7 +69,7 @@ fn choices_may_be_quoted_or_negative() {
     ] {
         let rig = Rig::new(move |request| Reply::each(request, |_| answer.into()));
         rig.write("in.txt", "a");
-        let lines = run(&rig, &["in.txt", "--choices", choices]).json_lines();
+        let lines = rig.run_rows(&["in.txt", "--choices", choices]).json_lines();
         assert_eq!(column(&lines, "answer"), [if is_valid { answer } else { "" }]);
     }
 }
@@ -81,7 +79,7 @@ fn a_try_takes_some_rows_and_the_full_run_reuses_them() {
     let (rig, prompts) = (Rig::sound(), prompts("row", 100));
     rig.write("in.txt", prompts.join("\n"));
     let labels = |flags: &[&str]| -> Vec<usize> {
-        let lines = run(&rig, &[&["in.txt"], flags].concat()).expect_code(0).json_lines();
+        let lines = rig.run_rows(&[&["in.txt"], flags].concat()).expect_code(0).json_lines();
         let rows: Vec<usize> =
             column(&lines, "label").iter().map(|it| it.parse().unwrap()).collect();
         assert_answered(&lines, &rows.iter().map(|row| &prompts[row - 1]).collect::<Vec<_>>());
@@ -110,7 +108,7 @@ fn another_model_or_temperature_is_asked_again_and_does_not_take_the_configured_
     ] {
         rig = rig.provider_config(json!({"temperature": temperature}));
         let before = rig.provider.count();
-        let output = run(&rig, &[&["in.txt"], flags].concat()).expect_code(0);
+        let output = rig.run_rows(&[&["in.txt"], flags].concat()).expect_code(0);
         assert_eq!(rig.provider.count(), requests, "{temperature:?} {flags:?}");
         assert_eq!(output.stderr.contains('$'), requests > before && flags.is_empty());
     }
@@ -125,9 +123,9 @@ fn more_room_for_one_row_that_was_cut_off_pays_for_only_that_row() {
             false => Reply::sound(request),
         });
     rig.write("in.txt", "a\nlong\nb");
-    run(&rig, &["in.txt", "--mode", "separate", "--max-tokens", "20"]).expect_code(1);
+    rig.run_rows(&["in.txt", "--mode", "separate", "--max-tokens", "20"]).expect_code(1);
     rig.provider.take_requests();
-    run(&rig, &["in.txt", "--mode", "separate", "--max-tokens", "200"]).expect_code(0);
+    rig.run_rows(&["in.txt", "--mode", "separate", "--max-tokens", "200"]).expect_code(0);
     assert_eq!(rig.provider.texts(), ["long"]);
 }
 
@@ -139,8 +137,9 @@ fn a_dry_run_gives_a_range_until_answers_have_been_seen() {
     rig.write("in.json", job["prompts"].to_string());
     let schema = job["schema"].to_string();
     let flags = ["in.json", "--system", job["system"].as_str().unwrap(), "--schema", &schema];
-    let with =
-        |more: &[&str]| run(&rig, &[&flags, more].concat()).expect_code(0).json_lines().remove(0);
+    let with = |more: &[&str]| {
+        rig.run_rows(&[&flags, more].concat()).expect_code(0).json_lines().remove(0)
+    };
     let range = with(&["--dry-run"])["estimated_cost_range_usd"].take();
     with(&["--sample", "20"]);
     assert_eq!(with(&["--dry-run"])["estimated_cost_range_usd"], Value::Null);
@@ -181,7 +180,7 @@ fn expect_scores_against_the_users_labels() {
     for form in [&["--choices", "bug,idea"][..], &["--field", "team=bug,idea", "--field", "why"]] {
         for cost in ["Cost for 1,000 rows: about $", "going by earlier runs"] {
             let output =
-                run(&rig, &[&["in.csv", "--expect", "truth"], form].concat()).expect_code(0);
+                rig.run_rows(&[&["in.csv", "--expect", "truth"], form].concat()).expect_code(0);
             assert_mentions(
                 &output.stderr,
                 &["10 of 15 right", "41.7% to 84.8%", "5 labelled `bug` got `idea`", cost],
@@ -189,14 +188,26 @@ fn expect_scores_against_the_users_labels() {
         }
     }
     let sampled =
-        run(&rig, &["in.csv", "--choices", "bug,idea", "--expect", "truth", "--sample", "15"]);
+        rig.run_rows(&["in.csv", "--choices", "bug,idea", "--expect", "truth", "--sample", "15"]);
     assert_mentions(&sampled.stderr, &["15 of 15 done", "10 of 15 right"]);
     assert_mentions(
-        &run(&rig, &["in.csv", "--expect", "trth"]).expect_code(2).stderr,
+        &rig.run_rows(&["in.csv", "--expect", "trth"]).expect_code(2).stderr,
         &["`Truth`"],
     );
-    let unclear = run(&rig, &["in.csv", "--expect", "truth", "--field", "a", "--field", "b"]);
+    let unclear = rig.run_rows(&["in.csv", "--expect", "truth", "--field", "a", "--field", "b"]);
     assert_mentions(&unclear.expect_code(2).stderr, &["a=truth"]);
+}
+
+#[test]
+fn neither_a_label_nor_an_answer_commands_the_terminal_or_reorders_a_line() {
+    let rig = Rig::new(|request| Reply::each(request, |_| "a\u{202e}b\x1b[2J".into()));
+    rig.write("in.csv", "prompt,truth\nfirst\u{2066},c\u{202e}d\nsecond,e");
+    for flags in [&["--expect", "truth"][..], &["--audit", "2", "--fresh"]] {
+        let output = rig.run_rows(&[&["in.csv", "--output", "out.jsonl"], flags].concat());
+        let shown = output.expect_code(0).stderr;
+        assert!(!shown.contains(['\u{202e}', '\u{2066}', '\x1b']), "{shown:?}");
+        assert_mentions(&shown, &[r"\u{20"]);
+    }
 }
 
 #[test]
@@ -204,7 +215,7 @@ fn progress_says_that_the_first_reply_is_awaited() {
     let rig = Rig::new(|request| Reply::sound(request).after(ms(6_000)));
     rig.write("in.txt", "a");
     assert_mentions(
-        &run(&rig, &["in.txt"]).expect_code(0).stderr,
+        &rig.run_rows(&["in.txt"]).expect_code(0).stderr,
         &["0/1, waiting for the model's first reply"],
     );
 }

@@ -7,10 +7,6 @@ const TEMPLATE: &str = "{{ item.id }}: {{ item.ticket_text }}";
 const CLEAN: &str = "id,ticket_text\n007,café\n008,\"a, b; \"\"c\"\"\nd\"\n";
 const PROMPTS: [&str; 2] = ["007: café", "008: a, b; \"c\"\nd"];
 
-fn run(rig: &Rig, args: &[&str]) -> Output {
-    rig.run(Program::Batcher, &[&["run"], args].concat())
-}
-
 fn rooted() -> Rig {
     Rig::sound().config(json!({"roots": ["."]}))
 }
@@ -46,7 +42,7 @@ fn every_way_of_saving_a_sheet_gives_the_prompts_of_the_clean_one() {
     let host = rig.batcher();
     for (name, bytes) in files {
         rig.write(name, bytes);
-        let output = run(&rig, &[name, "--template", TEMPLATE]).expect_code(0);
+        let output = rig.run_rows(&[name, "--template", TEMPLATE]).expect_code(0);
         assert_answered(&output.json_lines(), &PROMPTS);
         let list = host.call("submit_prompts", json!({"items_file": name, "template": TEMPLATE}));
         assert_answered(tasks(&list), &PROMPTS);
@@ -71,7 +67,7 @@ fn a_broken_sheet_or_a_missing_column_is_refused_with_its_line_before_anything_i
         ("in.xlsx", "PK", &["CSV"]),
     ] {
         rig.write(name, content);
-        let output = run(&rig, &[name, "--template", TEMPLATE, "-o", "out.csv"]).expect_code(2);
+        let output = rig.run_rows(&[name, "--template", TEMPLATE, "-o", "out.csv"]).expect_code(2);
         let refusal =
             host.refusal("submit_prompts", json!({"items_file": name, "template": TEMPLATE}));
         for message in [output.stderr, refusal] {
@@ -85,8 +81,8 @@ fn a_broken_sheet_or_a_missing_column_is_refused_with_its_line_before_anything_i
 fn a_written_sheet_keeps_the_inputs_columns_and_never_replaces_the_input() {
     let rig = Rig::new(|request| Reply::each(request, |_| "oui, \"très\"\nbien".into()));
     rig.write("in.csv", b"Export;\r\nID;Prompt;Answer\r\n007;caf\xe9;old\r\n");
-    run(&rig, &["in.csv", "-o", "./in.csv"]).expect_code(2);
-    run(&rig, &["in.csv", "-o", "out.csv"]).expect_code(0);
+    rig.run_rows(&["in.csv", "-o", "./in.csv"]).expect_code(2);
+    rig.run_rows(&["in.csv", "-o", "out.csv"]).expect_code(0);
     let expected = "\u{feff}ID,Prompt,Answer,answer_2,status,error\r\n\
         007,café,old,\"oui, \"\"très\"\"\nbien\",done,\r\n";
     assert_eq!(rig.read("out.csv"), expected);
@@ -109,7 +105,7 @@ fn stop_and_resume(signal: &str) -> Output {
     process::signal(running.pid(), signal);
     let stopped = running.finish();
 
-    assert_answered(&run(&rig, &["in.csv"]).expect_code(0).json_lines(), &prompts);
+    assert_answered(&rig.run_rows(&["in.csv"]).expect_code(0).json_lines(), &prompts);
     assert_eq!(rig.provider.texts().len(), rows + in_flight);
     stopped
 }
@@ -133,19 +129,19 @@ fn editing_adding_or_moving_rows_pays_only_for_new_prompts() {
     let rig = Rig::sound();
     let mut prompts = prompts("ticket", 50);
     rig.write("in.csv", sheet(&prompts));
-    run(&rig, &["in.csv"]).expect_code(0);
+    rig.run_rows(&["in.csv"]).expect_code(0);
     rig.provider.take_requests();
 
     prompts[20] = "edited".into();
     prompts.reverse();
     prompts.insert(0, "added".into());
     rig.write("in.csv", sheet(&prompts));
-    let forecast = &run(&rig, &["in.csv", "--dry-run"]).expect_code(0).json_lines()[0];
+    let forecast = &rig.run_rows(&["in.csv", "--dry-run"]).expect_code(0).json_lines()[0];
     assert_eq!((&forecast["already_done"], &forecast["requests"]), (&json!(49), &json!(1)));
-    assert_answered(&run(&rig, &["in.csv"]).expect_code(0).json_lines(), &prompts);
+    assert_answered(&rig.run_rows(&["in.csv"]).expect_code(0).json_lines(), &prompts);
     assert_eq!(rig.provider.texts(), ["added", "edited"]);
 
-    run(&rig, &["in.csv", "--system", "Other instructions"]).expect_code(0);
+    rig.run_rows(&["in.csv", "--system", "Other instructions"]).expect_code(0);
     assert_eq!(rig.provider.texts().len(), 2 + 51);
 }
 
@@ -155,7 +151,7 @@ fn a_dry_run_sends_and_writes_nothing_and_foretells_the_requests() {
     rig.write("in.csv", sheet(&prompts("ticket", 95)));
     let template = "Classify: {{ item.prompt }}";
     let flags = ["in.csv", "--template", template, "-o", "out.csv", "--dry-run"];
-    let printed: Value = run(&rig, &flags).expect_code(0).json_lines().remove(0);
+    let printed: Value = rig.run_rows(&flags).expect_code(0).json_lines().remove(0);
     let arguments = json!({"items_file": "in.csv", "template": template, "dry_run": true});
     assert_eq!(rig.batcher().call("submit_prompts", arguments), printed);
     assert_eq!(
@@ -165,7 +161,7 @@ fn a_dry_run_sends_and_writes_nothing_and_foretells_the_requests() {
     assert!(printed["estimated_cost_usd"].as_f64() > Some(0.0), "{printed}");
     assert!(rig.provider.count() == 0 && !rig.path("out.csv").exists());
 
-    run(&rig, &flags[..5]).expect_code(0);
+    rig.run_rows(&flags[..5]).expect_code(0);
     assert_eq!(printed["requests"], rig.provider.count());
 }
 
@@ -182,12 +178,12 @@ fn a_row_with_nothing_to_ask_stays_in_its_place_as_skipped() {
         let rig = rooted();
         rig.write(name, content);
         let forecast =
-            run(&rig, &[name, "--template", template, "--dry-run"]).json_lines().remove(0);
+            rig.run_rows(&[name, "--template", template, "--dry-run"]).json_lines().remove(0);
         assert_eq!(
             [&forecast["tasks"], &forecast["skipped"], &forecast["already_done"]],
             [3, 1, 0]
         );
-        let output = run(&rig, &[name, "--template", template]).expect_code(0);
+        let output = rig.run_rows(&[name, "--template", template]).expect_code(0);
         assert_mentions(&output.stderr, &["2 of 3 done, 1 skipped"]);
         assert_eq!(rig.provider.texts(), ["Sort: a", "Sort: b"], "{name}");
 
@@ -200,7 +196,10 @@ fn a_row_with_nothing_to_ask_stays_in_its_place_as_skipped() {
     }
     let rig = Rig::sound();
     rig.write("in.csv", "id,prompt\n1,\n");
-    assert_eq!(column(&run(&rig, &["in.csv"]).expect_code(0).json_lines(), "status"), ["skipped"]);
+    assert_eq!(
+        column(&rig.run_rows(&["in.csv"]).expect_code(0).json_lines(), "status"),
+        ["skipped"]
+    );
     let items =
         json!({"template": template, "items": [{"text": ""}, {"text": 0}, {"text": false}]});
     assert_eq!(
@@ -214,7 +213,7 @@ fn a_row_is_not_skipped_if_the_template_may_read_another_of_its_cells() {
     let rig = Rig::sound();
     rig.write("in.csv", "id,text\n1,\n");
     for template in ["{{ item['text'] }}{{ item | tojson }}", "{{ item.text }}{{ item[vars.c] }}"] {
-        let output = run(&rig, &["in.csv", "--template", template, "--vars", r#"{"c": "id"}"#]);
+        let output = rig.run_rows(&["in.csv", "--template", template, "--vars", r#"{"c": "id"}"#]);
         assert_eq!(column(&output.expect_code(0).json_lines(), "status"), ["done"]);
     }
 }
@@ -230,7 +229,7 @@ fn null_reads_as_empty_and_can_still_be_tested_for() {
     ] {
         let rig = Rig::sound();
         rig.write("in.jsonl", r#"{"a": "x", "b": null, "c": {"d": null}}"#);
-        let lines = run(&rig, &["in.jsonl", "--template", template]).expect_code(0).json_lines();
+        let lines = rig.run_rows(&["in.jsonl", "--template", template]).expect_code(0).json_lines();
         assert_answered(&lines, &[prompt]);
         assert_eq!(lines[0]["item"], json!({"a": "x", "b": null, "c": {"d": null}}));
     }
@@ -240,7 +239,7 @@ fn null_reads_as_empty_and_can_still_be_tested_for() {
 fn a_template_that_never_uses_the_row_is_refused_by_run_and_draws_a_warning_from_the_tools() {
     let rig = rooted();
     rig.write("in.csv", "id,text\n1,a\n2,b\n");
-    let output = run(&rig, &["in.csv", "--template", "Classify: {text}"]).expect_code(2);
+    let output = rig.run_rows(&["in.csv", "--template", "Classify: {text}"]).expect_code(2);
     assert_mentions(&output.stderr, &["{{ item.text }}"]);
     assert_eq!(rig.provider.count(), 0);
     for mut job in [
@@ -263,7 +262,7 @@ fn a_second_header_row_that_is_not_sure_draws_a_warning_and_has_a_flag() {
         (&["--header-rows", "2"], 3, false),
         (&["--header-rows", "1"], 4, false),
     ] {
-        let output = run(&rig, &[&["in.csv"], flags].concat()).expect_code(0);
+        let output = rig.run_rows(&[&["in.csv"], flags].concat()).expect_code(0);
         assert_eq!(
             (output.json_lines().len(), output.stderr.contains("--header-rows 2")),
             (rows, is_warned)
@@ -275,7 +274,7 @@ fn a_second_header_row_that_is_not_sure_draws_a_warning_and_has_a_flag() {
 fn repeated_columns_are_carried_along() {
     let rig = Rig::new(|request| Reply::each(request, |_| "x".into()));
     rig.write("in.csv", "Summary,Labels,Labels\nCrash,ui,urgent\n");
-    run(&rig, &["in.csv", "--template", "{{ item.summary }}", "-o", "out.csv"]).expect_code(0);
+    rig.run_rows(&["in.csv", "--template", "{{ item.summary }}", "-o", "out.csv"]).expect_code(0);
     assert_eq!(
         rig.read("out.csv"),
         "\u{feff}Summary,Labels,Labels,answer,status,error\r\nCrash,ui,urgent,x,done,\r\n"
@@ -309,6 +308,6 @@ fn a_template_that_shows_the_whole_row_shows_each_column_once() {
         ("{% for name in item %}{{ name }};{% endfor %}", "Ticket Text;"),
         ("{% set row = item %}{{ row.ticket_text }}", "a"),
     ] {
-        assert_answered(&run(&rig, &["in.csv", "--template", template]).json_lines(), &[prompt]);
+        assert_answered(&rig.run_rows(&["in.csv", "--template", template]).json_lines(), &[prompt]);
     }
 }

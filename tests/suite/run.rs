@@ -3,15 +3,11 @@
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
-fn run(rig: &Rig, args: &[&str]) -> Output {
-    rig.run(Program::Batcher, &[&["run"], args].concat())
-}
-
 #[track_caller]
 fn assert_reads(name: &str, content: impl AsRef<[u8]>, prompts: &[&str]) {
     let rig = Rig::sound();
     rig.write(name, content);
-    assert_answered(&run(&rig, &[name]).expect_code(0).json_lines(), prompts);
+    assert_answered(&rig.run_rows(&[name]).expect_code(0).json_lines(), prompts);
 }
 
 #[test]
@@ -19,7 +15,7 @@ fn a_text_file_is_answered_in_order_and_its_savings_are_recorded() {
     let rig = Rig::new(|request| Reply::sound(request).after(ms(fastrand::u64(0..50))));
     let prompts = prompts("question", 125);
     rig.write("in.txt", prompts.join("\n"));
-    let output = run(&rig, &["in.txt", "--system", "Be brief."]).expect_code(0);
+    let output = rig.run_rows(&["in.txt", "--system", "Be brief."]).expect_code(0);
 
     assert_answered(&output.json_lines(), &prompts);
     assert_mentions(&output.stderr, &["125", "13 requests", "tokens"]);
@@ -60,7 +56,7 @@ fn tables_are_read_as_people_save_them() {
 fn a_table_is_written_back_with_its_answers_and_no_formula() {
     let rig = Rig::new(|request| Reply::each(request, |text| text.replace("sum", "=SUM(A1)")));
     rig.write("in.csv", "id,prompt\n007,plain\n008,sum\n");
-    run(&rig, &["in.csv", "--output", "out.csv"]).expect_code(0);
+    rig.run_rows(&["in.csv", "--output", "out.csv"]).expect_code(0);
 
     let table = rig.read("out.csv");
     let rows: Vec<&str> = table.trim_start_matches('\u{feff}').lines().collect();
@@ -74,7 +70,7 @@ fn submission_options_are_flags() {
     let rig = Rig::new(|request| Reply::each(request, |_| "Yes.".into()));
     rig.write("in.txt", "a\nb\n");
     let flags = ["in.txt", "--choices", "yes,no", "--mode", "separate", "--max-tokens", "9"];
-    assert_eq!(column(&run(&rig, &flags).expect_code(0).json_lines(), "answer"), ["yes", "yes"]);
+    assert_eq!(column(&rig.run_rows(&flags).expect_code(0).json_lines(), "answer"), ["yes", "yes"]);
     assert_eq!((rig.provider.count(), rig.provider.request(0).max_tokens()), (2, Some(9)));
 }
 
@@ -86,10 +82,10 @@ fn a_failed_task_makes_the_exit_code_1_and_only_it_is_paid_for_again() {
     });
     let rig = rig.batching(json!({"mode": "separate"}));
     rig.write("in.txt", "a\nb\nc\n");
-    let lines = run(&rig, &["in.txt"]).expect_code(1).json_lines();
+    let lines = rig.run_rows(&["in.txt"]).expect_code(1).json_lines();
     assert_eq!(column(&lines, "status"), ["done", "failed", "done"]);
 
-    assert_answered(&run(&rig, &["in.txt"]).expect_code(0).json_lines(), &["a", "b", "c"]);
+    assert_answered(&rig.run_rows(&["in.txt"]).expect_code(0).json_lines(), &["a", "b", "c"]);
     assert_eq!(rig.provider.texts()[3..], ["b"]);
 }
 
@@ -98,11 +94,11 @@ fn the_same_command_again_is_free_unless_it_is_fresh() {
     let rig = Rig::sound();
     rig.write("in.txt", "a\nb\n");
     for (args, requests) in [(&["in.txt"][..], 1), (&["in.txt"], 1), (&["in.txt", "--fresh"], 2)] {
-        assert_answered(&run(&rig, args).expect_code(0).json_lines(), &["a", "b"]);
+        assert_answered(&rig.run_rows(args).expect_code(0).json_lines(), &["a", "b"]);
         assert_eq!(rig.provider.count(), requests, "{args:?}");
     }
     rig.write("in.txt", "a\nchanged\n");
-    assert_answered(&run(&rig, &["in.txt"]).expect_code(0).json_lines(), &["a", "changed"]);
+    assert_answered(&rig.run_rows(&["in.txt"]).expect_code(0).json_lines(), &["a", "changed"]);
 }
 
 /// Runs five rows one at a time, with Ctrl-C during the first. Returns what `run` then says.
@@ -150,7 +146,7 @@ fn an_interrupted_run_writes_what_it_has_and_resumes() {
     assert_eq!(rig.provider.count(), 2);
     drop(host);
 
-    assert_answered(&run(&rig, &["in.txt"]).expect_code(0).json_lines(), &prompts);
+    assert_answered(&rig.run_rows(&["in.txt"]).expect_code(0).json_lines(), &prompts);
     assert_eq!(rig.provider.texts()[20..], prompts[10..]);
 }
 
@@ -164,14 +160,14 @@ fn bad_input_exits_2_and_sends_nothing() {
         ("binary.txt", "PK\u{3}\u{4}\0\0\0\0", &["binary.txt", "UTF-8"]),
     ] {
         rig.write(name, content);
-        let output = run(&rig, &[name]).expect_code(2);
+        let output = rig.run_rows(&[name]).expect_code(2);
         assert_mentions(&output.stderr, words);
         assert_eq!(output.stdout, "");
     }
-    assert_mentions(&run(&rig, &["absent.txt"]).expect_code(2).stderr, &["absent.txt"]);
+    assert_mentions(&rig.run_rows(&["absent.txt"]).expect_code(2).stderr, &["absent.txt"]);
 
     rig.write("good.txt", "a\n");
-    let unwritable = run(&rig, &["good.txt", "--output", "good.txt/out.csv"]).expect_code(2);
+    let unwritable = rig.run_rows(&["good.txt", "--output", "good.txt/out.csv"]).expect_code(2);
     assert_mentions(&unwritable.stderr, &["out.csv"]);
     assert_eq!(rig.provider.count(), 0);
 }

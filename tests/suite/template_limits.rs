@@ -8,10 +8,10 @@ use llm_batcher_core::{Options, Outcome};
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
+use crate::http::{ACME, GLOBEX};
+
 const CAP_MB: usize = 250;
 const PROMPTLY: Duration = Duration::from_secs(4);
-const ACME: Option<&str> = Some("acme-token-4f1c");
-const GLOBEX: Option<&str> = Some("globex-token-9b7e");
 
 fn rig() -> Rig {
     Rig::sound().provider_config(json!({"maxConcurrent": 2}))
@@ -24,9 +24,7 @@ fn capped(rig: &Rig) -> Command {
 
 /// A server for two companies with tokens.
 fn team(rig: Rig) -> (Rig, Served) {
-    let companies = json!({"acme": {"tokenEnv": "ACME"}, "globex": {"tokenEnv": "GLOBEX"}});
-    let rig = rig.config(json!({"companies": companies}));
-    let rig = rig.env("ACME", ACME.unwrap()).env("GLOBEX", GLOBEX.unwrap());
+    let rig = crate::http::team(rig);
     let server = Served::start(&rig);
     (rig, server)
 }

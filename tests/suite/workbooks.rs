@@ -7,10 +7,6 @@ use llm_batcher_tests::*;
 use rust_xlsxwriter::{ExcelDateTime, Format, Formula, Workbook, Worksheet, XlsxError};
 use serde_json::json;
 
-fn run(rig: &Rig, args: &[&str]) -> Output {
-    rig.run(Program::Batcher, &[&["run"], args].concat())
-}
-
 fn save(rig: &Rig, sheets: impl IntoIterator<Item = Worksheet>) {
     let mut workbook = Workbook::new();
     sheets.into_iter().for_each(|sheet| workbook.push_worksheet(sheet));
@@ -64,7 +60,7 @@ fn values_read_as_people_write_them_and_are_written_back_with_their_types() {
     save(&rig, [typed().unwrap()]);
     let names = ["code", "zip", "count", "share", "day", "at", "time", "ok", "sum", "note"];
     let template = names.map(|name| format!("{{{{ item.{name} }}}}")).join(" ");
-    run(&rig, &["in.xlsx", "--template", &template, "-o", "out.xlsx"]).expect_code(0);
+    rig.run_rows(&["in.xlsx", "--template", &template, "-o", "out.xlsx"]).expect_code(0);
     assert_eq!(
         rig.provider.texts(),
         ["007 00501 3 0.3 2026-03-01 2026-03-01T09:30:00 17:05:00 TRUE 6 =A1"]
@@ -89,14 +85,14 @@ fn the_sheet_is_the_one_named_or_else_the_first_with_the_columns() {
     for (flags, first) in
         [(&[][..], "May"), (&["--sheet", "june"], "June"), (&["--sheet", "3"], "June")]
     {
-        let output = run(&rig, &[&["in.xlsx"], flags].concat()).expect_code(0);
+        let output = rig.run_rows(&[&["in.xlsx"], flags].concat()).expect_code(0);
         let lines = output.json_lines();
         assert_eq!(column(&lines, "answer"), [&answer_to(first), "", &answer_to("last")]);
         assert_eq!(output.stderr.contains("and not `June`"), flags.is_empty());
     }
-    let typo = run(&rig, &["in.xlsx", "--template", "{{ item.promt }}"]).expect_code(2);
+    let typo = rig.run_rows(&["in.xlsx", "--template", "{{ item.promt }}"]).expect_code(2);
     assert_mentions(&typo.stderr, &["`May`", "did you mean `prompt`"]);
-    let missing = run(&rig, &["in.xlsx", "--sheet", "July"]).expect_code(2);
+    let missing = rig.run_rows(&["in.xlsx", "--sheet", "July"]).expect_code(2);
     assert_mentions(&missing.stderr, &["`July`", "`Notes`, `May`, `June`"]);
 
     let host = rig.batcher();
@@ -119,7 +115,7 @@ fn a_workbook_that_unpacks_too_far_is_refused_whatever_it_says_of_itself() {
     }
     for (bytes, words) in [(honest, "maxFileBytes"), (lying, "maxFileBytes|cannot be read")] {
         rig.write("in.xlsx", bytes);
-        assert_mentions(&run(&rig, &["in.xlsx"]).expect_code(2).stderr, &[words]);
+        assert_mentions(&rig.run_rows(&["in.xlsx"]).expect_code(2).stderr, &[words]);
     }
 }
 
@@ -128,7 +124,7 @@ fn a_formula_that_was_never_computed_draws_a_warning() {
     let (rig, mut sheet) = (Rig::sound(), sheet("Data", &[&["id", "prompt"], &["1"]]));
     sheet.set_formula_result_default("").write_formula(1, 1, "=A2").unwrap();
     save(&rig, [sheet]);
-    assert!(!run(&rig, &["in.xlsx"]).stderr.contains("formula"), "it has come to an empty text");
+    assert!(!rig.run_rows(&["in.xlsx"]).stderr.contains("formula"), "it has come to an empty text");
 
     // As openpyxl writes it, without a type.
     let mut computed =
@@ -141,14 +137,14 @@ fn a_formula_that_was_never_computed_draws_a_warning() {
             .unwrap();
     }
     rig.write("in.xlsx", bare.finish().unwrap().into_inner());
-    assert_mentions(&run(&rig, &["in.xlsx"]).stderr, &["row 2 has a formula"]);
+    assert_mentions(&rig.run_rows(&["in.xlsx"]).stderr, &["row 2 has a formula"]);
 }
 
 #[test]
 fn an_answer_too_long_for_a_cell_says_that_it_is_cut() {
     let rig = Rig::new(|request| Reply::each(request, |_| "😀".repeat(20_000)));
     rig.write("in.txt", "a");
-    run(&rig, &["in.txt", "-o", "out.xlsx"]).expect_code(0);
+    rig.run_rows(&["in.txt", "-o", "out.xlsx"]).expect_code(0);
     let cell = load(&rig, "out.xlsx")[1][1].to_string();
     assert!(cell.encode_utf16().count() <= 32_767 && cell.ends_with("has all of it)"));
 }
@@ -179,7 +175,7 @@ fn a_try_a_score_and_a_capped_run_make_a_workbook_with_three_new_columns() {
         "--field",
         "summary",
     ];
-    let with = |more: &[&str]| run(&rig, &[&ask, more].concat()).expect_code(0);
+    let with = |more: &[&str]| rig.run_rows(&[&ask, more].concat()).expect_code(0);
     assert_eq!(with(&["--limit", "20"]).json_lines().len(), 20);
     assert_mentions(
         &with(&["--sample", "200", "--expect", "category=Team"]).stderr,

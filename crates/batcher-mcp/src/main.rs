@@ -3,20 +3,13 @@
 mod child;
 mod commands;
 mod failure;
-mod fields;
-mod files;
 mod http;
-mod job;
-mod misspelling;
+mod input;
 mod monitor;
-mod options;
-mod output;
-mod page;
+mod results;
 mod rows;
 mod schedule;
-mod selection;
 mod service;
-mod sheet;
 mod tools;
 
 use std::path::PathBuf;

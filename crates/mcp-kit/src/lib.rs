@@ -29,6 +29,9 @@ pub use rmcp::model::Tool;
 pub use server::{Effect, Server, Tools, tool};
 pub use stdio::serve_stdio;
 
+/// Hosts cut a longer result, or turn it into a file.
+pub const LONGEST_RESULT: usize = 45_000;
+
 /// Property tests try the same cases on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

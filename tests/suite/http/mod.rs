@@ -17,11 +17,11 @@ mod v1;
 use llm_batcher_tests::Rig;
 use serde_json::{Value, json};
 
-const ACME: Option<&str> = Some("acme-token-4f1c");
-const GLOBEX: Option<&str> = Some("globex-token-9b7e");
+pub const ACME: Option<&str> = Some("acme-token-4f1c");
+pub const GLOBEX: Option<&str> = Some("globex-token-9b7e");
 
 /// `rig` with two companies that have tokens.
-fn team(rig: Rig) -> Rig {
+pub fn team(rig: Rig) -> Rig {
     let companies = json!({"acme": {"tokenEnv": "ACME"}, "globex": {"tokenEnv": "GLOBEX"}});
     rig.config(json!({"companies": companies}))
         .env("ACME", ACME.unwrap())

@@ -1,3 +1,5 @@
+//! The providers' Batch APIs when they work: answers, bills, cancelling and caps.
+
 use llm_batcher_tests::*;
 use serde_json::json;
 

@@ -1,3 +1,5 @@
+//! The flex tier: its price, its refusals and its slow replies.
+
 use llm_batcher_tests::*;
 use serde_json::json;
 

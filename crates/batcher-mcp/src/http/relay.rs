@@ -12,7 +12,7 @@ use llm_batcher_core::internal::{
     Engine, Listener, Ownership, Query, Submission, TaskView, Update,
 };
 
-use crate::page;
+use crate::results::page;
 
 const PRIORITY: &str = "x-batcher-priority";
 /// The rest of a slow client's answers wait in the store.

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::actions::Action;
 use super::cron::{self, Cron};
 use super::target::{Target, real_path};
-use crate::job;
+use crate::input;
 
 const USUAL_TIMEOUT_MS: u32 = 60_000;
 
@@ -109,7 +109,7 @@ impl Schedule {
     }
 
     pub fn company(&self) -> String {
-        job::company(self.definition.company.as_deref())
+        input::company(self.definition.company.as_deref())
     }
 
     pub fn cron(&self) -> Option<&Cron> {
@@ -178,7 +178,7 @@ fn shared_key(engine: &Engine, it: &Definition) -> Option<String> {
     let machine = engine.setup.machine.as_ref()?;
     let watched = it.path.as_ref().map(|path| (machine, real_path(path).display().to_string()));
     let call = it.args.as_ref().map(|call| json!([call.server, call.tool, call.arguments]));
-    let company = job::company(it.company.as_deref());
+    let company = input::company(it.company.as_deref());
     let mut terms = json!([
         it.id,
         company,

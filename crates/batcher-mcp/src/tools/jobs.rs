@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
-use crate::options::named;
-use crate::page::PAGE_BYTES;
+use crate::input::options::named;
+use crate::results::page::PAGE_BYTES;
 
 const USUAL_JOBS: u16 = 20;
 const MOST_JOBS: u16 = 100;

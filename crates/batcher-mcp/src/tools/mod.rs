@@ -14,8 +14,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::input::options::named;
 use crate::monitor::Entry;
-use crate::options::named;
 use crate::schedule::Overview;
 use crate::service::Service;
 

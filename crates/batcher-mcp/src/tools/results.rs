@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
-use crate::options::named;
-use crate::output::{Destination, Layout, Output};
-use crate::page::{self, Cursor};
+use crate::input::options::named;
+use crate::results::output::{Destination, Layout, Output};
+use crate::results::page::{self, Cursor};
 
 const RECENT_MS: u32 = 60_000;
 const FILE_PAGE: usize = 1_000;

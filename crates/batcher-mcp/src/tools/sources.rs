@@ -9,11 +9,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::options::{JobOptions, named};
+use crate::input::options::{JobOptions, named};
+use crate::input::selection::taken;
+use crate::input::sheet::Sheet;
+use crate::input::{self, glob, misspelling};
 use crate::rows::Cell;
-use crate::selection::taken;
-use crate::sheet::Sheet;
-use crate::{files, job, misspelling};
 
 /// For `files` without a template.
 const PATH_AND_TEXT: &str = "{{ item.path }}\n\n{{ item.text }}";
@@ -47,7 +47,7 @@ impl Sources {
         options: Options,
         job: &JobOptions,
     ) -> Result<(Submission, Vec<String>), Failure> {
-        let (template, vars) = (named(&self.template), job::vars(self.vars));
+        let (template, vars) = (named(&self.template), input::vars(self.vars));
         let mut gathering = Gathering { engine, options: &options, job, warnings: Vec::new() };
         let (argument, form, entries) = match (
             template,
@@ -57,7 +57,7 @@ impl Sources {
             named(&self.files),
         ) {
             (None, Some(prompts), None, None, None) => {
-                ("prompts", PromptSource::Prompts, gathering.select(job::numbered(prompts))?)
+                ("prompts", PromptSource::Prompts, gathering.select(input::numbered(prompts))?)
             }
             (Some(source), None, Some(items), None, None) => {
                 let form = PromptSource::Template { source, vars };
@@ -94,7 +94,7 @@ impl Gathering<'_> {
     /// these `columns`. `None` if it is broken, which its tasks will say.
     async fn uses(&mut self, form: &PromptSource, columns: &[String]) -> Option<ItemUse> {
         let uses =
-            job::compile(self.engine, self.options.company.as_deref(), form).await.ok()??.uses;
+            input::compile(self.engine, self.options.company.as_deref(), form).await.ok()??.uses;
         self.warn_of_spelling(form, &uses, columns);
         Some(uses)
     }
@@ -131,19 +131,19 @@ impl Gathering<'_> {
             let is_blank =
                 |item: &Value| !used.is_empty() && used.iter().all(|field| is_empty(item, field));
             let entry = |(index, item)| {
-                job::entry(
+                input::entry(
                     index,
                     Some(item).filter(|it| !is_blank(it)).map(|it: Value| it.to_string()),
                 )
             };
             Ok(items.into_iter().enumerate().map(entry).collect())
         };
-        self.select(job::blocking(self.engine, spell).await?)
+        self.select(input::blocking(self.engine, spell).await?)
     }
 
     /// The file is refused if the template cannot render one of its rows.
     async fn rows(&mut self, form: &PromptSource, path: String) -> Result<Vec<Entry>, Failure> {
-        let template = job::compile(self.engine, self.options.company.as_deref(), form).await?;
+        let template = input::compile(self.engine, self.options.company.as_deref(), form).await?;
         let uses = template.as_ref().map(|template| template.uses.clone());
         let (options, selection) = (self.job.sheet.clone(), self.job.selection);
         let read = move |engine: &Engine| {
@@ -152,7 +152,7 @@ impl Gathering<'_> {
         };
         let unusable =
             |problem| Error::argument("items_file", format!("cannot be used: {problem}"));
-        let (entries, mut sheet) = job::blocking(self.engine, read).await.map_err(unusable)?;
+        let (entries, mut sheet) = input::blocking(self.engine, read).await.map_err(unusable)?;
         if let Some(template) = template {
             template.check(&entries).await.map_err(|flaw| unusable(sheet.locate(flaw)))?;
             self.warn_of_spelling(form, &template.uses, &sheet.table.columns.names);
@@ -177,10 +177,10 @@ impl Gathering<'_> {
     async fn files(&mut self, form: &PromptSource, glob: String) -> Result<Vec<Entry>, Failure> {
         let most = self.engine.setup.config.limits.max_job_tasks.get().saturating_add(1);
         let search = move |engine: &Engine| {
-            let found = files::matching(&engine.setup.roots, &glob, most);
+            let found = glob::matching(&engine.setup.roots, &glob, most);
             Ok(found.map_err(|problem| Error::argument("files", problem))?)
         };
-        let found = job::blocking(self.engine, search).await?;
+        let found = input::blocking(self.engine, search).await?;
         self.uses(form, &["text".into(), "path".into()]).await;
         self.warnings.extend(found.warning());
         let entry = |path: String| Entry { label: Some(path.clone()), ..Entry::new(path) };

@@ -16,8 +16,9 @@ use serde_json::Value;
 use super::sources::Sources;
 use super::{Reply, results, wait};
 use crate::failure::Failure;
-use crate::options::{JobOptions, SharedOptions, named};
-use crate::{job, page};
+use crate::input;
+use crate::input::options::{JobOptions, SharedOptions, named};
+use crate::results::page;
 
 /// A larger job's answers would crowd the caller's context.
 const MOST_INLINE: usize = 100;
@@ -73,7 +74,7 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     let (form, input) = match (args.prompt, named(&args.template)) {
         (Some(prompt), None) => (PromptSource::Prompts, prompt),
         (prompt, Some(source)) if named(&prompt).is_none() => {
-            (PromptSource::Template { source, vars: job::vars(args.vars) }, String::new())
+            (PromptSource::Template { source, vars: input::vars(args.vars) }, String::new())
         }
         (None, None) => {
             return Err(Error::argument("prompt", "is missing; give it, or a `template`").into());
@@ -172,7 +173,7 @@ async fn submit(
 /// What `submission` would take, with the prompts that its template makes now.
 async fn forecast(engine: &Arc<Engine>, submission: Submission) -> Result<Forecast, Failure> {
     let company = submission.options.company.as_deref();
-    let Some(template) = job::compile(engine, company, &submission.prompt_source).await? else {
+    let Some(template) = input::compile(engine, company, &submission.prompt_source).await? else {
         return Ok(engine.forecast(submission).await?);
     };
     let labels: Vec<_> = submission.entries.iter().map(|entry| entry.label.clone()).collect();
@@ -187,7 +188,7 @@ async fn ready_to_compare(
 ) -> Result<Submission, Failure> {
     let (company, entries) = (submission.options.company.as_deref(), &mut submission.entries);
     if submission.dedupe
-        && let Some(template) = job::compile(engine, company, &submission.prompt_source).await?
+        && let Some(template) = input::compile(engine, company, &submission.prompt_source).await?
     {
         let applied =
             template.apply(entries, engine.setup.config.limits.max_file_bytes.get()).await;

@@ -5,7 +5,7 @@ use llm_batcher_base::job::{JobSummary, Score};
 use super::{Engine, Submission};
 use crate::operations::revive::{self, Revival};
 use crate::operations::summary::{self, JobFilter};
-use crate::operations::{deferred, query};
+use crate::operations::{provider_batch, query};
 use crate::queue::job::Ownership;
 use crate::task::Error;
 
@@ -41,7 +41,7 @@ impl Engine {
     /// The running jobs of the batch tier that are asking some of the prompts of `submission`.
     pub async fn jobs_asking(&self, submission: Submission) -> Result<Vec<String>, Error> {
         let job = submission.check(&self.setup)?;
-        self.store.read(move |tx| deferred::jobs_asking(tx, &job)).await
+        self.store.read(move |tx| provider_batch::jobs_asking(tx, &job)).await
     }
 
     fn revival(&self, id: &str) -> Result<Revival, Error> {

@@ -1,7 +1,6 @@
 //! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
 mod checks;
-mod collector;
 mod compose;
 mod diagnosis;
 mod forecast;
@@ -9,6 +8,7 @@ mod jobs;
 mod listener;
 mod output;
 mod probe;
+mod provider_batch;
 mod raw;
 mod render;
 mod reply;
@@ -85,7 +85,7 @@ impl Engine {
                         request::send(Arc::clone(&engine), *lease).boxed()
                     }
                     Assignment::ProviderBatch(claim) => {
-                        collector::advance(Arc::clone(&engine), *claim).boxed()
+                        provider_batch::advance(Arc::clone(&engine), *claim).boxed()
                     }
                 };
                 engine.requests.spawn(engine.stopped.clone().run_until_cancelled_owned(work));

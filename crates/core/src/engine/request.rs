@@ -52,7 +52,7 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
         return record(engine, lease, settlement, Vec::new()).await;
     }
     if lease.request.tier == Tier::Batch {
-        return super::collector::defer(engine, lease).await;
+        return super::provider_batch::defer(engine, lease).await;
     }
     if lease.awaits_slot && await_slot(engine, &lease).await.is_none() {
         return;

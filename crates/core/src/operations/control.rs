@@ -1,7 +1,7 @@
 //! What callers can do to tasks that are already queued.
 
 use super::query::{self, Query};
-use super::{Transaction, deferred};
+use super::{Transaction, provider_batch};
 use crate::queue::GroupId;
 use crate::queue::job::{CostCap, Job, Ownership};
 use crate::queue::task::Ending;
@@ -62,6 +62,6 @@ pub fn set_cap(tx: &mut Transaction<'_>, query: &Query, usd: f64) -> Result<()> 
 
 pub fn cancel(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
     let filter = query::filter(tx, query)?;
-    let spared = deferred::cancel(tx, &filter)?;
+    let spared = provider_batch::cancel(tx, &filter)?;
     tx.end_tasks_but(filter, &Ending::Cancelled, |task| spared.contains(&task.id))
 }

@@ -158,7 +158,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
         State::Held => lanes::window_end(tx.sql, &job.company, job.group.as_deref())?,
         _ => None,
     };
-    let outlook = tx.me.outlook();
+    let findings = tx.me.findings();
     let wait = match (&task.state, &spec) {
         _ if job.reached_cap().is_some() => Wait::CapReached(job.cap.unwrap_or_default()),
         (State::Held, _) => Wait::Window { closes_at: closes_at.unwrap_or(tx.now) },
@@ -168,7 +168,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
         (_, None) => Wait::NextInLine,
         (_, Some(spec)) if tx.me.setup.on_route(&spec.route, "").is_none() => Wait::NoRoute,
         (_, Some(spec)) => {
-            let waits = &outlook.waits;
+            let waits = &findings.waits;
             let own = job.lane.and_then(|lane| waits.lanes.get(&lane));
             let company = job.account.and_then(|account| waits.accounts.get(&account));
             let wait = own.or(company).or(waits.pools.get(&spec.pool)).cloned();
@@ -193,7 +193,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
     {
         reason = format!("{reason}, but {}", messages::trouble(cause, &spec.provider));
     }
-    Ok(match (&outlook.trouble, &task.note) {
+    Ok(match (&findings.trouble, &task.note) {
         (Some(trouble), _) => (Wait::NextInLine, trouble.to_string()),
         (_, Some(note)) if task.state == State::Delayed => (wait, format!("{reason}: {note}")),
         _ => (wait, reason),

@@ -2,8 +2,8 @@
 //! known when it is submitted, and so can be prefetched. A wrong guess costs only time.
 
 use super::listing::reads_of_job;
-use super::process::Process;
 use super::query::Query;
+use super::runtime::Process;
 use super::transaction::profile_keys;
 use crate::queue::job::Job;
 use crate::queue::{JobId, LaneId, TaskId};

@@ -141,7 +141,7 @@ fn is_of(job: &Job, company: Option<&str>) -> bool {
 
 fn unknown(tx: &Transaction<'_>, argument: &'static str, id: &str) -> Error {
     let days = tx.me.setup.config.limits.retention_days;
-    let replaced = tx.me.outlook().replaced.as_ref().map(|error| format!(". Also, {error}"));
+    let replaced = tx.me.findings().replaced.as_ref().map(|error| format!(". Also, {error}"));
     let problem = format!(
         "names `{}`, which is not known. Use an ID that a submission returned, with the same \
          `company`; finished tasks are kept {days} days{}",

@@ -6,7 +6,7 @@ use llm_batcher_base::event::{self, Fact};
 use llm_batcher_base::time::{MINUTE, Millis};
 
 use super::query::{self, Query};
-use super::{Transaction, control, deferred, quota, upkeep};
+use super::{Transaction, control, provider_batch, quota, upkeep};
 use crate::consolidation::envelope::mentions_envelope;
 use crate::policy::guarantee::Reason;
 use crate::queue::TaskId;
@@ -121,7 +121,7 @@ pub fn resume(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     if job.pending > 0 && job.ownership == Ownership::Shared {
         control::wake(tx, std::slice::from_ref(&job), &Filter::of(&job).unfinished())?;
         job.parked = false;
-        deferred::hasten(tx, &job)?;
+        provider_batch::hasten(tx, &job)?;
         take_over(tx, &mut job, revival.ownership)?;
         control::resume(tx, &Query::job(&job.key))?;
     }

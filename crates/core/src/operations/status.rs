@@ -73,8 +73,8 @@ pub fn overview(tx: &Transaction<'_>, company: Option<&str>) -> Result<Overview>
             })
         });
     let store_warnings = {
-        let outlook = tx.me.outlook();
-        outlook.trouble.iter().chain(&outlook.replaced).map(ToString::to_string).collect()
+        let findings = tx.me.findings();
+        findings.trouble.iter().chain(&findings.replaced).map(ToString::to_string).collect()
     };
     Ok(Overview {
         pending,
@@ -136,7 +136,7 @@ fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
     let flex =
         requests.iter().filter(|it| it.pool == endpoint.pool && it.phase == Phase::Flex).count();
     let last_sign = health.answered_at().unwrap_or(0).max(credits.last_sent());
-    let mut wait = tx.me.outlook().waits.pools.get(&endpoint.pool).cloned();
+    let mut wait = tx.me.findings().waits.pools.get(&endpoint.pool).cloned();
     // Dispatch does not look whether anything waits once the slots are taken.
     if matches!(wait, Some(Wait::Slot { .. })) {
         let first = lanes::next_contender(tx.sql, &endpoint.pool, None)?;

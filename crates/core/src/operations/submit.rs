@@ -3,8 +3,8 @@
 use llm_batcher_base::time::{DAY, now};
 
 use super::lone::LoneJob;
-use super::process::Process;
 use super::query::Query;
+use super::runtime::Process;
 use super::transaction::profile_keys;
 use super::{Transaction, control, quota};
 use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, NewJob, Source, Window};

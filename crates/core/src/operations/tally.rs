@@ -109,7 +109,7 @@ impl Listing<'_, '_> {
         statuses.retain(|_, count| *count > 0);
         let mut warnings = census.warnings.clone();
         if statuses.is_empty() {
-            warnings.extend(self.tx.me.outlook().replaced.as_ref().map(ToString::to_string));
+            warnings.extend(self.tx.me.findings().replaced.as_ref().map(ToString::to_string));
         }
         let mut audit = checks.map(|checks| checks.agreement());
         let job = census.job.as_ref().filter(|_| !census.has_more_jobs);

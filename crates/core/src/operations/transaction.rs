@@ -12,8 +12,8 @@ use serde_json::json;
 use tracing::Level;
 
 use super::lone::LoneJob;
-use super::process::Process;
 use super::row_cache::RowCache;
+use super::runtime::Process;
 use super::{followers, summary};
 use crate::messages;
 use crate::policy::savings::Bill;

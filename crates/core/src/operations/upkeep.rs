@@ -1,9 +1,9 @@
-//! What every process does now and then: it renews its lease, cleans up after peers that have gone,
+//! What every process does now and then: it writes its heartbeat, cleans up after peers that have gone,
 //! and purges what is old.
 
 use llm_batcher_base::time::{DAY, Millis};
 
-use super::{Transaction, deferred, revive, settle};
+use super::{Transaction, provider_batch, revive, settle};
 use crate::queue::ProcessId;
 use crate::queue::admit::COUNTED_JOB;
 use crate::queue::job::{Counts, Job, Ownership};
@@ -30,7 +30,7 @@ pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
         peers::all(tx.sql)?.into_iter().partition(|peer| peer.id == me);
     peers::save(tx.sql, Peer { id: me, seen_at: now, liveness: Liveness::Live }, tx.skew())?;
     // A peer deletes the row of one that it has long taken for dead.
-    let was_known = tx.me.outlook().back_at != 0;
+    let was_known = tx.me.findings().back_at != 0;
     if own.first().map_or(was_known, |before| before.liveness != Liveness::Live) {
         come_back(tx)?;
     }
@@ -39,10 +39,10 @@ pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
     }
     let just_woken = own.iter().any(|before| before.has_lapsed(now));
     if own.iter().all(|before| now - before.seen_at > RETURN) {
-        tx.me.outlook().back_at = now;
+        tx.me.findings().back_at = now;
     }
     let setup = &tx.me.setup;
-    let follows_outage = setup.location.spans_machines() && now - tx.me.outlook().back_at < RETURN;
+    let follows_outage = setup.location.spans_machines() && now - tx.me.findings().back_at < RETURN;
     for peer in &mut others {
         let is_excused = just_woken || follows_outage && now - peer.seen_at < GRACE;
         let liveness = peer.judge(presence::exists(&setup.data_dir, peer.id), is_excused, now);
@@ -162,7 +162,7 @@ fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer, at: Millis) -> Result<()> 
 }
 
 fn park(tx: &Transaction<'_>, job: &Job, at: Millis) -> Result<()> {
-    if deferred::outlives_submitter(tx, job)? {
+    if provider_batch::outlives_submitter(tx, job)? {
         return Ok(());
     }
     jobs::set_parked(tx.sql, std::slice::from_ref(job), Some(at))?;

@@ -1,8 +1,8 @@
 //! Names for what a task asks, under which later jobs can find its answer.
 //!
-//! A memo is a digest of the settings and the prompt. `run` adds a number that tells equal prompts
-//! apart, as each has an answer of its own. So it finds only what `run` has asked, and `dedupe` finds
-//! either kind.
+//! A memo is a digest of the settings and the prompt. In `run`, two rows with the same prompt each have
+//! an answer of their own, so `run` numbers its memos. It looks only for numbered ones, whereas
+//! `dedupe` takes the answer of any task.
 
 use std::collections::HashMap;
 

@@ -1,7 +1,7 @@
 //! The processes that share the store. None leads; each cleans up after any other that has gone.
 //!
 //! A process shows that it is there in two ways. Peers on its data directory can tell the moment it dies. And it
-//! renews a lease, which runs out if it is stopped or stuck.
+//! writes a heartbeat, which ceases if it is stopped or stuck.
 
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 
@@ -10,10 +10,10 @@ use super::job::{Job, Ownership};
 use super::task::Ending;
 use crate::task::Cause;
 
-pub const RENEWAL: Millis = 2 * SECOND;
-/// Five renewals, so that a busy machine is not taken for a stuck one.
-const LEASE: Millis = 10 * SECOND;
-/// A process that has not renewed for this long may have been kept from it, and so may its peers. They
+pub const HEARTBEAT_PERIOD: Millis = 2 * SECOND;
+/// Five heartbeats, so that a busy machine is not taken for a stuck one.
+const LONGEST_SILENCE: Millis = 10 * SECOND;
+/// A process that has had no heartbeat for this long may have been kept from it, and so may its peers. They
 /// then get as long again to reach the database.
 pub const RETURN: Millis = 5 * SECOND;
 /// How long tasks are still sent after their submitter has gone: enough to restart a host.
@@ -22,7 +22,7 @@ pub const GRACE: Millis = 10 * MINUTE;
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Liveness {
     Live,
-    /// Its lease has run out.
+    /// Its heartbeat has ceased.
     #[default]
     Silent,
     Dead,
@@ -37,11 +37,11 @@ pub struct Peer {
 
 impl Peer {
     pub fn has_lapsed(&self, now: Millis) -> bool {
-        now - self.seen_at > LEASE
+        now - self.seen_at > LONGEST_SILENCE
     }
 
     /// How it stands now. `exists` is what its data directory tells. After the machine has slept every
-    /// lease has run out, so an observer that has `just_woken` gives it a moment.
+    /// heartbeat is overdue, so an observer that has `just_woken` gives it a moment.
     pub fn judge(&self, exists: Option<bool>, just_woken: bool, now: Millis) -> Liveness {
         let silent = self.has_lapsed(now) && !just_woken;
         match self.liveness {

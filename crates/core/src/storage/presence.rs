@@ -1,5 +1,5 @@
 //! A locked file for each process in its data directory. The system frees the lock when the process
-//! dies, so peers on that directory can tell at once. Those elsewhere go by its lease.
+//! dies, so peers on that directory can tell at once. Those elsewhere go by its heartbeat.
 
 use std::fs::{self, File};
 use std::io;

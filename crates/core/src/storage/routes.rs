@@ -1,4 +1,4 @@
-//! The routes of a store that has moved from one machine to a database that several share.
+//! Notes in a copied store which machine it came from, since the files that its tasks read are there.
 
 use std::collections::BTreeSet;
 

@@ -6,8 +6,7 @@ use serde::Serialize;
 use super::collapse::Run;
 use super::{Call, Rules, Session, Status};
 
-/// Hosts cut a result at about 45,000 characters.
-const PAGE_CHARS: usize = 44_000;
+const PAGE_CHARS: usize = llm_batcher_mcp_kit::LONGEST_RESULT - 1_000;
 const CALLS_CHARS: usize = 28_000;
 pub const MOST_ITEMS: usize = 200;
 /// How many of its failed calls an item shows without being expanded.

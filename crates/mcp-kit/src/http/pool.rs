@@ -16,7 +16,7 @@ pub struct Pool {
 }
 
 /// Goes back to its pool when dropped.
-pub struct Lease(OwnedSemaphorePermit);
+pub struct Portion(OwnedSemaphorePermit);
 
 impl Pool {
     pub fn new(amount: usize) -> Self {
@@ -26,20 +26,20 @@ impl Pool {
         }
     }
 
-    pub fn take(&self, amount: u32) -> Option<Lease> {
-        Arc::clone(&self.free).try_acquire_many_owned(amount).ok().map(Lease)
+    pub fn take(&self, amount: u32) -> Option<Portion> {
+        Arc::clone(&self.free).try_acquire_many_owned(amount).ok().map(Portion)
     }
 
     /// Waits for as long as the queue moves. So a burst is served in order, while those behind a
     /// hoarder hear of it at once.
-    pub async fn take_in_turn(&self, amount: usize) -> Option<Lease> {
+    pub async fn take_in_turn(&self, amount: usize) -> Option<Portion> {
         let amount = amount.try_into().unwrap_or(u32::MAX);
         let mut turn = pin!(Arc::clone(&self.free).acquire_many_owned(amount));
         loop {
             let last_lent = *self.last_lent.borrow();
             if let Ok(permit) = timeout_at(last_lent + STUCK, turn.as_mut()).await {
                 self.last_lent.send_replace(Instant::now());
-                return permit.ok().map(Lease);
+                return permit.ok().map(Portion);
             }
             if *self.last_lent.borrow() == last_lent {
                 return None;
@@ -48,7 +48,7 @@ impl Pool {
     }
 }
 
-impl Lease {
+impl Portion {
     pub fn shrink_to(&mut self, amount: usize) {
         drop(self.0.split(self.0.num_permits().saturating_sub(amount)));
     }

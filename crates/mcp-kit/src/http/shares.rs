@@ -14,7 +14,7 @@ use llm_batcher_base::config::Limits;
 use llm_batcher_base::time::{Millis, SECOND, now};
 
 use super::Caller;
-use super::pool::{Lease, Pool};
+use super::pool::{Pool, Portion};
 
 /// The room for long bodies, in messages of the greatest length.
 const MESSAGES: usize = 8;
@@ -38,7 +38,7 @@ struct Share {
 /// way round the bounds.
 #[derive(Clone)]
 pub struct Admission {
-    _leases: Arc<[Lease]>,
+    _portions: Arc<[Portion]>,
     follows_refusals: bool,
 }
 
@@ -53,8 +53,8 @@ impl Admission {
 pub struct Claim<'a> {
     total: &'a Share,
     own: Option<Arc<Share>>,
-    seats: Vec<Lease>,
-    bytes: Vec<Lease>,
+    seats: Vec<Portion>,
+    bytes: Vec<Portion>,
     follows_refusals: bool,
 }
 
@@ -125,9 +125,9 @@ impl Claim<'_> {
     /// sooner, and bodies that never come could fill them all.
     pub fn admit(mut self, length: usize) -> Result<Admission, Shortage> {
         self.seats.push(self.total.seats.take(1).ok_or(Shortage::Seats)?);
-        self.bytes.iter_mut().for_each(|lease| lease.shrink_to(length));
-        let leases = self.seats.into_iter().chain(self.bytes).collect();
-        Ok(Admission { _leases: leases, follows_refusals: self.follows_refusals })
+        self.bytes.iter_mut().for_each(|portion| portion.shrink_to(length));
+        let portions = self.seats.into_iter().chain(self.bytes).collect();
+        Ok(Admission { _portions: portions, follows_refusals: self.follows_refusals })
     }
 }
 

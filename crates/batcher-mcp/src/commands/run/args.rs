@@ -8,8 +8,8 @@ use llm_batcher_core::internal::{PromptSource, Setup, form};
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::options::{JobOptions, SharedOptions, json_object, named};
-use crate::{job, rows};
+use crate::input::options::{JobOptions, SharedOptions, json_object, named};
+use crate::{input, rows};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,7 +80,7 @@ impl Args {
 
     pub fn prompt_source(&self) -> Result<PromptSource, Failure> {
         let vars =
-            job::vars(self.vars.as_ref().map(|given| json_object("--vars", given)).transpose()?);
+            input::vars(self.vars.as_ref().map(|given| json_object("--vars", given)).transpose()?);
         let template = self.template.clone().or(read_text(self.template_file.as_ref())?);
         Ok(template.map_or(PromptSource::Prompts, |source| PromptSource::Template { source, vars }))
     }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use llm_batcher_base::terminal::printable;
 use llm_batcher_base::text::excerpt;
 use llm_batcher_core::internal::{
     Engine, Entry, Ownership, PromptSource, Query, Submission, TaskView,
@@ -10,7 +11,7 @@ use llm_batcher_core::internal::{
 use llm_batcher_core::{Error, Mode, Options};
 
 use crate::commands::tell;
-use crate::page::{self, Cursor};
+use crate::results::page::{self, Cursor};
 
 pub struct Comparison {
     pub count: usize,
@@ -71,8 +72,9 @@ async fn all_tasks(engine: &Engine, job: &str) -> Result<Vec<TaskView>, Error> {
     page::read(engine, &mut Cursor::from(Query::job(job)), usize::MAX, false).await
 }
 
-/// Without control characters, through which a model's text could command the terminal.
+/// Each line is printable, and starts under the first.
 pub fn indented(text: &str) -> String {
-    let lines: Vec<String> = text.lines().map(|line| line.replace(char::is_control, " ")).collect();
+    let lines: Vec<String> =
+        text.lines().map(|line| printable(&line.replace('\t', " "), usize::MAX)).collect();
     lines.join("\n           ")
 }

@@ -15,9 +15,9 @@ use super::score::Score;
 use super::summary::Summary;
 use crate::commands::tell;
 use crate::failure::Failure;
-use crate::output::Output;
-use crate::page::{self, Cursor};
-use crate::sheet::Sheet;
+use crate::input::sheet::Sheet;
+use crate::results::output::Output;
+use crate::results::page::{self, Cursor};
 
 /// Exit codes.
 const SOME_FAILED: u8 = 1;

@@ -30,10 +30,10 @@ use score::Score;
 
 use super::tell;
 use crate::failure::Failure;
-use crate::output::{Destination, Layout};
+use crate::input::sheet::Sheet;
+use crate::input::{self, misspelling};
+use crate::results::output::{Destination, Layout};
 use crate::service::Service;
-use crate::sheet::Sheet;
-use crate::{job, misspelling};
 
 /// After Ctrl-C, replies that are this close to their end are still worth having.
 pub const GRACE: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
 
 async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Failure> {
     let (options, source) = (args.options()?, args.prompt_source()?);
-    let template = job::compile(engine, options.company.as_deref(), &source).await?;
+    let template = input::compile(engine, options.company.as_deref(), &source).await?;
     let mut sheet = read_sheet(engine, args, &source, template.as_ref())?;
     let scores = args.expect.iter().map(|given| Score::new(given, &sheet.table, &options));
     let scores: Vec<Score> = scores.collect::<Result<_, _>>()?;
@@ -104,7 +104,7 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     let job = engine.submit(submission, None).await?;
     if let Some(group) = options.group {
         // Nothing more will come, so there is nothing to wait for.
-        engine.close_window(job::company(options.company.as_deref()), group).await?;
+        engine.close_window(input::company(options.company.as_deref()), group).await?;
     }
 
     // Money has been spent from here on, so no failure may pass for bad input.

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use llm_batcher_base::job;
-use llm_batcher_base::text::excerpt;
+use llm_batcher_base::terminal::printable;
 use llm_batcher_core::Options;
 use llm_batcher_core::internal::{Status, TaskView, form};
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::output::spell;
+use crate::results::output::spell;
 use crate::rows::{Cell, Row, Table, snake_case};
 
 const SHOWN_CONFUSIONS: usize = 5;
@@ -91,7 +91,7 @@ impl Score {
 
     pub fn lines(&self) -> Vec<String> {
         let scored = self.result().scored;
-        let what = format!("Score against `{}`", printable(&self.name));
+        let what = format!("Score against `{}`", printable(&self.name, 60));
         if scored == 0 {
             return vec![format!("{what}: none, as no row that was answered has a label there.")];
         }
@@ -113,8 +113,8 @@ impl Score {
         for (count, [label, answer]) in confusions.into_iter().take(SHOWN_CONFUSIONS) {
             lines.push(format!(
                 "  {count} labelled `{}` got `{}`",
-                printable(label),
-                printable(answer)
+                printable(label, 60),
+                printable(answer, 60)
             ));
         }
         lines
@@ -175,10 +175,6 @@ fn is_right(answer: &Value, label: &str) -> bool {
 fn plain(text: &str) -> String {
     let text = text.trim().trim_end_matches('.').to_lowercase().replace('_', " ");
     text.split_whitespace().collect::<Vec<_>>().join(" ")
-}
-
-fn printable(text: &str) -> String {
-    excerpt(text, 60).replace(char::is_control, " ")
 }
 
 /// A `share` of so many `trials`, and Wilson's interval around it.

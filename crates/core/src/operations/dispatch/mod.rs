@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use llm_batcher_base::time::Millis;
 
-use super::deferred::{self, Claim};
 use super::lease::Lease;
-use super::process::Waits;
+use super::provider_batch::{self, Claim};
+use super::runtime::Waits;
 use super::{Transaction, control, guarantee};
 use crate::queue::request::{InFlight, Phase, slots_taken};
 use crate::queue::task::Ending;
@@ -72,7 +72,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
     }
     let mut in_flight = requests::in_flight(tx.sql)?;
     if in_flight.iter().any(|it| it.phase == Phase::Deferred) {
-        deferred::claim(tx, &mut plan)?;
+        provider_batch::claim(tx, &mut plan)?;
     }
     for (pool, max_concurrent) in slots {
         let (plan, in_flight) = (&mut plan, &mut in_flight);

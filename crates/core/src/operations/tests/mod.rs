@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 
 use super::lease::Lease;
 use super::listing::{Listing, TaskView};
-use super::process::Process;
 use super::query::Query;
+use super::runtime::Process;
 use super::settle::Outcome;
 use super::tally::Tally;
 use super::{Transaction, dispatch, settle, submit, upkeep};
@@ -113,7 +113,7 @@ impl World {
             *self.endings.entry(task).or_default() += 1;
         }
         db.commit().unwrap();
-        (self.alarm, me.outlook().waits) = (plan.alarm, plan.waits);
+        (self.alarm, me.findings().waits) = (plan.alarm, plan.waits);
         for lease in plan.leases {
             let ends_at = self.now + 20 + lease.tasks.first().map_or(0, |task| task.id) * 37 % 400;
             self.in_flight.push((ends_at, process, lease.clone()));

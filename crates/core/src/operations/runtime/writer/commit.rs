@@ -113,7 +113,7 @@ impl Writer {
         self.presence = None;
         match presence::announce(&setup.data_dir, me.id()) {
             Ok(presence) => self.presence = Some(presence),
-            // Such a server needs no disk of its own, and its lease speaks for it.
+            // Such a server needs no disk of its own, and its heartbeat speaks for it.
             Err(_) if setup.location.spans_machines() => {}
             Err(error) => {
                 let (dir, cause) = (setup.data_dir.clone(), error.to_string());
@@ -167,12 +167,12 @@ impl Writer {
         let Some(Plan { leases, claims, waits, alarm }) = plan else {
             return operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
         };
-        let mut outlook = me.outlook();
-        if matches!(outlook.trouble.take(), Some(Error::Unreachable(_))) {
+        let mut findings = me.findings();
+        if matches!(findings.trouble.take(), Some(Error::Unreachable(_))) {
             tracing::warn!("the database is back");
         }
-        (outlook.waits, self.alarm) = (waits, alarm);
-        drop(outlook);
+        (findings.waits, self.alarm) = (waits, alarm);
+        drop(findings);
         operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
         self.note_delay(&leases);
         leases.into_iter().map(|lease| Assignment::Request(lease.into())).for_each(&self.send);

@@ -12,8 +12,8 @@ use llm_batcher_core::internal::{
 };
 use serde::{Deserialize, Serialize};
 
-/// Hosts turn results over 45,000 characters into files. This leaves room for a tool's own fields.
-pub const PAGE_BYTES: usize = 43_000;
+/// This leaves room for a tool's own fields.
+pub const PAGE_BYTES: usize = llm_batcher_mcp_kit::LONGEST_RESULT - 2_000;
 /// However much the rest of a result takes, a page makes progress.
 const LEAST_ROOM: usize = 4_000;
 /// Of the counts by choice, so that they leave room for tasks.

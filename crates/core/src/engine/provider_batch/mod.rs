@@ -13,8 +13,8 @@ use super::compose::compose;
 use super::request::persist;
 use super::{Engine, diagnosis};
 use crate::operations::Transaction;
-use crate::operations::deferred::{self, Claim, step};
 use crate::operations::lease::Lease;
+use crate::operations::provider_batch::{self, Claim, step};
 use crate::provider::batch_api::{self, BatchApi};
 use crate::provider::{Class, Failure};
 use crate::queue::RequestId;
@@ -52,7 +52,7 @@ struct Collector<'a> {
 pub(super) async fn defer(engine: &Engine, lease: Arc<Lease>) {
     let tag = ProviderBatch::default().tag();
     let bytes = line(&lease, &tag).len() + 1;
-    persist(engine, move |tx| deferred::defer(tx, &lease, bytes)).await;
+    persist(engine, move |tx| provider_batch::defer(tx, &lease, bytes)).await;
 }
 
 fn line(lease: &Lease, tag: &str) -> String {

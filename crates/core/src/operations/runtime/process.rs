@@ -9,9 +9,9 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::StoreError;
 use tokio::sync::Notify;
 
-use super::lone::LoneJob;
 use super::watchers::Watchers;
 use crate::digest::{random, random_id};
+use crate::operations::lone::LoneJob;
 use crate::queue::wait::Wait;
 use crate::queue::{AccountId, LaneId, ProcessId};
 use crate::setup::Setup;
@@ -41,7 +41,7 @@ pub struct Process {
     last_accounts: Mutex<HashMap<(String, String), AccountId>>,
     last_lone_job: Mutex<Option<LoneJob>>,
     watchers: Mutex<Watchers>,
-    outlook: Mutex<Outlook>,
+    findings: Mutex<Findings>,
     readers: [Mutex<Option<Connection>>; READERS],
     /// The writer has had its first try. Until then, reads would show what its upkeep is to change.
     started: OnceLock<()>,
@@ -50,13 +50,13 @@ pub struct Process {
 
 /// What the writer last found, for readers to tell.
 #[derive(Debug, Default)]
-pub struct Outlook {
+pub struct Findings {
     pub waits: Waits,
     /// Why nothing can be written.
     pub trouble: Option<Error>,
     /// That the store was replaced under this process.
     pub replaced: Option<Error>,
-    /// When this process last renewed its lease after a gap, or for the first time.
+    /// When this process last had a heartbeat after a gap, or for the first time.
     pub back_at: Millis,
 }
 
@@ -89,7 +89,7 @@ impl Process {
             last_accounts: Mutex::default(),
             last_lone_job: Mutex::default(),
             watchers: Mutex::default(),
-            outlook: Mutex::default(),
+            findings: Mutex::default(),
             readers: Default::default(),
             started: OnceLock::new(),
             closed: false.into(),
@@ -114,8 +114,8 @@ impl Process {
         lock(&self.watchers)
     }
 
-    pub fn outlook(&self) -> MutexGuard<'_, Outlook> {
-        lock(&self.outlook)
+    pub fn findings(&self) -> MutexGuard<'_, Findings> {
+        lock(&self.findings)
     }
 
     pub fn cached_spec(&self, hash: &str) -> Option<Arc<Spec>> {

@@ -10,9 +10,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::fields;
-use crate::selection::Selection;
-use crate::sheet::SheetOptions;
+use super::fields;
+use super::selection::Selection;
+use super::sheet::SheetOptions;
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]

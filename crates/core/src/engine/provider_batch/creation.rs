@@ -3,7 +3,7 @@
 use llm_batcher_base::time::DAY;
 
 use super::{Break, Collector, GROUP, line};
-use crate::operations::deferred::step;
+use crate::operations::provider_batch::step;
 use crate::policy::health::Signal;
 use crate::provider::batch_api::{Line, Remote};
 use crate::provider::{Class, Failure};

@@ -10,21 +10,18 @@ use llm_batcher_base::time::{HOUR, MINUTE, Millis};
 use llm_batcher_base::{files, places, text};
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
-use secrecy::{ExposeSecret, SecretString};
-use serde_json::{Map, Value};
+use secrecy::SecretString;
 
-use super::idle::Activity;
-use super::prices::{self, Listing};
-use super::{cache, key_owner, redact};
-use crate::consolidation::schema::Keywords;
+use super::{Endpoint, OLLAMA_PORT, Vendor};
 use crate::digest::digest;
 use crate::policy::credits::Quota;
 use crate::policy::savings::Tariff;
 use crate::policy::terms::Terms;
-use crate::policy::tiers::DISCOUNT;
+use crate::provider::idle::Activity;
+use crate::provider::prices::{self};
+use crate::provider::{cache, key_owner};
 use crate::task::Error;
 
-const OLLAMA_PORT: u16 = 11_434;
 /// Both as in Anthropic's SDK. A model that hides its reasoning is silent for as long as that takes.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
 const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -32,142 +29,7 @@ const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-#[derive(Debug)]
-pub struct Endpoint {
-    pub name: String,
-    pub kind: ProviderKind,
-    pub url: Url,
-    pub vendor: Vendor,
-    pub model: String,
-    pub key: Option<SecretString>,
-    /// Where the key is set, for messages.
-    pub key_source: String,
-    pub headers: HeaderMap,
-    /// The values of the variables in `headers`.
-    header_secrets: Vec<SecretString>,
-    /// With a price only if one is configured; see [`Self::terms_at`].
-    pub terms: Terms,
-    listing: Option<Listing>,
-    pub timeout: Duration,
-    pub idle_timeout: Duration,
-    pub activity: Activity,
-    pub temperature: Option<f64>,
-    pub reasoning_effort: Option<String>,
-    pub extra_body: Map<String, Value>,
-    pub starts_in_reasoning: bool,
-    /// Whether it serves OpenAI's `/responses`, if that is known.
-    pub responses_api: Option<bool>,
-    pub tiers: BTreeSet<Tier>,
-    /// How long a batch that was created may be missing from its listings.
-    pub listing_lag: Millis,
-    /// Equal for processes that share credits: the same URL, model and key.
-    pub pool: String,
-    /// Equal for the same pool and roots.
-    pub route: String,
-}
-
-/// Hosts whose dialect differs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Vendor {
-    OpenAi,
-    Azure,
-    OpenRouter,
-    Groq,
-    Anthropic,
-    Other,
-}
-
-impl Vendor {
-    fn of(url: &Url) -> Self {
-        let host = format!(".{}", url.host_str().unwrap_or_default());
-        let domains = [
-            (".api.openai.com", Self::OpenAi),
-            (".azure.com", Self::Azure),
-            (".azure-api.net", Self::Azure),
-            (".openrouter.ai", Self::OpenRouter),
-            (".groq.com", Self::Groq),
-            (".anthropic.com", Self::Anthropic),
-        ];
-        let by_path =
-            if url.path().starts_with("/openai/deployments/") { Self::Azure } else { Self::Other };
-        domains
-            .into_iter()
-            .find(|(domain, _)| host.ends_with(domain))
-            .map_or(by_path, |(_, vendor)| vendor)
-    }
-}
-
 impl Endpoint {
-    /// The URL without its credentials or query, which may hold a key.
-    pub fn address(&self) -> String {
-        format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
-    }
-
-    /// Names the model, whatever the key.
-    pub fn model_key(&self) -> String {
-        digest([self.address().as_str(), &self.model])
-    }
-
-    /// The API that tasks are sent to, unless it speaks `llm-batch`.
-    pub fn api(&self) -> Api {
-        if self.kind == ProviderKind::Anthropic { Api::Messages } else { Api::Chat }
-    }
-
-    pub(super) fn url_of(&self, api: Api) -> Url {
-        let mut url = self.url.clone();
-        url.set_path(&[self.url.path().trim_end_matches(self.api().path()), api.path()].concat());
-        url
-    }
-
-    /// Whether it is plain HTTP on this machine, which needs neither certificates nor a proxy.
-    pub fn is_local(&self) -> bool {
-        self.url.scheme() == "http"
-            && matches!(self.url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
-    }
-
-    /// Whether it might answer a prompt that is too long by ignoring part of it, as Ollama does.
-    pub fn may_drop_input(&self) -> bool {
-        self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
-    }
-
-    /// How much of a schema it can enforce. Claude is Claude behind any gateway.
-    pub fn keywords(&self) -> Keywords {
-        let is_claude = self.kind == ProviderKind::Anthropic || self.model.contains("claude");
-        if is_claude || self.vendor == Vendor::Azure {
-            Keywords::Structure
-        } else {
-            Keywords::Bounds
-        }
-    }
-
-    /// Its terms, with the price that holds at this time of the wall clock.
-    pub fn terms_at(&self, time: Millis) -> Terms {
-        let tariff = self.terms.tariff;
-        let price = tariff.price.or_else(|| self.listing.as_ref()?.price_at(time));
-        Terms { tariff: Tariff { price, ..tariff }, ..self.terms }
-    }
-
-    pub fn has(&self, tier: Tier) -> bool {
-        self.tiers.contains(&tier)
-    }
-
-    /// The share of the price that `tier` takes off. Groq's flex raises the limits instead.
-    pub fn discount(&self, tier: Tier) -> f64 {
-        let is_full_price = tier.is_standard() || tier == Tier::Flex && self.vendor == Vendor::Groq;
-        if is_full_price { 0.0 } else { DISCOUNT }
-    }
-
-    /// `text` without any of this endpoint's secrets.
-    pub fn redact(&self, text: &str) -> String {
-        let query: Vec<_> =
-            self.url.query_pairs().filter(|(name, _)| name != "api-version").collect();
-        let secrets =
-            (self.key.iter().chain(&self.header_secrets).map(ExposeSecret::expose_secret))
-                .chain(self.url.password())
-                .chain(query.iter().map(|(_, value)| &**value));
-        secrets.fold(text.into(), |text, secret| redact::secret(&text, secret))
-    }
-
     fn new(
         name: &str,
         provider: &Provider,
@@ -416,6 +278,8 @@ fn no_provider() -> String {
 
 #[cfg(test)]
 mod tests {
+    use secrecy::ExposeSecret;
+
     use super::*;
 
     /// The address and key that these variables lead to.

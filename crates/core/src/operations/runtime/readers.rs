@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use tokio::sync::oneshot;
 
+use super::Reply;
 use super::process::{Process, READERS, lock};
-use super::{Reply, Transaction};
+use crate::operations::Transaction;
 use crate::storage::{Access, Result, Sql};
 use crate::task::Error;
 

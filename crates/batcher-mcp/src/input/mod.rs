@@ -1,5 +1,12 @@
 //! Turns the sources that people have, such as rows and files, into a job's entries.
 
+mod fields;
+pub mod glob;
+pub mod misspelling;
+pub mod options;
+pub mod selection;
+pub mod sheet;
+
 use std::sync::Arc;
 
 use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, PromptSource, Template};

@@ -7,11 +7,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::options::named;
+use super::selection::{Selection, taken};
 use crate::failure::Failure;
-use crate::job;
-use crate::options::named;
+use crate::input;
 use crate::rows::{self, Cell, Columns, PROMPT, Reading, Row, RowsError, Table, snake_case};
-use crate::selection::{Selection, taken};
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema, clap::Args)]
 pub struct SheetOptions {
@@ -85,7 +85,7 @@ impl Sheet {
             let input = maker
                 .input(&row)
                 .map_err(|problem| format!("{name}, line {}: {problem}", row.line))?;
-            entries.push(job::entry(index, input));
+            entries.push(input::entry(index, input));
             self.lines.push(row.line);
         }
         Ok(entries)

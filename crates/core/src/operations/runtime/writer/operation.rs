@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use tokio::sync::oneshot;
 
+use crate::operations::Transaction;
+use crate::operations::runtime::Reply;
 use crate::operations::settle::{self, Outcome};
-use crate::operations::{Reply, Transaction};
 use crate::storage::{Result, Sql};
 use crate::task::Error;
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use tokio::sync::oneshot;
 
-use super::query::{self, Query};
 use super::writer::Message;
-use super::{Store, Transaction, outcome};
+use super::{Store, outcome};
+use crate::operations::Transaction;
+use crate::operations::query::{self, Query};
 use crate::queue::TaskId;
 use crate::storage::{Result, tasks};
 use crate::task::Error;

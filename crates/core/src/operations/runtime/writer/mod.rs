@@ -19,10 +19,11 @@ use llm_batcher_store::LOCK_PATIENCE;
 pub use operation::Operation;
 use tokio::sync::oneshot;
 
+use super::Assignment;
 use super::process::Process;
-use super::{Assignment, Transaction, dispatch, upkeep};
+use crate::operations::{Transaction, dispatch, upkeep};
 use crate::queue::TaskId;
-use crate::queue::peers::RENEWAL;
+use crate::queue::peers::HEARTBEAT_PERIOD;
 use crate::storage::{Access, Connection, Result, tasks};
 use crate::task::Error;
 
@@ -130,7 +131,7 @@ impl Writer {
 
     fn patience(&self) -> Duration {
         let is_watched = !self.me.watchers().is_empty();
-        let eager = is_watched || !self.me.outlook().waits.is_empty();
+        let eager = is_watched || !self.me.findings().waits.is_empty();
         self.time_to_next().min(if eager { EAGER_POLL } else { IDLE_POLL })
     }
 
@@ -148,7 +149,7 @@ impl Writer {
     fn disconnect_if_replaced(&mut self) {
         let Some(Err(error)) = self.store.as_ref().map(|it| it.db.check_in_place()) else { return };
         tracing::error!("{error}");
-        self.me.outlook().replaced = Some(error.into());
+        self.me.findings().replaced = Some(error.into());
         self.give_up_doubt();
         (self.store, self.presence, self.upkeep_at) = (None, None, Instant::now() + RETRY);
         self.me.start_anew();
@@ -182,7 +183,7 @@ impl Writer {
         });
         match written {
             Ok(()) if is_upkeep => {
-                self.upkeep_at = Instant::now() + Duration::from_millis(RENEWAL as u64);
+                self.upkeep_at = Instant::now() + Duration::from_millis(HEARTBEAT_PERIOD as u64);
                 self.shrink();
             }
             Ok(()) => {}
@@ -235,7 +236,7 @@ impl Writer {
         let pause = if is_blocked { EAGER_POLL } else { RETRY };
         (self.alarm, self.upkeep_at) = (Millis::MAX, Instant::now() + pause);
         // A peer that takes a large job blocks us for a moment too, which is no news.
-        if self.me.outlook().trouble.replace(error.clone()).is_none() && !is_blocked {
+        if self.me.findings().trouble.replace(error.clone()).is_none() && !is_blocked {
             tracing::error!("{error}");
         }
     }

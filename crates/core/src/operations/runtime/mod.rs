@@ -1,0 +1,134 @@
+//! Runs the operations: writes on the one thread of the `writer`, which also dispatches after every
+//! change, and reads on the `readers`, so that neither waits for the other.
+
+mod process;
+mod readers;
+mod waiting;
+mod watchers;
+mod writer;
+
+use std::panic::resume_unwind;
+use std::sync::{Arc, mpsc};
+
+pub(super) use process::{Process, Waits};
+use readers::Readers;
+use tokio::sync::{Notify, oneshot};
+use writer::{Message, Operation, Writer};
+
+use super::lease::Lease;
+use super::listing::Listing;
+use super::query::Query;
+use super::{Transaction, lone, provider_batch, settle, submit};
+use crate::queue::admit::NewJob;
+use crate::setup::Setup;
+use crate::storage::{Result, Sql};
+use crate::task::Error;
+
+/// An operation's result, or its panic.
+type Reply<T> = oneshot::Receiver<std::thread::Result<Result<T>>>;
+
+#[derive(Debug, Clone)]
+pub struct Store {
+    process: Arc<Process>,
+    writer: mpsc::Sender<Message>,
+    readers: Readers,
+}
+
+impl Store {
+    /// Starts the threads. The writer hands `send` each request that this process is to make.
+    pub fn start(setup: Arc<Setup>, send: impl Fn(Assignment) + Send + 'static) -> Result<Self> {
+        let no_thread = |error| Error::Store(format!("cannot start a thread: {error}"));
+        let (process, (writer, inbox)) = (Arc::new(Process::new(setup)), mpsc::channel());
+        let me = Arc::clone(&process);
+        let named = std::thread::Builder::new().name("store".into());
+        named.spawn(move || Writer::new(me, Box::new(send)).run(&inbox)).map_err(no_thread)?;
+        Ok(Self { readers: Readers::start(&process).map_err(no_thread)?, process, writer })
+    }
+
+    /// Runs `op` and commits it. It is queued at once, whether or not the result is awaited. It
+    /// runs again if another operation undoes the transaction that they share.
+    pub fn write<T: Send + 'static, F: Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static>(
+        &self,
+        op: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        self.enqueue(Operation::new(None, op))
+    }
+
+    /// Records how a request has ended.
+    pub fn settle(
+        &self,
+        outcome: Arc<settle::Outcome>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        self.enqueue(Operation::settling(outcome))
+    }
+
+    fn enqueue<T>(
+        &self,
+        (operation, reply): (Operation, Reply<T>),
+    ) -> impl Future<Output = Result<T>> + use<T> {
+        let _ = self.writer.send(Message::Write(operation));
+        outcome(reply)
+    }
+
+    /// Queues `job`, and returns its key; or the key of the job that it repeats.
+    pub fn submit(&self, job: NewJob) -> impl Future<Output = Result<String>> + use<> {
+        let (job, me) = (Arc::new(job), Arc::clone(&self.process));
+        let new = Arc::clone(&job);
+        let first_reads = Box::new(move |sql: Sql<'_>| submit::first_reads(sql, &me, &new));
+        self.enqueue(Operation::new(Some(first_reads), move |tx| submit::submit(tx, &job)))
+    }
+
+    /// Runs `op` on a snapshot, which holds every write that has been awaited.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        op: impl FnOnce(&mut Transaction<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        outcome(self.readers.run(|reader| reader.read(|_| Ok(()), op))).await
+    }
+
+    /// Gives `read` the tasks of `query`, in a snapshot.
+    pub async fn list<T: Send + 'static>(
+        &self,
+        query: Query,
+        read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let listed = self.readers.run(move |reader| {
+            let first_reads = |sql: Sql<'_>| lone::listing_reads(sql, reader.me, &query);
+            reader.read(first_reads, |tx| read(&mut Listing::new(tx, &query)?))
+        });
+        outcome(listed).await
+    }
+
+    /// Notified when this process has added events to the outbox.
+    pub fn events(&self) -> &Notify {
+        &self.process.events
+    }
+
+    /// Notified when this process has cancelled running tasks.
+    pub fn cancellations(&self) -> &Notify {
+        &self.process.cancellations
+    }
+
+    /// Sends no more requests.
+    pub fn stop_dispatching(&self) {
+        let _ = self.writer.send(Message::StopDispatching);
+    }
+
+    /// Hands this process's requests back to its peers, and closes the store.
+    pub async fn close(&self) {
+        let (closed, done) = oneshot::channel();
+        let _ = self.writer.send(Message::Close(closed));
+        let _ = done.await;
+    }
+}
+
+/// A panic goes on in the caller, so that only its own work fails.
+async fn outcome<T>(reply: Reply<T>) -> Result<T> {
+    reply.await.unwrap_or(Ok(Err(Error::Stopped))).unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// What the store gives this process to do.
+pub enum Assignment {
+    Request(Box<Lease>),
+    ProviderBatch(Box<provider_batch::Claim>),
+}
