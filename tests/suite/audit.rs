@@ -11,12 +11,12 @@ fn truth(prompt: &str) -> &'static str {
     CHOICES[usize::from_str_radix(&answer_to(prompt)[..4], 16).unwrap() % CHOICES.len()]
 }
 
-fn audited(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
+pub fn audited(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
     Rig::new(script).batching(json!({"auditEvery": null}))
 }
 
 /// In perfect tags, each task gets its neighbour's answer when a batch holds more than three.
-fn muddled(request: &Request) -> Reply {
+pub fn muddled(request: &Request) -> Reply {
     let texts = request.texts();
     Reply::each(request, |text| {
         let at = texts.iter().position(|other| other == text).unwrap();
@@ -25,7 +25,7 @@ fn muddled(request: &Request) -> Reply {
 }
 
 /// The job's list, and how many of its answers are right.
-fn classify(host: &Host, count: usize) -> (Value, usize) {
+pub fn classify(host: &Host, count: usize) -> (Value, usize) {
     let prompts = prompts("Which way is place", count);
     let list = host.call("submit_prompts", json!({"prompts": prompts, "choices": CHOICES}));
     assert_eq!(list["counts"]["done"], count, "{list}");

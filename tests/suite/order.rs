@@ -38,12 +38,12 @@ impl Held {
     }
 }
 
-fn names(rig: &Rig) -> Vec<String> {
+pub fn names(rig: &Rig) -> Vec<String> {
     rig.provider.texts().iter().map(|text| text.split(' ').next().unwrap().into()).collect()
 }
 
 #[track_caller]
-fn assert_share(order: &[String], name: &str, expected: usize) {
+pub fn assert_share(order: &[String], name: &str, expected: usize) {
     let count = order.iter().filter(|sent| *sent == name).count();
     assert!(count.abs_diff(expected) <= 3, "{name} had {count}, not {expected}: {order:?}");
 }

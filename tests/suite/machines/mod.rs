@@ -2,6 +2,7 @@
 
 mod copy;
 mod faults;
+mod features;
 mod setup;
 mod sharing;
 
