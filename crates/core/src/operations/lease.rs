@@ -1,6 +1,6 @@
 //! Hands batches to this process to send, and corrects one once its prompts are rendered.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use llm_batcher_base::config::Tier;
@@ -18,7 +18,7 @@ use crate::queue::choose::{Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
-use crate::queue::{JobId, TaskId, memo, reserve};
+use crate::queue::{AccountId, JobId, TaskId, memo, reserve};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
 use crate::task::TaskError;
@@ -70,6 +70,14 @@ pub struct Rendered {
     pub alone: bool,
 }
 
+/// What a request has taken of a pool that has limits.
+#[derive(Clone, Copy)]
+pub(super) struct Reservation {
+    account: AccountId,
+    quota: Quota,
+    pub ticket: Ticket,
+}
+
 /// A request that has its credits, and is yet to be stored.
 pub(super) struct Reserved {
     request: Request,
@@ -80,13 +88,17 @@ pub(super) struct Reserved {
 
 impl Reserved {
     pub fn new(
-        tx: &Transaction<'_>,
+        tx: &mut Transaction<'_>,
         planner: &mut Planner<'_>,
         batch: &Batch,
         mut tasks: Vec<Task>,
     ) -> Self {
         let (tests_limits, serial) = (!planner.knows_limits(), tx.me.number_wire_ids(tasks.len()));
         let (request, in_flight) = planner.reserve(random_id(), serial, batch, &mut tasks);
+        let Request { account, quota, ticket, tier, .. } = request;
+        if tier != Tier::Batch && planner.accounts.pool.credits.has_limits(quota) {
+            tx.effects.reservations.push(Reservation { account, quota, ticket });
+        }
         Self { request, in_flight, tests_limits, tasks }
     }
 
@@ -288,15 +300,19 @@ pub fn take_slot(tx: &mut Transaction<'_>, lease: &Lease) -> Result<Option<bool>
     Ok(requests::mark_sent(tx.sql, lease.request.id)?.then_some(true))
 }
 
-/// Tells the pools of `requests` that those have only just left, after a slow commit.
-pub(super) fn leave_late(tx: &mut Transaction<'_>, requests: &[Request]) -> Result<()> {
-    let mut by_pool: BTreeMap<String, (Accounts, Quota, Vec<Ticket>)> = BTreeMap::new();
-    for request in requests.iter().filter(|request| request.tier != Tier::Batch) {
-        let Some(accounts) = tx.accounts(request.account)? else { continue };
-        let late = by_pool.entry(accounts.pool.key.clone());
-        late.or_insert((accounts, request.quota, Vec::new())).2.push(request.ticket);
+/// Tells their pools that the requests of these reservations have only just left, after a slow commit.
+pub(super) fn leave_late(tx: &mut Transaction<'_>, late: &[Reservation]) -> Result<()> {
+    // Two providers of the configuration can share a pool, each with a quota of its own.
+    let mut bursts: Vec<(Accounts, Quota, Vec<Ticket>)> = Vec::new();
+    for &Reservation { account, quota, ticket } in late {
+        let Some(accounts) = tx.accounts(account)? else { continue };
+        match bursts.iter_mut().find(|it| it.0.pool.key == accounts.pool.key && it.1 == quota) {
+            Some((.., tickets)) => tickets.push(ticket),
+            None => bursts.push((accounts, quota, vec![ticket])),
+        }
     }
-    for (mut accounts, quota, tickets) in by_pool.into_values() {
+    for (earlier, quota, tickets) in bursts {
+        let Some(mut accounts) = tx.accounts(earlier.company.id)? else { continue };
         accounts.pool.credits.leave_late(quota, &tickets, tx.now);
         tx.save_accounts(accounts);
     }

@@ -119,8 +119,12 @@ pub(super) fn apply(
         if request.purpose != Purpose::Audit {
             prognose(tx, request.ticket.at, &tasks, settlement)?;
         }
-        all_fates.push(fates);
         changed.extend(tasks.into_iter().flatten());
+        // A job counts failures in a row, so it must hear of these before the next answer.
+        if fates.iter().any(|fate| matches!(fate, Fate::Over)) {
+            tx.save_tasks(std::mem::take(&mut changed))?;
+        }
+        all_fates.push(fates);
         stops.extend(hopeless.map(|(spec, why)| (pool, spec, why)));
     }
     tx.save_tasks(changed)?;

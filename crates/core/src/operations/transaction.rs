@@ -11,6 +11,7 @@ use llm_batcher_base::time::{DAY, MINUTE, Millis};
 use serde_json::json;
 use tracing::Level;
 
+use super::lease::Reservation;
 use super::lone::LoneJob;
 use super::row_cache::RowCache;
 use super::runtime::Process;
@@ -67,6 +68,7 @@ type Ended = BTreeMap<(String, Option<String>), event::Tasks>;
 pub(super) struct Effects {
     pub ended: Vec<TaskId>,
     pub after_commit: Vec<Box<dyn FnOnce()>>,
+    pub reservations: Vec<Reservation>,
     pub dead: Vec<ProcessId>,
     pub events: bool,
     pub cancellations: bool,

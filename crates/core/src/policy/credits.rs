@@ -205,6 +205,10 @@ impl Credits {
         Ticket { cost, at: now, spent: self.spent }
     }
 
+    pub fn has_limits(&self, quota: Quota) -> bool {
+        self.shapes(quota).next().is_some() || !self.reported.is_empty()
+    }
+
     /// Corrects for requests that leave only `now`, long after they were reserved. The provider's
     /// buckets were not drawn on meanwhile, so they have not refilled as ours have.
     pub fn leave_late(&mut self, quota: Quota, tickets: &[Ticket], now: Millis) {

@@ -1,5 +1,6 @@
 //! One bad task, row or request fails by itself.
 
+use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::{MINUTE, SECOND};
 
 use super::*;
@@ -61,6 +62,22 @@ fn a_task_that_two_requests_list_gets_the_answer_of_the_one_that_holds_it() {
         let answers: String = world.tasks(&job).into_iter().flat_map(|task| task.answer).collect();
         assert_eq!((&*answers, world.tally(&job).count(Status::Done)), ("0010000000", 10));
     }
+}
+
+#[test]
+fn failures_on_either_side_of_an_answer_are_not_in_a_row_though_settled_together() {
+    let mut world = World::new(json!({"maxConcurrent": 101}), json!({}), 1);
+    let job = world.submit(0, Options { mode: Some(Mode::Separate), ..of("a") }, 300, 5);
+    while world.in_flight.len() < 101 {
+        assert!(world.step(START + MINUTE, answered));
+    }
+    let failure = Err(Setback::Final(Code::ProviderError.because("it failed")));
+    let verdict = |at| if at == 50 { Ok("answer".into()) } else { failure.clone() };
+    let ended = world.in_flight.drain(..).enumerate();
+    let outcomes: Vec<_> = ended.map(|(at, (.., lease))| outcome(lease, verdict(at))).collect();
+    world.settle(0, &outcomes);
+    world.run_until(START + HOUR, answered);
+    assert_eq!(world.tally(&job).count(Status::Done), 200);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use llm_batcher_store::{LOCK_PATIENCE, StoreError};
 
 use super::{Operation, Writer};
 use crate::operations::dispatch::{self, Plan};
-use crate::operations::lease::{self, Lease};
+use crate::operations::lease::{self, Reservation};
 use crate::operations::transaction::Effects;
 use crate::operations::{Assignment, Transaction};
 use crate::storage::{Access, Connection, Result, Sql, presence};
@@ -151,6 +151,7 @@ impl Writer {
     }
 
     fn conclude(&mut self, Commit { operations, plan, effects }: Commit) {
+        self.note_delay(effects.reservations);
         let me = &*self.me;
         for action in effects.after_commit {
             let _ = catch_unwind(AssertUnwindSafe(action));
@@ -174,7 +175,6 @@ impl Writer {
         (findings.waits, self.alarm) = (waits, alarm);
         drop(findings);
         operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
-        self.note_delay(&leases);
         leases.into_iter().map(|lease| Assignment::Request(lease.into())).for_each(&self.send);
         claims
             .into_iter()
@@ -183,13 +183,13 @@ impl Writer {
     }
 
     /// Credits refill during a slow commit. Spent at once, they would reach the provider together
-    /// with these `leases`, so the next transaction starts by correcting them.
-    fn note_delay(&mut self, leases: &[Lease]) {
-        let Some(now) = self.store.as_ref().map(Connection::now) else { return };
-        let requests = leases.iter().map(|lease| &lease.request);
-        let late: Vec<_> = requests.filter(|it| it.ticket.is_late(now)).cloned().collect();
-        if !late.is_empty() {
-            self.waiting.push_back(Operation::new(None, move |tx| lease::leave_late(tx, &late)).0);
+    /// with the requests that it has `reserved`, so the next transaction starts by correcting them.
+    fn note_delay(&mut self, mut reserved: Vec<Reservation>) {
+        reserved
+            .retain(|it| self.store.as_ref().is_some_and(|store| it.ticket.is_late(store.now())));
+        if !reserved.is_empty() {
+            self.waiting
+                .push_back(Operation::new(None, move |tx| lease::leave_late(tx, &reserved)).0);
         }
     }
 }

@@ -162,6 +162,8 @@ impl Writer {
             self.disconnect_if_replaced();
             return self.note_trouble(abort);
         }
+        // Concluding that commit may have left a correction.
+        group.extend(self.waiting.drain(..));
         let is_upkeep = self.store.is_none() || self.upkeep_at <= Instant::now();
         let together = self.transact(&mut group, |tx, group| {
             // First, so that tasks whose submitter has long gone are parked before anything can go.
