@@ -4,6 +4,8 @@
 #   scripts/postgres.sh install                  installs what those need, where there is apt
 #   scripts/postgres.sh start DIR [SETTING...]   prints its URL; the first start creates it in DIR
 #   scripts/postgres.sh crash DIR                ends it without a checkpoint
+#   scripts/postgres.sh replicate DIR URL        starts a standby of that server, and prints its URL
+#   scripts/postgres.sh promote DIR              makes a standby the primary
 #   scripts/postgres.sh with COMMAND [ARGUMENT...]
 #
 # `with` gives a command TEST_DATABASE_URL, of a server that lasts as long and never flushes to disk.
@@ -71,8 +73,18 @@ start() {
 
 crash() { as_owner pg_ctl stop --silent --mode immediate --pgdata "$1"; }
 
+replicate() {
+    [ "$(id -u)" != 0 ] || chown nobody "$1"
+    chmod 700 "$1"
+    as_owner pg_basebackup --no-sync --checkpoint fast --write-recovery-conf --pgdata "$1" --dbname "$2"
+    rm "$1/port"
+    start "$1"
+}
+
+promote() { as_owner pg_ctl promote --silent --pgdata "$1"; }
+
 case ${1:-} in
-    install | start | crash) "$@" ;;
+    install | start | crash | replicate | promote) "$@" ;;
     with)
         shift
         dir=$(mktemp -d)
@@ -82,7 +94,7 @@ case ${1:-} in
         "$@"
         ;;
     *)
-        sed -n '2,9s/^# \?//p' "$0" >&2
+        sed -n '2,11s/^# \?//p' "$0" >&2
         exit 2
         ;;
 esac

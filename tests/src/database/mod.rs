@@ -26,9 +26,27 @@ pub struct Cluster {
 impl Cluster {
     /// With lines for its `postgresql.conf`.
     pub fn start(settings: &[&str]) -> Self {
+        Self::create("start", settings)
+    }
+
+    /// Another server, which follows this one and takes no writes.
+    pub fn standby(&self) -> Self {
+        Self::create("replicate", &[&self.url])
+    }
+
+    pub fn promote(&self) {
+        self.script("promote", &[]).unwrap();
+    }
+
+    /// Its host and port.
+    pub fn address(&self) -> &str {
+        server_of(&self.url)
+    }
+
+    fn create(verb: &str, arguments: &[&str]) -> Self {
         let dir = tempfile::Builder::new().prefix("llm-batcher-").tempdir().unwrap();
         let mut cluster = Self { dir, url: String::new() };
-        cluster.url = cluster.script("start", settings).unwrap();
+        cluster.url = cluster.script(verb, arguments).unwrap();
         cluster
     }
 

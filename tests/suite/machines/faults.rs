@@ -97,6 +97,36 @@ fn while_the_database_is_away_work_is_refused_and_afterwards_nothing_is_asked_tw
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn after_a_failover_to_a_synchronous_standby_nothing_is_lost_or_asked_twice() {
+    let (rig, gate) = Rig::gated();
+    let primary = Cluster::start(&["fsync = off"]);
+    let (rig, standby) = (rig.on(&primary), primary.standby());
+    rig.database().sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
+    rig.database().sql("SELECT pg_reload_conf()::text");
+    until("it follows", || {
+        rig.database().sql("SELECT sync_state FROM pg_stat_replication") == ["sync"]
+    });
+    let both = format!("{},{}", standby.address(), primary.address());
+    let url =
+        rig.database_url().replace(primary.address(), &both) + "&target_session_attrs=read-write";
+    let rig = rig.env("BATCHER_DATABASE_URL", url);
+    let (hosts, prompts) = (["a", "b"].map(|name| host(&rig, name)), prompts("question", 300));
+    let job = submit(&hosts[0], &prompts);
+    rig.provider.request(0);
+
+    primary.crash();
+    gate.open();
+    assert_mentions(&hosts[1].refusal("submit_prompt", json!({"prompt": "no"})), &["unavailable"]);
+    standby.promote();
+    hosts.iter().for_each(until_usable);
+    assert_job(&hosts[1], &job, &prompts);
+    assert_eq!(rig.provider.texts().len(), 300);
+    assert_eq!(rig.metrics(300)["total"]["task_count"], 300);
+    assert!(hosts.iter().all(|host| !host.stderr().contains("replaced")));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_commit_whose_reply_is_lost_neither_loses_nor_doubles_a_task() {
     let rig = Rig::sound();
     let link = link(&rig);
@@ -123,6 +153,27 @@ fn a_commit_whose_reply_is_lost_neither_loses_nor_doubles_a_task() {
     }
     let total = &rig.metrics(6)["total"];
     assert_eq!([&total["task_count"], &total["requests_total"]], [6, 6]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn the_credits_that_refill_during_a_slow_commit_make_no_second_burst() {
+    let rig =
+        Rig::sound().provider_config(json!({"requestsPerMinute": 1_200, "maxConcurrent": 64}));
+    let link = link(&rig);
+    let (host, prompts) = (Host::connect(&mut behind(&rig, "a", &link)), prompts("held up", 32));
+    ask(&host, "first");
+    // In a second the bucket fills with 16 requests: once now, and once while the link is frozen.
+    std::thread::sleep(ms(1_000));
+    link.trap("held up", AtCommit::Freeze);
+    let call = host.start("submit_prompts", json!({"prompts": prompts, "mode": "separate"}));
+    until("it has sprung", || link.has_sprung());
+    std::thread::sleep(ms(1_000));
+    let thawed_at = Instant::now();
+    link.come_back();
+
+    assert_answered(tasks(&host.finish(call)), &prompts);
+    assert!(rig.provider.request(32).at > thawed_at + ms(600));
 }
 
 #[test]
