@@ -196,6 +196,23 @@ fn a_caller_that_can_wait_no_longer_for_a_commit_is_told_to_repeat_its_key() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_machine_that_returns_is_known_to_live_before_it_takes_any_work() {
+    let rig = Rig::sound();
+    let (link, _peer) = (link(&rig), host(&rig, "b"));
+    let host = Host::connect(&mut behind(&rig, "a", &link));
+    ask(&host, "before");
+    let dead =
+        || rig.database().sql("SELECT 'one' FROM llm_batcher.peers WHERE liveness = 'dead'").len();
+    link.go_down();
+    until("it is taken for dead", || dead() == 1);
+    host.refusal("submit_prompt", json!({"prompt": "refused"}));
+    link.come_back();
+    until_usable(&host);
+    assert_eq!(dead(), 0);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_run_that_was_taken_for_dead_goes_on_when_it_returns() {
     let (rig, gate) = late_and_wrong();
     let (link, peer) = (link(&rig), host(&rig, "b"));

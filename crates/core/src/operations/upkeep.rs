@@ -51,6 +51,13 @@ pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
             take_over(tx, *peer, if is_dead { Interruption::Crashed } else { Interruption::Left })?;
         }
     }
+    // One that wakes from a sleep can lease a request before it finds that it was taken for dead.
+    for holder in peers::holding_work(tx.sql)? {
+        let is_live = |peer: &Peer| peer.id == holder && peer.liveness == Liveness::Live;
+        if holder != me && !others.iter().any(is_live) {
+            abandon_requests(tx, holder, Interruption::Left)?;
+        }
+    }
     // A silent one may have slept with the machine, and its jobs must not expire before it wakes.
     let may_return = others.iter().any(|peer| peer.liveness == Liveness::Silent);
     for peer in

@@ -19,6 +19,13 @@ pub fn all(sql: Sql<'_>) -> Result<Vec<Peer>> {
     })
 }
 
+/// The processes that have a request in flight, or are taking a step of a provider's batch.
+pub fn holding_work(sql: Sql<'_>) -> Result<Vec<ProcessId>> {
+    let holders = "SELECT process FROM requests WHERE id > 0
+        UNION SELECT holder FROM provider_batches WHERE holder IS NOT NULL";
+    sql.column(holders, &[])
+}
+
 pub fn save(sql: Sql<'_>, peer: Peer, skew: Millis) -> Result<()> {
     let liveness = match peer.liveness {
         Liveness::Live => "live",

@@ -1,6 +1,6 @@
 //! How long jobs are sent, parked and kept.
 
-use llm_batcher_base::time::MINUTE;
+use llm_batcher_base::time::{MINUTE, SECOND};
 
 use super::*;
 use crate::operations::control;
@@ -15,7 +15,7 @@ fn idle(processes: usize) -> World {
 }
 
 impl World {
-    /// Lets `span` pass, in which only the `living` renew their leases.
+    /// Lets `span` pass, in which only the `living` have a heartbeat.
     fn pass(&mut self, span: Millis, living: &[usize]) {
         self.now += span;
         // Twice, since one that has just woken gives the others a moment.
@@ -39,6 +39,21 @@ fn tasks_pause_ten_minutes_after_their_submitter_until_they_are_asked_for() {
         assert_eq!(world.sent.len(), sent_unasked);
         world.act(1, |tx| control::resume(tx, &Query::job(&job)));
         assert_eq!(world.sent.len(), 1);
+    }
+}
+
+#[test]
+fn the_request_of_a_process_that_was_already_taken_for_dead_or_never_seen_is_taken_over() {
+    for was_seen in [true, false] {
+        let mut world = World::plain(2);
+        world.pass(0, if was_seen { &[0, 1] } else { &[1] });
+        (0..10).for_each(|_| world.pass(2 * SECOND, &[1]));
+        let job = world.submit(0, of("a"), 3, 5);
+        assert_eq!(world.in_flight.drain(..).count(), 1);
+
+        world.pass(2 * SECOND, &[1]);
+        world.run_until(world.now + SECOND, answered);
+        assert_eq!(world.tally(&job).count(Status::Done), 3);
     }
 }
 

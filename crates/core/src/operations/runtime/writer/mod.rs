@@ -157,6 +157,10 @@ impl Writer {
 
     fn write(&mut self) {
         let (mut group, dispatching) = (self.waiting.drain(..).collect(), self.dispatching);
+        // After trouble, or a long wait for the lock, peers may have taken this process for dead. It
+        // must show that it lives before it takes any work.
+        let mut is_upkeep = self.store.is_none() || self.me.findings().trouble.is_some();
+        let upkeep_at = self.upkeep_at;
         if let Err(abort) = self.resolve_doubt(&mut group) {
             self.waiting.extend(group);
             self.disconnect_if_replaced();
@@ -164,8 +168,8 @@ impl Writer {
         }
         // Concluding that commit may have left a correction.
         group.extend(self.waiting.drain(..));
-        let is_upkeep = self.store.is_none() || self.upkeep_at <= Instant::now();
         let together = self.transact(&mut group, |tx, group| {
+            is_upkeep |= upkeep_at <= Instant::now();
             // First, so that tasks whose submitter has long gone are parked before anything can go.
             if is_upkeep {
                 upkeep::tend_peers(tx)?;
