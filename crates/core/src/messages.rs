@@ -21,8 +21,8 @@ impl From<Cause> for TaskError {
                  closure, and that process has gone; submit it again",
             ),
             Cause::Stalled => Code::RenderFailed.because(
-                "building the prompt outlasted the provider's `timeoutMs`, or its process, three \
-                 times; simplify the closure or keep the batcher running, and submit again",
+                "building the prompt outlasted the provider's `timeoutMs` three times; simplify the \
+                 closure or the template, and submit again",
             ),
             Cause::Crashed(times) => Code::InternalError.because(format!(
                 "the batcher died {times} times while this task was being sent, so it may be the \

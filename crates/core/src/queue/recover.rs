@@ -20,7 +20,7 @@ const CRASHES_TO_GO_ALONE: u32 = 2;
 const CRASHES_TO_SUSPECT: u32 = 3;
 /// Two as the only suspect in flight.
 const CRASHES_TO_FAIL: u32 = CRASHES_TO_SUSPECT + 2;
-/// Rendering is brief, so a host's doing seldom falls into it, and hardly three times.
+/// The first may have been another task's doing, and the machine's the second.
 const STALLS_TO_FAIL: u32 = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -47,7 +47,7 @@ pub fn take_back(
     max_attempts: u32,
     now: Millis,
 ) {
-    let counts = request.rendering || why == Interruption::Crashed;
+    let counts = matches!(why, Interruption::Crashed | Interruption::Stalled);
     task.crashes += u32::from(counts);
     // It may have emitted commands, which must not be repeated.
     let is_unrepeatable = ownership == Ownership::Attended && !request.rendering;
@@ -56,12 +56,12 @@ pub fn take_back(
             task.fail(Cause::Panicked, now);
         }
         _ if is_unrepeatable => task.fail(Cause::OwnerLost, now),
-        _ if request.rendering && task.crashes >= STALLS_TO_FAIL => task.fail(Cause::Stalled, now),
+        Interruption::Stalled if task.crashes >= STALLS_TO_FAIL => task.fail(Cause::Stalled, now),
         _ if counts && task.crashes >= CRASHES_TO_FAIL.max(max_attempts) => {
             task.fail(Cause::Crashed(task.crashes), now);
         }
         _ => {
-            let is_doubted = request.rendering || why == Interruption::Panicked;
+            let is_doubted = matches!(why, Interruption::Stalled | Interruption::Panicked);
             if is_doubted || task.crashes >= CRASHES_TO_GO_ALONE {
                 task.history.batch_limit = Some(1);
             }

@@ -48,6 +48,24 @@ fn hosts_that_leave_in_good_order_never_count_against_a_task() {
 }
 
 #[test]
+fn a_template_fails_for_its_own_stalls_and_not_for_a_host_that_ends_while_it_renders() {
+    use Interruption::{Crashed, Left, Stalled};
+    for (why, times, failed) in [(Left, 20, 0), (Crashed, 4, 0), (Stalled, 2, 0), (Stalled, 3, 1)] {
+        let mut world = World::plain(1);
+        let source = PromptSource::Template { source: "{{ 1 }}".into(), vars: json!({}) };
+        let job =
+            world.submit_as(0, Submission::single(of("a"), source, Entry::new(String::new())));
+        for _ in 0..times {
+            world.now += SECOND;
+            let (.., lease) = world.in_flight.pop().unwrap();
+            assert!(lease.request.rendering);
+            world.act(0, |tx| settle::abandon(tx, lease.request.id, why));
+        }
+        assert_eq!(error_codes(&world, &job), vec!["render_failed"; failed], "{why:?}");
+    }
+}
+
+#[test]
 fn a_task_that_two_requests_list_gets_the_answer_of_the_one_that_holds_it() {
     for order in [[0, 1], [1, 0]] {
         let mut world = World::plain(1);
