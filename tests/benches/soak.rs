@@ -228,7 +228,7 @@ fn main() {
     });
     let urls: Vec<String> =
         network.iter().flat_map(|it| &it.links).map(|it| it.url.clone()).collect();
-    // A machine is mostly lost with its disk, so that only its lease tells of its death.
+    // A machine is mostly lost with its disk, so that only its heartbeat tells of its death.
     let start = |number: usize, kill: usize| match urls.get(number) {
         None => rig.batcher(),
         Some(url) => {

@@ -27,7 +27,7 @@ fn repeated_kills_lose_no_acknowledged_task_and_count_none_twice() {
     let pause = |seed: usize, below| fastrand::Rng::with_seed(seed as u64).u64(..below);
     let rig =
         Rig::new(move |request| Reply::sound(request).then_pause(ms(pause(request.number, 40))))
-            // Dead processes hold their slots until their leases end, and a takeover is an attempt.
+            // Dead processes hold their slots until they are missed, and a takeover is an attempt.
             .provider_config(json!({"maxConcurrent": 200}))
             .batching(json!({"maxTasks": 4, "maxAttempts": 20}));
     let job = |name: &str, wait_ms| json!({"prompts": prompts(name, 20), "idempotency_key": name, "wait_ms": wait_ms});

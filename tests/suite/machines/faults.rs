@@ -76,7 +76,7 @@ fn while_the_database_is_away_work_is_refused_and_afterwards_nothing_is_asked_tw
     servers[1].request("POST /v1/chat/completions", &[], &call).with_status(503);
     assert_mentions(&Session::result(impatient).to_string(), &["is queued", "get_results"]);
     let late = Served::spawn(&mut rig.machine("d", Program::Batcher));
-    // Longer than a lease.
+    // Longer than a process may be silent.
     assert!(!within(ms(11_000), || servers
         .iter()
         .chain([&late])
