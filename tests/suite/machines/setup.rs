@@ -125,6 +125,44 @@ fn check_says_what_is_wrong_with_a_password_a_right_or_a_certificate() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn statistics_from_a_lull_do_not_turn_lookups_into_scans() {
+    const GROUPS: usize = 200;
+    let rig = Rig::sound().batching(json!({"windowMs": 600_000, "maxTasks": 10}));
+    let submit_to_each_group = |host: &Host, size: usize, wait_ms: u64| {
+        for group in prompts("group", GROUPS) {
+            let job = json!({"prompts": prompts(&group, size), "group": group, "wait_ms": wait_ms});
+            host.call("submit_prompts", job);
+        }
+    };
+    // A session reports what it has read when it ends.
+    let held_tasks_read = |host: Host| -> usize {
+        drop(host);
+        let others = "SELECT pid::text FROM pg_stat_activity WHERE datname = current_database()
+            AND backend_type = 'client backend' AND pid != pg_backend_pid()";
+        until("its sessions have ended", || rig.database().sql(others).is_empty());
+        let read =
+            "SELECT idx_tup_read::text FROM pg_stat_user_indexes WHERE indexrelname = 'held'";
+        rig.database().sql(read)[0].parse().unwrap()
+    };
+    let host = rig.batcher();
+    submit_to_each_group(&host, 10, 45_000);
+    // With a long history, statistics are seldom renewed.
+    rig.database().sql(
+        "INSERT INTO llm_batcher.tasks SELECT copy.* FROM llm_batcher.tasks, generate_series(1, 100000) AS n,
+         jsonb_populate_record(tasks, jsonb_build_object('id', -n)) AS copy WHERE tasks.id = 1",
+    );
+    rig.database().sql("VACUUM ANALYZE");
+    submit_to_each_group(&host, 5, 0);
+    let before = held_tasks_read(host);
+
+    let host = rig.batcher();
+    host.call("get_status", json!({}));
+    let read = held_tasks_read(host) - before;
+    assert!((1..=5 * GROUPS).contains(&read), "a status read {read} held tasks");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_store_of_a_later_release_is_refused_also_by_programs_that_are_running() {
     let rig = Rig::sound();
     let (batcher, monitor) = (rig.batcher(), rig.monitor());

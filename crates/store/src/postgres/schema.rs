@@ -28,6 +28,18 @@ const FOUNDATION: &str = "
         at timestamptz NOT NULL
     );";
 
+/// Statistics taken while no task is in some state make that state's index look free to read whole.
+/// A large table keeps them long after the lull, so none are taken.
+const NO_COLUMN_STATISTICS: &str = "
+    DO $$ DECLARE alteration text; BEGIN
+        FOR alteration IN
+            SELECT format('ALTER TABLE %I ALTER %I SET STATISTICS 0', relname, attname)
+            FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid
+            WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r'
+                AND pg_has_role(relowner, 'USAGE') AND attnum > 0 AND NOT attisdropped
+        LOOP EXECUTE alteration; END LOOP;
+    END $$";
+
 pub fn describe(schema: &Schema) -> String {
     format!("the database's schema {}", schema.name)
 }
@@ -87,6 +99,7 @@ pub fn migrate(session: &mut Session, address: &Address, schema: &Schema) -> Res
     for migration in &schema.postgres[applied.unwrap_or(0)..] {
         session.send_script(migration)?;
     }
+    session.send_script(NO_COLUMN_STATISTICS)?;
     session
         .send_script(&format!("UPDATE format SET version = {}; COMMIT", schema.postgres.len()))?;
     session.wait()
