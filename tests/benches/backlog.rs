@@ -17,8 +17,10 @@ const BACKLOGS: [(usize, usize); 4] =
 
 /// The time of one submission, of one batch of ten and of one `get_status`, and the peak memory.
 fn costs(cluster: Option<&Cluster>, waiting: usize, groups: usize) -> ([Duration; 3], f64) {
-    let (rig, gate) = Rig::gated();
-    let rig = cluster.into_iter().fold(rig, Rig::on);
+    let (mut rig, gate) = Rig::gated();
+    if let Some(cluster) = cluster {
+        rig = rig.on(cluster);
+    }
     let rig = rig.config(json!({"limits": {"maxWaitingTasks": 2 * waiting}}));
     let host = rig.batcher();
     let timed = |tool, arguments| {

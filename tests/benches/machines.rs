@@ -66,9 +66,7 @@ fn measure(rig: &Rig, count: usize, delay: Option<Duration>) -> (f64, Duration) 
         assert_answered(&[session.call("submit_prompt", json!({"prompt": prompt}))], &[prompt]);
         started.elapsed()
     };
-    let mut times: Vec<Duration> = prompts[..LONE].iter().map(ask).collect();
-    times.sort();
-    (rate, times[LONE / 2])
+    (rate, usage::median(prompts[..LONE].iter().map(ask).collect()))
 }
 
 /// The share of an enforced allowance that three servers use, and the 429s that they draw.

@@ -76,10 +76,7 @@ fn milliseconds(servers: &[Served; 2], query: &str) -> [f64; 2] {
             times.push(start.elapsed());
         }
     }
-    times.map(|mut times| {
-        times.sort();
-        times[ROUNDS / 2].as_secs_f64() * 1e3
-    })
+    times.map(|times| usage::median(times).as_secs_f64() * 1e3)
 }
 
 fn main() {
