@@ -14,6 +14,17 @@ use serde_json::{Value, json};
 const TASKS: usize = 40_000;
 const LONE: usize = 200;
 
+/// It tells a lone prompt its limits, as the vendors do, which gives the batcher more to store.
+fn instant() -> Rig {
+    Rig::new(|request| match request.prompt.starts_with("lone") {
+        true => Reply::sound(request)
+            .header("x-ratelimit-limit-requests", 30_000)
+            .header("x-ratelimit-remaining-requests", 29_999)
+            .header("x-ratelimit-reset-requests", "2ms"),
+        false => Reply::sound(request),
+    })
+}
+
 /// Servers that share only the rig's database, each with its own way there.
 fn servers(
     rig: &Rig,
@@ -54,9 +65,9 @@ fn answer(servers: &[(Served, Option<Link>)], prompts: &[String], options: &Valu
 
 /// Tasks a second, and the median time of a lone prompt.
 fn measure(rig: &Rig, count: usize, delay: Option<Duration>) -> (f64, Duration) {
-    let (servers, prompts) = (servers(rig, 0..count, delay), prompts("question", TASKS / count));
+    let (servers, job) = (servers(rig, 0..count, delay), prompts("question", TASKS / count));
     let started = Instant::now();
-    answer(&servers, &prompts, &json!({}));
+    answer(&servers, &job, &json!({}));
     let rate = TASKS as f64 / started.elapsed().as_secs_f64();
     assert_eq!(rig.metrics((TASKS + count) as u64)["total"]["task_count"], TASKS + count);
 
@@ -66,7 +77,7 @@ fn measure(rig: &Rig, count: usize, delay: Option<Duration>) -> (f64, Duration) 
         assert_answered(&[session.call("submit_prompt", json!({"prompt": prompt}))], &[prompt]);
         started.elapsed()
     };
-    (rate, usage::median(prompts[..LONE].iter().map(ask).collect()))
+    (rate, usage::median(prompts("lone", LONE).iter().map(ask).collect()))
 }
 
 /// The share of an enforced allowance that three servers use, and the 429s that they draw.
@@ -107,19 +118,19 @@ fn takeover(cluster: &Cluster) -> Duration {
 fn main() {
     let mut numbers = std::env::args().filter_map(|argument| argument.parse::<u64>().ok());
     if let Some(count) = numbers.next() {
-        let (rate, lone) = measure(&Rig::sound(), count as usize, numbers.next().map(ms));
+        let (rate, lone) = measure(&instant(), count as usize, numbers.next().map(ms));
         return println!("{rate:.0} tasks a second, and {lone:.1?} for a lone prompt");
     }
     let cluster = Cluster::start(&[]);
     println!(
         "| Store | Servers | Tasks a second | Of SQLite's | A lone prompt |\n|---|---|---|---|---|"
     );
-    let (usual, lone) = measure(&Rig::sound().on_sqlite(), 1, None);
+    let (usual, lone) = measure(&instant().on_sqlite(), 1, None);
     println!("| SQLite | 1 | {usual:.0} | 1 | {lone:.1?} |");
     let ways = [("PostgreSQL on loopback", None), ("PostgreSQL, 1 ms away", Some(ms(1)))];
     for (name, delay) in ways {
         for count in [1, 2, 4] {
-            let (rate, lone) = measure(&Rig::sound().on(&cluster), count, delay);
+            let (rate, lone) = measure(&instant().on(&cluster), count, delay);
             println!("| {name} | {count} | {rate:.0} | {:.2} | {lone:.1?} |", rate / usual);
         }
     }

@@ -70,6 +70,21 @@ fn openai_headers_alone_teach_a_request_limit() {
 }
 
 #[test]
+fn the_headers_of_a_reply_hold_others_back_before_it_has_ended() {
+    let never = Gate::default();
+    let rig = Rig::new(move |request| {
+        (Reply::sound(request).then_wait(&never))
+            .header("x-ratelimit-limit-requests", 60)
+            .header("x-ratelimit-remaining-requests", 0)
+            .header("x-ratelimit-reset-requests", "1h")
+    });
+    let host = rig.batcher();
+    let job = json!({"prompts": prompts("question", 40), "mode": "separate", "wait_ms": 0});
+    host.call("submit_prompts", job);
+    host.held_up_by("waiting for credits");
+}
+
+#[test]
 fn anthropic_headers_teach_a_token_limit_lower_than_the_configured_one() {
     let limit = Limit::new(1000.0, 60_000.0);
     let rig = Rig::new(move |request| {

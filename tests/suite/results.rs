@@ -15,6 +15,23 @@ fn pages(host: &Host, first: Value) -> Vec<Value> {
 }
 
 #[test]
+fn a_submitter_who_waits_gets_the_task_that_a_later_read_finds() {
+    let rig = Rig::new(|request| match request.prompt.as_str() {
+        "refused" => Reply::error(400, "content_policy_violation", "No."),
+        "long" => Reply::text("word ".repeat(2_000)),
+        _ => Reply::text("a \0 \u{1} \"ß\""),
+    });
+    let host = rig.batcher();
+    for (prompt, status) in [("short", "done"), ("long", "done"), ("refused", "failed")] {
+        let arguments = json!({"prompt": prompt, "label": prompt, "idempotency_key": prompt});
+        let task = host.call("submit_prompt", arguments.clone());
+        assert_eq!([&task["status"], &task["label"]], [status, prompt]);
+        assert_eq!(task, host.call("get_results", json!({"ids": [task["id"]]}))["tasks"][0]);
+        assert_eq!(task, host.call("submit_prompt", arguments));
+    }
+}
+
+#[test]
 fn results_are_found_by_id_job_group_and_label_and_reading_consumes_nothing() {
     let rig = Rig::sound();
     let host = rig.batcher();

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::http::HeaderMap;
 use futures_util::TryFutureExt;
 use futures_util::stream::{self, BoxStream, FuturesUnordered, Stream, StreamExt, TryStreamExt};
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
-    Engine, Listener, Ownership, Query, Submission, TaskView, Update,
+    Engine, Listener, Ownership, Query, Submission, TaskView, Update, Watch,
 };
 
 use crate::results::page;
@@ -17,8 +16,6 @@ use crate::results::page;
 const PRIORITY: &str = "x-batcher-priority";
 /// The rest of a slow client's answers wait in the store.
 const ANSWERS_AHEAD: usize = 16;
-/// An API call is told its answer, and watches the store only for other ends. A quick one is spared that.
-const QUICK_CALL: Duration = Duration::from_millis(50);
 
 pub struct Relay {
     engine: Arc<Engine>,
@@ -44,11 +41,12 @@ impl Relay {
         listens: bool,
     ) -> Result<Self, Error> {
         (submission.ownership, submission.is_listed) = (Ownership::Private, false);
-        let (is_call, listener) = (submission.call.is_some(), Arc::new(Listener::default()));
-        let job = engine.submit(submission, listens.then_some(&listener)).await?;
+        let listener = Arc::new(Listener::default());
+        let (job, watch) =
+            engine.submit_watched(submission, listens.then_some(&listener), true).await?;
 
         let endings =
-            stream::once(endings(Arc::clone(engine), job.clone(), is_call)).try_flatten().boxed();
+            stream::once(endings(Arc::clone(engine), job.clone(), watch)).try_flatten().boxed();
         Ok(Self { engine: Arc::clone(engine), job, listener, endings, ending: None })
     }
 
@@ -82,17 +80,17 @@ impl Relay {
 async fn endings(
     engine: Arc<Engine>,
     job: String,
-    is_call: bool,
+    watch: Watch,
 ) -> Result<impl Stream<Item = Result<(usize, TaskView), Error>>, Error> {
-    if is_call {
-        tokio::time::sleep(QUICK_CALL).await;
+    if let Some(task) = watch.ended().await {
+        return Ok(stream::iter([Ok((0, task))]).left_stream());
     }
     let waits = engine.wait_each(&job).await?.into_iter().enumerate();
     let waits: FuturesUnordered<_> = waits.map(|(index, it)| it.map_ok(move |()| index)).collect();
     let read =
         move |ended: Vec<Result<usize, Error>>| read(Arc::clone(&engine), job.clone(), ended);
     let chunks = waits.ready_chunks(ANSWERS_AHEAD).then(read);
-    Ok(chunks.map_ok(|tasks| stream::iter(tasks).map(Ok)).try_flatten())
+    Ok(chunks.map_ok(|tasks| stream::iter(tasks).map(Ok)).try_flatten().right_stream())
 }
 
 async fn read(

@@ -10,6 +10,7 @@ use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::time;
 
 use super::Engine;
+use super::limits::LimitNews;
 use super::listener::{Listener, Notice, Tap};
 use super::raw::RawReader;
 use super::render::batch::{self, Built};
@@ -72,13 +73,13 @@ async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
     };
     let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(tap).collect());
 
-    let mut warms = lease.request.warms;
+    let (limits, mut warms) = (LimitNews::of(lease), lease.request.warms);
     let mut take = |piece: Piece| {
         if matches!(piece, Piece::Text(..) | Piece::Reasoning) && std::mem::take(&mut warms) {
             let lease = Arc::clone(lease);
             drop(engine.store.write(move |tx| settle::report_warm(tx, &lease)));
         }
-        pass_on_limits(engine, lease, &piece);
+        limits.take(&piece);
         if let Some((task, answer)) = reader.take(piece) {
             let request = lease.request.id;
             drop(engine.store.write(move |tx| settle::answer_early(tx, request, task, &answer)));
@@ -86,7 +87,7 @@ async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
     };
     let byte_limit = engine.setup.config.limits.max_event_bytes.get();
     let sent = engine.http.call(&lease.endpoint, &call, byte_limit, &mut take);
-    let result = while_wanted(engine, lease, sent).await;
+    let result = while_wanted(engine, lease, &limits, sent).await;
     reader.conclude(&call, result)
 }
 
@@ -98,13 +99,14 @@ async fn ask_raw(engine: &Engine, lease: &Arc<Lease>, raw: &Raw) -> (Settlement,
         return (Settlement { verdicts, ..Settlement::default() }, Vec::new());
     };
     let mut reader = RawReader::new(lease, &call, listener(engine, task));
+    let limits = LimitNews::of(lease);
     let mut take = |piece: Piece| {
-        pass_on_limits(engine, lease, &piece);
+        limits.take(&piece);
         reader.take(piece);
     };
     let byte_limit = engine.setup.config.limits.max_event_bytes.get();
     let sent = engine.http.call_raw(&lease.endpoint, &call, byte_limit, &mut take);
-    let result = while_wanted(engine, lease, sent).await;
+    let result = while_wanted(engine, lease, &limits, sent).await;
     let (settlement, updates) = reader.conclude(result);
     (settlement, vec![Notice::Call(updates)])
 }
@@ -199,26 +201,11 @@ async fn render(engine: &Arc<Engine>, mut lease: Lease) -> Option<Lease> {
     }
 }
 
-/// Tells the pool at once what others should know before this reply has ended.
-fn pass_on_limits(engine: &Engine, lease: &Arc<Lease>, piece: &Piece) {
-    let (report, accepted) = match piece {
-        Piece::Limits(report) if !report.is_empty() => (report.clone(), false),
-        // An `llm-batch` provider may tell its credits as late as the end of its reply.
-        Piece::Accepted if lease.tests_limits && !lease.endpoint.terms.multiplexes => {
-            (Default::default(), true)
-        }
-        _ => return,
-    };
-    let lease = Arc::clone(lease);
-    drop(
-        engine.store.write(move |tx| settle::report_limits(tx, &lease.request, &report, accepted)),
-    );
-}
-
 /// Hangs up, which stops the spending, once no task waits for the reply to what was `sent`, or it is overdue.
 async fn while_wanted(
     engine: &Engine,
     lease: &Arc<Lease>,
+    limits: &LimitNews<'_>,
     sent: impl Future<Output = Result<(), Failure>>,
 ) -> Option<Result<(), Failure>> {
     let unwanted = async {
@@ -237,6 +224,7 @@ async fn while_wanted(
     tokio::select! {
         result = sent => Some(result),
         () = unwanted => None,
+        never = limits.pass_on(&engine.store) => match never {},
     }
 }
 

@@ -102,8 +102,8 @@ impl Reserved {
         Self { request, in_flight, tests_limits, tasks }
     }
 
-    pub fn size(&self) -> usize {
-        self.tasks.len()
+    pub fn task_ids(&self) -> impl Iterator<Item = TaskId> {
+        self.tasks.iter().map(|task| task.id)
     }
 }
 
@@ -137,15 +137,16 @@ pub(super) fn save_plans(tx: &mut Transaction<'_>, planner: Planner<'_>) {
     tx.save_accounts(planner.accounts);
 }
 
-/// Stores the `reserved` requests of the lane of `job`, and loads their prompts.
+/// Stores the `reserved` requests of the lane of `job`, and leases them with their tasks' `inputs`.
 pub(super) fn grant(
     tx: &mut Transaction<'_>,
     job: &Job,
     spec: &Arc<Spec>,
     endpoint: Arc<Endpoint>,
     mut reserved: Vec<Reserved>,
+    inputs: Vec<tasks::Input>,
 ) -> Result<Vec<Lease>> {
-    let mut inputs = load_inputs(tx, reserved.iter().flat_map(|it| &it.tasks))?;
+    let mut inputs = with_sources(tx, inputs)?;
     let mut leases = Vec::new();
     for Reserved { request, in_flight, tests_limits, tasks } in &mut reserved {
         let leased = |task: &Task| {
@@ -195,11 +196,10 @@ fn store(tx: &mut Transaction<'_>, reserved: Vec<Reserved>) -> Result<()> {
     tx.save_tasks(reserved.into_iter().flat_map(|it| it.tasks).collect())
 }
 
-fn load_inputs<'a>(
+fn with_sources(
     tx: &Transaction<'_>,
-    tasks: impl Iterator<Item = &'a Task>,
+    inputs: Vec<tasks::Input>,
 ) -> Result<HashMap<TaskId, Leased>> {
-    let inputs = tasks::inputs(tx.sql, tasks.map(|task| task.id))?;
     let with_source: BTreeSet<_> = inputs.iter().filter_map(|input| input.source_of).collect();
     let sources: HashMap<_, _> = jobs::sources(tx.sql, with_source)?
         .into_iter()

@@ -7,12 +7,12 @@ use super::Transaction;
 use super::query::{self, Query};
 use super::transaction::profile_keys;
 use crate::messages;
+use crate::queue::TaskId;
 use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::wait::Wait;
-use crate::queue::{JobId, TaskId};
 use crate::storage::tasks::Filter;
-use crate::storage::{Result, Sql, accounts, jobs, lanes, profiles, provider_batches};
+use crate::storage::{Result, accounts, jobs, lanes, profiles, provider_batches};
 use crate::task::TaskError;
 
 /// All that a list of such a job needs is fetched at once.
@@ -51,7 +51,9 @@ impl<'a, 'tx> Listing<'a, 'tx> {
             && let Some(spec) = tx.spec_of(&job)?
         {
             tx.sql.prefetch(|sql| {
-                reads_of_job(sql, &filter, job.id, &profile_keys(&spec, &job.company))
+                filter.each(sql, |_, _| Ok(true))?;
+                jobs::load(sql, [job.id])?;
+                profiles::load(sql, &profile_keys(&spec, &job.company)).map(drop)
             });
         }
         Ok(Self { filter, tx })
@@ -99,18 +101,6 @@ impl<'a, 'tx> Listing<'a, 'tx> {
     pub fn reused(&self) -> Result<u64> {
         Ok(self.filter.count_reused(self.tx.sql)? as u64)
     }
-}
-
-/// All that a list of the `tasks` of one job reads.
-pub(super) fn reads_of_job(
-    sql: Sql<'_>,
-    tasks: &Filter,
-    job: JobId,
-    profile_keys: &[String; 3],
-) -> Result<()> {
-    tasks.each(sql, |_, _| Ok(true))?;
-    jobs::load(sql, [job])?;
-    profiles::load(sql, profile_keys).map(drop)
 }
 
 /// Not through the transaction's cache, which a long list would fill.

@@ -7,7 +7,6 @@ mod followers;
 mod guarantee;
 pub mod lease;
 pub mod listing;
-mod lone;
 pub mod provider_batch;
 pub mod query;
 pub mod quota;
@@ -25,5 +24,5 @@ mod tests;
 mod transaction;
 pub mod upkeep;
 
-pub use runtime::{Assignment, Store};
+pub use runtime::{Assignment, Store, Watch};
 pub use transaction::Transaction;

@@ -2,7 +2,6 @@
 
 use llm_batcher_base::time::{DAY, now};
 
-use super::lone::LoneJob;
 use super::query::Query;
 use super::runtime::Process;
 use super::transaction::profile_keys;
@@ -21,9 +20,17 @@ use crate::task::Error;
 /// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
 const INSERT_STEP: usize = 100;
 
-/// Queues `new`, and returns its key; or the key of the job that it repeats.
-pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<String> {
-    try_submit(tx, new)?
+pub struct Submitted {
+    /// That of the new job, or of the one that it repeats.
+    pub key: String,
+    pub sole: Option<SoleTask>,
+}
+
+/// The task of a new job that has only one, as it was stored, if it is unfinished.
+pub struct SoleTask {
+    pub account: AccountId,
+    pub position: Position,
+    pub task: Task,
 }
 
 /// What [`submit`] starts with.
@@ -45,12 +52,11 @@ fn sender_queue(
     account: AccountId,
     me: ProcessId,
 ) -> Result<SenderQueueId> {
-    let owner = (new.ownership != Ownership::Shared).then_some(me);
-    lanes::sender_queue(sql, account, &new.spec.route, owner, me)
+    lanes::sender_queue(sql, account, &new.spec.route, new.owner(me), me)
 }
 
-/// The inner error is a refusal, after which nothing has changed.
-pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> {
+/// Queues `new`. The inner error is a refusal, after which nothing has changed.
+pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Submitted>> {
     if let Some(idempotency) = &new.idempotency
         && let Some((key, fingerprint)) =
             jobs::by_idempotency(tx.sql, &new.company, &idempotency.key)?
@@ -60,7 +66,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
                 "was already used with other arguments; repeat that call exactly, or use a new key";
             return Ok(Err(Error::argument("idempotency_key", problem)));
         }
-        return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
+        return control::resume(tx, &Query::job(&key)).map(|_| Ok(Submitted { key, sole: None }));
     }
     let sources = sources(tx, new)?;
     let pending = sources.iter().filter(|source| source.is_pending()).count();
@@ -68,7 +74,7 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     let vacancy = jobs::vacancy(tx.sql, &new.key, Some(&new.spec.hash))?;
     // An operation runs again if the store's log went missing just as it was committed.
     if vacancy.has_key {
-        return Ok(Ok(new.key.clone()));
+        return Ok(Ok(Submitted { key: new.key.clone(), sole: None }));
     }
     let unfinished = vacancy.unfinished + tx.unflushed_tasks();
     if let Some(refusal) = quota::refuse_tasks(tx, &new.company, unfinished, pending as i64)? {
@@ -131,7 +137,15 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
         cap: new.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
         ..Job::default()
     };
-    insert_tasks(tx, new, &mut job, &sources, &entry, queue, pricing)?;
+    let position = Position {
+        lane: Some(entry.lane),
+        sender_queue: Some(queue),
+        group: entry.group,
+        place: entry.place,
+        first_task: job.first_task,
+    };
+    let last = insert_tasks(tx, new, &mut job, &sources, position, entry.ready, pricing)?;
+    let sole = last.filter(|_| job.total == 1 && pending == 1);
     // They are now kept under the present settings, and so will not be taken for those of others.
     let recalled =
         new.tasks.iter().zip(&sources).filter(|(_, it)| matches!(it, Source::Recalled(_)));
@@ -147,10 +161,10 @@ pub(super) fn try_submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Resul
     if let Some(group) = entry.group.filter(|_| new.source == PromptSource::Prompts) {
         release_full_by_size(tx, new, group, entry.lane)?;
     }
-    tx.lone_job = LoneJob::of(&job, &new.spec, new.priority);
     tx.log_start(&job, job.total);
     tx.keep_job(job);
-    Ok(Ok(new.key.clone()))
+    let sole = sole.map(|task| SoleTask { account, position, task });
+    Ok(Ok(Submitted { key: new.key.clone(), sole }))
 }
 
 /// Cancels what an earlier run of the same rows left paused, since `new` asks that now.
@@ -214,19 +228,17 @@ fn enter_group(
     Ok(Entry { group: Some(group), lane, place: places.into_iter().min(), ready })
 }
 
-/// Stores the tasks of `job`, and counts those that are done already.
+/// Stores the tasks of `job`, so many of them `ready`, and counts those that are done already.
+/// Returns the last.
 fn insert_tasks(
     tx: &mut Transaction<'_>,
     new: &NewJob,
     job: &mut Job,
     sources: &[Source],
-    entry: &Entry,
-    queue: SenderQueueId,
+    position: Position,
+    mut ready: usize,
     pricing: Option<Pricing<'_>>,
-) -> Result<()> {
-    let Entry { group, lane, place, mut ready } = *entry;
-    let (lane, sender_queue, first_task) = (Some(lane), Some(queue), job.first_task);
-    let position = Position { lane, sender_queue, group, place, first_task };
+) -> Result<Option<Task>> {
     let saving = |task: &Task, kept: &EarlierAnswer| {
         let repeat = |it: Pricing<'_>| it.repeat(task.size.tokens, &kept.answer, kept.batch_size);
         pricing.map(repeat).unwrap_or_default()
@@ -239,7 +251,7 @@ fn insert_tasks(
             _ => State::Ready,
         };
         ready = ready.saturating_sub(source.is_asked().into());
-        let id = first_task + index as TaskId;
+        let id = job.first_task + index as TaskId;
         let task = Task { id, job: job.id, ..new.task(index, source, state, saving, tx.now) };
         if let Some(counts) = job.counts.as_mut().filter(|_| !source.is_pending()) {
             counts.add_task(&task, Some(&new.spec));
@@ -247,13 +259,14 @@ fn insert_tasks(
         if matches!(source, Source::Kept(_)) {
             tx.report_done(job, &task);
         }
-        part.push((task, &new.tasks[index]));
-        if part.len() == INSERT_STEP || index + 1 == sources.len() {
+        if part.len() == INSERT_STEP {
             tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
             part.clear();
         }
+        part.push((task, &new.tasks[index]));
     }
-    Ok(())
+    tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
+    Ok(part.pop().map(|(task, _)| task))
 }
 
 /// A batch is also full when the next task would not fit the model.

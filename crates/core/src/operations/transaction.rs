@@ -11,10 +11,11 @@ use llm_batcher_base::time::{DAY, MINUTE, Millis};
 use serde_json::json;
 use tracing::Level;
 
+use super::dispatch::{Arrival, Survey};
 use super::lease::Reservation;
-use super::lone::LoneJob;
+use super::listing::{self, TaskView};
 use super::row_cache::RowCache;
-use super::runtime::Process;
+use super::runtime::{Process, Watcher};
 use super::{followers, summary};
 use crate::messages;
 use crate::policy::savings::Bill;
@@ -43,8 +44,8 @@ pub struct Transaction<'a> {
     pub(super) effects: Effects,
     /// Jobs whose guarantee is being tested, and whose tasks have had news.
     pub(super) under_test: BTreeSet<JobId>,
-    /// The last that this has submitted.
-    pub(super) lone_job: Option<LoneJob>,
+    /// What dispatch need not read, after a lone prompt's submission.
+    pub(super) arrival: Option<(Survey, Arrival)>,
     /// Jobs whose end is worth telling.
     finished: Vec<JobId>,
     pools: RowCache<String, Pool>,
@@ -66,7 +67,11 @@ type Ended = BTreeMap<(String, Option<String>), event::Tasks>;
 /// What is to happen once a transaction has committed.
 #[derive(Default)]
 pub(super) struct Effects {
+    /// Of tasks that have just been submitted.
+    pub watchers: Vec<(TaskId, Watcher)>,
     pub ended: Vec<TaskId>,
+    /// Of the watched ones among them that were their jobs' only tasks.
+    pub views: BTreeMap<TaskId, TaskView>,
     pub after_commit: Vec<Box<dyn FnOnce()>>,
     pub reservations: Vec<Reservation>,
     pub dead: Vec<ProcessId>,
@@ -86,7 +91,7 @@ impl<'a> Transaction<'a> {
             wall,
             effects,
             under_test: BTreeSet::new(),
-            lone_job: None,
+            arrival: None,
             finished: Vec::new(),
             pools,
             companies,
@@ -246,6 +251,11 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
+    /// Among those that it has loaded.
+    pub(super) fn has_busy_account(&self) -> bool {
+        self.companies.values().any(|company| company.busy)
+    }
+
     pub(super) fn count_unfinished(&mut self, account: AccountId, more: i64) -> Result<()> {
         self.load_accounts(account)?;
         let Some(company) = self.companies.change(&account) else { return Ok(()) };
@@ -354,6 +364,9 @@ impl<'a> Transaction<'a> {
             let can_be_retried = spec.is_some_and(|spec| spec.call.is_none());
             task.news.keeps_input = can_be_retried && task.state.status() == Status::Failed;
             self.finished.extend(is_worth_telling(job).then_some(job.id));
+            if job.total == 1 && self.me.watchers().has(task.id) {
+                self.effects.views.insert(task.id, listing::view(self, job, task.clone(), None)?);
+            }
         }
         let Some(account) = account else { return Ok(()) };
         if task.news.credited != Bill::default()

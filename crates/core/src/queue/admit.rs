@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use llm_batcher_base::time::Millis;
 
-use super::TaskId;
 use super::job::{Ownership, PromptSource, seed_of};
 use super::memo::{self, Question};
 use super::pricing::Pricing;
 use super::task::{Ending, State, Task};
+use super::{ProcessId, TaskId};
 use crate::policy::credits::Credits;
 use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Layout, Size, pack};
@@ -150,6 +150,11 @@ impl NewJob {
     /// since they should neither wait for the group's other tasks nor hurry them.
     pub fn window_name(&self, group: &str) -> String {
         if self.spec.call.is_some() { format!("{group}\n/v1") } else { group.into() }
+    }
+
+    /// The one process that may send its tasks, unless any may.
+    pub fn owner(&self, submitter: ProcessId) -> Option<ProcessId> {
+        (self.ownership != Ownership::Shared).then_some(submitter)
     }
 
     /// The source of each task's answer, given the `earlier` answers by their memos.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Company, Dispatch, Step};
+use super::{Arrival, Company, Dispatch, Step};
 use crate::operations::lease::{self, Reserved};
 use crate::operations::{Transaction, control};
 use crate::policy::packing::Layout;
@@ -16,12 +16,14 @@ use crate::queue::wait::Wait;
 use crate::queue::{TaskId, audit};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter, sampling};
-use crate::storage::{MOST_ROWS, Result, jobs};
+use crate::storage::{MOST_ROWS, Result, Sql, jobs};
 use crate::task::{Cause, TaskError};
 
 impl Dispatch<'_, '_> {
     pub(super) fn send_from(&mut self, company: Company, turn: Turn) -> Result<Step> {
         let (tx, head) = (&mut *self.tx, turn.head);
+        let arrival = self.arrival.take().map(|Arrival { task, input, .. }| (task, input));
+        let (arrived, arrived_input) = arrival.unzip();
         let job = tx.job(head.job)?.cloned().unwrap_or_default();
         let (Some(spec), Some(accounts)) = (tx.spec_of(&job)?, tx.accounts(company.account)?)
         else {
@@ -47,7 +49,8 @@ impl Dispatch<'_, '_> {
                 }
             }
             lease::save_plans(tx, planner);
-            self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes)?);
+            let leases = lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes, Vec::new())?;
+            self.plan.leases.extend(leases);
             return Ok(Step::Moved);
         }
         if planner.is_slow_to_render() && !jobs::sources(tx.sql, [job.id])?.is_empty() {
@@ -63,14 +66,17 @@ impl Dispatch<'_, '_> {
         let (batch, reach) =
             if alone { (1, 1) } else { (spec.max_tasks as usize, 2 * spec.max_tasks as usize) };
         let wanted = match reach + ((batches - 1) * batch).min(MOST_ROWS) {
-            // One more shows that these are all. It is the number that was prefetched.
+            // One more shows that these are all.
             most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
             most => most,
         };
         let (mut front, is_whole) = match job.prognosis.sample(head.task..=job.last_task()) {
             Some(place) => (sample(tx, &head, place)?, true),
             None => {
-                let (front, is_whole) = front_of_lane(tx, &head, wanted, alone)?;
+                let (front, is_whole) = match arrived {
+                    Some(task) => (vec![task], true),
+                    None => front_of_lane(tx, &job, &head, wanted, alone)?,
+                };
                 let trial =
                     front_on_trial(tx, &planner, &job, &head, &front[..reach.min(front.len())])?;
                 trial.map_or((front, is_whole), |trial| (trial, true))
@@ -125,15 +131,28 @@ impl Dispatch<'_, '_> {
                 break Step::Moved;
             }
         };
-        let leased: usize = reserved.iter().map(Reserved::size).sum();
-        let is_drained = company.unrivalled && planner.accounts.company.unfinished == leased as i64;
+        let leased: Vec<TaskId> = reserved.iter().flat_map(Reserved::task_ids).collect();
+        let (inputs, is_drained) = match arrived_input.filter(|input| leased == [input.task]) {
+            Some(input) => (vec![input], true),
+            None => {
+                let are_all = planner.accounts.company.unfinished == leased.len() as i64;
+                (tasks::inputs(tx.sql, leased)?, company.unrivalled && are_all)
+            }
+        };
         lease::save_plans(tx, planner);
         tx.save_tasks(failed)?;
-        self.plan.leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), reserved)?);
+        self.plan.leases.extend(lease::grant(
+            tx,
+            &job,
+            &spec,
+            Arc::clone(endpoint),
+            reserved,
+            inputs,
+        )?);
         if is_spent {
             control::pause_at_cap(tx, &job)?;
         }
-        // Spares a lone prompt the round trip that would find nothing more.
+        // Spares the round trip that would find nothing more.
         if is_drained {
             return tx.set_busy(company.account, false).map(|()| Step::Idle);
         }
@@ -145,11 +164,16 @@ impl Dispatch<'_, '_> {
 /// which a leaving batch can take along.
 fn front_of_lane(
     tx: &Transaction<'_>,
+    job: &Job,
     head: &Head,
     wanted: usize,
     alone: bool,
 ) -> Result<(Vec<Task>, bool)> {
-    let mut front = tasks::ready(tx.sql, head.lane, head.level.priority, wanted)?;
+    let ready = |sql: Sql<'_>| tasks::ready(sql, head.lane, head.level.priority, wanted);
+    if job.total == 1 && job.has_own_lane() {
+        tx.sql.prefetch(|sql| ready(sql).and(tasks::inputs(sql, [head.task])).map(drop));
+    }
+    let mut front = ready(tx.sql)?;
     let is_whole = front.len() < wanted;
     if let Some(group) = head.group.filter(|_| is_whole && !alone && !front.is_empty()) {
         let mut held = tasks::held(tx.sql, group, head.lane)?;

@@ -29,7 +29,8 @@ pub fn probes(tx: &mut Transaction<'_>) -> Result<Vec<Lease>> {
         let probe =
             planner.recheck().map(|probe| Reserved::new(tx, &mut planner, &probe, Vec::new()));
         lease::save_plans(tx, planner);
-        leases.extend(lease::grant(tx, &job, &spec, Arc::clone(endpoint), Vec::from_iter(probe))?);
+        let (endpoint, probe) = (Arc::clone(endpoint), Vec::from_iter(probe));
+        leases.extend(lease::grant(tx, &job, &spec, endpoint, probe, Vec::new())?);
     }
     Ok(leases)
 }

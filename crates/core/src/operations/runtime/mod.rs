@@ -13,12 +13,15 @@ use std::sync::{Arc, mpsc};
 pub(super) use process::{Process, Waits};
 use readers::Readers;
 use tokio::sync::{Notify, oneshot};
+pub use waiting::Watch;
+pub(super) use watchers::Watcher;
 use writer::{Message, Operation, Writer};
 
+use super::dispatch::arrival;
 use super::lease::Lease;
 use super::listing::Listing;
 use super::query::Query;
-use super::{Transaction, lone, provider_batch, settle, submit};
+use super::{Transaction, provider_batch, settle};
 use crate::queue::admit::NewJob;
 use crate::setup::Setup;
 use crate::storage::{Result, Sql};
@@ -71,11 +74,25 @@ impl Store {
     }
 
     /// Queues `job`, and returns its key; or the key of the job that it repeats.
-    pub fn submit(&self, job: NewJob) -> impl Future<Output = Result<String>> + use<> {
+    pub fn submit(
+        &self,
+        job: NewJob,
+        is_watched: bool,
+    ) -> impl Future<Output = Result<(String, Watch)>> + use<> {
         let (job, me) = (Arc::new(job), Arc::clone(&self.process));
         let new = Arc::clone(&job);
-        let first_reads = Box::new(move |sql: Sql<'_>| submit::first_reads(sql, &me, &new));
-        self.enqueue(Operation::new(Some(first_reads), move |tx| submit::submit(tx, &job)))
+        let first_reads = Box::new(move |sql: Sql<'_>| arrival::first_reads(sql, &me, &new));
+        self.enqueue(Operation::new(Some(first_reads), move |tx| {
+            let (submitted, mut watch) = (arrival::submit(tx, &job)?, Watch::default());
+            // A job that is paused at its cap has no end to wait for.
+            if let Some(sole) = submitted.sole.filter(|_| is_watched && job.max_cost_usd.is_none())
+            {
+                let (watcher, ended) = oneshot::channel();
+                tx.effects.watchers.push((sole.task.id, watcher));
+                watch = Watch { ended: Some(ended), label: job.tasks[0].label.clone() };
+            }
+            Ok((submitted.key, watch))
+        }))
     }
 
     /// Runs `op` on a snapshot, which holds every write that has been awaited.
@@ -83,7 +100,7 @@ impl Store {
         &self,
         op: impl FnOnce(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        outcome(self.readers.run(|reader| reader.read(|_| Ok(()), op))).await
+        outcome(self.readers.run(|reader| reader.read(op))).await
     }
 
     /// Gives `read` the tasks of `query`, in a snapshot.
@@ -92,11 +109,7 @@ impl Store {
         query: Query,
         read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let listed = self.readers.run(move |reader| {
-            let first_reads = |sql: Sql<'_>| lone::listing_reads(sql, reader.me, &query);
-            reader.read(first_reads, |tx| read(&mut Listing::new(tx, &query)?))
-        });
-        outcome(listed).await
+        self.read(move |tx| read(&mut Listing::new(tx, &query)?)).await
     }
 
     /// Notified when this process has added events to the outbox.

@@ -11,7 +11,6 @@ use tokio::sync::Notify;
 
 use super::watchers::Watchers;
 use crate::digest::{random, random_id};
-use crate::operations::lone::LoneJob;
 use crate::queue::wait::Wait;
 use crate::queue::{AccountId, LaneId, ProcessId};
 use crate::setup::Setup;
@@ -39,7 +38,6 @@ pub struct Process {
     specs: Mutex<HashMap<String, Arc<Spec>>>,
     /// By a job's pool and company, as last found. It only says what to prefetch.
     last_accounts: Mutex<HashMap<(String, String), AccountId>>,
-    last_lone_job: Mutex<Option<LoneJob>>,
     watchers: Mutex<Watchers>,
     findings: Mutex<Findings>,
     readers: [Mutex<Option<Connection>>; READERS],
@@ -87,7 +85,6 @@ impl Process {
             clock: Arc::new(Clock::new()),
             specs: Mutex::default(),
             last_accounts: Mutex::default(),
-            last_lone_job: Mutex::default(),
             watchers: Mutex::default(),
             findings: Mutex::default(),
             readers: Default::default(),
@@ -143,10 +140,6 @@ impl Process {
             accounts.clear();
         }
         accounts.insert((pool.into(), company.into()), account);
-    }
-
-    pub fn last_lone_job(&self) -> MutexGuard<'_, Option<LoneJob>> {
-        lock(&self.last_lone_job)
     }
 
     pub fn connect(&self, access: Access) -> Result<Connection, StoreError> {

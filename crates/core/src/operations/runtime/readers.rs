@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::Reply;
 use super::process::{Process, READERS, lock};
 use crate::operations::Transaction;
-use crate::storage::{Access, Result, Sql};
+use crate::storage::{Access, Result};
 use crate::task::Error;
 
 type Work = Box<dyn FnOnce(&Reader<'_>) + Send>;
@@ -54,15 +54,11 @@ impl Readers {
 
 impl Reader<'_> {
     /// Runs `op` on a snapshot.
-    pub fn read<T>(
-        &self,
-        first_reads: impl Fn(Sql<'_>) -> Result<()>,
-        op: impl FnOnce(&mut Transaction<'_>) -> Result<T>,
-    ) -> Result<T> {
+    pub fn read<T>(&self, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
         let mut connection = self.me.reader(self.number).ok_or(Error::Stopped)?;
         let open = connection.take().filter(|it| it.db.check_in_place().is_ok());
         let mut store = open.map_or_else(|| self.me.connect(Access::Read), Ok)?;
-        let moment = store.begin(Access::Read, first_reads).map_err(Error::from);
+        let moment = store.begin(Access::Read, |_| Ok(())).map_err(Error::from);
         let found = moment.and_then(|it| op(&mut Transaction::new(store.sql(), self.me, it)));
         store.db.rollback();
         *connection = Some(store);

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use tokio::sync::oneshot;
 
+use super::watchers::Ended;
 use super::writer::Message;
 use super::{Store, outcome};
 use crate::operations::Transaction;
+use crate::operations::listing::TaskView;
 use crate::operations::query::{self, Query};
 use crate::queue::TaskId;
 use crate::storage::{Result, tasks};
@@ -18,7 +19,22 @@ use crate::task::Error;
 const OUTAGE_POLL: Duration = Duration::from_millis(250);
 
 /// For each task that is watched, what is told when it has ended.
-type Watched = HashMap<TaskId, oneshot::Receiver<()>>;
+type Watched = HashMap<TaskId, Ended>;
+
+/// Spares whoever has submitted a job of one task from reading how that ended.
+#[derive(Debug, Default)]
+pub struct Watch {
+    pub(super) ended: Option<Ended>,
+    pub(super) label: Option<String>,
+}
+
+impl Watch {
+    /// The task, once this process has ended it. After `None`, which may come at any time, the caller
+    /// must wait and read as for any other job.
+    pub async fn ended(self) -> Option<TaskView> {
+        Some(TaskView { label: self.label, ..self.ended?.await.ok()?? })
+    }
+}
 
 impl Store {
     /// Returns when no task of `query` is unfinished.
@@ -73,7 +89,7 @@ impl Store {
             let (look, writer) = (look.clone(), self.writer.clone());
             let watching = self.readers.run(move |reader| {
                 let news = reader.me.watchers().news();
-                let (unfinished, found) = reader.read(|_| Ok(()), |tx| look(tx))?;
+                let (unfinished, found) = reader.read(|tx| look(tx))?;
                 let mut watchers = reader.me.watchers();
                 let was_empty = watchers.is_empty();
                 let watched: Watched =

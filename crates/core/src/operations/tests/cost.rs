@@ -153,20 +153,20 @@ fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_lone_prompt_takes_six_round_trips() {
+fn a_lone_prompt_takes_four_round_trips_also_while_others_are_in_flight() {
     let mut world = World { now: llm_batcher_base::time::now(), ..World::plain(1) };
-    let trips = [(); 3].map(|()| {
+    let submit = |world: &mut World| {
         let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
-        let mut job = String::new();
+        effort_of(world, |world| drop(world.submit_as(0, single))).round_trips
+    };
+    let trips = [(); 3].map(|()| {
         [
-            effort_of(&mut world, |world| job = world.submit_as(0, single)),
-            effort_of(&mut world, |world| world.land(0, Ok("answer".into()))),
-            effort_of(&mut world, |world| {
-                drop(world.read(&Query::job(&job), |it| it.tally().and(it.first())))
-            }),
+            submit(&mut world),
+            effort_of(&mut world, |it| it.land(0, Ok("answer".into()))).round_trips,
         ]
-        .map(|effort| effort.round_trips)
     });
     // The first ones prepare their statements.
-    assert_eq!(trips[2], [3, 2, 1]);
+    assert_eq!(trips[2], [2, 2]);
+    assert_eq!([(); 3].map(|()| submit(&mut world)), [2; 3]);
+    assert_eq!(world.in_flight.len(), 3);
 }

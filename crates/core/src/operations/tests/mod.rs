@@ -18,13 +18,14 @@ use llm_batcher_store::scratch::{self, Scratch};
 use llm_batcher_store::{Database, Location, schemas};
 use serde_json::{Value, json};
 
+use super::dispatch::arrival;
 use super::lease::Lease;
 use super::listing::{Listing, TaskView};
 use super::query::Query;
 use super::runtime::Process;
 use super::settle::Outcome;
 use super::tally::Tally;
-use super::{Transaction, dispatch, settle, submit, upkeep};
+use super::{Transaction, dispatch, settle, upkeep};
 use crate::engine::{Entry, Submission};
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
@@ -136,9 +137,10 @@ impl World {
         let job = submission.check(&self.processes[process].setup).unwrap();
         self.act_after(
             process,
-            |sql, me| submit::first_reads(sql, me, &job),
-            |tx| submit::submit(tx, &job),
+            |sql, me| arrival::first_reads(sql, me, &job),
+            |tx| arrival::submit(tx, &job),
         )
+        .key
     }
 
     /// Ends the request at this position of `in_flight`.
@@ -177,7 +179,6 @@ impl World {
     fn read<T>(&self, query: &Query, read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T>) -> T {
         let moment = Moment { now: self.now, wall: self.now };
         self.within(Access::Read, |sql| {
-            sql.prefetch(|sql| super::lone::listing_reads(sql, &self.processes[0], query));
             read(&mut Listing::new(&mut Transaction::new(sql, &self.processes[0], moment), query)?)
         })
     }

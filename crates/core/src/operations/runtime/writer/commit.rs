@@ -156,7 +156,10 @@ impl Writer {
         for action in effects.after_commit {
             let _ = catch_unwind(AssertUnwindSafe(action));
         }
-        me.watchers().tell(&effects.ended);
+        let mut watchers = me.watchers();
+        effects.watchers.into_iter().for_each(|(task, watcher)| watchers.add_new(task, watcher));
+        watchers.tell(&effects.ended, effects.views);
+        drop(watchers);
         effects.dead.into_iter().for_each(|process| presence::forget(&me.setup.data_dir, process));
         self.owes_shrinking |= effects.purged;
         if effects.events {

@@ -1,0 +1,70 @@
+//! Tells a pool what its provider says of the limits, while a reply is still being written.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::operations::lease::Lease;
+use crate::operations::{Store, settle};
+use crate::policy::credits::Report;
+use crate::provider::Piece;
+
+/// A reply that ends this soon takes its news along when it is settled. A transaction of its own
+/// would tell nobody much sooner, and the answer would have to wait for it.
+const QUICK_END: Duration = Duration::from_millis(5);
+
+pub struct LimitNews<'a> {
+    lease: &'a Arc<Lease>,
+    untold: Mutex<Untold>,
+    has_news: Notify,
+}
+
+#[derive(Default)]
+struct Untold {
+    report: Report,
+    accepted: bool,
+}
+
+impl<'a> LimitNews<'a> {
+    pub fn of(lease: &'a Arc<Lease>) -> Self {
+        Self { lease, untold: Mutex::default(), has_news: Notify::new() }
+    }
+
+    pub fn take(&self, piece: &Piece) {
+        let lease = self.lease;
+        match piece {
+            Piece::Limits(report) if !report.is_empty() => {
+                self.untold().report.extend(report.clone());
+            }
+            // An `llm-batch` provider may tell its credits as late as the end of its reply.
+            Piece::Accepted if lease.tests_limits && !lease.endpoint.terms.multiplexes => {
+                self.untold().accepted = true;
+            }
+            _ => return,
+        }
+        self.has_news.notify_one();
+    }
+
+    /// Runs until it is dropped, at the end of the reply.
+    pub async fn pass_on(&self, store: &Store) -> Infallible {
+        loop {
+            self.has_news.notified().await;
+            tokio::time::sleep(QUICK_END).await;
+            let Untold { report, accepted } = std::mem::take(&mut *self.untold());
+            if accepted || !report.is_empty() {
+                let lease = Arc::clone(self.lease);
+                drop(
+                    store.write(move |tx| {
+                        settle::report_limits(tx, &lease.request, &report, accepted)
+                    }),
+                );
+            }
+        }
+    }
+
+    fn untold(&self) -> MutexGuard<'_, Untold> {
+        self.untold.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
