@@ -72,7 +72,7 @@ fn main() {
     });
 
     println!(
-        "| | CPU a task | Against TensorZero | Tasks a second | Peak memory | Against LiteLLM |"
+        "| | CPU a task | ÷ TensorZero's | Tasks a second | Peak memory | ÷ LiteLLM's |"
     );
     println!("|---|---|---|---|---|---|");
     for (name, Figures { cpu_per_task, per_second, memory }) in [
@@ -92,7 +92,7 @@ fn main() {
     }
 
     println!(
-        "\n| A lone prompt (direct: {direct:.2?}) | Added median latency | Against LiteLLM |\n|---|---|---|"
+        "\n| One prompt at a time (direct: {direct:.2?}) | Added median latency | ÷ LiteLLM's |\n|---|---|---|"
     );
     for (name, latency) in [
         ("LiteLLM proxy", litellm_latency),
