@@ -87,6 +87,24 @@ fn others_wait_only_until_the_reply_that_warms_the_cache_begins() {
 }
 
 #[test]
+fn those_that_waited_for_the_cache_heed_the_limits_in_the_reply_that_warms_it() {
+    let never = Gate::default();
+    let rig = Rig::new(move |request| match request.prompt.as_str() {
+        "hello" => Reply::sound(request),
+        _ => (Reply::text("o").then_wait(&never))
+            .header("x-ratelimit-limit-requests", 60)
+            .header("x-ratelimit-remaining-requests", 0)
+            .header("x-ratelimit-reset-requests", "1h"),
+    });
+    let mut job = FreeText(2_000).arguments(20);
+    merge(&mut job, json!({"mode": "separate", "wait_ms": 0}));
+    let host = rig.batcher();
+    host.call("submit_prompt", json!({"prompt": "hello"}));
+    host.call("submit_prompts", job);
+    assert_eq!(host.held_up_by("waiting for credits")["providers"][0]["in_flight"], 1);
+}
+
+#[test]
 fn only_a_job_outside_a_group_with_a_price_and_no_mode_is_auto() {
     let priced = || Rig::sound().provider_config(json!({"price": {"input": 1, "output": 5}}));
     for (rig, options, requests) in [

@@ -71,9 +71,7 @@ fn main() {
         runs[ROUNDS / 2]
     });
 
-    println!(
-        "| | CPU a task | ÷ TensorZero's | Tasks a second | Peak memory | ÷ LiteLLM's |"
-    );
+    println!("| | CPU a task | ÷ TensorZero's | Tasks a second | Peak memory | ÷ LiteLLM's |");
     println!("|---|---|---|---|---|---|");
     for (name, Figures { cpu_per_task, per_second, memory }) in [
         ("LiteLLM proxy", litellm),

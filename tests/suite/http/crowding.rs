@@ -254,6 +254,8 @@ fn answers_that_are_not_read_stay_in_the_store() {
         "long" => Reply::text("word ".repeat(100_000)),
         _ => Reply::sound(request),
     }));
+    // Answers that are on their way into the store take memory too, so they are kept few.
+    let rig = rig.provider_config(json!({"maxConcurrent": 2}));
     let rig = rig.config(json!({"limits": {"requestTimeoutMs": 300_000}}));
     let server = Served::start(&rig);
     let request = |id| json!({"request_id": id, "prompt": "long", "stream": false});

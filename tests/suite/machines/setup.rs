@@ -70,6 +70,11 @@ fn check_says_what_is_wrong_with_a_password_a_right_or_a_certificate() {
 
     cluster.crash();
     refused(&url, &["unavailable", "refused"]);
+    rig.write("rows.txt", "question");
+    for command in [&["jobs"][..], &["jobs", "retry", "x"], &["run", "rows.txt"]] {
+        let output = Run::start(rig.command(Program::Batcher).args(command)).finish();
+        assert_eq!(output.text().matches("unavailable").count(), 1, "{output:#?}");
+    }
     for name in ["server", "other"] {
         let script = format!(
             "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name}-ca -keyout {name}-ca.key -out {name}-ca.crt &&

@@ -104,7 +104,8 @@ impl Forwarder {
             let before = self
                 .report
                 .send_replace(LinkState { connected: false, error: Some(error.clone()) });
-            if before.error.as_ref() != Some(&error) {
+            let told = [before.error, self.engine.store_trouble().map(|it| it.to_string())];
+            if !told.iter().flatten().any(|told| *told == error) {
                 tracing::warn!("monitor: {error}");
             }
             if last_try {

@@ -167,8 +167,7 @@ pub async fn read(
     Ok(tasks)
 }
 
-/// Whether any page would hold `task` whole.
-pub fn fits_any(task: &TaskView) -> bool {
+pub fn fits_every_page(task: &TaskView) -> bool {
     json_length(task) <= LEAST_ROOM
 }
 

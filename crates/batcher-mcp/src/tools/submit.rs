@@ -89,7 +89,7 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     submission.dedupe = args.common.dedupe.unwrap_or(false);
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     match submit(engine, submission, &args.common, call).await? {
-        (_, Some(task)) if page::fits_any(&task) => Ok(serde_json::to_value(task)?),
+        (_, Some(task)) if page::fits_every_page(&task) => Ok(serde_json::to_value(task)?),
         (query, _) => {
             results::single(engine, query.clone()).await.map_err(|error| unread(&query, error))
         }
@@ -159,7 +159,7 @@ async fn submit(
     if !stream {
         let (job, watch) = engine.submit_watched(submission, None, wait_ms > 0).await?;
         let query = Query::job(&job);
-        let waited = wait::until_new_is_done(engine, &query, watch, wait_ms, call).await;
+        let waited = wait::until_watched_is_done(engine, &query, watch, wait_ms, call).await;
         return waited.map_err(|error| unread(&query, error)).map(|task| (query, task));
     }
     if submission.dedupe || submission.guarantee.is_some() {

@@ -20,7 +20,7 @@ pub async fn until_done(
 }
 
 /// The same for a job that has just been submitted. Returns its only task, if `watch` tells of that.
-pub async fn until_new_is_done(
+pub async fn until_watched_is_done(
     engine: &Engine,
     query: &Query,
     watch: Watch,

@@ -11,11 +11,12 @@ use crate::operations::{Store, settle};
 use crate::policy::credits::Report;
 use crate::provider::Piece;
 
-/// A reply that ends this soon takes its news along when it is settled. A transaction of its own
-/// would tell nobody much sooner, and the answer would have to wait for it.
+/// If a reply ends this soon, its settlement stores the limits. A transaction for them alone would
+/// only delay the answer.
 const QUICK_END: Duration = Duration::from_millis(5);
 
 pub struct LimitNews<'a> {
+    store: &'a Store,
     lease: &'a Arc<Lease>,
     untold: Mutex<Untold>,
     has_news: Notify,
@@ -28,11 +29,11 @@ struct Untold {
 }
 
 impl<'a> LimitNews<'a> {
-    pub fn of(lease: &'a Arc<Lease>) -> Self {
-        Self { lease, untold: Mutex::default(), has_news: Notify::new() }
+    pub fn new(store: &'a Store, lease: &'a Arc<Lease>) -> Self {
+        Self { store, lease, untold: Mutex::default(), has_news: Notify::new() }
     }
 
-    pub fn take(&self, piece: &Piece) {
+    pub fn note(&self, piece: &Piece) {
         let lease = self.lease;
         match piece {
             Piece::Limits(report) if !report.is_empty() => {
@@ -48,19 +49,23 @@ impl<'a> LimitNews<'a> {
     }
 
     /// Runs until it is dropped, at the end of the reply.
-    pub async fn pass_on(&self, store: &Store) -> Infallible {
+    pub async fn keep_telling(&self) -> Infallible {
         loop {
             self.has_news.notified().await;
             tokio::time::sleep(QUICK_END).await;
-            let Untold { report, accepted } = std::mem::take(&mut *self.untold());
-            if accepted || !report.is_empty() {
-                let lease = Arc::clone(self.lease);
-                drop(
-                    store.write(move |tx| {
-                        settle::report_limits(tx, &lease.request, &report, accepted)
-                    }),
-                );
-            }
+            self.tell();
+        }
+    }
+
+    /// Queues the write of what has not been told yet.
+    pub fn tell(&self) {
+        let Untold { report, accepted } = std::mem::take(&mut *self.untold());
+        if accepted || !report.is_empty() {
+            let lease = Arc::clone(self.lease);
+            drop(
+                self.store
+                    .write(move |tx| settle::report_limits(tx, &lease.request, &report, accepted)),
+            );
         }
     }
 

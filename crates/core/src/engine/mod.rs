@@ -131,6 +131,11 @@ impl Engine {
         self.store.write(|_| Ok(())).await
     }
 
+    /// Why the store could not be used at the last try. It has been logged, or given to a command.
+    pub fn store_trouble(&self) -> Option<Error> {
+        self.store.trouble()
+    }
+
     /// Commits a job and returns its key. Its events go to `listener` for as long as that lives.
     pub async fn submit(
         self: &Arc<Self>,

@@ -73,13 +73,15 @@ async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
     };
     let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(tap).collect());
 
-    let (limits, mut warms) = (LimitNews::of(lease), lease.request.warms);
+    let (limits, mut warms) = (LimitNews::new(&engine.store, lease), lease.request.warms);
     let mut take = |piece: Piece| {
         if matches!(piece, Piece::Text(..) | Piece::Reasoning) && std::mem::take(&mut warms) {
+            // Before the requests that this lets go.
+            limits.tell();
             let lease = Arc::clone(lease);
             drop(engine.store.write(move |tx| settle::report_warm(tx, &lease)));
         }
-        limits.take(&piece);
+        limits.note(&piece);
         if let Some((task, answer)) = reader.take(piece) {
             let request = lease.request.id;
             drop(engine.store.write(move |tx| settle::answer_early(tx, request, task, &answer)));
@@ -99,9 +101,9 @@ async fn ask_raw(engine: &Engine, lease: &Arc<Lease>, raw: &Raw) -> (Settlement,
         return (Settlement { verdicts, ..Settlement::default() }, Vec::new());
     };
     let mut reader = RawReader::new(lease, &call, listener(engine, task));
-    let limits = LimitNews::of(lease);
+    let limits = LimitNews::new(&engine.store, lease);
     let mut take = |piece: Piece| {
-        limits.take(&piece);
+        limits.note(&piece);
         reader.take(piece);
     };
     let byte_limit = engine.setup.config.limits.max_event_bytes.get();
@@ -224,7 +226,7 @@ async fn while_wanted(
     tokio::select! {
         result = sent => Some(result),
         () = unwanted => None,
-        never = limits.pass_on(&engine.store) => match never {},
+        never = limits.keep_telling() => match never {},
     }
 }
 

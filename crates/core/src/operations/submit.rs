@@ -23,11 +23,13 @@ const INSERT_STEP: usize = 100;
 pub struct Submitted {
     /// That of the new job, or of the one that it repeats.
     pub key: String,
-    pub sole: Option<SoleTask>,
+    pub only_task: Option<OnlyTask>,
 }
 
 /// The task of a new job that has only one, as it was stored, if it is unfinished.
-pub struct SoleTask {
+pub struct OnlyTask {
+    /// The one that callers know it by.
+    pub id: String,
     pub account: AccountId,
     pub position: Position,
     pub task: Task,
@@ -66,7 +68,8 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
                 "was already used with other arguments; repeat that call exactly, or use a new key";
             return Ok(Err(Error::argument("idempotency_key", problem)));
         }
-        return control::resume(tx, &Query::job(&key)).map(|_| Ok(Submitted { key, sole: None }));
+        return control::resume(tx, &Query::job(&key))
+            .map(|_| Ok(Submitted { key, only_task: None }));
     }
     let sources = sources(tx, new)?;
     let pending = sources.iter().filter(|source| source.is_pending()).count();
@@ -74,7 +77,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
     let vacancy = jobs::vacancy(tx.sql, &new.key, Some(&new.spec.hash))?;
     // An operation runs again if the store's log went missing just as it was committed.
     if vacancy.has_key {
-        return Ok(Ok(Submitted { key: new.key.clone(), sole: None }));
+        return Ok(Ok(Submitted { key: new.key.clone(), only_task: None }));
     }
     let unfinished = vacancy.unfinished + tx.unflushed_tasks();
     if let Some(refusal) = quota::refuse_tasks(tx, &new.company, unfinished, pending as i64)? {
@@ -145,7 +148,9 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
         first_task: job.first_task,
     };
     let last = insert_tasks(tx, new, &mut job, &sources, position, entry.ready, pricing)?;
-    let sole = last.filter(|_| job.total == 1 && pending == 1);
+    let only_task = last.filter(|_| job.total == 1 && pending == 1);
+    let only_task =
+        only_task.map(|task| OnlyTask { id: job.name_of(task.id), account, position, task });
     // They are now kept under the present settings, and so will not be taken for those of others.
     let recalled =
         new.tasks.iter().zip(&sources).filter(|(_, it)| matches!(it, Source::Recalled(_)));
@@ -163,8 +168,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
     }
     tx.log_start(&job, job.total);
     tx.keep_job(job);
-    let sole = sole.map(|task| SoleTask { account, position, task });
-    Ok(Ok(Submitted { key: new.key.clone(), sole }))
+    Ok(Ok(Submitted { key: new.key.clone(), only_task }))
 }
 
 /// Cancels what an earlier run of the same rows left paused, since `new` asks that now.

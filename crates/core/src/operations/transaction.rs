@@ -11,7 +11,7 @@ use llm_batcher_base::time::{DAY, MINUTE, Millis};
 use serde_json::json;
 use tracing::Level;
 
-use super::dispatch::{Arrival, Survey};
+use super::dispatch::Arrival;
 use super::lease::Reservation;
 use super::listing::{self, TaskView};
 use super::row_cache::RowCache;
@@ -44,8 +44,8 @@ pub struct Transaction<'a> {
     pub(super) effects: Effects,
     /// Jobs whose guarantee is being tested, and whose tasks have had news.
     pub(super) under_test: BTreeSet<JobId>,
-    /// What dispatch need not read, after a lone prompt's submission.
-    pub(super) arrival: Option<(Survey, Arrival)>,
+    /// What dispatch need not read, after a single prompt's submission.
+    pub(super) arrival: Option<Arrival>,
     /// Jobs whose end is worth telling.
     finished: Vec<JobId>,
     pools: RowCache<String, Pool>,
@@ -67,10 +67,10 @@ type Ended = BTreeMap<(String, Option<String>), event::Tasks>;
 /// What is to happen once a transaction has committed.
 #[derive(Default)]
 pub(super) struct Effects {
-    /// Of tasks that have just been submitted.
+    /// Submitters who wait for the tasks that this has queued.
     pub watchers: Vec<(TaskId, Watcher)>,
     pub ended: Vec<TaskId>,
-    /// Of the watched ones among them that were their jobs' only tasks.
+    /// How those tasks ended that are watched, and are their jobs' only ones.
     pub views: BTreeMap<TaskId, TaskView>,
     pub after_commit: Vec<Box<dyn FnOnce()>>,
     pub reservations: Vec<Reservation>,
@@ -243,6 +243,7 @@ impl<'a> Transaction<'a> {
     }
 
     pub(super) fn set_busy(&mut self, account: AccountId, busy: bool) -> Result<()> {
+        self.arrival.take_if(|_| busy);
         self.load_accounts(account)?;
         if self.companies.get(&account).is_some_and(|company| company.busy != busy) {
             self.companies.change(&account).into_iter().for_each(|company| company.busy = busy);
@@ -251,7 +252,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Among those that it has loaded.
+    /// Whether any account that it has loaded is busy.
     pub(super) fn has_busy_account(&self) -> bool {
         self.companies.values().any(|company| company.busy)
     }

@@ -41,8 +41,9 @@ pub struct Plan {
     pub alarm: Millis,
 }
 
-/// What concerns every pool.
-pub struct Survey {
+/// What a dispatch reads once, for all pools.
+#[derive(Default)]
+struct Survey {
     deadline: Option<Millis>,
     in_flight: Vec<InFlight>,
 }
@@ -69,7 +70,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
     if tx.sql.is_remote() && is_lull && tx.me.findings().waits.is_empty() {
         return Ok(Plan { alarm: tx.now + LULL, ..Plan::default() });
     }
-    let (survey, mut arrival) = tx.arrival.take().unzip();
+    let survey = tx.arrival.as_mut().map(|arrival| std::mem::take(&mut arrival.survey));
     let Survey { deadline, mut in_flight } = survey.map_or_else(|| do_what_is_due(tx), Ok)?;
     let alarm = deadline.unwrap_or(Millis::MAX);
     let mut plan = Plan { alarm, ..Plan::default() };
@@ -81,15 +82,15 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         let most = slots.entry(&endpoint.pool).or_default();
         *most = endpoint.terms.max_concurrent.max(*most);
     }
-    if let Some(Arrival { pool, busy_pools, .. }) = &arrival {
-        slots.retain(|key, _| key == pool || busy_pools.iter().any(|busy| busy == key));
-    }
     if in_flight.iter().any(|it| it.phase == Phase::Deferred) {
         provider_batch::claim(tx, &mut plan)?;
     }
+    if let Some(Arrival { pool, busy_pools, .. }) = &tx.arrival {
+        slots.retain(|key, _| key == pool || busy_pools.iter().any(|busy| busy == key));
+    }
     for (pool, max_concurrent) in slots {
         let (plan, in_flight) = (&mut plan, &mut in_flight);
-        let arrival = arrival.take_if(|it| it.pool == pool);
+        let arrival = tx.arrival.take_if(|it| it.pool == pool);
         Dispatch { tx, plan, pool, in_flight, arrival, passed: Vec::new(), charged: false }
             .run(max_concurrent)?;
     }
@@ -142,7 +143,7 @@ struct Dispatch<'a, 'tx> {
     plan: &'a mut Plan,
     pool: &'a str,
     in_flight: &'a mut Vec<InFlight>,
-    /// It stands for the reads of the first step.
+    /// If there is one, the first step takes it in place of reading the line.
     arrival: Option<Arrival>,
     /// Lanes that must wait, and hold up no other.
     passed: Vec<LaneId>,

@@ -85,11 +85,13 @@ impl Store {
         self.enqueue(Operation::new(Some(first_reads), move |tx| {
             let (submitted, mut watch) = (arrival::submit(tx, &job)?, Watch::default());
             // A job that is paused at its cap has no end to wait for.
-            if let Some(sole) = submitted.sole.filter(|_| is_watched && job.max_cost_usd.is_none())
+            if let Some(only_task) =
+                submitted.only_task.filter(|_| is_watched && job.max_cost_usd.is_none())
             {
                 let (watcher, ended) = oneshot::channel();
-                tx.effects.watchers.push((sole.task.id, watcher));
-                watch = Watch { ended: Some(ended), label: job.tasks[0].label.clone() };
+                tx.effects.watchers.push((only_task.task.id, watcher));
+                let (id, label) = (only_task.id, job.tasks[0].label.clone());
+                watch = Watch { ended: Some(ended), id, label };
             }
             Ok((submitted.key, watch))
         }))
@@ -110,6 +112,11 @@ impl Store {
         read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.read(move |tx| read(&mut Listing::new(tx, &query)?)).await
+    }
+
+    /// Why nothing can be written, if that is so.
+    pub fn trouble(&self) -> Option<Error> {
+        self.process.findings().trouble.clone()
     }
 
     /// Notified when this process has added events to the outbox.

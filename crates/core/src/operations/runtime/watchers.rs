@@ -13,7 +13,7 @@ use crate::queue::TaskId;
 /// It is told when its task has ended here, and perhaps how. One that is dropped looks for itself.
 pub type Watcher = oneshot::Sender<Option<TaskView>>;
 /// The other end of a [`Watcher`].
-pub type Ended = oneshot::Receiver<Option<TaskView>>;
+pub type Awaited = oneshot::Receiver<Option<TaskView>>;
 
 #[derive(Default)]
 pub struct Watchers {
@@ -42,7 +42,7 @@ impl Watchers {
     }
 
     /// Watches a task that was unfinished at some time after so much `news`.
-    pub fn add(&mut self, task: TaskId, news: u64) -> Ended {
+    pub fn add(&mut self, task: TaskId, news: u64) -> Awaited {
         let (watcher, ended) = oneshot::channel();
         self.add_new(task, watcher);
         self.stale.extend((news != self.news).then_some(task));

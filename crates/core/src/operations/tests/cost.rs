@@ -153,7 +153,7 @@ fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_lone_prompt_takes_four_round_trips_also_while_others_are_in_flight() {
+fn a_single_prompt_takes_four_round_trips_also_while_others_are_in_flight() {
     let mut world = World { now: llm_batcher_base::time::now(), ..World::plain(1) };
     let submit = |world: &mut World| {
         let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));

@@ -9,6 +9,7 @@ use super::*;
 use crate::operations::{control, submit};
 use crate::policy::retry::Setback;
 use crate::queue::job::Ownership;
+use crate::queue::recover::Interruption;
 use crate::queue::task::Status;
 use crate::queue::wait::Wait;
 
@@ -109,7 +110,7 @@ fn under_random_faults_credits_hold_and_every_task_ends_once() {
 }
 
 #[test]
-fn lone_prompts_leave_as_they_would_if_dispatch_read_them_back() {
+fn single_prompts_leave_as_they_would_if_dispatch_read_them_back() {
     let departures = |seed: u64, reads_back: bool| {
         let providers = json!({
             "default": {"requestsPerMinute": 300, "maxConcurrent": 2},
@@ -151,6 +152,21 @@ fn lone_prompts_leave_as_they_would_if_dispatch_read_them_back() {
         assert!(expected.len() > 60, "seed {seed}");
         assert_eq!(departures(seed, false), expected, "seed {seed}");
     }
+}
+
+#[test]
+fn a_task_that_joins_the_line_just_after_a_single_prompt_is_not_overlooked() {
+    let mut world = World::plain(1);
+    world.submit(0, of("a"), 1, 5);
+    let interrupted = world.in_flight.remove(0).2.request.id;
+    let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
+    let job = single.check(&world.processes[0].setup).unwrap();
+    world.act(0, |tx| {
+        arrival::submit(tx, &job)?;
+        settle::abandon(tx, interrupted, Interruption::Left)
+    });
+    world.run_until(START + MINUTE, answered);
+    assert_eq!(world.rows("tasks WHERE state = 'done'"), 2);
 }
 
 #[test]

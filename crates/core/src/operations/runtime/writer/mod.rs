@@ -241,8 +241,11 @@ impl Writer {
         self.waiting.drain(..refused).for_each(|op| op.reply(Ok(Err(error.clone()))));
         let pause = if is_blocked { EAGER_POLL } else { RETRY };
         (self.alarm, self.upkeep_at) = (Millis::MAX, Instant::now() + pause);
+        let mut findings = self.me.findings();
+        // A command that cannot open the store ends, and says why itself.
+        let ends_command = findings.back_at == 0 && !self.me.setup.sends_for_peers;
         // A peer that takes a large job blocks us for a moment too, which is no news.
-        if self.me.findings().trouble.replace(error.clone()).is_none() && !is_blocked {
+        if findings.trouble.replace(error.clone()).is_none() && !is_blocked && !ends_command {
             tracing::error!("{error}");
         }
     }
