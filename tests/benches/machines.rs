@@ -12,11 +12,11 @@ use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
 const TASKS: usize = 40_000;
-const LONE: usize = 200;
+const SINGLES: usize = 200;
 
-/// It tells a lone prompt its limits, as the vendors do, which gives the batcher more to store.
+/// It tells a single prompt its limits, as the vendors do, which gives the batcher more to store.
 fn instant() -> Rig {
-    Rig::new(|request| match request.prompt.starts_with("lone") {
+    Rig::new(|request| match request.prompt.starts_with("single") {
         true => Reply::sound(request)
             .header("x-ratelimit-limit-requests", 30_000)
             .header("x-ratelimit-remaining-requests", 29_999)
@@ -63,7 +63,7 @@ fn answer(servers: &[(Served, Option<Link>)], prompts: &[String], options: &Valu
     });
 }
 
-/// Tasks a second, and the median time of a lone prompt.
+/// Tasks a second, and the median time of a single prompt.
 fn measure(rig: &Rig, count: usize, delay: Option<Duration>) -> (f64, Duration) {
     let (servers, job) = (servers(rig, 0..count, delay), prompts("question", TASKS / count));
     let started = Instant::now();
@@ -77,7 +77,7 @@ fn measure(rig: &Rig, count: usize, delay: Option<Duration>) -> (f64, Duration) 
         assert_answered(&[session.call("submit_prompt", json!({"prompt": prompt}))], &[prompt]);
         started.elapsed()
     };
-    (rate, usage::median(prompts("lone", LONE).iter().map(ask).collect()))
+    (rate, usage::median(prompts("single", SINGLES).iter().map(ask).collect()))
 }
 
 /// The share of an enforced allowance that three servers use, and the 429s that they draw.
@@ -118,20 +118,20 @@ fn takeover(cluster: &Cluster) -> Duration {
 fn main() {
     let mut numbers = std::env::args().filter_map(|argument| argument.parse::<u64>().ok());
     if let Some(count) = numbers.next() {
-        let (rate, lone) = measure(&instant(), count as usize, numbers.next().map(ms));
-        return println!("{rate:.0} tasks a second, and {lone:.1?} for a lone prompt");
+        let (rate, single) = measure(&instant(), count as usize, numbers.next().map(ms));
+        return println!("{rate:.0} tasks a second, and {single:.1?} for a single prompt");
     }
     let cluster = Cluster::start(&[]);
     println!(
-        "| Store | Servers | Tasks a second | Of SQLite's | A lone prompt |\n|---|---|---|---|---|"
+        "| Store | Servers | Tasks a second | Of SQLite's | A single prompt |\n|---|---|---|---|---|"
     );
-    let (usual, lone) = measure(&instant().on_sqlite(), 1, None);
-    println!("| SQLite | 1 | {usual:.0} | 1 | {lone:.1?} |");
+    let (usual, single) = measure(&instant().on_sqlite(), 1, None);
+    println!("| SQLite | 1 | {usual:.0} | 1 | {single:.1?} |");
     let ways = [("PostgreSQL on loopback", None), ("PostgreSQL, 1 ms away", Some(ms(1)))];
     for (name, delay) in ways {
         for count in [1, 2, 4] {
-            let (rate, lone) = measure(&instant().on(&cluster), count, delay);
-            println!("| {name} | {count} | {rate:.0} | {:.2} | {lone:.1?} |", rate / usual);
+            let (rate, single) = measure(&instant().on(&cluster), count, delay);
+            println!("| {name} | {count} | {rate:.0} | {:.2} | {single:.1?} |", rate / usual);
         }
     }
     println!();

@@ -157,6 +157,9 @@ fn single_prompts_leave_as_they_would_if_dispatch_read_them_back() {
 #[test]
 fn a_task_that_joins_the_line_just_after_a_single_prompt_is_not_overlooked() {
     let mut world = World::plain(1);
+    // Until one has been answered, requests are spaced.
+    world.submit(0, of("a"), 1, 5);
+    world.run_until(START + SECOND, answered);
     world.submit(0, of("a"), 1, 5);
     let interrupted = world.in_flight.remove(0).2.request.id;
     let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
@@ -166,7 +169,7 @@ fn a_task_that_joins_the_line_just_after_a_single_prompt_is_not_overlooked() {
         settle::abandon(tx, interrupted, Interruption::Left)
     });
     world.run_until(START + MINUTE, answered);
-    assert_eq!(world.rows("tasks WHERE state = 'done'"), 2);
+    assert_eq!(world.rows("tasks WHERE state = 'done'"), 3);
 }
 
 #[test]
