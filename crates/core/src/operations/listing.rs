@@ -47,15 +47,7 @@ pub struct Listing<'a, 'tx> {
 impl<'a, 'tx> Listing<'a, 'tx> {
     pub(crate) fn new(tx: &'a mut Transaction<'tx>, query: &Query) -> Result<Self> {
         let (filter, job) = query::resolve(tx, query)?;
-        if let Some(job) = job.filter(|job| job.total <= SMALL_JOB)
-            && let Some(spec) = tx.spec_of(&job)?
-        {
-            tx.sql.prefetch(|sql| {
-                filter.each(sql, |_, _| Ok(true))?;
-                jobs::load(sql, [job.id])?;
-                profiles::load(sql, &profile_keys(&spec, &job.company)).map(drop)
-            });
-        }
+        job.map_or(Ok(()), |job| prefetch(tx, &job, &filter))?;
         Ok(Self { filter, tx })
     }
 
@@ -101,6 +93,20 @@ impl<'a, 'tx> Listing<'a, 'tx> {
     pub fn reused(&self) -> Result<u64> {
         Ok(self.filter.count_reused(self.tx.sql)? as u64)
     }
+}
+
+/// Fetches all that a list of these `tasks` of `job` reads, if the job is small.
+pub(super) fn prefetch(tx: &Transaction<'_>, job: &Job, tasks: &Filter) -> Result<()> {
+    if job.total <= SMALL_JOB
+        && let Some(spec) = tx.spec_of(job)?
+    {
+        tx.sql.prefetch(|sql| {
+            tasks.each(sql, |_, _| Ok(true))?;
+            jobs::load(sql, [job.id])?;
+            profiles::load(sql, &profile_keys(&spec, &job.company)).map(drop)
+        });
+    }
+    Ok(())
 }
 
 /// Not through the transaction's cache, which a long list would fill.

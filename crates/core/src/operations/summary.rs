@@ -19,6 +19,8 @@ use crate::storage::{Result, jobs, provider_batches};
 const PROMPT_SHOWN: usize = 200;
 const MESSAGE_SHOWN: usize = 700;
 const BATCHES_SHOWN: usize = 20;
+/// Jobs whose reads are fetched together. The answers of small ones are among those.
+pub(super) const JOBS_AHEAD: usize = 16;
 
 /// The jobs of `filter`, unfinished ones first and then the newest, with so many `examples` of each cause.
 pub fn list(
@@ -26,7 +28,22 @@ pub fn list(
     filter: &JobFilter,
     examples: usize,
 ) -> Result<Vec<JobSummary>> {
-    jobs::list(tx.sql, filter)?.iter().map(|job| summarise(tx, job, examples)).collect()
+    summarise_all(tx, &jobs::list(tx.sql, filter)?, examples)
+}
+
+fn summarise_all(
+    tx: &mut Transaction<'_>,
+    jobs: &[Job],
+    examples: usize,
+) -> Result<Vec<JobSummary>> {
+    let mut summaries = Vec::new();
+    for jobs in jobs.chunks(JOBS_AHEAD) {
+        prefetch(tx, jobs)?;
+        for job in jobs {
+            summaries.push(summarise(tx, job, examples)?);
+        }
+    }
+    Ok(summaries)
 }
 
 /// Without `examples` it quotes no task.
@@ -107,9 +124,22 @@ fn by_cause(tx: &Transaction<'_>, job: &Job, examples: usize) -> Result<Vec<Fail
     Ok(found)
 }
 
-/// Tells the monitor and the log of a `job` that has just ended. The store must have all its news.
-pub(super) fn report_end(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
-    let summary = summarise(tx, job, 0)?;
+/// Fetches what [`summarise`] reads of `jobs`, in one round trip.
+pub(super) fn prefetch(tx: &Transaction<'_>, jobs: &[Job]) -> Result<()> {
+    jobs.iter().try_for_each(|job| {
+        tx.sql.prefetch(|sql| jobs::by_key(sql, &job.key).and(jobs::scores(sql, job.id)).map(drop));
+        listing::prefetch(tx, job, &Filter::of(job))
+    })
+}
+
+/// Tells the monitor and the log of `jobs` that have just ended. The store must have all their news.
+pub(super) fn report_ends(tx: &mut Transaction<'_>, jobs: &[Job]) -> Result<()> {
+    let summaries = summarise_all(tx, jobs, 0)?;
+    jobs.iter().zip(summaries).for_each(|(job, summary)| report_end(tx, job, summary));
+    Ok(())
+}
+
+fn report_end(tx: &mut Transaction<'_>, job: &Job, summary: JobSummary) {
     let (key, company, counts) = (job.key.clone(), job.company.clone(), summary.counts.clone());
     let cause = summary.failures.first().map(|failures| failures.cause.clone());
     tx.after_commit(move || {
@@ -120,7 +150,6 @@ pub(super) fn report_end(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
     if job.is_listed {
         tx.emit(&job.company, Fact::Job { summary: summary.into() });
     }
-    Ok(())
 }
 
 pub fn set_scores(tx: &mut Transaction<'_>, key: &str, scores: &[Score]) -> Result<()> {

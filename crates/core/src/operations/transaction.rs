@@ -437,12 +437,16 @@ impl<'a> Transaction<'a> {
     /// Writes all that is cached. The transaction can then be committed.
     pub(super) fn finish(mut self) -> Result<Effects> {
         let (sql, today) = (self.sql, self.today());
+        let finished = std::mem::take(&mut self.finished);
+        let cached: Vec<Job> = (finished.iter().take(summary::JOBS_AHEAD))
+            .filter_map(|id| self.jobs.get(id).cloned())
+            .collect();
         self.flush_jobs()?;
-        for job in storage::jobs::load(sql, std::mem::take(&mut self.finished))? {
-            if job.pending == 0 {
-                summary::report_end(&mut self, &job)?;
-            }
-        }
+        // So that these reads go together with the next.
+        summary::prefetch(&self, &cached)?;
+        let mut finished = storage::jobs::load(sql, finished)?;
+        finished.retain(|job| job.pending == 0);
+        summary::report_ends(&mut self, &finished)?;
         self.flush_line(true)?;
         storage::accounts::save_pools(sql, self.pools.take_changed().map(|it| it.1))?;
         storage::accounts::save_bills(sql, today, self.bills.take_changed())?;

@@ -9,6 +9,8 @@ use crate::{Result, Row, Statement, Value, Visit};
 /// A scan's first rows are often all that is wanted.
 const FIRST_FETCH: usize = 128;
 const LATER_FETCH: usize = 1_024;
+/// Prefetched reads are searched one by one, so past this many the older half is dropped.
+const MOST_PREFETCHED: usize = 1_024;
 
 pub type Rows = Arc<[tokio_postgres::Row]>;
 
@@ -47,6 +49,9 @@ impl Transaction {
 
     pub fn prefetch(&mut self, session: &mut Session, statement: Statement<'_>) -> Result<()> {
         if is_read(&statement) && self.find(&statement).is_none() {
+            if self.prefetched.len() == MOST_PREFETCHED {
+                self.prefetched.drain(..MOST_PREFETCHED / 2);
+            }
             let values = statement.params.iter().chain(statement.rows);
             self.prefetched.push(Prefetched {
                 sql: statement.sql.into(),

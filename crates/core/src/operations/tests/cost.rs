@@ -170,3 +170,14 @@ fn a_single_prompt_takes_four_round_trips_also_while_others_are_in_flight() {
     assert_eq!([(); 3].map(|()| submit(&mut world)), [2; 3]);
     assert_eq!(world.in_flight.len(), 3);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn listed_jobs_that_end_together_take_one_more_round_trip() {
+    let mut world = World { now: llm_batcher_base::time::now(), ..World::plain(1) };
+    let trips = [(); 2].map(|()| {
+        (0..10).for_each(|_| drop(world.submit(0, in_group("g"), 1, 5)));
+        effort_of(&mut world, |world| world.land(0, Ok("answer".into()))).round_trips
+    });
+    assert_eq!((trips[1], world.endings.len()), (3, 20));
+}
