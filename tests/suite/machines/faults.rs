@@ -246,3 +246,34 @@ fn a_store_that_is_set_back_or_dropped_is_noticed_and_work_goes_on() {
         rig.metrics(1 + u64::from(change.starts_with("UPDATE")));
     }
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn callers_who_wait_for_single_prompts_get_their_own_answers_through_cut_connections() {
+    // With one slot, a machine often sends the prompt of the other's caller.
+    let rig = Rig::sound().provider_config(json!({"maxConcurrent": 1}));
+    let link = link(&rig);
+    let hosts = ["a", "b"].map(|name| Host::connect(&mut behind(&rig, name, &link)));
+    let ask_all = |host: &Host, caller: usize| {
+        for (number, prompt) in prompts(&format!("caller {caller}"), 20).iter().enumerate() {
+            let arguments = json!({"prompt": prompt, "idempotency_key": prompt});
+            let call = || host.start("submit_prompt", arguments.clone());
+            let first = call();
+            if number % 5 == caller {
+                link.cut();
+            }
+            let task = host
+                .outcome(first)
+                .unwrap_or_else(|_| eventually("the call is taken", || host.outcome(call()).ok()));
+            assert_answered(&[task], &[prompt]);
+        }
+    };
+    std::thread::scope(|scope| {
+        for caller in 0..3 {
+            let (ask_all, host) = (&ask_all, &hosts[caller % 2]);
+            scope.spawn(move || ask_all(host, caller));
+        }
+    });
+    assert_eq!(rig.metrics(60)["total"]["task_count"], 60);
+    assert_eq!(rig.provider.count(), 60);
+}
