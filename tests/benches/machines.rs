@@ -17,10 +17,7 @@ const SINGLES: usize = 200;
 /// It tells a single prompt its limits, as the vendors do, which gives the batcher more to store.
 fn instant() -> Rig {
     Rig::new(|request| match request.prompt.starts_with("single") {
-        true => Reply::sound(request)
-            .header("x-ratelimit-limit-requests", 30_000)
-            .header("x-ratelimit-remaining-requests", 29_999)
-            .header("x-ratelimit-reset-requests", "2ms"),
+        true => Reply::sound(request).request_limit(30_000, 29_999, "2ms"),
         false => Reply::sound(request),
     })
 }

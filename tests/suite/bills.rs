@@ -91,10 +91,7 @@ fn those_that_waited_for_the_cache_heed_the_limits_in_the_reply_that_warms_it() 
     let never = Gate::default();
     let rig = Rig::new(move |request| match request.prompt.as_str() {
         "hello" => Reply::sound(request),
-        _ => (Reply::text("o").then_wait(&never))
-            .header("x-ratelimit-limit-requests", 60)
-            .header("x-ratelimit-remaining-requests", 0)
-            .header("x-ratelimit-reset-requests", "1h"),
+        _ => (Reply::text("o").then_wait(&never)).request_limit(60, 0, "1h"),
     });
     let mut job = FreeText(2_000).arguments(20);
     merge(&mut job, json!({"mode": "separate", "wait_ms": 0}));

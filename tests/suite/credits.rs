@@ -60,10 +60,7 @@ fn openai_headers_alone_teach_a_request_limit() {
         let left = limit.take(1.0);
         let reply = left.map_or_else(throttle, |_| Reply::sound(request));
         let left = left.unwrap_or(0.0);
-        reply
-            .header("x-ratelimit-limit-requests", 1800)
-            .header("x-ratelimit-remaining-requests", left.floor())
-            .header("x-ratelimit-reset-requests", format!("{:.3}s", (60.0 - left) / 30.0))
+        reply.request_limit(1800, left.floor(), format!("{:.3}s", (60.0 - left) / 30.0))
     });
     three_processes_submit(&rig, &prompts("question", 45));
     assert!(rig.provider.throttled() <= 2, "{}", rig.provider.throttled());
@@ -73,10 +70,7 @@ fn openai_headers_alone_teach_a_request_limit() {
 fn the_headers_of_a_reply_hold_others_back_before_it_has_ended() {
     let never = Gate::default();
     let rig = Rig::new(move |request| {
-        (Reply::sound(request).then_wait(&never))
-            .header("x-ratelimit-limit-requests", 60)
-            .header("x-ratelimit-remaining-requests", 0)
-            .header("x-ratelimit-reset-requests", "1h")
+        (Reply::sound(request).then_wait(&never)).request_limit(60, 0, "1h")
     });
     let host = rig.batcher();
     let job = json!({"prompts": prompts("question", 40), "mode": "separate", "wait_ms": 0});

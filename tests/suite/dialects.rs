@@ -70,12 +70,7 @@ fn mistrals_limits_are_read() {
 
 #[test]
 fn groqs_requests_of_a_day_come_back_steadily() {
-    let rig = Rig::new(|request| {
-        Reply::sound(request)
-            .header("x-ratelimit-limit-requests", 86_400)
-            .header("x-ratelimit-remaining-requests", 0)
-            .header("x-ratelimit-reset-requests", "23h59m59.5s")
-    });
+    let rig = Rig::new(|request| Reply::sound(request).request_limit(86_400, 0, "23h59m59.5s"));
     let host = rig.batcher();
     assert_answered(&[ask(&host, "a"), ask(&host, "b")], &["a", "b"]);
     assert!(rig.provider.request(1).at - rig.provider.request(0).at >= ms(900));

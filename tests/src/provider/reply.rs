@@ -167,6 +167,13 @@ impl Reply {
         self
     }
 
+    /// Adds OpenAI's three headers on the limit of requests.
+    pub fn request_limit(self, limit: u32, remaining: impl ToString, reset: impl ToString) -> Self {
+        self.header("x-ratelimit-limit-requests", limit)
+            .header("x-ratelimit-remaining-requests", remaining)
+            .header("x-ratelimit-reset-requests", reset)
+    }
+
     /// Sends nothing, not even the status, for this long.
     pub fn after(mut self, delay: Duration) -> Self {
         self.before.push(Step::Pause(delay));
