@@ -243,7 +243,10 @@ impl<'a> Transaction<'a> {
     }
 
     pub(super) fn set_busy(&mut self, account: AccountId, busy: bool) -> Result<()> {
-        self.arrival.take_if(|_| busy);
+        if busy {
+            // A task has joined a line, so dispatch must read the lines after all.
+            self.arrival = None;
+        }
         self.load_accounts(account)?;
         if self.companies.get(&account).is_some_and(|company| company.busy != busy) {
             self.companies.change(&account).into_iter().for_each(|company| company.busy = busy);
