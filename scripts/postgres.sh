@@ -19,7 +19,7 @@ PATH=$PATH:/usr/sbin
 
 install() {
     local need missing=() sudo=()
-    for need in initdb:postgresql pgbouncer:pgbouncer faketime:faketime openssl:openssl; do
+    for need in initdb:postgresql pgbouncer:pgbouncer faketime:faketime openssl:openssl strace:strace; do
         command -v "${need%:*}" >/dev/null || missing+=("${need#*:}")
     done
     [ "${#missing[@]}" != 0 ] || return 0

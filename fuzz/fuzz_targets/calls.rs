@@ -52,7 +52,7 @@ fn check(api: Api, body: &[u8]) {
         let Ok(adapted) = request.conversation().and_then(|it| it.adapted_to(kind)) else {
             continue;
         };
-        let mut written = adapted.into_body(to);
+        let mut written = adapted.into_body(to, false);
         written["model"] = "m".into();
         let again =
             Request::parse(to, written.to_string().as_bytes()).unwrap().conversation().unwrap();

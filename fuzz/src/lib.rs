@@ -12,6 +12,7 @@ pub mod consolidation;
 #[path = "../../crates/core/src/policy"]
 pub mod policy {
     pub mod savings;
+    pub mod spending;
     pub mod tokens;
 }
 #[path = "../../crates/batcher-mcp/src/http/v1/requests/mod.rs"]

@@ -24,7 +24,9 @@ pub use database::Pooler;
 pub use database::{AtCommit, Cluster, Link};
 pub use host::{Call, Host, REVISIONS, STATELESS};
 pub use jobs::{Billed, Workload, label_of};
-pub use list::{assert_answered, assert_failed, assert_mentions, column, prompts, tasks};
+pub use list::{
+    assert_answered, assert_failed, assert_mentions, assert_near, column, prompts, tasks,
+};
 pub use program::{Output, Program, Run};
 pub use provider::{
     BatchCall, Batches, Ending, Gate, Limit, LineFate, Mishap, Provider, Reply, Request, Switch,

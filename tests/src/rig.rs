@@ -89,6 +89,11 @@ impl Rig {
         self.config(json!({"batching": patch}))
     }
 
+    /// With the audit and the windows that users get.
+    pub fn with_defaults(self) -> Self {
+        self.config(json!({"batching": null}))
+    }
+
     /// With the stores in the data directory, even while the other tests run on PostgreSQL.
     pub fn on_sqlite(self) -> Self {
         Self { database: None, ..self }

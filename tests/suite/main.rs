@@ -20,6 +20,7 @@ mod hopeless;
 mod host_config;
 mod http;
 mod jobs;
+mod leaks;
 mod library;
 #[cfg(target_os = "linux")]
 mod lifetime;
@@ -32,6 +33,8 @@ mod machines;
 mod money;
 mod order;
 mod outages;
+#[cfg(target_os = "linux")]
+mod power_cuts;
 mod processes;
 mod provider_errors;
 mod reasoning;
@@ -40,11 +43,14 @@ mod replies;
 mod results;
 mod rows;
 mod run;
+#[cfg(unix)]
+mod run_twice;
 mod savings;
 mod schedule_actions;
 mod schedule_watches;
 mod schedules;
 mod setup;
+mod spending;
 mod store_faults;
 #[cfg(target_os = "linux")]
 mod store_files;
@@ -56,5 +62,6 @@ mod templates;
 mod tiers;
 mod timeline;
 mod upgrade;
+mod whole_answers;
 mod wire;
 mod workbooks;

@@ -50,7 +50,7 @@ fn choices_and_schemas_come_back_keyed_by_id() {
 fn free_text_and_unknown_providers_keep_the_tags() {
     let rigs =
         [enforcing(Reply::sound), Rig::new(|request| Reply::each(request, |_| "yes".into()))];
-    for (rig, form) in rigs.iter().zip([json!({}), json!({"choices": ["yes"]})]) {
+    for (rig, form) in rigs.iter().zip([json!({}), json!({"choices": ["yes", "no"]})]) {
         assert_eq!(ask(&rig.batcher(), 3, form)["counts"]["done"], 3);
         assert_eq!(rig.provider.request(0).schema(), None);
     }

@@ -11,7 +11,7 @@ use crate::schedules::{SELDOM, cron, finished, run_now, status};
 use crate::store_faults::open;
 
 /// By their commits.
-pub const RELEASES: [&str; 2] = ["30c0f46", "7fbf52e"];
+pub const RELEASES: [&str; 3] = ["30c0f46", "7fbf52e", "918c193"];
 const STORES: [&str; 2] = ["batcher.db", "monitor.db"];
 /// Stands for the configuration's folder in the keys of schedules.
 const FOLDER: &str = "FOLDER";

@@ -77,6 +77,11 @@ pub fn private_file(file: &Path) -> io::Result<File> {
     options.create(true).truncate(false).read(true).write(true).open(file)
 }
 
+/// Makes the names in `folder` survive a power cut. Only Unix has a way to.
+pub fn flush_folder(folder: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
 fn any_data_dir(holds: impl Fn(&Path) -> bool) -> bool {
     DATA_DIRS.read().unwrap_or_else(PoisonError::into_inner).iter().any(|dir| holds(dir))
 }

@@ -8,6 +8,7 @@ pub mod config;
 pub mod event;
 pub mod files;
 pub mod job;
+pub mod json;
 pub mod places;
 pub mod snapshot;
 pub mod terminal;

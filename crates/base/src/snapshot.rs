@@ -145,6 +145,11 @@ pub struct Budget {
     /// Given with `daily_usd`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub used_today_usd: Option<f64>,
+    /// What requests that were hung up on may have taken besides. The budget has that much less left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unconfirmed_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unconfirmed_usd: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

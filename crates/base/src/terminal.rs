@@ -1,5 +1,7 @@
 //! Figures and tables for people at a terminal.
 
+use std::borrow::Cow;
+
 use unicode_width::UnicodeWidthStr;
 
 use crate::text::excerpt;
@@ -35,12 +37,24 @@ pub fn table(columns: impl IntoIterator<Item = Column>) -> String {
 /// At most `limit` characters of `text`, with those spelt out that would command the terminal or reorder
 /// the line.
 pub fn printable(text: &str, limit: usize) -> String {
-    let spell = |c: char| match c {
-        '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => c.escape_default().to_string(),
-        _ if c.is_control() => c.escape_default().to_string(),
-        _ => c.to_string(),
-    };
+    let spell =
+        |c: char| if is_command(c) { c.escape_default().to_string() } else { c.to_string() };
     excerpt(text, limit).chars().map(spell).collect()
+}
+
+/// The same for whole lines of output, whose tabs and line breaks stay. JSON keeps its meaning.
+pub fn inert(text: &str) -> Cow<'_, str> {
+    let is_spelt = |c: char| is_command(c) && c != '\n' && c != '\t';
+    if !text.contains(is_spelt) {
+        return text.into();
+    }
+    let spell =
+        |c: char| if is_spelt(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    text.chars().map(spell).collect()
+}
+
+fn is_command(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 pub fn thousands(number: impl Into<i128>) -> String {
@@ -72,6 +86,15 @@ mod tests {
             ["0", "-999", "-1,001", "1,234,567"]
         );
         assert_eq!([12.5, -0.0123, 0.000_02].map(dollars), ["$12.50", "-$0.0123", "$0.000020"]);
+    }
+
+    #[test]
+    fn json_without_commands_is_the_same_json() {
+        let value = serde_json::json!({"a\u{9b}2J": "\x1b]0;x\x07\u{202e}\n"});
+        let shown = inert(&format!("{value:#}")).into_owned();
+        assert!(
+            shown.is_ascii() && serde_json::from_str::<serde_json::Value>(&shown).unwrap() == value
+        );
     }
 
     #[test]

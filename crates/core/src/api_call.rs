@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::policy::savings::Usage;
+use crate::policy::spending::Demands;
 use crate::task::Event;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -24,6 +25,15 @@ pub struct Raw {
     pub api: Api,
     /// Those of the caller's that say how to read the body.
     pub headers: BTreeMap<String, String>,
+    /// Read from the body when it is submitted.
+    #[serde(default)]
+    pub demands: Demands,
+}
+
+impl Raw {
+    pub fn new(api: Api, headers: BTreeMap<String, String>) -> Self {
+        Self { api, headers, demands: Demands::default() }
+    }
 }
 
 /// What calls must have in common, besides their instructions, to share a prompt.
@@ -34,6 +44,12 @@ pub struct Context {
     pub max_tokens: Option<u32>,
     /// Sampling settings, as fields of the provider's request.
     pub settings: Map<String, Value>,
+    /// A digest of the end user that the caller named, unless the group mixes users.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// This is the store's copy, which lacks the system text and the earlier turns.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_blanked: bool,
 }
 
 /// News of a task, for its listener. Only an [`ApiCall`] has any but events.

@@ -7,6 +7,7 @@ use llm_batcher_base::time::{Millis, SECOND, spell};
 use crate::policy::credits;
 use crate::policy::guarantee::{Guarantee, Reason, Stage};
 use crate::queue::job::CostCap;
+use crate::queue::pricing::TradeOff;
 use crate::queue::profile::{ModelProfile, Profiles};
 use crate::queue::prognosis::{INVALID_ANSWERS, Stop};
 use crate::queue::wait::Wait;
@@ -167,9 +168,22 @@ pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
     ))
 }
 
-pub fn cap_reached(CostCap { usd, spent, .. }: CostCap) -> String {
+pub fn cap_reached(CostCap { usd, spent, unconfirmed, .. }: CostCap) -> String {
+    let perhaps = match unconfirmed > 0.0 {
+        true => format!(" (and up to ${unconfirmed:.4} more, on requests that were cut short)"),
+        false => String::new(),
+    };
     format!(
-        "paused at its cap on cost: ${spent:.4} of ${usd} is spent, and the next request could take more than is left"
+        "paused at its cap on cost: ${spent:.4} of ${usd} is spent{perhaps}, and the next request could take more than is left"
+    )
+}
+
+/// What mode `consolidate` would change for a job that waits for the request limit.
+pub fn trade_off(TradeOff { sooner, usd_alone, usd_batched }: TradeOff) -> String {
+    format!(
+        "the tasks go one by one, which is cheaper but waits for the provider's limit on requests; mode \
+         `consolidate` would finish about {} sooner, for about ${usd_batched:.4} in place of ${usd_alone:.4}",
+        spell(sooner)
     )
 }
 

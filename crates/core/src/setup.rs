@@ -82,14 +82,17 @@ impl Setup {
         *self.companies.0.write().unwrap_or_else(PoisonError::into_inner) = config.companies.into();
     }
 
-    /// The same with another `model` at the provider of this `name`. A configured price is that of the
-    /// configured model, so it goes with that.
+    /// The same with another `model` at the provider of this `name`. A configured price or batch
+    /// deployment is that of the configured model, so it goes with that.
     pub fn with_model(mut self, name: Option<&str>, model: &str) -> Self {
         let (providers, name) = (&mut self.config.providers, name.unwrap_or("default"));
         let is_only = providers.len() == 1 && name == "default";
         if let Some((_, provider)) = providers.iter_mut().find(|(it, _)| is_only || *it == name) {
             let before = provider.model.replace(model.into());
-            provider.price = provider.price.filter(|_| before.is_none_or(|before| before == model));
+            if before.is_some_and(|before| before != model) {
+                provider.price = None;
+                provider.batch_model = None;
+            }
         }
         let env = |variable: &str| match variable {
             "BATCHER_MODEL" if self.config.providers.is_empty() => Some(model.into()),

@@ -1,8 +1,9 @@
 //! What the tasks of a job have in common.
 
+use std::borrow::Cow;
 use std::ops::Deref;
 
-use llm_batcher_base::api::Message;
+use llm_batcher_base::api::{Api, Message};
 use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,7 @@ use crate::policy::packing::{
     BatchLimits, Candidate, Layout, Misfit, OPEN_CAP, Packed, Size, pack, pack_raw,
 };
 use crate::policy::reasoning::Reasoning;
+use crate::policy::spending::Demands;
 use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
 use crate::task::Error;
@@ -79,6 +81,22 @@ impl SpecBody {
 
     pub fn history(&self) -> &[Message] {
         self.context().map_or(&[], |context| &context.history)
+    }
+
+    /// What the store keeps of it. Only the process that took a call can send it, so the call's conversation
+    /// stays in that one's memory.
+    pub fn for_store(&self) -> Cow<'_, Self> {
+        let Some(context) = self.context() else { return Cow::Borrowed(self) };
+        let context = Context { history: Vec::new(), is_blanked: true, ..context.clone() };
+        Cow::Owned(Self {
+            system: String::new(),
+            call: Some(ApiCall::Text(context)),
+            ..self.clone()
+        })
+    }
+
+    pub fn is_blanked(&self) -> bool {
+        self.context().is_some_and(|context| context.is_blanked)
     }
 
     /// The most output that any one of its tasks may have.
@@ -170,22 +188,38 @@ impl Spec {
         }
     }
 
-    /// Packs `candidates` as the mode wants. In `auto`, a batch is consolidated if it `pays`, or if
-    /// so many `requests_bind` that fewer are worth a loss.
+    /// What its requests ask for that adds to their cost.
+    pub fn demands(&self, terms: &Terms) -> Demands {
+        self.raw().map_or(terms.demands, |raw| raw.demands.and(terms.demands))
+    }
+
+    /// Whether its batches are sent at a loss if that spares them a wait for the request limit. Where there is a
+    /// price, only a group's are.
+    pub fn trades_cost_for_time(&self, terms: &Terms, is_in_group: bool) -> bool {
+        is_in_group || terms.tariff.price.is_none_or(|price| price.is_free())
+    }
+
+    /// Packs `candidates` as the mode wants. In `auto`, a batch is consolidated if it `pays`, or if it is
+    /// `worth_a_loss` to save so many requests.
     pub fn pack(
         &self,
         candidates: &[Candidate],
         limits: &BatchLimits,
         terms: &Terms,
         pays: impl Fn(&Packed) -> bool,
-        requests_bind: impl Fn(usize) -> bool,
+        worth_a_loss: impl Fn(usize) -> bool,
     ) -> Result<Packed, Misfit> {
-        if self.raw().is_some() {
-            return pack_raw(&candidates[0], limits);
+        if let Some(raw) = self.raw() {
+            return pack_raw(
+                &candidates[0],
+                limits,
+                self.demands(terms).choices(),
+                raw.api == Api::Messages,
+            );
         }
         let (packed, apart) = (pack(candidates, limits)?, layout_apart(terms));
         let is_wanted =
-            || pays(&packed) || apart == Layout::Alone && requests_bind(packed.members.len());
+            || pays(&packed) || apart == Layout::Alone && worth_a_loss(packed.members.len());
         if self.mode == Mode::Auto && packed.layout == Layout::Envelope && !is_wanted() {
             return pack(candidates, &BatchLimits { layout: apart, ..*limits });
         }
@@ -207,6 +241,7 @@ impl Spec {
             output_per_minute: ceiling(Meter::OutputTokens),
             credits: ceiling(Meter::Credits),
             charges_credits: terms.multiplexes,
+            below_price_step: None,
             budget: None,
             funds: None,
             daily_funds: None,

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use clap::{Parser, Subcommand};
 use llm_batcher_base::config::{Config, Limits, Timeline};
 use llm_batcher_base::places;
-use llm_batcher_base::terminal::printable;
+use llm_batcher_base::terminal::{inert, printable};
 use llm_batcher_mcp_kit::http::Listener;
 use llm_batcher_mcp_kit::{Locations, Reloader, run, serve_stdio};
 use llm_batcher_store::Location;
@@ -156,7 +156,7 @@ async fn report(
 fn print_report(summary: &Summary, json: bool) -> ExitCode {
     let text =
         if json { format!("{:#}\n", serde_json::json!(summary)) } else { report::render(summary) };
-    match io::stdout().write_all(text.as_bytes()) {
+    match io::stdout().write_all(inert(&text).as_bytes()) {
         // A reader such as `head` may leave once it has enough.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             fail(format_args!("cannot write the report: {error}; send it elsewhere"), 1)
@@ -166,6 +166,6 @@ fn print_report(summary: &Summary, json: bool) -> ExitCode {
 }
 
 fn fail(message: impl Display, code: u8) -> ExitCode {
-    let _ = writeln!(io::stderr(), "error: {message}");
+    let _ = writeln!(io::stderr(), "error: {}", inert(&message.to_string()));
     code.into()
 }

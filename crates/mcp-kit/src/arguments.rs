@@ -5,6 +5,7 @@
 
 use std::fmt::{self, Display};
 
+use llm_batcher_base::json::ValueAllowance;
 use llm_batcher_base::text::{closest, excerpt};
 use rmcp::model::JsonObject;
 use schemars::JsonSchema;
@@ -32,7 +33,7 @@ impl Arguments {
     /// Numbers, booleans, arrays and objects may come as strings, and `null` means absent.
     pub fn parse<A: DeserializeOwned + JsonSchema>(self) -> Result<A, Refusal> {
         let mut arguments = Value::Object(self.0);
-        conform(&mut arguments, &schema::of::<A>(), &Place::Top)?;
+        conform(&mut arguments, &schema::of::<A>(), &Place::Top, &mut ValueAllowance::default())?;
         serde_path_to_error::deserialize(arguments).map_err(|error| {
             let problem = error.inner().to_string();
             let problem = excerpt(&problem, 300);
@@ -63,8 +64,19 @@ impl Display for Place<'_> {
 }
 
 /// Makes `value` what `schema` asks for, where that takes no guess.
-fn conform(value: &mut Value, schema: &Value, place: &Place) -> Result<(), Refusal> {
+fn conform(
+    value: &mut Value,
+    schema: &Value,
+    place: &Place,
+    room: &mut ValueAllowance,
+) -> Result<(), Refusal> {
     let kind = schema["type"].as_str().unwrap_or_default();
+    // Prose is no JSON, however many commas it has.
+    if let Some(json) =
+        value.as_str().filter(|it| kind != "string" && it.trim_start().starts_with(['[', '{']))
+    {
+        room.take(json.as_bytes()).map_err(Refusal::new)?;
+    }
     if let Some(converted) = convert(value, kind) {
         *value = converted;
     }
@@ -72,26 +84,32 @@ fn conform(value: &mut Value, schema: &Value, place: &Place) -> Result<(), Refus
         return Err(mismatch(value, schema, place));
     }
     match (value, schema.get("items")) {
-        (Value::Object(fields), _) => conform_fields(fields, schema, place),
+        (Value::Object(fields), _) => conform_fields(fields, schema, place, room),
         (Value::Array(items), Some(schema)) => (items.iter_mut().enumerate())
-            .try_for_each(|(index, item)| conform(item, schema, &Place::Item(place, index))),
+            .try_for_each(|(index, item)| conform(item, schema, &Place::Item(place, index), room)),
         _ => Ok(()),
     }
 }
 
-fn conform_fields(fields: &mut JsonObject, schema: &Value, place: &Place) -> Result<(), Refusal> {
+fn conform_fields(
+    fields: &mut JsonObject,
+    schema: &Value,
+    place: &Place,
+    room: &mut ValueAllowance,
+) -> Result<(), Refusal> {
     let others = schema.get("additionalProperties");
     let Some(known) = schema["properties"].as_object() else {
         // A free-form object is the caller's data, so its nulls and strings stay as they are.
         let Some(schema) = others else { return Ok(()) };
-        return (fields.iter_mut())
-            .try_for_each(|(name, value)| conform(value, schema, &Place::Field(place, name)));
+        return (fields.iter_mut()).try_for_each(|(name, value)| {
+            conform(value, schema, &Place::Field(place, name), room)
+        });
     };
     fields.retain(|name, value| !is_absent(value, known.get(name)));
     for (name, value) in fields.iter_mut() {
         let place = Place::Field(place, name);
         let schema = known.get(name).or(others).ok_or_else(|| unknown(name, known, &place))?;
-        conform(value, schema, &place)?;
+        conform(value, schema, &place, room)?;
     }
     let mut required = schema["required"].as_array().into_iter().flatten().flat_map(Value::as_str);
     match required.find(|name| !fields.contains_key(*name)) {

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use llm_batcher_base::places;
+use llm_batcher_base::terminal::inert;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -25,7 +26,7 @@ pub(crate) fn start() {
             ["llm_batcher", "batcher_mcp", "health_monitor_mcp"].map(|ours| (ours, level)),
         );
     let stderr = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(|| InertStderr)
         .with_target(false)
         // It would report a closed stderr with `eprintln!`, which panics.
         .log_internal_errors(false);
@@ -39,6 +40,20 @@ pub(crate) fn start() {
     }
 }
 
+/// Entries quote providers and callers. Each is written whole, so no character is split.
+struct InertStderr;
+
+impl Write for InertStderr {
+    fn write(&mut self, entry: &[u8]) -> io::Result<usize> {
+        io::stderr().write_all(inert(&String::from_utf8_lossy(entry)).as_bytes())?;
+        Ok(entry.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
+}
+
 fn is_json() -> bool {
     places::variable(FORMAT).is_some_and(|format| format.eq_ignore_ascii_case("json"))
 }
@@ -48,6 +63,6 @@ pub fn announce(line: impl Display) {
     if is_json() {
         tracing::info!(target: ANNOUNCEMENT, "{line}");
     } else {
-        let _ = writeln!(io::stderr(), "{line}");
+        let _ = writeln!(io::stderr(), "{}", inert(&line.to_string()));
     }
 }

@@ -8,7 +8,7 @@ use llm_batcher_base::config;
 
 use crate::postgres::{Address, Postgres};
 use crate::schemas::Schema;
-use crate::sqlite::Sqlite;
+use crate::sqlite::{self, Sqlite};
 use crate::{Database, Result};
 
 #[derive(Debug, Clone)]
@@ -29,6 +29,15 @@ impl Location {
     /// Whether other machines may use the same stores.
     pub fn spans_machines(&self) -> bool {
         matches!(self, Self::Postgres(_))
+    }
+
+    /// Returns once all that any process has committed to a store would survive a power cut.
+    pub fn flush(&self, schema: &Schema) -> Result<()> {
+        match self {
+            Self::Directory(dir) => sqlite::flush(&dir.join(schema.file)),
+            // It flushes every commit itself.
+            Self::Postgres(_) => Ok(()),
+        }
     }
 
     /// Opens a store, which is created or migrated if need be. The connection waits for so much

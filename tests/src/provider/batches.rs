@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::State;
@@ -40,6 +41,8 @@ pub enum Mishap {
     HangHalfway,
     /// It ends in good order after so many hundredths of its body.
     Cut(usize),
+    /// Its body comes in ten parts, with this pause before each.
+    Drip(Duration),
 }
 
 /// What becomes of one line.
@@ -86,6 +89,8 @@ pub struct Batches {
     pub is_slow: bool,
     /// On the input of the batches that are running, and whether a refusal states it.
     pub token_limit: Option<(usize, bool)>,
+    /// As in some of Azure's regions: a create past `token_limit` is refused at once, and a status is `canceled`.
+    pub is_azure: bool,
     /// So many listings lack the newest batch.
     pub stale_listings: usize,
     /// Their names and contents, by ID.
@@ -152,6 +157,10 @@ impl Batches {
             } else {
                 String::new()
             };
+            if self.is_azure {
+                let error = json!({"error": {"code": "token_limit_exceeded", "message": "The enqueued token limit is exceeded."}});
+                return Err((StatusCode::BAD_REQUEST, axum::Json(error)).into_response());
+            }
             errors.push(json!({"code": "token_limit_exceeded", "message": format!("Enqueued token limit reached.{figure}"), "line": null}));
         }
         let (id, key) = (format!("batch_{number}"), key.map(String::from));
@@ -193,12 +202,15 @@ impl Batches {
             batch.lines.iter().enumerate().filter(|_| batch.errors.is_empty()).map(run).collect();
         results.retain(|(fate, ..)| *fate != LineFate::Lose);
         fastrand::Rng::with_seed(number as u64).shuffle(&mut results);
-        let end = match () {
-            () if !batch.errors.is_empty() => "failed",
-            () if results.iter().any(|(fate, ..)| *fate == LineFate::Cancel) => "cancelled",
-            () if results.iter().any(|(fate, ..)| *fate == LineFate::Expire) => "expired",
-            () => "completed",
-        };
+        let end =
+            match () {
+                () if !batch.errors.is_empty() => "failed",
+                () if results.iter().any(|(fate, ..)| *fate == LineFate::Cancel) => {
+                    if self.is_azure { "canceled" } else { "cancelled" }
+                }
+                () if results.iter().any(|(fate, ..)| *fate == LineFate::Expire) => "expired",
+                () => "completed",
+            };
         for (name, wanted) in
             [("output", true), ("error", false)].into_iter().filter(|_| batch.wire == Wire::OpenAi)
         {
@@ -364,6 +376,18 @@ pub(super) async fn serve(
         }
         (Some(Mishap::Cut(share)), Ok(text)) => {
             text[..text.len() * share / 100].to_owned().into_response()
+        }
+        (Some(Mishap::Drip(pause)), Ok(text)) => {
+            let parts: Vec<_> =
+                text.as_bytes().chunks(text.len().div_ceil(10)).map(Vec::from).collect();
+            let slowly = move |part| async move {
+                tokio::time::sleep(pause).await;
+                Ok::<_, std::io::Error>(part)
+            };
+            Response::new(axum::body::Body::from_stream(futures_util::StreamExt::then(
+                futures_util::stream::iter(parts),
+                slowly,
+            )))
         }
         (Some(Mishap::HangHalfway), Ok(text)) => {
             let half = Ok::<_, std::io::Error>(text.as_bytes()[..text.len() / 2].to_vec());

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{Request, Wire, sse};
+use crate::merge;
 
 /// The sound model's answer: short, and different for each prompt.
 pub fn answer_to(prompt: &str) -> String {
@@ -41,6 +42,8 @@ pub enum Ending {
     Length,
     /// A content filter stepped in.
     Blocked,
+    /// With a vendor's own word for it.
+    Because(&'static str),
     /// The body ends in good order, but without a finish reason.
     Eof,
     /// The connection breaks.
@@ -93,6 +96,8 @@ pub struct Reply {
     reports_usage: bool,
     usage: Option<Usage>,
     pub(super) details: Details,
+    /// Merged into the part of the reply that has its final usage.
+    more: Value,
 }
 
 impl Reply {
@@ -159,6 +164,7 @@ impl Reply {
             reports_usage: true,
             usage: None,
             details: Details::default(),
+            more: json!({}),
         }
     }
 
@@ -238,6 +244,11 @@ impl Reply {
         self
     }
 
+    /// Adds `fields` beside its usage, or within it.
+    pub fn reporting(self, fields: Value) -> Self {
+        Self { more: fields, ..self }
+    }
+
     pub fn without_usage(self) -> Self {
         Self { reports_usage: false, ..self }
     }
@@ -276,7 +287,8 @@ impl Reply {
             }
         }
         self.headers[0].1 = "application/json".into();
-        let body = wire.whole(&text, &calls, ending, usage, self.details);
+        let mut body = wire.whole(&text, &calls, ending, usage, self.details);
+        merge(&mut body, self.more.take());
         self.then_bytes(body.to_string())
     }
 
@@ -286,7 +298,9 @@ impl Reply {
             self.steps.extend(match ending {
                 Ending::Eof => None,
                 Ending::Reset => Some(Step::Reset),
-                _ => Some(Step::Bytes(wire.closing(ending, usage, self.details).into())),
+                _ => {
+                    Some(Step::Bytes(wire.closing(ending, usage, self.details, &self.more).into()))
+                }
             });
         }
         self.steps

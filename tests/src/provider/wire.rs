@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::reply::{Details, ToolCall};
 use super::{Ending, Usage};
+use crate::merge;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Wire {
@@ -57,6 +58,7 @@ fn reasons(ending: Ending) -> (&'static str, &'static str) {
     match ending {
         Ending::Length => ("length", "max_tokens"),
         Ending::Blocked => ("content_filter", "refusal"),
+        Ending::Because(reason) => (reason, reason),
         Ending::Tools => ("tool_calls", "tool_use"),
         _ => ("stop", "end_turn"),
     }
@@ -150,16 +152,26 @@ impl Wire {
         completion("chat.completion", choices, usage.map(|it| openai_usage(it, details)).into())
     }
 
-    pub(super) fn closing(self, ending: Ending, usage: Option<Usage>, details: Details) -> String {
+    pub(super) fn closing(
+        self,
+        ending: Ending,
+        usage: Option<Usage>,
+        details: Details,
+        more: &Value,
+    ) -> String {
         let (finish_reason, stop_reason) = reasons(ending);
+        let with_more = |mut event: Value| {
+            merge(&mut event, more.clone());
+            event
+        };
         match self {
             Self::OpenAi => {
                 let usage = usage.map(|usage| {
-                    sse(&completion(
+                    sse(&with_more(completion(
                         "chat.completion.chunk",
                         json!([]),
                         openai_usage(usage, details),
-                    ))
+                    )))
                 });
                 chunk(json!({}), Some(finish_reason))
                     + &usage.unwrap_or_default()
@@ -170,7 +182,9 @@ impl Wire {
                 let usage = usage.map(|usage| anthropic_usage(usage, details));
                 let delta = json!({"stop_reason": stop_reason});
                 named(json!({"type": "content_block_stop", "index": 0}))
-                    + &named(json!({"type": "message_delta", "delta": delta, "usage": usage}))
+                    + &named(with_more(
+                        json!({"type": "message_delta", "delta": delta, "usage": usage}),
+                    ))
                     + &named(json!({"type": "message_stop"}))
             }
             Self::LlmBatch => ": closed\n\n".into(),

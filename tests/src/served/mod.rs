@@ -77,6 +77,11 @@ impl Served {
         self.child.exit_code()
     }
 
+    /// Ends it as a crash would.
+    pub fn kill(self) {
+        drop(self);
+    }
+
     /// A connection on which `bytes` have been written.
     pub fn write(&self, bytes: impl AsRef<[u8]>) -> TcpStream {
         let mut socket = TcpStream::connect(&self.address).unwrap();

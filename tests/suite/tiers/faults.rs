@@ -163,3 +163,60 @@ fn a_server_without_a_batch_api_and_a_wrong_key_fail_the_job_with_their_cause() 
         assert_mentions(&summary(&batcher, &id)["failures"][0]["cause"].to_string(), &[cause]);
     }
 }
+
+#[test]
+fn a_download_may_take_longer_than_the_timeout_while_it_keeps_coming() {
+    let rig = Rig::sound().with_defaults().provider_config(json!({"timeoutMs": 1_500}));
+    rig.provider.batches().mishaps.push((BatchCall::Download, Mishap::Drip(ms(250))));
+    let batcher = rig.batcher();
+    let id = submit(&batcher, 20, json!({}));
+    assert_answered_once(&rig, &batcher, &id, 20);
+    assert_eq!(rig.provider.batches().count(BatchCall::Download), 1);
+}
+
+#[test]
+fn a_tier_that_turns_out_to_be_missing_falls_back_at_once_where_there_is_a_fallback() {
+    for tier in ["flex", "batch"] {
+        let rig = Rig::new(|request| match request.body.get("service_tier") {
+            Some(_) => Reply::error(400, "invalid_request_error", "Invalid service_tier argument"),
+            None => Reply::sound(request),
+        });
+        rig.provider.batches().mishaps.push((BatchCall::Upload, Mishap::FailBefore(404)));
+        let rig = priced(rig.with_defaults(), Wire::OpenAi);
+        let batcher = rig.batcher();
+        let list = ended(
+            &batcher,
+            &submit(&batcher, 30, json!({"tier": tier, "fallback_after_ms": 3_600_000})),
+        );
+        assert_answered(tasks(&list), &prompts("q", 30));
+        assert!(list["savings"]["tier_savings_usd"].is_null());
+    }
+}
+
+#[test]
+fn half_price_is_not_promised_where_a_model_or_a_vendor_is_known_to_lack_the_tier() {
+    for (settings, tiers) in [
+        (json!({"model": "gpt-6.2-sol"}), &["standard", "batch"][..]),
+        (
+            json!({"model": "deepseek-flash", "baseUrl": "https://api.deepseek.com/v1"}),
+            &["standard"],
+        ),
+        (json!({"model": "grok-4.3", "baseUrl": "https://api.x.ai/v1"}), &["standard"]),
+    ] {
+        let rig = Rig::sound().with_defaults().provider_config(settings);
+        let (batcher, mut job) = (rig.batcher(), json!({"prompts": ["a"], "dry_run": true}));
+        let forecast = batcher.call("submit_prompts", job.clone());
+        assert_eq!(
+            forecast["cost_by_tier_usd"].as_object().unwrap().keys().collect::<Vec<_>>(),
+            tiers
+        );
+        job["tier"] = "flex".into();
+        assert_mentions(&batcher.refusal("submit_prompts", job), &["not offered"]);
+    }
+    let rig = Rig::sound().with_defaults().provider_config(json!({"model": "gpt-6.2-sol"}));
+    let task = rig.batcher().call(
+        "submit_prompt",
+        json!({"prompt": "a", "tier": "flex", "fallback_after_ms": 3_600_000}),
+    );
+    assert_answered(&[task], &["a"]);
+}

@@ -1,5 +1,6 @@
 //! The cheaper tiers: flex, and the providers' Batch APIs.
 
+mod azure;
 mod batch;
 mod faults;
 mod flex;
@@ -47,14 +48,6 @@ fn assert_answered_once(rig: &Rig, batcher: &Host, id: &Value, tasks: usize) {
     assert_answered(&batcher.all_tasks(&ended(batcher, id)), &prompts("q", tasks));
     assert_eq!(rig.provider.texts().len(), tasks);
     until("its files are deleted", || rig.provider.batches().is_clean());
-}
-
-#[track_caller]
-fn assert_near(figure: &Value, expected: f64, tolerance: f64) {
-    assert!(
-        (figure.as_f64().unwrap() / expected - 1.0).abs() <= tolerance,
-        "{figure} against {expected}"
-    );
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod database;
 mod file;
 mod header;
+mod price;
 mod schedules;
 mod sections;
 
@@ -10,14 +11,31 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 pub use database::{DATABASE_URL, Database};
 pub use file::ConfigError;
 pub use header::HeaderValue;
+pub use price::{Price, PriceStep};
 pub use schedules::{Definition, McpServer, Scheduled, ToolCall};
 pub use sections::*;
 
 use crate::places;
+
+const SECTIONS: [&str; 12] = [
+    "providers",
+    "batching",
+    "groups",
+    "companies",
+    "roots",
+    "allowedHosts",
+    "database",
+    "limits",
+    "timeline",
+    "tasks",
+    "scheduledTasks",
+    "mcpServers",
+];
 
 /// Unknown keys are allowed at this level alone, because `mcp.json` is shared with other programs.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -37,6 +55,9 @@ pub struct Config {
     pub tasks: Vec<Definition>,
     pub scheduled_tasks: Vec<Definition>,
     pub mcp_servers: BTreeMap<String, serde_json::Value>,
+    /// Those of other programs.
+    #[serde(flatten)]
+    other_keys: BTreeMap<String, IgnoredAny>,
     /// The file this was read from.
     #[serde(skip)]
     pub file: Option<PathBuf>,
@@ -90,6 +111,12 @@ impl Config {
     }
 
     fn validate(&self) -> Result<(), Mistake> {
+        // Ignoring a misspelt `companies` would start a server without its tokens and budgets.
+        if let Some((key, meant)) =
+            self.other_keys.keys().find_map(|key| Some((key, section_like(key)?)))
+        {
+            return Err((key.clone(), format!("unknown key; did you mean `{meant}`?")));
+        }
         let within = |section: String| move |(key, problem)| (format!("{section}.{key}"), problem);
         for (name, provider) in &self.providers {
             provider.validate().map_err(within(format!("providers.{name}")))?;
@@ -107,6 +134,20 @@ impl Config {
         }
         Ok(())
     }
+}
+
+/// The section of ours that `key` nearly is. It is stricter than a suggestion for a key that is surely wrong.
+fn section_like(key: &str) -> Option<&'static str> {
+    let plain = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let key = plain(key);
+    SECTIONS.into_iter().find(|section| {
+        let section = plain(section);
+        let is_near =
+            |name: &str| strsim::damerau_levenshtein(&key, name) <= (name.len() / 4).min(2);
+        is_near(&section)
+            || is_near(&section.replace("ies", "y"))
+            || key.len() > 4 && section.starts_with(&key)
+    })
 }
 
 #[cfg(test)]
@@ -165,6 +206,33 @@ mod tests {
         ] {
             let message = parse(text).unwrap_err();
             assert!(message.contains("mcp.json") && message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_key_that_is_nearly_ours_is_a_mistake_and_a_hosts_own_is_not() {
+        for key in
+            ["compnies", "Companies", "company", "compaines", "companys", "comapny", "companies "]
+        {
+            let message = parse(&format!(r#"{{"{key}": {{}}}}"#)).unwrap_err();
+            assert!(
+                message.contains(&format!("{key}: unknown key; did you mean `companies`?")),
+                "{message}"
+            );
+        }
+        for key in [
+            "$schema",
+            "//",
+            "servers",
+            "tools",
+            "hooks",
+            "allowedTools",
+            "projects",
+            "preferences",
+            "timeout",
+            "comments",
+        ] {
+            assert!(parse(&format!(r#"{{"{key}": {{}}}}"#)).is_ok(), "{key}");
         }
     }
 

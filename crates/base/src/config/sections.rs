@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::header::{self, HeaderValue};
-use crate::time::Millis;
+use super::price::Price;
+use crate::time::{DAY, Millis};
 
 /// A key, and what to do about its value.
 pub(super) type Mistake = (String, String);
@@ -44,6 +45,8 @@ pub struct Provider {
     pub kind: ProviderKind,
     pub base_url: Option<String>,
     pub model: Option<String>,
+    /// What its Batch API is sent in place of `model`: at Azure, a batch deployment.
+    pub batch_model: Option<String>,
     pub api_key_env: Option<String>,
     pub api_key_file: Option<PathBuf>,
     pub requests_per_minute: Option<f64>,
@@ -105,29 +108,7 @@ impl Provider {
         let advice = "write one of the provider's words, such as \"low\", or leave it out";
         require(self.reasoning_effort.as_deref().is_none_or(is_word), "reasoningEffort", advice)?;
         self.headers.iter().try_for_each(|(name, value)| header::validate(name, value))?;
-        let mut prices =
-            self.price.iter().flat_map(|p| [p.input, p.cached(), p.written(), p.output]);
-        require(prices.all(|usd| usd >= 0.0), "price", "write prices of 0 or more")
-    }
-}
-
-/// US dollars per million tokens.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Price {
-    pub input: f64,
-    pub cached_input: Option<f64>,
-    pub cache_write: Option<f64>,
-    pub output: f64,
-}
-
-impl Price {
-    pub fn cached(&self) -> f64 {
-        self.cached_input.unwrap_or(self.input)
-    }
-
-    pub fn written(&self) -> f64 {
-        self.cache_write.unwrap_or(self.input)
+        require(self.price.is_none_or(Price::is_sound), "price", "write prices of 0 or more")
     }
 }
 
@@ -167,7 +148,7 @@ pub enum Mode {
     Consolidate,
     /// Every task keeps a prompt of its own.
     Separate,
-    /// Consolidate when that is expected to cost less, or when the request limit binds.
+    /// Consolidate when that is expected to cost less.
     Auto,
 }
 
@@ -184,6 +165,8 @@ pub struct Batching {
     pub tier: Option<Tier>,
     pub fallback_after_ms: Option<u64>,
     pub system: Option<String>,
+    /// Calls of different end users may share a prompt.
+    pub mix_users: Option<bool>,
     pub provider: Option<String>,
 }
 
@@ -224,6 +207,7 @@ impl Batching {
             tier: self.tier.or(general.tier),
             fallback_after_ms: self.fallback_after_ms.or(general.fallback_after_ms),
             system: self.system.or_else(|| general.system.clone()),
+            mix_users: self.mix_users.or(general.mix_users),
             provider: self.provider.or_else(|| general.provider.clone()),
         }
     }
@@ -250,6 +234,8 @@ pub struct Company {
     pub daily_usd: Option<f64>,
     pub max_waiting_tasks: Option<NonZeroUsize>,
     pub max_state_bytes: Option<NonZeroUsize>,
+    /// Its calls may name files and other objects that a provider keeps under the key that all companies share.
+    pub allow_stored_objects: bool,
     pub token_env: Option<String>,
     /// It holds one token a line.
     pub token_file: Option<PathBuf>,
@@ -290,6 +276,13 @@ pub struct Limits {
     pub drain_ms: u32,
     /// How long a call of `/v1` may stand in the queue.
     pub call_wait_ms: NonZeroU32,
+}
+
+impl Limits {
+    /// How long a finished job is kept.
+    pub fn retention(&self) -> Millis {
+        Millis::from(self.retention_days.get()) * DAY
+    }
 }
 
 impl Default for Limits {

@@ -12,12 +12,14 @@ pub mod stdio;
 use std::fmt::Display;
 use std::io::Write;
 
-/// Writes a line to stderr. Unlike `eprintln!`, it does not panic when nobody is reading.
+use llm_batcher_base::terminal::inert;
+
+/// Writes a line to stderr, which may quote anyone. Unlike `eprintln!`, it does not panic when nobody is reading.
 pub fn tell(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = writeln!(std::io::stderr(), "{}", inert(&line.to_string()));
 }
 
 /// Writes a line to stdout, likewise.
 fn print(line: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
+    let _ = writeln!(std::io::stdout(), "{}", inert(&line.to_string()));
 }

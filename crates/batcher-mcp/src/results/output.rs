@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use llm_batcher_base::files;
+use llm_batcher_base::terminal::inert;
 use llm_batcher_core::internal::TaskView;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -148,9 +149,8 @@ impl Output {
         let written = match &mut self.writer {
             Writer::Lines(out) => {
                 let line = Line { task, item: row.map(|(row, columns)| columns.fields(row)) };
-                serde_json::to_writer(&mut *out, &line)
-                    .map_err(io::Error::from)
-                    .and_then(|()| out.write_all(b"\n"))
+                let line = serde_json::to_string(&line).map_err(io::Error::from);
+                line.and_then(|line| writeln!(out, "{}", inert(&line)))
             }
             Writer::Sheet(sheet) => {
                 let results = results(task, &self.layout.fields);
@@ -180,15 +180,22 @@ impl Output {
             Writer::Lines(mut out) => out.flush(),
             Writer::Sheet(sheet) => sheet.finish(),
         };
-        let rename =
-            |()| draft.0.as_ref().map_or(Ok(()), |(draft, file)| std::fs::rename(draft, file));
-        closed.and_then(rename).map_err(|error| draft.failed(&error))?;
+        closed.and_then(|()| draft.publish()).map_err(|error| draft.failed(&error))?;
         draft.0 = None;
         Ok(())
     }
 }
 
 impl Draft {
+    /// Flushes it first, or a power cut could leave an empty file in place of the last one.
+    fn publish(&self) -> io::Result<()> {
+        let Some((draft, file)) = &self.0 else { return Ok(()) };
+        files::open_with(draft, OpenOptions::new().write(true))?.sync_all()?;
+        std::fs::rename(draft, file)?;
+        // Not every file system can, and then the last file is still there.
+        let _ = std::path::absolute(file).map(|file| file.parent().map(files::flush_folder));
+        Ok(())
+    }
     fn failed(&self, error: &io::Error) -> OutputError {
         match &self.0 {
             Some((_, file)) => fault(

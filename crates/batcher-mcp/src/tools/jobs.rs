@@ -67,5 +67,5 @@ pub async fn retry(engine: &Engine, args: Retry, call: &Call) -> Reply {
     let job = engine.job(&id, EXAMPLES).await?;
     let mut result = json!(job);
     (result["retried"], result["pending"]) = (retried.into(), job.pending().into());
-    Ok(result)
+    super::submit::acknowledge(engine, result).await
 }

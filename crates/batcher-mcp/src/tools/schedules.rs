@@ -29,5 +29,5 @@ pub async fn run(service: &Service, args: Run, call: &Call) -> Reply {
         task["warnings"] =
             json!(["nothing new was started: this earlier run was still unfinished"]);
     }
-    Ok(task)
+    super::submit::acknowledge(engine, task).await
 }

@@ -91,7 +91,10 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     match submit(engine, submission, &args.common, call).await? {
         (_, Some(task)) if page::fits_every_page(&task) => Ok(serde_json::to_value(task)?),
         (query, _) => {
-            results::single(engine, query.clone()).await.map_err(|error| unread(&query, error))
+            let task = results::single(engine, query.clone())
+                .await
+                .map_err(|error| unread(&query, error))?;
+            acknowledge(engine, task).await
         }
     }
 }
@@ -115,7 +118,18 @@ pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
     let inline = submission.entries.len() <= MOST_INLINE;
     let (query, _) = submit(engine, submission, &args.common, call).await?;
     let list = page::list_with(engine, query.clone().into(), inline, warnings).await;
-    Ok(serde_json::to_value(list.map_err(|error| unread(&query, error))?)?)
+    acknowledge(engine, serde_json::to_value(list.map_err(|error| unread(&query, error))?)?).await
+}
+
+/// If a `result` leaves its caller to come back for answers, it waits until their tasks would survive a power cut.
+pub async fn acknowledge(engine: &Engine, result: Value) -> Reply {
+    let is_unfinished = result["status"] == "queued"
+        || result["status"] == "running"
+        || result["pending"].as_u64() > Some(0);
+    if is_unfinished || result["next_cursor"].is_string() {
+        engine.flush_to_disk().await.map_err(|error| Refusal::new(format!("the work is queued, so do not submit it again, but a power cut could lose it: {error}")))?;
+    }
+    Ok(result)
 }
 
 /// Keeps a caller from submitting again what has been stored.

@@ -110,6 +110,14 @@ impl Prompt {
         system + turns.map(|text| MESSAGE_FRAME + Estimate::of(text)).sum()
     }
 
+    pub fn fewest_tokens(&self) -> f64 {
+        let turns = self.history.iter().map(|turn| &turn.content);
+        turns
+            .chain([&self.system, &self.guidance, &self.user])
+            .map(|text| Estimate::fewest(text))
+            .sum()
+    }
+
     /// What follows the instructions.
     pub fn messages(&self) -> impl Iterator<Item = Value> {
         let history = self.history.iter().map(|turn| json!(turn));

@@ -71,16 +71,28 @@ impl LoneReply {
     }
 }
 
-/// Some servers send reasoning without its opening tag. A closer that is quoted, has an opener, or
-/// is what the prompt asks about belongs to the answer.
+/// Some servers send reasoning without its opening tag. A closer that has an opener, is in a block of code, is
+/// part of a sentence, or is what the prompt asks about belongs to the answer.
 fn after_bare_closer<'a>(text: &'a str, messages: &[&str]) -> Option<&'a str> {
     REASONING.iter().find_map(|name| {
         let (before, after) = text.split_once(&format!("</{name}>"))?;
-        let literal = before.ends_with(['`', '"', '\''])
-            || before.contains(&format!("<{name}"))
+        let literal = before.contains(&format!("<{name}"))
+            || before.matches("```").count() % 2 == 1
+            || !is_between_paragraphs(before, after)
             || messages.iter().any(|message| message.contains(&format!("{name}>")));
         (!literal).then_some(after)
     })
+}
+
+/// A chat template writes its closer on a line of its own, or right after the last word of the reasoning.
+fn is_between_paragraphs(before: &str, after: &str) -> bool {
+    let follows_sentence = before.is_empty() || before.ends_with(['\n', '.', '!', '?', '。']);
+    let follows_word = before.ends_with(char::is_alphanumeric);
+    match after.chars().next() {
+        Some('\n' | '\r') => follows_sentence || follows_word,
+        Some(next) => follows_sentence && (next.is_alphanumeric() || next == '{' || next == '['),
+        None => follows_sentence,
+    }
 }
 
 #[cfg(test)]
@@ -93,6 +105,21 @@ mod tests {
             ("", " <think>a < b</think>\n\n9 \n", "9"),
             ("", "<thinking>x</thinking><thought>y</thought>9", "9"),
             ("", "maybe 7, no</think>\n9", "9"),
+            ("", "So it is 9.\n</think>\n\n9", "9"),
+            ("", "So it is 9.</think>9", "9"),
+            (
+                "",
+                "Models end with </think> and then answer.",
+                "Models end with </think> and then answer.",
+            ),
+            (
+                "",
+                "The closing tag is </think>\nUse it once.",
+                "The closing tag is </think>\nUse it once.",
+            ),
+            ("", "It stops.\n</think> marks the end.", "It stops.\n</think> marks the end."),
+            ("", "So:\n```\n</think>\n```", "So:\n```\n</think>\n```"),
+            ("", "模型用</think>结束思考", "模型用</think>结束思考"),
             ("", "<think>never closed", ""),
             ("", "<think/>9", "9"),
             ("", "Write <think>x</think> first", "Write <think>x</think> first"),

@@ -150,7 +150,8 @@ fn reduce(schema: &mut Map<String, Value>, keywords: Keywords) {
     if let Some(variants) = schema.shift_remove("oneOf") {
         schema.entry("anyOf").or_insert(variants);
     }
-    let is_reference = schema.contains_key("$ref");
+    let (is_reference, is_open) = (schema.contains_key("$ref"), wants_other_keys(schema));
+    let has_patterns = schema.contains_key("patternProperties");
     schema.retain(|keyword, value| match keyword.as_str() {
         "$ref" | "$defs" => true,
         _ if is_reference => false,
@@ -160,12 +161,51 @@ fn reduce(schema: &mut Map<String, Value>, keywords: Keywords) {
             PLAIN.contains(&keyword) || keywords == Keywords::Bounds && BOUNDS.contains(&keyword)
         }
     });
-    // Vendors insist that objects allow no other keys. That only narrows what the model may write.
-    if schema.contains_key("properties") {
-        let others = schema.entry("additionalProperties").or_insert(false.into());
-        if *others == true {
-            *others = false.into();
+    if is_reference {
+        return;
+    }
+    if has_patterns {
+        schema.insert("additionalProperties".into(), true.into());
+    } else if is_open {
+        // Said outright, since some servers close an object that does not say.
+        schema.entry("additionalProperties").or_insert(true.into());
+    } else if schema.contains_key("properties") {
+        // Vendors insist on this. It only keeps the model from adding keys that nobody asked for.
+        schema.insert("additionalProperties".into(), false.into());
+    }
+}
+
+/// Whether an object is meant to have keys that its `properties` do not name, as a map is. Closing it would
+/// leave the model no way to write them.
+fn wants_other_keys(schema: &Map<String, Value>) -> bool {
+    let named = schema.get("properties").and_then(Value::as_object);
+    let is_unnamed =
+        |key: &Value| named.zip(key.as_str()).is_none_or(|(named, key)| !named.contains_key(key));
+    let has_variants = ["anyOf", "allOf", "then", "else", "dependentSchemas"]
+        .iter()
+        .any(|it| schema.contains_key(*it));
+    match (schema.get("additionalProperties"), named) {
+        (Some(others), _) => others != false,
+        (None, None) => is_object(schema) && !has_variants,
+        (None, Some(named)) => {
+            named.is_empty()
+                || has_variants
+                || ["propertyNames", "unevaluatedProperties"]
+                    .iter()
+                    .any(|it| schema.get(*it).is_some_and(|it| it != false))
+                || schema
+                    .get("required")
+                    .and_then(Value::as_array)
+                    .is_some_and(|keys| keys.iter().any(is_unnamed))
         }
+    }
+}
+
+fn is_object(schema: &Map<String, Value>) -> bool {
+    match schema.get("type") {
+        Some(Value::Array(kinds)) => kinds.iter().any(|kind| kind == "object"),
+        Some(kind) => kind == "object",
+        None => schema.contains_key("properties"),
     }
 }
 
@@ -178,7 +218,7 @@ pub fn is_strict(schema: &Value) -> bool {
                 it.as_array().map_or_else(|| it.as_object().map_or(0, Map::len), Vec::len)
             })
         };
-        is_strict &= part.get("type").is_none_or(|kind| kind != "object")
+        is_strict &= !is_object(part)
             || part.get("additionalProperties").is_some_and(|others| others == false)
                 && count("required") == count("properties");
     });
@@ -213,6 +253,26 @@ mod tests {
         ] {
             let closed = json!({"type": "object", "properties": {"minimum": expected}, "additionalProperties": false});
             assert_eq!(reply(schema.clone(), keywords)["properties"]["a"], closed);
+        }
+    }
+
+    #[test]
+    fn an_object_that_is_meant_to_have_other_keys_is_not_closed() {
+        let (text, name) = (json!({"type": "string"}), json!({"name": {"type": "string"}}));
+        for open in [
+            json!({"type": "object"}),
+            json!({"type": ["object", "null"], "properties": {}}),
+            json!({"type": "object", "properties": name, "additionalProperties": true}),
+            json!({"type": "object", "properties": name, "additionalProperties": text}),
+            json!({"type": "object", "properties": name, "required": ["size"]}),
+            json!({"type": "object", "properties": name, "anyOf": [{"properties": {"size": text}}]}),
+            json!({"type": "object", "patternProperties": {"^s": text}, "additionalProperties": false}),
+        ] {
+            let sent = reply(open.clone(), Keywords::Bounds);
+            assert!(
+                jsonschema::is_valid(&sent, &json!({"a": {"size": "M"}})) && !is_strict(&sent),
+                "{open}"
+            );
         }
     }
 

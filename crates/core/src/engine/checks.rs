@@ -1,6 +1,7 @@
 //! Refuses arguments that are out of bounds, before anything is stored.
 
-use serde_json::Value;
+use llm_batcher_base::text::excerpt;
+use serde_json::{Value, json};
 
 use super::Submission;
 use crate::api_call::ApiCall;
@@ -11,6 +12,8 @@ use crate::setup::Setup;
 use crate::task::Error;
 
 const LONGEST_NAME: usize = 1_000;
+const LIST_EXTENSIONS: [&str; 9] =
+    ["csv", "tsv", "txt", "json", "jsonl", "yaml", "yml", "xlsx", "md"];
 /// Well within what the store's JSON reader takes: a job that it cannot read back would fail.
 const DEEPEST_JSON: usize = 64;
 
@@ -32,6 +35,11 @@ impl Submission {
             check_size(self.argument, &history, setup)?;
         }
         options.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
+        options
+            .choices
+            .as_deref()
+            .filter(|_| options.schema.is_none())
+            .map_or(Ok(()), check_choices)?;
         self.max_cost_usd.map_or(Ok(()), check_cap)?;
         let unplaced = options.agent.is_none() || options.group.is_none();
         match () {
@@ -107,6 +115,43 @@ impl Submission {
 pub fn is_usable_schema(schema: &Value) -> bool {
     check_depth("schema", schema).is_ok()
         && form::unwrap(schema).is_ok_and(|schema| Constraint::new(None, Some(&schema)).is_ok())
+}
+
+/// With one choice, every task would be paid for to get that word.
+fn check_choices(choices: &[String]) -> Result<(), Error> {
+    let Some(only) = choices.first().map(|first| first.trim()).filter(|it| !it.is_empty()) else {
+        return Ok(());
+    };
+    if choices.iter().any(|choice| choice.trim() != only) {
+        return Ok(());
+    }
+    let is_file = only
+        .rsplit_once('.')
+        .is_some_and(|(_, extension)| LIST_EXTENSIONS.contains(&&*extension.to_lowercase()));
+    let separator =
+        [',', ';', '|', '\n', '\t', '，', '、', '/', ' '].into_iter().find(|it| only.contains(*it));
+    let remedy = match separator {
+        _ if is_file => {
+            "it looks like a file's name, but the labels themselves are wanted. In a shell, \
+             --choices \"$(paste -sd, FILE)\" reads one from each line"
+                .into()
+        }
+        Some(separator) => {
+            let meant: Vec<&str> =
+                only.split(separator).map(str::trim).filter(|it| !it.is_empty()).collect();
+            format!(
+                "you probably meant --choices {}, or in a tool {}",
+                excerpt(&meant.join(","), 200),
+                excerpt(&json!(meant).to_string(), 200)
+            )
+        }
+        None => format!("give two or more, as in --choices {},other", excerpt(only, 60)),
+    };
+    let problem = format!(
+        "has only one choice, `{}`, so every answer would be that; {remedy}",
+        excerpt(only, 60)
+    );
+    Err(Error::argument("choices", problem))
 }
 
 pub(super) fn check_cap(usd: f64) -> Result<(), Error> {

@@ -4,6 +4,7 @@ use crate::consolidation::envelope::Prompt;
 use crate::consolidation::keyed::LONE_KEY;
 use crate::operations::lease::{Lease, Leased};
 use crate::policy::baseline::Anatomy;
+use crate::policy::dialect::Optional;
 use crate::policy::packing::Layout;
 use crate::policy::tokens::Estimate;
 use crate::provider::Call;
@@ -27,9 +28,30 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
         (key.into_iter().collect(), lease.tasks.iter().map(|task| lone(lease, task)).collect())
     };
     let schema = answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords()));
-    let (output_cap, omitted) = (request.cap.total, request.omitted.clone());
-    let settings = spec.context().map(|context| context.settings.clone()).unwrap_or_default();
-    (Call { prompts, output_cap, schema, omitted, settings, tier: request.tier }, ids)
+    let omitted = request.omitted.clone();
+    let mut settings = spec.context().map(|context| context.settings.clone()).unwrap_or_default();
+    if omitted.contains(&Optional::Store) {
+        settings.shift_remove("store");
+    }
+    let temperature = match spec.call {
+        None => lease.endpoint.temperature,
+        Some(_) if omitted.contains(&Optional::Temperature) => None,
+        Some(_) => lease.endpoint.temperature_beside(|name| settings.get(name).cloned()),
+    };
+    let shares_history = request.layout == Layout::Envelope;
+    (
+        Call {
+            prompts,
+            output_cap: request.cap.total,
+            schema,
+            omitted,
+            settings,
+            temperature,
+            shares_history,
+            tier: request.tier,
+        },
+        ids,
+    )
 }
 
 fn lone(lease: &Lease, task: &Leased) -> Prompt {

@@ -1,6 +1,7 @@
 //! What a provider's failure means: for the tasks of the request, for the account, and for the
 //! requests to come.
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
@@ -11,6 +12,7 @@ use crate::policy::retry::Setback;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Objection};
 use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
+use crate::spec::Spec;
 use crate::task::{Code, TaskError};
 
 /// How a prompt's reply ended, given how the whole call did.
@@ -69,15 +71,36 @@ pub(super) fn public_cause(failure: &Failure, endpoint: &Endpoint) -> TaskError 
     error(&Failure { quote: String::new(), ..failure.clone() }, endpoint)
 }
 
-/// What to change after `call` was turned down.
-pub(super) fn lesson(failure: &Failure, call: &Call, endpoint: &Endpoint) -> Option<Lesson> {
+/// What to change after `call` was turned down. A probe has no `spec`.
+pub(super) fn lesson(
+    failure: &Failure,
+    call: &Call,
+    endpoint: &Endpoint,
+    spec: Option<&Spec>,
+) -> Option<Lesson> {
     let words = || excerpt(&endpoint.redact(&failure.quote), 300).into_owned();
+    let omit = |part| (!call.omitted.contains(&part)).then_some(Lesson::Omit(part));
+    if failure.is_of_batch_deployment() {
+        return omit(Optional::LiveRequests)
+            .filter(|_| spec.is_some_and(|spec| spec.tier == Tier::Batch));
+    }
     match failure.objection? {
-        Objection::Field(part) if !call.omitted.contains(&part) => Some(Lesson::Omit(part)),
-        Objection::Field(Optional::CapName) => Some(Lesson::Restore(Optional::CapName)),
-        Objection::Field(_) => None,
-        Objection::Schemas => call.schema.as_ref().map(|_| Lesson::SchemasUnsupported(words())),
-        Objection::ThisSchema => call.schema.as_ref().map(|_| Lesson::SchemaRejected(words())),
+        // A job is never answered at another temperature than was configured.
+        Objection::Field(Optional::Temperature) => omit(Optional::Temperature)
+            .filter(|_| call.temperature.is_some() && spec.is_some_and(|spec| spec.call.is_some())),
+        Objection::Field(Optional::Store) => {
+            omit(Optional::Store).filter(|_| call.settings.contains_key("store"))
+        }
+        Objection::Field(Optional::CapName) => {
+            omit(Optional::CapName).or(Some(Lesson::Restore(Optional::CapName)))
+        }
+        Objection::Field(part) => omit(part),
+        Objection::Tier => (call.tier == Tier::Flex && spec?.fallback_after.is_some())
+            .then_some(Lesson::TierRefused),
+        _ if call.schema.is_none() => None,
+        Objection::Schemas => Some(Lesson::SchemasUnsupported(words())),
+        Objection::ThisSchema => Some(Lesson::SchemaRejected(words())),
+        Objection::SchemaSize => Some(Lesson::SchemaTooLarge(words())),
     }
 }
 

@@ -57,6 +57,9 @@ pub struct Forecast {
     /// What these figures assume of the guarantee's test.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guarantee: Option<String>,
+    /// What batches would change, if `auto` sends the tasks alone and they wait for the request limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub consolidate: Option<String>,
     /// The first task's.
     pub prompt: String,
 }
@@ -69,6 +72,7 @@ pub(super) fn forecast(
     distinct: &[Source],
     pricing: Pricing<'_>,
     endpoint: &Endpoint,
+    credits: &Credits,
 ) -> Forecast {
     let asked = |sources: &[Source]| sources.iter().filter(|source| source.is_asked()).count();
     let repeats = asked(all) - asked(distinct);
@@ -90,9 +94,7 @@ pub(super) fn forecast(
             let more = Usage { output: run.answers * (length - usual), ..Usage::default() };
             at(
                 job.spec.tier,
-                [run.bill, Bill::new(more, more, 1.0, pricing.terms.tariff.price)]
-                    .into_iter()
-                    .sum::<Bill>(),
+                [run.bill, Bill::new(more, more, 1.0, pricing.price())].into_iter().sum::<Bill>(),
             )
         })
     });
@@ -118,6 +120,10 @@ pub(super) fn forecast(
         dedupe: dedupe.filter(|_| job.dedupes),
         dedupe_would_save: dedupe.filter(|_| !job.dedupes),
         guarantee: run.guarantee.as_ref().map(messages::guarantee_plan),
+        consolidate: pricing
+            .trade_off(run.sent_alone, credits)
+            .filter(|_| job.group.is_none())
+            .map(messages::trade_off),
         prompt: (job.tasks.iter().find(|task| !task.is_skipped))
             .map_or_else(String::new, |task| excerpt(&task.input, SHOWN_CHARACTERS).into()),
     }
@@ -141,6 +147,7 @@ struct DryRun<'a> {
     output: f64,
     /// Those that are written, of checks too.
     answers: f64,
+    sent_alone: Work,
     too_large: usize,
 }
 
@@ -159,6 +166,7 @@ impl<'a> DryRun<'a> {
             audit_usd: 0.0,
             output: 0.0,
             answers: 0.0,
+            sent_alone: Work::default(),
             too_large: 0,
         };
         let mut queue: Vec<usize> =
@@ -185,7 +193,10 @@ impl<'a> DryRun<'a> {
         let mut candidates: Vec<Candidate> = queue.iter().map(candidate).collect();
         let mut start = 0;
         // A backlog drains the request limit's burst, unless it all fits into that.
-        let requests_bind = |_| credits.is_short_of(terms.quota, tasks, 0);
+        let worth_a_loss = |_| {
+            spec.trades_cost_for_time(terms, job.group.is_some())
+                && credits.is_short_of(terms.quota, tasks, 0)
+        };
         while start < tasks {
             let front = start..tasks.min(start + spec.max_tasks as usize);
             let work =
@@ -194,7 +205,7 @@ impl<'a> DryRun<'a> {
             let horizon = Horizon { tasks: to_come, has_trial: self.has_trial };
             let pricing = Pricing { profiles: &self.profiles, ..self.pricing };
             let pays = |packed: &Packed| pricing.ratio(work(packed), horizon) < 1.0;
-            let Ok(packed) = spec.pack(&candidates[front], &limits, terms, pays, requests_bind)
+            let Ok(packed) = spec.pack(&candidates[front], &limits, terms, pays, worth_a_loss)
             else {
                 (self.too_large, start) = (self.too_large + 1, start + 1);
                 continue;
@@ -223,6 +234,7 @@ impl<'a> DryRun<'a> {
         let (outlook, spec) = (self.pricing.outlook(), self.pricing.spec);
         let (mut alone, lone) = (outlook.alone(work), outlook.alone(work.of_one()));
         if layout != Layout::Envelope {
+            self.sent_alone = self.sent_alone.plus(work);
             let used = self.through_cache(layout, 1, alone);
             return self.charge(used, used, work.tasks);
         }
@@ -278,7 +290,7 @@ impl<'a> DryRun<'a> {
     }
 
     fn charge(&mut self, used: Usage, alone: Usage, requests: f64) {
-        self.bill += Bill::new(used, alone, requests, self.pricing.terms.tariff.price);
+        self.bill += Bill::new(used, alone, requests, self.pricing.price());
         (self.output, self.answers) = (self.output + used.output, self.answers + requests.max(1.0));
     }
 }

@@ -5,9 +5,13 @@ use llm_batcher_base::job::{JobSummary, Score};
 use super::{Engine, Submission};
 use crate::operations::revive::{self, Revival};
 use crate::operations::summary::{self, JobFilter};
-use crate::operations::{provider_batch, query};
+use crate::operations::{query, submit};
+use crate::queue::admit::{Freshness, NewJob};
 use crate::queue::job::Ownership;
 use crate::task::Error;
+
+/// A submission of `run` that may have to wait for others.
+pub struct CheckedRun(NewJob);
 
 impl Engine {
     /// With so many `examples` of each cause of failure. Without any, nothing quotes a task.
@@ -38,10 +42,33 @@ impl Engine {
         self.store.write(move |tx| revive::resume(tx, &revival)).await
     }
 
-    /// The running jobs of the batch tier that are asking some of the prompts of `submission`.
-    pub async fn jobs_asking(&self, submission: Submission) -> Result<Vec<String>, Error> {
-        let job = submission.check(&self.setup)?;
-        self.store.read(move |tx| provider_batch::jobs_asking(tx, &job)).await
+    pub async fn is_idle(&self, job: &str) -> Result<bool, Error> {
+        let key = key_of(job);
+        self.store.read(move |tx| revive::is_idle(tx, &key)).await
+    }
+
+    pub fn check_run(&self, mut submission: Submission) -> Result<CheckedRun, Error> {
+        submission.options.company = self.confine(submission.options.company)?;
+        submission.check(&self.setup).map(CheckedRun)
+    }
+
+    /// Queues `run` and returns its key; or returns the key of a job that is asking some of its prompts, and
+    /// has it take that one's answers when it is submitted again.
+    pub async fn submit_run(
+        &self,
+        CheckedRun(run): &mut CheckedRun,
+    ) -> Result<Result<String, String>, Error> {
+        let job = run.clone();
+        let other = match self.store.write(move |tx| submit::submit_unless_asked(tx, &job)).await? {
+            Ok(key) => return Ok(Ok(key)),
+            Err(other) => other,
+        };
+        if !run.reuses_answers {
+            // It wants new answers, and those are.
+            run.reuses_answers = true;
+            run.freshness = Freshness::Since(other.submitted_at);
+        }
+        Ok(Err(other.key))
     }
 
     fn revival(&self, id: &str) -> Result<Revival, Error> {

@@ -11,6 +11,7 @@ mod output;
 mod probe;
 mod provider_batch;
 mod raw;
+mod receipt;
 mod render;
 mod reply;
 mod request;
@@ -45,14 +46,17 @@ use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
 use crate::queue::pricing::Pricing;
 use crate::setup::Setup;
+use crate::spec::Spec;
 use crate::storage::events::{self, Outbox, Receipt};
 use crate::task::Error;
 
 const CAP_POLL: Duration = Duration::from_millis(200);
 
 /// What only the submitting process has of a job.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct LocalJob {
+    /// Keeps it in memory, since the store may have only part of it.
+    _spec: Arc<Spec>,
     closure: Option<PromptFn>,
     listener: Weak<Listener>,
 }
@@ -131,6 +135,11 @@ impl Engine {
         self.store.write(|_| Ok(())).await
     }
 
+    /// Returns once all that has been committed would survive a power cut.
+    pub async fn flush_to_disk(&self) -> Result<(), Error> {
+        self.store.flush().await
+    }
+
     /// Why the store could not be used at the last try. It has been logged, or given to a command.
     pub fn store_trouble(&self) -> Option<Error> {
         self.store.trouble()
@@ -153,19 +162,18 @@ impl Engine {
         waits: bool,
     ) -> Result<(String, Watch), Error> {
         submission.options.company = self.confine(submission.options.company)?;
-        let local = LocalJob {
-            closure: submission.closure.clone(),
-            listener: listener.map_or(Weak::new(), Arc::downgrade),
-        };
-        let is_local = local.closure.is_some() || listener.is_some();
+        let closure = submission.closure.clone();
+        let is_local = closure.is_some() || listener.is_some();
         // Without a closure, nothing is left to keep once the listener has gone.
-        let unheard = listener.filter(|_| local.closure.is_none()).map(|it| it.dropped());
+        let unheard = listener.filter(|_| closure.is_none()).map(|it| it.dropped());
         if is_local {
             submission.ownership = Ownership::Attended;
         }
         let job = submission.check(&self.setup)?;
         let key = job.key.clone();
         if is_local {
+            let listener = listener.map_or(Weak::new(), Arc::downgrade);
+            let local = LocalJob { _spec: self.store.hold_spec(&job.spec), closure, listener };
             // Before the commit, which may already lease the task.
             self.local_jobs().insert(key.clone(), local);
         }
@@ -207,7 +215,8 @@ impl Engine {
             };
             let (all, distinct) = (sources(false)?, sources(true)?);
             job.dedupes = dedupes;
-            Ok(forecast::forecast(&job, &all, &distinct, pricing, &endpoint))
+            let credits = status::credits(tx, &endpoint.pool)?;
+            Ok(forecast::forecast(&job, &all, &distinct, pricing, &endpoint, &credits))
         });
         forecast.await
     }

@@ -8,13 +8,14 @@ use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::time::{Millis, local};
 use serde_json::json;
 
+use super::receipt::{self, Receipt, Seen};
 use super::{Engine, diagnosis};
 use crate::api_call::Raw;
 use crate::operations::dispatch::recheck;
 use crate::operations::lease::Lease;
 use crate::policy::dialect::Omitted;
 use crate::policy::health::Signal;
-use crate::policy::savings::Usage;
+
 use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall};
 use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
@@ -27,15 +28,15 @@ impl Engine {
     pub async fn try_provider(&self, endpoint: &Arc<Endpoint>) -> Result<Millis, String> {
         let mut omitted = Omitted::new();
         loop {
-            let (call, started) = (Call::probe(omitted.clone()), local());
-            let Err(failure) = self.call_probe(endpoint, &call, &mut Settlement::default()).await
+            let (call, started) = (Call::probe(endpoint, omitted.clone()), local());
+            let Err(failure) = self.call_probe(endpoint, &call, &mut Receipt::default()).await
             else {
                 let (took, endpoint) = (local() - started, Arc::clone(endpoint));
                 // Whoever asks has other ways to learn that the store is unusable.
                 let _ = self.store.write(move |tx| recheck::note_answer(tx, &endpoint)).await;
                 return Ok(took);
             };
-            match diagnosis::lesson(&failure, &call, endpoint) {
+            match diagnosis::lesson(&failure, &call, endpoint, None) {
                 Some(Lesson::Omit(part)) => omitted.insert(part),
                 _ => return Err(failure.describe(endpoint)),
             };
@@ -44,46 +45,50 @@ impl Engine {
 
     /// Probes a provider that is down. What that costs is a loss, and is billed as one.
     pub(super) async fn probe(&self, lease: &Lease) -> Settlement {
-        let (endpoint, call) = (&*lease.endpoint, Call::probe(lease.request.omitted.clone()));
-        let mut settlement = Settlement { signal: Signal::Answered, ..Settlement::default() };
+        let endpoint = &*lease.endpoint;
+        let mut call = Call::probe(endpoint, lease.request.omitted.clone());
+        // A call of an API may go without it.
+        call.temperature = call.temperature.filter(|_| lease.spec.call.is_none());
+        let mut receipt = Receipt::default();
         let result =
-            tokio::time::timeout(PATIENCE, self.call_probe(endpoint, &call, &mut settlement)).await;
-        if let Err(failure) =
-            result.unwrap_or_else(|_| Err(Failure::new(Class::Timeout, "on a probe")))
-        {
+            tokio::time::timeout(PATIENCE, self.call_probe(endpoint, &call, &mut receipt)).await;
+        let result = result.unwrap_or_else(|_| Err(Failure::new(Class::Timeout, "on a probe")));
+        let seen = Seen {
+            sent: call.prompts[0].size().total(),
+            has_ended: result.is_ok(),
+            hung_up: receipt::hung_up(Some(&result)),
+            ..Seen::default()
+        };
+        let mut settlement =
+            Settlement { signal: Signal::Answered, ..receipt.settlement(lease, seen) };
+        if let Err(failure) = result {
             diagnosis::note(&mut settlement, &failure, endpoint);
             settlement.may_be_outage = failure.is_bare_not_found();
-            settlement.lesson = diagnosis::lesson(&failure, &call, endpoint);
+            settlement.lesson = diagnosis::lesson(&failure, &call, endpoint, None);
             settlement.signal = match &settlement.lesson {
                 Some(Lesson::Omit(_)) => Signal::Responded,
                 _ => diagnosis::signal(&failure, endpoint),
             };
         }
-        Settlement { tariff: lease.tariff, ..settlement }
+        settlement
     }
 
     async fn call_probe(
         &self,
         endpoint: &Endpoint,
         call: &Call,
-        settlement: &mut Settlement,
+        receipt: &mut Receipt,
     ) -> Result<(), Failure> {
         let mut end = None;
         let mut take = |piece| match piece {
-            Piece::Accepted => {
-                settlement.used =
-                    Some(Usage { input: call.prompts[0].size().total(), ..Usage::default() });
-            }
-            Piece::Usage(usage) => (settlement.used, settlement.reported) = (Some(usage), true),
-            Piece::Limits(report) => settlement.report.extend(report),
             Piece::End(_, found) => end = Some(found),
-            _ => {}
+            piece => receipt.take(&piece),
         };
         let byte_limit = self.setup.config.limits.max_event_bytes.get();
         // An embedding model would reject a chat, and only its name shows that it is one.
         if endpoint.kind == ProviderKind::Openai && endpoint.model.to_lowercase().contains("embed")
         {
-            let raw = Raw { api: Api::Embeddings, headers: Default::default() };
+            let raw = Raw::new(Api::Embeddings, Default::default());
             let body = json!({"model": endpoint.model, "input": call.prompts[0].user}).to_string();
             let call = RawCall { raw: &raw, body, streams: false, added: Omitted::new() };
             return self.http.call_raw(endpoint, &call, byte_limit, &mut take).await;

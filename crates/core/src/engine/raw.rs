@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::Tier;
+
 use llm_batcher_base::event::RequestOutcome;
 
 use super::diagnosis::{self, final_end};
 use super::listener::Listener;
+use super::receipt::{self, Receipt, Seen};
 use crate::api_call::{Finish, Frame, Part, Refusal, Update};
 use crate::operations::lease::Lease;
-use crate::policy::credits::Report;
+
+use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
-use crate::policy::savings::Usage;
+
 use crate::policy::tokens::Estimate;
 use crate::provider::{Class, End, Failure, Objection, Piece, RawCall};
 use crate::queue::profile::Lesson;
@@ -38,16 +40,13 @@ pub(super) struct RawReader<'a> {
     arguments: Estimate,
     has_output: bool,
     end: Option<End>,
-    accepted: bool,
-    usage: Option<Usage>,
-    report: Report,
-    tier: Tier,
+    receipt: Receipt,
 }
 
 impl<'a> RawReader<'a> {
     pub fn new(lease: &'a Lease, call: &'a RawCall<'a>, listener: Option<Arc<Listener>>) -> Self {
         let (parts, held, is_committed, text, arguments, has_output, end) = Default::default();
-        let (accepted, usage, report, tier) = Default::default();
+
         Self {
             lease,
             call,
@@ -59,23 +58,15 @@ impl<'a> RawReader<'a> {
             arguments,
             has_output,
             end,
-            accepted,
-            usage,
-            report,
-            tier,
+            receipt: Receipt::default(),
         }
     }
 
     pub fn take(&mut self, piece: Piece) {
         self.has_output |= matches!(piece, Piece::Text(..) | Piece::ToolCall(_) | Piece::Reasoning);
+        self.receipt.take(&piece);
         match piece {
-            Piece::Accepted => self.accepted = true,
-            Piece::Tier(tier) => self.tier = tier,
-            Piece::Limits(report) => self.report.extend(report),
-            Piece::Usage(usage) => {
-                self.usage = Some(usage);
-                self.parts.push(Part::Usage);
-            }
+            Piece::Usage(_) => self.parts.push(Part::Usage),
             Piece::Text(_, text) | Piece::Refusal(text) => {
                 self.text.push_str(&text);
                 self.parts.push(Part::Text(text));
@@ -89,7 +80,7 @@ impl<'a> RawReader<'a> {
                 self.end = Some(end);
             }
             Piece::Frame { data, is_whole } => self.pass_on(data, is_whole),
-            Piece::Reasoning | Piece::Whole(..) => {}
+            _ => {}
         }
     }
 
@@ -112,25 +103,17 @@ impl<'a> RawReader<'a> {
 
     /// Ends the reading. `result` is `None` if we hung up. The updates are for after the commit.
     pub fn conclude(mut self, result: Option<Result<(), Failure>>) -> (Settlement, Vec<Update>) {
-        let used = self.usage.or(self
-            .accepted
-            .then_some(Usage { input: self.lease.request.ticket.cost.input, ..Usage::default() }));
-        let written = (Estimate::of(&self.text) + self.arguments).total().floor();
-        let is_counted = self.usage.is_some() && self.end.is_some();
-        let used = used.map(|used| match is_counted {
-            true => used,
-            false => Usage { output: used.output.max(written), ..used },
-        });
-        let mut settlement = Settlement {
-            used,
-            reported: self.usage.is_some(),
-            tariff: self.lease.tariff,
-            discount: self.lease.endpoint.discount(self.tier),
-            report: std::mem::take(&mut self.report),
-            jitter: fastrand::f64(),
-            ..Settlement::default()
+        let seen = Seen {
+            sent: self.lease.request.ticket.cost.input,
+            received: (Estimate::of(&self.text) + self.arguments).total(),
+            has_ended: self.end.is_some(),
+            hung_up: receipt::hung_up(result.as_ref()),
         };
-        let mut updates = vec![Update::Usage(used.unwrap_or_default())];
+        let mut settlement = self.receipt.settlement(self.lease, seen);
+        let used = settlement.used.unwrap_or_default();
+        // Calls differ too much for one's input to correct the estimate of the next.
+        settlement.anatomy.texts = vec![Estimate::exactly(used.input)];
+        let mut updates = vec![Update::Usage(used)];
         let Some(result) = result else {
             settlement.outcome = RequestOutcome::Abandoned;
             return (Settlement { verdicts: vec![Err(Setback::Returned)], ..settlement }, updates);
@@ -194,13 +177,16 @@ impl<'a> RawReader<'a> {
 
     /// A lesson holds for all companies, so it is drawn only from a part that the caller had no hand in.
     fn lesson(&self, failure: &Failure) -> Option<Lesson> {
-        let Objection::Field(part) = failure.objection.filter(|_| !self.accepted)? else {
+        let Objection::Field(part) = failure.objection.filter(|_| !self.receipt.accepted)? else {
             return None;
         };
         let is_ours =
             self.call.added.contains(&part) && !self.lease.request.omitted.contains(&part);
         let body = serde_json::from_str::<serde_json::Value>(&self.lease.tasks[0].input).ok()?;
-        (is_ours && !Objection::is_named_in(part, &body.to_string())).then_some(Lesson::Omit(part))
+        // What is learnt of the temperature holds only for this company's calls.
+        let may_be_echo =
+            part != Optional::Temperature && Objection::is_named_in(part, &body.to_string());
+        (is_ours && !may_be_echo).then_some(Lesson::Omit(part))
     }
 }
 

@@ -8,6 +8,7 @@ use super::compose::{REMEDY, WRONG_FORM, anatomy, compose};
 use super::diagnosis::{self, final_end};
 use super::listener::{Notice, Tap};
 use super::output::Output;
+use super::receipt::{self, Receipt, Seen};
 use crate::api_call::{Finish, Update};
 use crate::consolidation::commands::CommandScanner;
 use crate::consolidation::judge::{Doubt, judge};
@@ -15,8 +16,7 @@ use crate::consolidation::keyed;
 use crate::consolidation::lone::LoneReply;
 use crate::consolidation::scanner::{Scan, Scanner};
 use crate::operations::lease::Lease;
-use crate::policy::baseline::Anatomy;
-use crate::policy::credits::Report;
+
 use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
@@ -50,15 +50,11 @@ pub(super) struct ReplyReader<'a> {
     ids: Vec<String>,
     replies: Vec<Reply>,
     taps: Vec<Option<Tap>>,
-    accepted: bool,
+    receipt: Receipt,
     /// The model reasoned apart from its text.
     reasoned: bool,
     reasoning: Option<Spent>,
     refusal: String,
-    usage: Option<Usage>,
-    /// The one that it is billed at.
-    tier: Tier,
-    report: Report,
 }
 
 impl<'a> ReplyReader<'a> {
@@ -69,13 +65,10 @@ impl<'a> ReplyReader<'a> {
             ids,
             replies: Vec::new(),
             taps,
-            accepted: false,
+            receipt: Receipt::default(),
             reasoned: false,
             reasoning: None,
             refusal: String::new(),
-            usage: None,
-            tier: if call.tier == Tier::Batch { Tier::Batch } else { Tier::Standard },
-            report: Report::new(),
         };
         reader.replies = call.prompts.iter().map(|_| reader.empty_reply()).collect();
         (call, reader)
@@ -92,15 +85,10 @@ impl<'a> ReplyReader<'a> {
 
     /// Reads a piece. Returns an answer that is final although its request goes on.
     pub fn take(&mut self, piece: Piece) -> Option<(TaskId, String)> {
+        self.receipt.take(&piece);
         match piece {
-            Piece::Accepted => self.accepted = true,
             Piece::Reasoning => self.reasoned = true,
             Piece::Refusal(words) => self.refusal.push_str(&words),
-            Piece::ToolCall(_) | Piece::Frame { .. } => {}
-            Piece::Tier(_) if self.tier == Tier::Batch => {}
-            Piece::Tier(tier) => self.tier = tier,
-            Piece::Limits(report) => self.report.extend(report),
-            Piece::Usage(usage) => self.usage = Some(usage),
             Piece::Text(at, text) => self.read(at, &text, true),
             Piece::Whole(at, text) => match text.strip_prefix(&self.replies[at].text) {
                 Some(rest) => self.read(at, rest, true),
@@ -123,6 +111,7 @@ impl<'a> ReplyReader<'a> {
                     return Some((self.lease.tasks[at].id, answer));
                 }
             }
+            _ => {}
         }
         None
     }
@@ -156,8 +145,14 @@ impl<'a> ReplyReader<'a> {
         let mut ends = self.ends(call, result.as_ref().unwrap_or(&Ok(())));
         let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
         let anatomy = anatomy(self.lease, call, reply);
-        let used = self.used(&anatomy);
-        self.weigh_reasoning(&mut ends[0], used, reply);
+        let seen = Seen {
+            sent: (anatomy.messages + anatomy.schema.unwrap_or_default()).total(),
+            received: reply.total(),
+            has_ended: self.replies[0].end.is_some(),
+            hung_up: receipt::hung_up(result.as_ref()),
+        };
+        let billed = self.receipt.settlement(self.lease, seen);
+        self.weigh_reasoning(&mut ends[0], billed.used.unwrap_or_default(), reply);
         let mut verdicts: Vec<Verdict> =
             ends.iter().enumerate().flat_map(|(at, end)| self.verdicts_of(at, end)).collect();
 
@@ -188,19 +183,12 @@ impl<'a> ReplyReader<'a> {
                 .filter(|verdict| !matches!(verdict, Ok(_) | Err(Setback::Final(_))))
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
-        let report = std::mem::take(&mut self.report);
         let settlement = Settlement {
-            ended_at: None,
             anatomy,
-            tariff: self.lease.tariff,
-            discount: self.lease.endpoint.discount(self.tier),
             shortage: shortage.map(|failure| failure.delay),
-            is_providers_fault: false,
             verdicts,
             outcome,
-            used: (self.accepted && shortage.is_none() || self.usage.is_some()).then_some(used),
-            reported: self.usage.is_some(),
-            report,
+            used: billed.used.filter(|_| shortage.is_none() || billed.reported),
             signal,
             public_cause: failures()
                 .next()
@@ -209,7 +197,7 @@ impl<'a> ReplyReader<'a> {
             may_be_outage: failures().any(Failure::is_bare_not_found),
             lesson,
             reasoning: self.reasoning,
-            jitter: fastrand::f64(),
+            ..billed
         };
         let notices = match self.lease.spec.call {
             Some(_) => self.updates(&settlement, &ends[0]).into_iter().map(Notice::Call).collect(),
@@ -286,7 +274,7 @@ impl<'a> ReplyReader<'a> {
             is_cut_off: *end == End::CutOff,
         };
         // Without usage, hidden reasoning shows only when it cuts a reply off.
-        let is_known = self.usage.is_some() || is_inline || output.is_cut_off;
+        let is_known = self.receipt.usage.is_some() || is_inline || output.is_cut_off;
         self.reasoning = is_known.then(|| output.reasoning(request.cap));
         if request.layout == Layout::Alone && output.overruns(request.cap) {
             *end = End::CutOff;
@@ -296,7 +284,9 @@ impl<'a> ReplyReader<'a> {
     /// What a failure of the whole request shows of the provider, and of how to ask it.
     fn diagnose(&self, failure: &Failure, call: &Call) -> (Signal, Option<Lesson>) {
         let endpoint = &self.lease.endpoint;
-        match diagnosis::lesson(failure, call, endpoint).filter(|_| !self.accepted) {
+        match diagnosis::lesson(failure, call, endpoint, Some(&self.lease.spec))
+            .filter(|_| !self.receipt.accepted)
+        {
             Some(lesson) if lesson.mends_request() => (Signal::Responded, Some(lesson)),
             lesson => (diagnosis::signal(failure, endpoint), lesson),
         }
@@ -350,7 +340,7 @@ impl<'a> ReplyReader<'a> {
     /// Whether an answer from a batch is one that asking alone would have cut off.
     fn is_too_long(&self, answer: &str) -> bool {
         let limit = self.lease.spec.answer_limit().filter(|_| self.lease.tasks.len() > 1);
-        limit.is_some_and(|limit| Estimate::of(answer).at_least() > limit.into())
+        limit.is_some_and(|limit| Estimate::fewest(answer) > limit.into())
     }
 
     /// Whether a lone reply that was cut off is all that its caller will get, as from a vendor's API.
@@ -414,43 +404,30 @@ impl<'a> ReplyReader<'a> {
     fn reasoned_to_another_cap(&self) -> bool {
         let is_lower = |used: Usage| used.output < self.lease.request.cap.total.into();
         self.replies[0].end == Some(End::CutOff)
-            && self.usage.is_some_and(|used| is_lower(used) && used.reasoning > used.output / 2.0)
+            && self
+                .receipt
+                .usage
+                .is_some_and(|used| is_lower(used) && used.reasoning > used.output / 2.0)
     }
 
     /// Some local servers drop the start of a prompt that is too long, and answer what is left.
     /// Only their usage shows it. Counts too small for any model's window are not taken at their word.
     fn silent_overflow(&self, call: &Call) -> Option<Failure> {
-        let read = self.usage?.input;
+        let read = self.receipt.usage?.input;
         // A count of just a window, or half of one, needs less other evidence.
         let round = (read - read.log2().round().exp2()).abs() <= 8.0;
         let expected = read / if round { 0.8 } else { 0.6 };
         if !self.lease.endpoint.may_drop_input()
+            || self.lease.endpoint.knows_context && !round
             || read < 500.0
             || expected > self.lease.request.ticket.cost.input
         {
             return None;
         }
-        let sent = call.prompts[0].size().at_least().round();
+        let sent = call.prompts[0].fewest_tokens().round();
         (sent > expected).then(|| {
             Failure::new(Class::Oversized, format!("it read only {read} of about {sent} tokens"))
         })
-    }
-
-    /// What the request used, as reported or else as estimated.
-    fn used(&self, anatomy: &Anatomy) -> Usage {
-        let mut used = match self.usage {
-            Some(usage) => usage,
-            None if self.accepted => {
-                let sent = anatomy.messages + anatomy.schema.unwrap_or_default();
-                Usage { input: sent.total(), ..Usage::default() }
-            }
-            None => Usage::default(),
-        };
-        if self.usage.is_none() || self.replies[0].end.is_none() {
-            // A stream that broke has not told all its output.
-            used.output = used.output.max(anatomy.reply.total().floor());
-        }
-        used
     }
 
     /// Whether a lone answer was invalid, which an enforced schema could have prevented.

@@ -95,8 +95,14 @@ async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
 
 async fn ask_raw(engine: &Engine, lease: &Arc<Lease>, raw: &Raw) -> (Settlement, Vec<Notice>) {
     let (task, request) = (&lease.tasks[0], &lease.request);
-    let Some(call) = RawCall::new(raw, &task.input, &lease.endpoint, request.cap, &request.omitted)
-    else {
+    let Some(call) = RawCall::new(
+        raw,
+        &task.input,
+        &lease.endpoint,
+        request.cap,
+        &request.omitted,
+        lease.spec.tenant.as_deref(),
+    ) else {
         let verdicts = vec![Err(Setback::Final(Cause::Damaged.into()))];
         return (Settlement { verdicts, ..Settlement::default() }, Vec::new());
     };

@@ -14,8 +14,10 @@ use crate::consolidation::form;
 use crate::digest::{digest, random_name};
 use crate::policy::packing::Size;
 use crate::policy::terms::Terms;
-use crate::provider::{Endpoint, raw};
-use crate::queue::admit::{CALIBRATING_TASKS, Idempotency, NewJob, NewTask, is_calibrated};
+use crate::provider::{Endpoint, measure};
+use crate::queue::admit::{
+    CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, is_calibrated,
+};
 use crate::queue::job::{Ownership, PromptSource};
 use crate::queue::memo::{Memos, Question};
 use crate::setup::{DEFAULT_COMPANY, Setup};
@@ -107,26 +109,22 @@ impl Submission {
         Self { is_listed: false, ..Self::new(options, prompt_source, "prompt", vec![entry]) }
     }
 
-    pub(crate) fn check(self, setup: &Setup) -> Result<NewJob, Error> {
+    pub(crate) fn check(mut self, setup: &Setup) -> Result<NewJob, Error> {
         self.check_options(setup)?;
         self.check_count(setup)?;
         self.check_entries(setup)?;
-        let (usual_label, argument) = (self.options.label.clone(), self.argument);
+        let (usual_label, raw_size) = (self.options.label.clone(), self.measure_raw(setup)?);
         let (job, entries, mut memos) = self.into_parts(setup)?;
-        if job.spec.raw().is_some() {
-            let task = |Entry { input, .. }| {
-                let size = raw::size(&input);
-                check_length(argument, size.characters as usize, setup)?;
-                Ok(NewTask { size, input, ..NewTask::default() })
-            };
-            let tasks = entries.into_iter().map(task).collect::<Result<_, Error>>()?;
-            return Ok(NewJob { tasks, ..job });
+        if let Some(size) = raw_size {
+            let task = |Entry { input, .. }| NewTask { size, input, ..NewTask::default() };
+            return Ok(NewJob { tasks: Arc::new(entries.into_iter().map(task).collect()), ..job });
         }
         let (is_plain, consolidates) =
             (job.source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
         let task = |(index, Entry { input, label, is_skipped })| {
-            let named =
-                (is_plain && !is_skipped).then(|| memos.name(index, job.question.digests(&input)));
+            // A call's answer also depends on its earlier turns, its settings and its cap, so nobody reuses it.
+            let named = (is_plain && !is_skipped && job.spec.call.is_none())
+                .then(|| memos.name(index, job.question.digests(&input)));
             NewTask {
                 size: if is_plain { Size::of(&input) } else { UNRENDERED },
                 alone: consolidates && is_plain && mentions_envelope(&input),
@@ -136,7 +134,17 @@ impl Submission {
                 ..named.unwrap_or_default()
             }
         };
-        Ok(NewJob { tasks: entries.into_iter().enumerate().map(task).collect(), ..job })
+        Ok(NewJob { tasks: Arc::new(entries.into_iter().enumerate().map(task).collect()), ..job })
+    }
+
+    /// The size of its body, if it is a raw call. What else that demands goes into the call.
+    fn measure_raw(&mut self, setup: &Setup) -> Result<Option<Size>, Error> {
+        let Some(ApiCall::Raw(raw)) = &mut self.call else { return Ok(None) };
+        let model = &setup.endpoints.get(self.options.provider.as_deref())?.model;
+        let (size, demands) = measure::call(&self.entries[0].input, model);
+        check_length(self.argument, size.characters as usize, setup)?;
+        raw.demands = demands;
+        Ok(Some(size))
     }
 
     /// The job without its tasks, for a forecast that makes those from the entries.
@@ -175,7 +183,7 @@ impl Submission {
             options, prompt_source, entries, ownership, reuse, dedupe, max_cost_usd, ..
         } = self;
         let job = NewJob {
-            tasks: Vec::new(),
+            tasks: Arc::default(),
             key: random_name(),
             is_listed: self.is_listed && !self.is_comparison,
             window: if spec.call.is_some() {
@@ -195,6 +203,7 @@ impl Submission {
             reuses_answers: reuse == Reuse::Recall,
             dedupes: dedupe,
             reuses_any_answer: reuse != Reuse::Remember,
+            freshness: if dedupe { Freshness::Retained } else { Freshness::Any },
             question,
             max_cost_usd,
             calibrating: if is_calibrated { CALIBRATING_TASKS } else { 0 },
@@ -262,6 +271,8 @@ fn usual_mode(endpoint: &Endpoint, is_weighed: bool) -> Mode {
 fn tier(submission: &Submission, batching: &Batching, endpoint: &Endpoint) -> Result<Tier, Error> {
     let (asked, is_attended) =
         (submission.options.tier, submission.ownership == Ownership::Attended);
+    let has_fallback =
+        submission.options.fallback_after.is_some() || batching.fallback_after_ms.is_some();
     let is_raw = matches!(submission.call, Some(ApiCall::Raw(_)));
     match asked.or(batching.tier).unwrap_or_default() {
         _ if submission.is_comparison || is_raw => Ok(Tier::Standard),
@@ -271,11 +282,13 @@ fn tier(submission: &Submission, batching: &Batching, endpoint: &Endpoint) -> Re
             "`batch` can take a day, so it has no stream and no closure; use `flex`",
         )),
         tier if endpoint.has(tier) => Ok(tier),
+        Tier::Flex if endpoint.model_lacks_flex && has_fallback => Ok(Tier::Standard),
         tier => {
             let others: Vec<_> = endpoint.tiers.iter().map(Tier::to_string).collect();
             let problem = format!(
-                "`{tier}` is not offered by provider `{}`; use {}, or if it is, list it in that provider's `tiers`",
+                "`{tier}` is not offered by provider `{}` for `{}`; use {}, or if it is, list it in that provider's `tiers`",
                 endpoint.name,
+                endpoint.model,
                 others.join(" or ")
             );
             Err(Error::argument("tier", problem))

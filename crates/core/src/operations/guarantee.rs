@@ -26,7 +26,7 @@ pub(super) fn advance(tx: &mut Transaction<'_>) -> Result<bool> {
 fn step(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
     // If replies to its batches kept failing, the sample was answered in smaller ones.
     let largest = match tx.spec_of(job)? {
-        Some(spec) => tx.profiles(&spec, &job.company)?.own.batch_limit(&spec),
+        Some(spec) => tx.profiles(&spec, &job.company)?.batch_limit(&spec),
         None => 1,
     };
     let (unanswered, now) = (sampling::unanswered(tx.sql, job)?, tx.now);

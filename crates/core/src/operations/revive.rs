@@ -128,6 +128,12 @@ pub fn resume(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     Ok(job.pending as usize)
 }
 
+/// Whether no process is sending the job of this `key`, since it is paused or its submitter has gone.
+pub fn is_idle(tx: &mut Transaction<'_>, key: &str) -> Result<bool> {
+    let job = query::job(tx, key, None)?;
+    Ok(job.parked || job.ownership == Ownership::Shared && !jobs::is_attended(tx.sql, &job)?)
+}
+
 /// Makes `job` this process's, unless it is running under a live one. It goes to its provider as that is
 /// now configured, since a new key or URL is the usual remedy.
 fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> Result<()> {

@@ -10,6 +10,7 @@ use super::Transaction;
 use super::lease::Lease;
 use super::transaction::profile_keys;
 use crate::policy::credits::Report;
+use crate::queue::profile::Lesson;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
 use crate::queue::settle::{Fate, Settlement, Settling};
@@ -147,7 +148,10 @@ fn prognose(
     tx.load_jobs(has_answer.keys().copied())?;
     let now = tx.now;
     for (job, has_answer) in has_answer {
-        tx.prognose(job, |it| it.observe(&settlement.signal, has_answer, sent_at, now));
+        tx.prognose(job, |it| {
+            it.is_tier_refused |= settlement.lesson == Some(Lesson::TierRefused);
+            it.observe(&settlement.signal, has_answer, sent_at, now)
+        });
     }
     Ok(())
 }
@@ -202,7 +206,7 @@ pub fn abandon(tx: &mut Transaction<'_>, id: RequestId, why: Interruption) -> Re
 }
 
 fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> Result<()> {
-    let mut tasks = tasks_held_by(tx, request)?;
+    let mut tasks = tasks_of(tx, request)?;
     tx.load_jobs(tasks.iter().map(|task| task.job))?;
     let spec = tx.spec(&request.spec)?;
     if let (Some(spec), true) = (&spec, request.warms) {
@@ -212,7 +216,7 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         tx.save_profiles(spec, &company, profiles);
     }
     let max_attempts = spec.map_or(0, |spec| spec.max_attempts);
-    for task in &mut tasks {
+    for task in tasks.iter_mut().filter(|task| task.is_held_by(request.id)) {
         let ownership = tx.job(task.job)?.map(|job| job.ownership).unwrap_or_default();
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
     }
@@ -220,6 +224,8 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         && let Some((bill, mut fact)) = recover::presumed_bill(request)
     {
         accounts.today += bill;
+        let share = bill.times(1.0 / tasks.len() as f64);
+        tasks.iter_mut().for_each(|task| task.charge(share));
         fact.retried = tasks.iter().filter(|task| task.state.status().is_pending()).count() as u32;
         tx.emit(&accounts.company.company, Fact::Request(fact));
         tx.save_accounts(accounts);
@@ -227,14 +233,18 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
     tx.save_tasks(tasks)
 }
 
-/// Also of a request whose row was damaged.
 pub(super) fn tasks_held_by(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {
-    let mut tasks = match request.tasks.is_empty() && request.purpose != Purpose::Probe {
-        true => tasks::held_by(tx.sql, request.id)?,
-        false => tasks::load(tx.sql, request.tasks.iter().copied())?,
-    };
+    let mut tasks = tasks_of(tx, request)?;
     tasks.retain(|task| task.is_held_by(request.id));
     Ok(tasks)
+}
+
+/// Those that it left with; or, if its row was damaged, those that it still holds.
+fn tasks_of(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {
+    match request.tasks.is_empty() && request.purpose != Purpose::Probe {
+        true => tasks::held_by(tx.sql, request.id),
+        false => tasks::load(tx.sql, request.tasks.iter().copied()),
+    }
 }
 
 /// A provider's times are the wall clock's.

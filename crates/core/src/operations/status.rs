@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::Transaction;
 use crate::messages;
-use crate::policy::credits::{Allowance, Cost, Meter};
-use crate::policy::savings::Savings;
+use crate::policy::credits::{Allowance, Cost, Credits, Meter};
+use crate::policy::savings::{Savings, rounded};
 use crate::provider::Endpoint;
 use crate::queue::accounts::Pool;
 use crate::queue::request::{Phase, slots_taken};
@@ -69,7 +69,10 @@ pub fn overview(tx: &Transaction<'_>, company: Option<&str>) -> Result<Overview>
                 daily_tokens: settings.daily_tokens,
                 used_today: today.tokens.round() as u64,
                 daily_usd: settings.daily_usd,
-                used_today_usd: settings.daily_usd.map(|_| (today.usd * 1e8).round() / 1e8),
+                used_today_usd: settings.daily_usd.map(|_| rounded(today.usd)),
+                unconfirmed_tokens: Some(today.unconfirmed_tokens.round() as u64)
+                    .filter(|it| *it > 0),
+                unconfirmed_usd: Some(rounded(today.unconfirmed_usd)).filter(|it| *it > 0.0),
             })
         });
     let store_warnings = {
@@ -87,9 +90,12 @@ pub fn overview(tx: &Transaction<'_>, company: Option<&str>) -> Result<Overview>
     })
 }
 
+pub fn credits(tx: &Transaction<'_>, pool: &str) -> Result<Credits> {
+    Ok(accounts::pool(tx.sql, pool)?.credits)
+}
+
 pub fn allowance(tx: &Transaction<'_>, endpoint: &Endpoint, unit: Cost) -> Result<Allowance> {
-    let credits = accounts::pool(tx.sql, &endpoint.pool)?.credits;
-    let allowance = credits.allowance(endpoint.terms.quota, unit, tx.now);
+    let allowance = credits(tx, &endpoint.pool)?.allowance(endpoint.terms.quota, unit, tx.now);
     Ok(Allowance { next_at: allowance.next_at.map(|at| at - tx.skew()), ..allowance })
 }
 

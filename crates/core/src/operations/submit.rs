@@ -6,7 +6,7 @@ use super::query::Query;
 use super::runtime::Process;
 use super::transaction::profile_keys;
 use super::{Transaction, control, quota};
-use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, NewJob, Source, Window};
+use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Source, Window};
 use crate::queue::job::{Assurance, CostCap, Counts, Job, Ownership, PromptSource};
 use crate::queue::pricing::Pricing;
 use crate::queue::profile::Profiles;
@@ -171,6 +171,22 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
     Ok(Ok(Submitted { key: new.key.clone(), only_task }))
 }
 
+/// Queues `new` and returns its key, or else the oldest running job that is asking some of its prompts. That is one
+/// transaction, so of two runs that start together, one finds the other.
+pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String, Job>> {
+    tx.flush_jobs()?;
+    if jobs::vacancy(tx.sql, "", None)?.unfinished + tx.unflushed_tasks() > 0 {
+        let memos = new.tasks.iter().filter_map(|task| task.memo.as_ref());
+        let asking = jobs::load(tx.sql, tasks::jobs_asking(tx.sql, memos)?)?.into_iter();
+        if let Some(other) =
+            asking.filter(|job| !job.parked && job.key != new.key).min_by_key(|job| job.id)
+        {
+            return Ok(Err(other));
+        }
+    }
+    Ok(Ok(submit(tx, new)??.key))
+}
+
 /// Cancels what an earlier run of the same rows left paused, since `new` asks that now.
 fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
     if !jobs::any_parked(tx.sql)? {
@@ -186,7 +202,12 @@ fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
 
 /// Where each task of `job` will get its answer.
 pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
-    Ok(job.sources(&tasks::earlier_answers(tx.sql, job.wanted_memos())?))
+    let since = match job.freshness {
+        Freshness::Any => None,
+        Freshness::Retained => Some(tx.now - tx.me.setup.config.limits.retention()),
+        Freshness::Since(time) => Some(time),
+    };
+    Ok(job.sources(&tasks::earlier_answers(tx.sql, job.wanted_memos())?, since))
 }
 
 /// The profiles of a job whose admission depends on prices.

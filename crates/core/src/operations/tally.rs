@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
+use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 use serde::Serialize;
 
-use super::Transaction;
 use super::listing::{Listing, load_job};
+use super::{Transaction, status};
 use crate::consolidation::form;
 use crate::messages;
 use crate::policy::agreement::Agreement;
@@ -113,6 +115,9 @@ impl Listing<'_, '_> {
         }
         let mut audit = checks.map(|checks| checks.agreement());
         let job = census.job.as_ref().filter(|_| !census.has_more_jobs);
+        if let Some(job) = job.filter(|_| batched == 0) {
+            warnings.extend(trade_off(self.tx, job)?);
+        }
         let assurance = job.and_then(|job| job.assurance.as_ref());
         if let Some((job, Assurance { guarantee, .. })) = job.zip(assurance) {
             let is_whole =
@@ -229,6 +234,19 @@ impl Census {
         }
         Ok(())
     }
+}
+
+/// Says what batches would have changed for a `job` whose tasks go alone, if they wait for the request limit.
+fn trade_off(tx: &mut Transaction<'_>, job: &Job) -> Result<Option<String>> {
+    let is_weighed =
+        |spec: &Arc<Spec>| spec.mode == Mode::Auto && job.group.is_none() && job.total > 1;
+    let Some(spec) = tx.spec_of(job)?.filter(is_weighed) else { return Ok(None) };
+    let credits = status::credits(tx, &spec.pool)?;
+    let found = tx.price(job, |pricing| {
+        let seen = Some(pricing.profiles.own.calibration.lone).filter(|it| !it.is_empty())?;
+        pricing.trade_off(seen.work.of_one().times(job.total.into()), &credits)
+    })?;
+    Ok(found.flatten().map(messages::trade_off))
 }
 
 fn covers(filter: &Filter, job: &Job) -> bool {

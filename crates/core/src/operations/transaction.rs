@@ -162,7 +162,7 @@ impl<'a> Transaction<'a> {
             spec.hash = hash.into();
             Arc::new(spec)
         });
-        Ok(spec.inspect(|spec| self.me.cache_spec(spec)))
+        Ok(spec.map(|spec| self.me.cache_spec(&spec)))
     }
 
     pub(super) fn spec_of(&self, job: &Job) -> Result<Option<Arc<Spec>>> {
@@ -357,6 +357,10 @@ impl<'a> Transaction<'a> {
         self.under_test.extend(job.is_under_test().then_some(job.id));
         let account = job.account;
         if task.news.ended_from.is_none() {
+            // The request of a cancelled task is billed after its job has ended.
+            if job.pending == 0 && job.is_listed && !self.finished.contains(&job.id) {
+                self.finished.push(job.id);
+            }
             let has_become_ready = account.filter(|_| task.state == State::Ready);
             return has_become_ready.map_or(Ok(()), |account| self.set_busy(account, true));
         }

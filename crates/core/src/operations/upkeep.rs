@@ -179,7 +179,7 @@ fn park(tx: &Transaction<'_>, job: &Job, at: Millis) -> Result<()> {
 /// Expires jobs that have been parked, and deletes those that have been finished, for longer than
 /// jobs are kept.
 pub(super) fn purge(tx: &mut Transaction<'_>) -> Result<()> {
-    let kept = Millis::from(tx.me.setup.config.limits.retention_days.get()) * DAY;
+    let kept = tx.me.setup.config.limits.retention();
     let mut expired = 0;
     while expired < PURGE_STEP
         && let Some(job) = jobs::parked_before(tx.sql, tx.now - kept)?

@@ -160,8 +160,15 @@ mod tests {
     use crate::policy::savings::MESSAGE_FRAME;
     use crate::policy::tokens::Count;
 
-    const PRICE: Price =
-        Price { input: 1.0, cached_input: Some(0.1), cache_write: Some(1.25), output: 5.0 };
+    const PRICE: Price = Price {
+        input: 1.0,
+        cached_input: Some(0.1),
+        cache_write: Some(1.25),
+        output: 5.0,
+        step: None,
+        priority: None,
+        searches: None,
+    };
 
     /// ASCII text of so many tokens by pieces, and so many by length.
     fn text(pieces: f64, length: f64) -> Estimate {

@@ -273,6 +273,12 @@ impl Credits {
             .is_some_and(|(balance, _)| *balance < requests as f64)
     }
 
+    /// How long the request limit takes to let so many `requests` go after a rest, if one is known.
+    pub fn time_for(&self, quota: Quota, requests: f64) -> Option<Millis> {
+        let (_, shape) = self.shapes(quota).find(|(meter, _)| *meter == Meter::Requests)?;
+        Some(((requests - shape.capacity).max(0.0) / shape.rate) as Millis)
+    }
+
     pub fn knows_limits(&self, now: Millis) -> bool {
         self.heard && now - self.last_sent <= STALE_AFTER
     }

@@ -13,6 +13,12 @@ pub enum Optional {
     CacheMarks,
     /// The usual name of the output cap. Without it, the other name is used.
     CapName,
+    /// The provider's configured one, in a call of an API that has none.
+    Temperature,
+    /// A caller's `store: false`.
+    Store,
+    /// Requests outside the Batch API, which an Azure batch deployment refuses.
+    LiveRequests,
 }
 
 /// The parts that a server has rejected, and that are left out from then on.

@@ -17,6 +17,7 @@ pub mod retry;
 pub mod savings;
 pub mod shares;
 pub mod sizing;
+pub mod spending;
 pub mod terms;
 pub mod tiers;
 pub mod tokens;

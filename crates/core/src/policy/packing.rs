@@ -2,17 +2,17 @@
 
 use std::iter::Sum;
 
-use llm_batcher_base::config::Price;
 use serde::{Deserialize, Serialize};
 
 use super::credits::{CHARACTERS_PER_CREDIT, Cost};
 use super::reasoning::Reasoning;
+use super::spending::{Funds, LONGEST_OUTPUT};
 use super::tokens::Estimate;
 use crate::task::{Code, TaskError};
 
 /// Upper estimates of what the chat format, the envelope's instructions and its tags take.
 const CHAT_TOKENS: u32 = 12;
-const WRAPPER_TOKENS: u32 = 160;
+pub const WRAPPER_TOKENS: u32 = 160;
 const TAG_TOKENS: u32 = 16;
 /// A request with less room than this for its answer is not worth sending.
 const LEAST_OUTPUT: u32 = 32;
@@ -20,6 +20,9 @@ const LEAST_OUTPUT: u32 = 32;
 /// money, but rate limiters charge the whole cap. 4,000 is within what older models accept.
 pub const OPEN_CAP: u32 = 4_000;
 const METERED_CAP: u32 = 512;
+/// A call may go without a cap while its company's budget would pay for so many of the longest replies.
+/// With less, such calls would mostly wait for each other.
+const UNCAPPED_CALLS: u32 = 8;
 /// Enough for a word, and within what a reasoning model insists on. It does not matter if it is hit.
 pub const PROBE_CAP: u32 = 16;
 
@@ -86,8 +89,10 @@ pub struct BatchLimits {
     pub credits: Option<u32>,
     /// The provider charges `llm-batch` credits.
     pub charges_credits: bool,
-    /// What is left of the company's day.
-    pub budget: Option<u32>,
+    /// The most text that tasks may have together, or they would pay the price of a longer prompt.
+    pub below_price_step: Option<u32>,
+    /// What is left of the company's `dailyTokens`.
+    pub budget: Option<Funds>,
     /// What is left under the job's cap.
     pub funds: Option<Funds>,
     /// What is left of the company's `dailyUsd`.
@@ -99,31 +104,6 @@ pub struct BatchLimits {
     /// The cap where nothing is metered and no allowance was given.
     pub open_cap: u32,
     pub reasoning: Reasoning,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Funds {
-    pub usd: f64,
-    /// `None` pays for nothing.
-    pub price: Option<Price>,
-    /// Input that a request has beyond what packing counts, such as a schema.
-    pub more_input: f64,
-}
-
-impl Funds {
-    /// The most that a request can cost. Its input may all be written to the cache.
-    pub fn worst(self, input: f64, output: f64) -> f64 {
-        let cost =
-            |it: Price| (input + self.more_input) * it.input.max(it.written()) + output * it.output;
-        self.price.map_or(f64::INFINITY, cost) / 1e6
-    }
-
-    /// The output that they pay for besides `input`.
-    fn output_beside(self, input: u32) -> u32 {
-        let left = self.usd - self.worst(input.into(), 0.0);
-        // Free output makes this infinite, which saturates.
-        self.price.filter(|_| left > 0.0).map_or(0, |price| (1e6 * left / price.output) as u32)
-    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -224,8 +204,8 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
     }
     let layout = load.layout(limits);
     let (input, expected) = (load.input(limits), load.output(limits));
-    let is_metered = limits.funds.or(limits.daily_funds).is_some()
-        || limits.tokens_per_minute.or(limits.output_per_minute).or(limits.budget).is_some();
+    let is_metered = limits.all_funds().next().is_some()
+        || limits.tokens_per_minute.or(limits.output_per_minute).is_some();
     let lone_bound = limits.answer.filter(|_| layout == Layout::Alone);
     let wanted = lone_bound.unwrap_or(match () {
         () if !load.guessed => expected,
@@ -243,23 +223,30 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
 }
 
 /// The request of a `task` that is sent as its caller wrote it. Its size is only roughly known, so
-/// whether it fits the model is left to the provider.
-pub fn pack_raw(task: &Candidate, limits: &BatchLimits) -> Result<Packed, Misfit> {
+/// whether it fits the model is left to the provider. `needs_cap`: its API takes no request without one.
+pub fn pack_raw(
+    task: &Candidate,
+    limits: &BatchLimits,
+    choices: f64,
+    needs_cap: bool,
+) -> Result<Packed, Misfit> {
     let input = task.size.tokens.saturating_add(CHAT_TOKENS);
-    let (least, wanted) = match task.bounded {
-        true => (task.allowance, task.allowance),
-        false => (LEAST_OUTPUT, limits.output),
+    if let Some(limit) = limits.input_rate().filter(|limit| input > *limit) {
+        return Err(Misfit::Rate { needs: input, limit });
+    }
+    limits.admit_to_budgets(input, if task.bounded { task.allowance } else { LEAST_OUTPUT })?;
+    let longest = LONGEST_OUTPUT.min(limits.context).max(limits.output);
+    let is_ample = |funds: Funds| {
+        Funds { reserved: 0.0, ..funds }.output_beside(input) / UNCAPPED_CALLS >= longest
     };
-    let rate = limits.tokens_per_minute.into_iter().chain(limits.input_per_minute).min();
-    let needs = input.saturating_add(least);
-    let total = match (rate, limits.budget) {
-        (Some(limit), _) if input > limit => return Err(Misfit::Rate { needs: input, limit }),
-        (_, Some(left)) if needs > left => return Err(Misfit::Budget { needs, left }),
-        (_, left) => left.map_or(wanted, |left| wanted.min(left - input)),
+    let is_bound = task.bounded || needs_cap || !limits.all_funds().all(is_ample);
+    let wanted = match is_bound {
+        true if task.bounded => task.allowance,
+        true => limits.output,
+        false => longest,
     };
-    let total = total.min(limits.affordable(input, least)?);
-    let is_bound = task.bounded || total < wanted;
-    let output = task.allowance.min(total).into();
+    let total = limits.all_funds().map(|funds| funds.output_beside(input)).fold(wanted, u32::min);
+    let output = choices * f64::from(task.allowance.min(total));
     Ok(Packed {
         members: vec![0],
         layout: Layout::Alone,
@@ -269,32 +256,45 @@ pub fn pack_raw(task: &Candidate, limits: &BatchLimits) -> Result<Packed, Misfit
 }
 
 impl BatchLimits {
-    /// The output that the company's dollars pay for besides `input`, unless that is under the `least`.
-    fn affordable(&self, input: u32, least: u32) -> Result<u32, Misfit> {
-        let Some(funds) = self.daily_funds else { return Ok(u32::MAX) };
-        let output = Some(funds.output_beside(input)).filter(|output| *output >= least.max(1));
-        output.ok_or(Misfit::DailyFunds { left: funds.usd })
+    fn all_funds(&self) -> impl Iterator<Item = Funds> {
+        [self.budget, self.funds, self.daily_funds].into_iter().flatten()
+    }
+
+    fn input_rate(&self) -> Option<u32> {
+        self.tokens_per_minute.into_iter().chain(self.input_per_minute).min()
+    }
+
+    fn admit_to_budgets(&self, input: u32, output: u32) -> Result<(), Misfit> {
+        let is_short = |funds: &Funds| funds.output_beside(input) < output.max(1);
+        if let Some(Funds { left, worst, .. }) = self.budget.filter(is_short) {
+            let needs = worst.of(input.into(), output).tokens as u32;
+            return Err(Misfit::Budget { needs, left: left as u32 });
+        }
+        match self.daily_funds.filter(is_short) {
+            Some(Funds { left, .. }) => Err(Misfit::DailyFunds { left }),
+            None => Ok(()),
+        }
     }
 
     fn admit(&self, task: &Candidate) -> Result<(), Misfit> {
         let input = Load::default().with(task, self).input(self);
-        let needs = input.saturating_add(task.allowance.min(LEAST_OUTPUT));
-        let promised = match task.bounded {
-            true => input.saturating_add(task.allowance.min(self.output)),
-            false => needs,
-        };
-        let rate = self.tokens_per_minute.into_iter().chain(self.input_per_minute).min();
+        let least = task.allowance.min(LEAST_OUTPUT);
+        let needs = input.saturating_add(least);
+        if needs > self.context {
+            return Err(Misfit::Context { needs, limit: self.context });
+        }
+        if let Some(limit) = self.input_rate().filter(|limit| needs > *limit) {
+            return Err(Misfit::Rate { needs, limit });
+        }
         // With less, a reply would be paid for and then cut off.
         let output = task.allowance.saturating_add(self.reasoning.room()).min(self.output);
-        match (rate, self.budget) {
-            _ if needs > self.context => Err(Misfit::Context { needs, limit: self.context }),
-            (Some(limit), _) if needs > limit => Err(Misfit::Rate { needs, limit }),
-            (_, Some(left)) if promised > left => Err(Misfit::Budget { needs: promised, left }),
-            _ if self.funds.is_some_and(|it| it.output_beside(input) < output) => {
-                Err(Misfit::Funds)
-            }
-            _ => self.affordable(input, promised - input).map(drop),
+        if self.funds.is_some_and(|funds| funds.output_beside(input) < output) {
+            return Err(Misfit::Funds);
         }
+        self.admit_to_budgets(
+            input,
+            if task.bounded { task.allowance.min(self.output) } else { least },
+        )
     }
 
     fn holds(&self, load: &Load) -> bool {
@@ -304,6 +304,9 @@ impl BatchLimits {
         let reasoning = self.reasoning.expected().min(output / 4 * 3);
         load.output(self) <= output - reasoning
             && self.input_per_minute.is_none_or(|limit| input <= limit)
+            && self.below_price_step.is_none_or(|limit| {
+                load.text.tokens.saturating_add(load.tasks * TAG_TOKENS) <= limit
+            })
             && self.credits.is_none_or(|limit| load.credits(self) <= limit)
     }
 
@@ -317,11 +320,9 @@ impl BatchLimits {
                 self.answer.unwrap_or(0).max(self.output).min(self.context.saturating_sub(input))
             }
         };
-        let totals = [self.tokens_per_minute, self.budget].into_iter().flatten();
-        totals
-            .map(|total| total.saturating_sub(input))
-            .chain(self.output_per_minute)
-            .chain(self.funds.into_iter().chain(self.daily_funds).map(|it| it.output_beside(input)))
+        let rate = self.tokens_per_minute.map(|total| total.saturating_sub(input));
+        (rate.into_iter().chain(self.output_per_minute))
+            .chain(self.all_funds().map(|funds| funds.output_beside(input)))
             .fold(model, u32::min)
     }
 }
@@ -396,6 +397,7 @@ mod tests {
         output_per_minute: None,
         credits: None,
         charges_credits: false,
+        below_price_step: None,
         budget: None,
         funds: None,
         daily_funds: None,

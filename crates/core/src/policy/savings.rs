@@ -7,6 +7,7 @@ use llm_batcher_base::config::Price;
 pub use llm_batcher_base::job::{DedupeSavings, Savings};
 use serde::{Deserialize, Serialize};
 
+use super::spending::Amount;
 use super::tokens::Estimate;
 
 /// Tokens that the chat format adds to each message.
@@ -40,7 +41,9 @@ impl Usage {
         Self { cached: 0.0, written: self.cached + self.written, ..self }
     }
 
+    /// As one request.
     pub fn usd(self, price: Price) -> f64 {
+        let price = price.for_input(self.input);
         let fresh = (self.input - self.cached - self.written).max(0.0);
         let input =
             fresh * price.input + self.cached * price.cached() + self.written * price.written();
@@ -81,7 +84,7 @@ impl Tariff {
 
     /// In money; or in tokens, where those are free or have no known price.
     pub fn cost(self, usage: Usage) -> f64 {
-        let priced = self.price.filter(|price| price.input + price.output > 0.0);
+        let priced = self.price.filter(|price| !price.is_free());
         priced.map_or(usage.tokens(), |price| usage.usd(price))
     }
 }
@@ -104,18 +107,23 @@ pub struct Bill {
     pub repeat_usd: f64,
     /// What a cheaper tier took off `usd`. The other savings are at the standard price.
     pub discount_usd: f64,
+    /// What requests that were hung up on may have taken beyond their estimates. It is in no other figure,
+    /// but counts against caps and budgets.
+    pub unconfirmed_tokens: f64,
+    pub unconfirmed_usd: f64,
 }
 
 impl Bill {
     /// The bill of one request that `used` so much, in place of `requests` that would have used `alone`.
     pub fn new(used: Usage, alone: Usage, requests: f64, price: Option<Price>) -> Self {
+        let alone_usd = |price: Price| alone.usd(price.for_input(alone.input / requests.max(1.0)));
         Self {
             requests: 1.0,
             requests_saved: requests - 1.0,
             tokens: used.tokens(),
             tokens_saved: alone.tokens() - used.tokens(),
             usd: price.map_or(0.0, |price| used.usd(price)),
-            usd_saved: price.map_or(0.0, |price| alone.usd(price) - used.usd(price)),
+            usd_saved: price.map_or(0.0, |price| alone_usd(price) - used.usd(price)),
             unpriced: if price.is_some() { 0.0 } else { used.tokens() },
             ..Self::default()
         }
@@ -132,12 +140,27 @@ impl Bill {
         Self { usd: self.usd * (1.0 - share), discount_usd: self.usd * share, ..self }
     }
 
+    /// The same with an `extra` charge, which saves nothing.
+    pub fn with_extra(self, extra: Amount) -> Self {
+        let unpriced = if self.unpriced > 0.0 { self.unpriced + extra.tokens } else { 0.0 };
+        Self { tokens: self.tokens + extra.tokens, usd: self.usd + extra.usd, unpriced, ..self }
+    }
+
+    /// The same as an estimate of a request that may have taken as much as `most`.
+    pub fn at_most(self, most: Amount) -> Self {
+        Self {
+            unconfirmed_tokens: (most.tokens - self.tokens).max(0.0),
+            unconfirmed_usd: (most.usd - self.usd).max(0.0),
+            ..self
+        }
+    }
+
     pub fn times(self, factor: f64) -> Self {
         Self::from_figures(self.figures().map(|figure| figure * factor))
     }
 
     /// In the order in which they are stored, so a new one comes last.
-    pub fn figures(self) -> [f64; 11] {
+    pub fn figures(self) -> [f64; 13] {
         [
             self.requests,
             self.requests_saved,
@@ -150,25 +173,28 @@ impl Bill {
             self.repeat_tokens,
             self.repeat_usd,
             self.discount_usd,
+            self.unconfirmed_tokens,
+            self.unconfirmed_usd,
         ]
     }
 
-    pub fn from_figures(figures: [f64; 11]) -> Self {
-        let [requests, requests_saved, tokens, tokens_saved, usd, usd_saved, unpriced, ..] =
-            figures;
-        let [.., repeats, repeat_tokens, repeat_usd, discount_usd] = figures;
+    pub fn from_figures(figures: [f64; 13]) -> Self {
+        let mut figures = figures.into_iter();
+        let mut next = || figures.next().unwrap_or_default();
         Self {
-            requests,
-            requests_saved,
-            tokens,
-            tokens_saved,
-            usd,
-            usd_saved,
-            unpriced,
-            repeats,
-            repeat_tokens,
-            repeat_usd,
-            discount_usd,
+            requests: next(),
+            requests_saved: next(),
+            tokens: next(),
+            tokens_saved: next(),
+            usd: next(),
+            usd_saved: next(),
+            unpriced: next(),
+            repeats: next(),
+            repeat_tokens: next(),
+            repeat_usd: next(),
+            discount_usd: next(),
+            unconfirmed_tokens: next(),
+            unconfirmed_usd: next(),
         }
     }
 }
@@ -188,9 +214,13 @@ impl Sum for Bill {
     }
 }
 
+/// Dollars as they are shown.
+pub fn rounded(usd: f64) -> f64 {
+    (usd * 1e8).round() / 1e8
+}
+
 impl From<Bill> for Savings {
     fn from(bill: Bill) -> Self {
-        let rounded = |usd: f64| (usd * 1e8).round() / 1e8;
         let usd = |usd: f64| (bill.unpriced == 0.0 && bill.tokens > 0.0).then(|| rounded(usd));
         let dedupe = DedupeSavings {
             deduplicated_tasks: bill.repeats.round() as i64,
@@ -215,8 +245,15 @@ impl From<Bill> for Savings {
 mod tests {
     use super::*;
 
-    const PRICE: Price =
-        Price { input: 1.0, cached_input: Some(0.1), cache_write: Some(1.25), output: 5.0 };
+    const PRICE: Price = Price {
+        input: 1.0,
+        cached_input: Some(0.1),
+        cache_write: Some(1.25),
+        output: 5.0,
+        step: None,
+        priority: None,
+        searches: None,
+    };
 
     #[test]
     fn cached_and_written_tokens_have_their_own_prices() {

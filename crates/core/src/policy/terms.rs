@@ -4,6 +4,7 @@ use llm_batcher_base::time::Millis;
 
 use super::credits::Quota;
 use super::savings::Tariff;
+use super::spending::Demands;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Terms {
@@ -14,6 +15,8 @@ pub struct Terms {
     /// How long an outage is waited out.
     pub outage_ms: Millis,
     pub tariff: Tariff,
+    /// What its `extraBody` and its model add to every request.
+    pub demands: Demands,
     /// It takes several prompts in one request, and charges `llm-batch` credits.
     pub multiplexes: bool,
     /// It enforces JSON schemas.

@@ -74,6 +74,14 @@ impl Estimate {
         }
     }
 
+    /// The fewest tokens that `text` can be. A run of spaces, dashes or any other character may be a single one.
+    pub fn fewest(text: &str) -> f64 {
+        let mut previous = None;
+        let without_runs: String =
+            text.chars().filter(|c| previous.replace(*c) != Some(*c)).collect();
+        Self::of(&without_runs).at_least()
+    }
+
     /// Special tokens, which have no text. A count by length only rounds up there.
     pub const fn special(tokens: f64) -> Self {
         Self {

@@ -3,10 +3,12 @@
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count, text};
+use super::extras::{Extras, ModelRun};
+use super::{Call, Decoder, Endpoint, Failure, Flow, Piece, cache, count, ending, text};
 use crate::api_call::ToolCall;
 use crate::policy::dialect::Optional;
 use crate::policy::savings::Usage;
+use crate::policy::spending::Service;
 
 /// The version that imitators know too, and under which `temperature` is still accepted.
 const VERSION: &str = "2023-06-01";
@@ -16,24 +18,20 @@ pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
 }
 
 pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
-    let prompt = &call.prompts[0];
+    let (system, turns) = cache::marked(endpoint, call, Some(cache::Mark::anthropic()));
     let mut body = json!({
         "model": endpoint.model,
         "max_tokens": call.output_cap,
         "stream": call.has(Optional::Streaming),
-        "messages": prompt.messages().collect::<Value>(),
+        "messages": turns,
     });
-    match cache::marked(endpoint, call, "cache_control", &json!({"type": "ephemeral"})) {
-        Some(blocks) => body["system"] = blocks.into(),
-        None if prompt.instructions().trim().is_empty() => {}
-        None => body["system"] = prompt.instructions().into(),
+    if let Some(system) = system {
+        body["system"] = system;
     }
     if let Some(schema) = &call.schema {
         body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
     }
-    if let Some(temperature) = endpoint.temperature {
-        body["temperature"] = temperature.into();
-    }
+
     if let Some(effort) = &endpoint.reasoning_effort {
         body["output_config"]["effort"] = effort.as_str().into();
     }
@@ -42,9 +40,8 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
 
 #[derive(Default)]
 pub struct Stream {
-    /// Input that was neither read from the cache nor written to it.
-    fresh: f64,
-    usage: Usage,
+    /// The fields of its usage. Counts are cumulative, so each replaces the last.
+    reported: Value,
     ended: bool,
 }
 
@@ -84,38 +81,67 @@ impl Decoder for Stream {
 }
 
 impl Stream {
-    /// Counts are cumulative, so each replaces the last.
-    fn count(&mut self, reported: &Value, piece: &mut dyn FnMut(Piece)) {
-        for (name, total) in [
-            ("input_tokens", &mut self.fresh),
-            ("cache_read_input_tokens", &mut self.usage.cached),
-            ("cache_creation_input_tokens", &mut self.usage.written),
-            ("output_tokens", &mut self.usage.output),
-        ] {
-            *total = count(&reported[name]).filter(|count| *count > 0.0).unwrap_or(*total);
+    fn count(&mut self, more: &Value, piece: &mut dyn FnMut(Piece)) {
+        for (name, value) in more.as_object().into_iter().flatten() {
+            if !value.is_null() && value.as_f64() != Some(0.0) {
+                self.reported[name] = value.clone();
+            }
         }
-        let thinking = count(&reported["output_tokens_details"]["thinking_tokens"]);
-        self.usage.reasoning = thinking.unwrap_or(self.usage.reasoning);
-        self.usage.input = self.fresh + self.usage.cached + self.usage.written;
-        if self.usage.input > 0.0 {
-            piece(Piece::Usage(self.usage));
+        let (reported, own) = (&self.reported, run(&self.reported));
+        if own.usage.input == 0.0 {
+            return;
         }
+        piece(Piece::Usage(own.usage));
+        if let Some(speed) = reported["speed"].as_str() {
+            piece(Piece::Service(Service::named(speed)));
+        }
+        piece(Piece::Extras(Extras {
+            runs: runs(own, &reported["iterations"]),
+            web_searches: count(&reported["server_tool_use"]["web_search_requests"]).unwrap_or(0.0),
+            stated_usd: super::openai::stated_usd(reported),
+            ..Extras::default()
+        }));
     }
 
     fn stop(&mut self, reason: Option<&str>, piece: &mut dyn FnMut(Piece)) {
         let Some(reason) = reason.filter(|_| !self.ended) else { return };
         self.ended = true;
-        let end = match reason {
-            "max_tokens" | "model_context_window_exceeded" => End::CutOff,
-            "refusal" => End::Failed(Failure::declined()),
-            "schema_enforcement_failed" => {
-                piece(Piece::Whole(0, String::new()));
-                End::Failed(Failure::new(Class::Server, "it could not enforce the schema"))
-            }
-            _ => End::Stopped,
-        };
-        piece(Piece::End(0, end));
+        if reason == "schema_enforcement_failed" {
+            piece(Piece::Whole(0, String::new()));
+        }
+        piece(Piece::End(0, ending::of(reason)));
     }
+}
+
+/// Reads a usage, or one of its iterations.
+fn run(reported: &Value) -> ModelRun {
+    let tokens = |pointer| reported.pointer(pointer).and_then(count).unwrap_or(0.0);
+    let (cached, written) =
+        (tokens("/cache_read_input_tokens"), tokens("/cache_creation_input_tokens"));
+    ModelRun {
+        model: reported["model"].as_str().map(String::from),
+        usage: Usage {
+            input: tokens("/input_tokens") + cached + written,
+            cached,
+            written,
+            output: tokens("/output_tokens"),
+            reasoning: tokens("/output_tokens_details/thinking_tokens"),
+        },
+        written_for_an_hour: tokens("/cache_creation/ephemeral_1h_input_tokens"),
+    }
+}
+
+/// The `total` sums only the iterations that wrote the message. Compaction and advisors come on top.
+fn runs(total: ModelRun, iterations: &Value) -> Vec<ModelRun> {
+    let is_in_total = |it: &&Value| it["type"] == "message" || it["type"] == "fallback_message";
+    let (messages, others): (Vec<_>, Vec<_>) =
+        iterations.as_array().into_iter().flatten().partition(is_in_total);
+    let mut runs: Vec<ModelRun> = messages.into_iter().map(run).collect();
+    if runs.iter().map(|run| run.usage.tokens()).sum::<f64>() < total.usage.tokens() {
+        runs = vec![total];
+    }
+    runs.extend(others.into_iter().map(run));
+    runs
 }
 
 /// Reads a block of content, or more of one. Thinking comes under other names, and is left out.

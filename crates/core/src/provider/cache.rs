@@ -35,22 +35,56 @@ pub fn minimum(model: &str) -> f64 {
     listed.map_or(USUAL_MINIMUM, |(tokens, _)| *tokens)
 }
 
-/// The instructions as text blocks with `marker` set to `value`, if they are long enough to cache.
+/// The field that asks for the text up to the end of a block to be cached.
+pub struct Mark(&'static str, Value);
+
+impl Mark {
+    pub fn anthropic() -> Self {
+        Self("cache_control", json!({"type": "ephemeral"}))
+    }
+
+    pub fn openai() -> Self {
+        Self("prompt_cache_breakpoint", json!({"mode": "explicit"}))
+    }
+
+    fn block(&self, text: &str) -> Value {
+        json!({"type": "text", "text": text, self.0: self.1})
+    }
+}
+
+/// The content of the system message, if there is one, and the turns. With a `mark`, each shared part that is
+/// long enough to cache has it.
 ///
 /// The caller's text has a mark of its own, so that lone requests and batches share its entry.
-pub fn marked(endpoint: &Endpoint, call: &Call, marker: &str, value: &Value) -> Option<Vec<Value>> {
-    let prompt = call.prompts.first().filter(|_| call.has(Optional::CacheMarks))?;
-    let minimum = endpoint.terms.tariff.cache_minimum;
-    let is_long = |text: &str| {
-        text.len() as f64 >= minimum && f64::from(Estimate::of(text).at_most()) >= minimum
+pub fn marked(endpoint: &Endpoint, call: &Call, mark: Option<Mark>) -> (Option<Value>, Vec<Value>) {
+    let prompt = &call.prompts[0];
+    let (instructions, mut turns) = (prompt.instructions(), prompt.messages().collect::<Vec<_>>());
+    let plain = || Some(&*instructions).filter(|text| !text.trim().is_empty()).map(Value::from);
+    let Some(mark) = mark.filter(|_| call.has(Optional::CacheMarks)) else {
+        return (plain(), turns);
     };
-    let texts = match prompt.instructions() {
-        _ if is_long(&prompt.system) => vec![prompt.system.clone(), prompt.guidance.clone()],
-        whole if is_long(&whole) => vec![whole],
-        _ => return None,
+    let is_long = |texts: &[&str]| {
+        let minimum = endpoint.terms.tariff.cache_minimum;
+        texts.iter().map(|text| text.len()).sum::<usize>() as f64 >= minimum
+            && f64::from(texts.iter().copied().map(Estimate::of).sum::<Estimate>().at_most())
+                >= minimum
     };
-    let block = |text: String| json!({"type": "text", "text": text, marker: value});
-    Some(texts.into_iter().filter(|text| !text.is_empty()).map(block).collect())
+    let earlier: Vec<&str> = prompt.history.iter().map(|turn| turn.content.as_str()).collect();
+    // The turns of a call that goes alone may never come again, and writing them costs more.
+    if let Some(last) = earlier.last().filter(|last| call.shares_history && !last.trim().is_empty())
+        && is_long(&[&[&*instructions], &*earlier].concat())
+    {
+        turns[earlier.len() - 1]["content"] = json!([mark.block(last)]);
+    }
+    let texts: &[&str] = match () {
+        () if is_long(&[&prompt.system]) => &[&prompt.system, &prompt.guidance],
+        () if is_long(&[&instructions]) => &[&instructions],
+        () => return (plain(), turns),
+    };
+    (
+        Some(texts.iter().filter(|text| !text.is_empty()).map(|text| mark.block(text)).collect()),
+        turns,
+    )
 }
 
 #[cfg(test)]

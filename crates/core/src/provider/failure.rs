@@ -88,6 +88,7 @@ const OVERSIZED: &[&str] = &[
     "max_tokens is too large",
     "maximum allowed number of output tokens",
     "input length",
+    "json_values_limit",
 ];
 const CONTENT: &[&str] = &["content_filter", "content_policy", "invalid_prompt", "refused"];
 const UNKNOWN_FIELD: &[&str] = &[
@@ -106,12 +107,16 @@ const UNKNOWN_FIELD: &[&str] = &[
     "must be verified",
 ];
 /// In this order, since `stream_options` is also about streams.
-const OPTIONAL_FIELDS: [(Optional, &[&str]); 4] = [
+const OPTIONAL_FIELDS: [(Optional, &[&str]); 6] = [
     (Optional::StreamUsage, &["stream_options", "include_usage"]),
     (Optional::CacheMarks, &["prompt_cache_", "cache_control"]),
     (Optional::CapName, &["max_tokens", "max_completion_tokens"]),
     (Optional::Streaming, &["'stream'", "\"stream\"", "`stream`", "streaming"]),
+    (Optional::Store, &["'store'", "\"store\"", "`store`", ": store"]),
+    (Optional::Temperature, &["temperature"]),
 ];
+/// Said of a schema that would be taken with fewer answers in it.
+const SCHEMA_SIZE: &[&str] = &["too many", "too large", "too complex", "exceed", "(limit"];
 const SCHEMA_FIELDS: &[&str] = &["response_format", "json_schema", "output_config", "structured"];
 
 /// What a rejection finds fault with.
@@ -121,6 +126,9 @@ pub enum Objection {
     /// Any enforced schema.
     Schemas,
     ThisSchema,
+    SchemaSize,
+    /// The flex tier.
+    Tier,
 }
 
 impl Objection {
@@ -184,6 +192,13 @@ impl Failure {
             () => 400,
         };
         Self { summary: "an error in a batch".into(), ..Self::reported(Some(status), error) }
+    }
+
+    /// Whether it comes from an Azure deployment that serves only the Batch API.
+    pub fn is_of_batch_deployment(&self) -> bool {
+        let is_unsupported =
+            self.report.as_ref().is_some_and(|it| it.1["code"] == "OperationNotSupported");
+        is_unsupported && self.class == Class::BadRequest
     }
 
     /// Whether the provider finds fault with the model that is configured.
@@ -306,6 +321,13 @@ impl Failure {
                  OLLAMA_CONTEXT_LENGTH) and state it as `contextTokens`",
             ),
             Class::Content => ("refused the content", "reword the prompt"),
+            Class::BadRequest if self.is_of_batch_deployment() => (
+                "rejected the request",
+                "if its `model` is a batch deployment, name that as `batchModel`, and a standard one as `model`",
+            ),
+            Class::BadRequest if self.objection == Some(Objection::Tier) => {
+                ("rejected the request", "use the standard tier, or give a fallback to it")
+            }
             Class::BadRequest => {
                 ("rejected the request", "check the provider's settings and the prompt")
             }
@@ -324,8 +346,11 @@ impl Failure {
 fn objection(class: Class, prose: &str) -> Option<Objection> {
     let is_unknown = any(prose, UNKNOWN_FIELD);
     let is_objected_to = |(field, names): &(Optional, &[&str])| match field {
-        // These two are also named when their value, or something else, is at fault.
-        Optional::CapName | Optional::Streaming => {
+        Optional::Temperature => {
+            any(prose, names) && !any(prose, SCHEMA_FIELDS) && !prose.contains("schema")
+        }
+        // These are also named when their value, or something else, is at fault.
+        Optional::CapName | Optional::Streaming | Optional::Store => {
             is_unknown && any(prose, names) && !any(prose, SCHEMA_FIELDS)
         }
         _ => any(prose, names),
@@ -335,10 +360,16 @@ fn objection(class: Class, prose: &str) -> Option<Objection> {
     let names_schema = any(&prose.replace("json_schema", ""), &["schema", "grammar"]);
     match field {
         Some((field, _)) => Some(Objection::Field(field)),
+        _ if class == Class::BadRequest
+            && any(prose, &["service_tier", "service tier", "flex"]) =>
+        {
+            Some(Objection::Tier)
+        }
         // Anthropic has the effort beside the schema, in `output_config`.
         _ if !matches!(class, Class::BadRequest | Class::Server) || prose.contains("effort") => {
             None
         }
+        _ if names_schema && any(prose, SCHEMA_SIZE) => Some(Objection::SchemaSize),
         _ if names_schema => Some(Objection::ThisSchema),
         _ if !any(prose, SCHEMA_FIELDS) => None,
         _ => Some(if is_unknown { Objection::Schemas } else { Objection::ThisSchema }),
@@ -378,6 +409,8 @@ fn classify(status: Option<u64>, error: &Value, prose: &str) -> Class {
     let is_flagged = !metadata["flagged_input"].is_null() || metadata["reasons"].is_array();
     match status {
         Some(401) => Class::Unauthorised,
+        // OpenRouter's: the credit is only held by requests in flight.
+        Some(402) if metadata["reason"] == "in_flight_budget_exhausted" => Class::Throttled,
         _ if status == Some(402) || any(&codes, BILLING) => Class::Billing,
         Some(400 | 403) if is_flagged || any(&codes, CONTENT) => Class::Content,
         Some(400 | 403 | 429) if any(prose, BILLING_PROSE) => Class::Billing,

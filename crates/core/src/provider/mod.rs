@@ -3,15 +3,18 @@
 mod anthropic;
 pub mod batch_api;
 mod cache;
+mod ending;
 mod endpoint;
+mod extras;
 mod failure;
 mod idle;
 mod key_owner;
 mod limits;
 mod llm_batch;
+pub mod measure;
 mod openai;
 mod prices;
-pub mod raw;
+mod raw;
 pub mod redact;
 mod responses;
 mod sse;
@@ -20,6 +23,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 pub use endpoint::{Endpoint, Endpoints};
+pub use extras::{Extras, ModelRun};
 pub use failure::{Class, Failure, Objection};
 use llm_batcher_base::api::Api;
 use llm_batcher_base::config::{ProviderKind, Tier};
@@ -36,6 +40,7 @@ use crate::policy::credits::Report;
 use crate::policy::dialect::{Omitted, Optional};
 use crate::policy::packing::PROBE_CAP;
 use crate::policy::savings::Usage;
+use crate::policy::spending::Service;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Twice what OpenAI advises, since a request that is hung up on may be paid for.
@@ -54,14 +59,23 @@ pub struct Call {
     pub omitted: Omitted,
     /// The callers' own fields of the request.
     pub settings: Map<String, Value>,
+    pub temperature: Option<f64>,
+    /// Other requests are likely to have the same earlier turns.
+    pub shares_history: bool,
     pub tier: Tier,
 }
 
 impl Call {
     /// A very small request that holds no task.
-    pub fn probe(omitted: Omitted) -> Self {
+    pub fn probe(endpoint: &Endpoint, omitted: Omitted) -> Self {
         let prompt = Prompt { user: "Reply with the word OK.".into(), ..Prompt::default() };
-        Self { prompts: vec![prompt], output_cap: PROBE_CAP, omitted, ..Self::default() }
+        Self {
+            prompts: vec![prompt],
+            output_cap: PROBE_CAP,
+            omitted,
+            temperature: endpoint.temperature,
+            ..Self::default()
+        }
     }
 
     fn has(&self, part: Optional) -> bool {
@@ -90,8 +104,10 @@ pub enum Piece {
     Whole(usize, String),
     /// The totals so far.
     Usage(Usage),
+    /// All that it bills besides those, so far.
+    Extras(Extras),
     /// The one that serves it, which need not be the one that was asked for.
-    Tier(Tier),
+    Service(Service),
     End(usize, End),
 }
 
@@ -201,21 +217,20 @@ impl Http {
             [silence, endpoint.timeout].map(|it| if is_flex { it.max(FLEX_TIMEOUT) } else { it });
         let mut watch = endpoint.activity.watch(silence);
         let exchange = async {
-            let response = watch.next(request.send()).await.ok_or_else(|| silent(endpoint))?;
+            let response =
+                watch.next(request.send()).await.ok_or_else(|| silent(endpoint.idle_timeout))?;
             let response = response.map_err(Failure::transport)?;
             piece(Piece::Limits(limits::report(response.headers(), now())));
             if !response.status().is_success() {
                 return Err(watch
                     .next(refusal(response))
                     .await
-                    .unwrap_or_else(|| silent(endpoint)));
+                    .unwrap_or_else(|| silent(endpoint.idle_timeout)));
             }
             piece(Piece::Accepted);
             read(response, endpoint, watch, decoder.as_mut(), is_raw, byte_limit, piece).await
         };
-        let late =
-            || Failure::new(Class::Timeout, format!("after {}", spell(timeout.as_millis() as i64)));
-        tokio::time::timeout(timeout, exchange).await.map_err(|_| late())?
+        tokio::time::timeout(timeout, exchange).await.map_err(|_| late(timeout))?
     }
 
     fn client(&self, endpoint: &Endpoint) -> Result<&Client, Failure> {
@@ -245,6 +260,10 @@ fn body(endpoint: &Endpoint, call: &Call) -> Value {
         ProviderKind::Anthropic => anthropic::body(endpoint, call),
         ProviderKind::LlmBatch => llm_batch::body(call),
     };
+    if let Some(temperature) = call.temperature.filter(|_| endpoint.kind != ProviderKind::LlmBatch)
+    {
+        body["temperature"] = temperature.into();
+    }
     merge(&mut body, &call.settings);
     merge(&mut body, &endpoint.extra_body);
     if call.tier == Tier::Flex {
@@ -286,7 +305,8 @@ async fn read(
     // Counted apart, since a whole text repeats its deltas.
     let (mut text_bytes, mut whole_bytes) = (0, 0);
     loop {
-        let chunk = watch.next(response.chunk()).await.ok_or_else(|| silent(endpoint))?;
+        let chunk =
+            watch.next(response.chunk()).await.ok_or_else(|| silent(endpoint.idle_timeout))?;
         let chunk = chunk.map_err(Failure::transport)?;
         let is_whole = events.is_plain();
         let mut event = |data: &[u8]| {
@@ -327,8 +347,12 @@ async fn read(
     }
 }
 
-fn silent(endpoint: &Endpoint) -> Failure {
-    Failure::new(Class::Idle, format!("for {}", spell(endpoint.idle_timeout.as_millis() as i64)))
+fn late(timeout: Duration) -> Failure {
+    Failure::new(Class::Timeout, format!("after {}", spell(timeout.as_millis() as i64)))
+}
+
+fn silent(idle_timeout: Duration) -> Failure {
+    Failure::new(Class::Idle, format!("for {}", spell(idle_timeout.as_millis() as i64)))
 }
 
 /// Merges objects key by key. A null removes its key.
@@ -361,6 +385,10 @@ async fn refusal(mut response: Response) -> Failure {
     ) {
         (Class::Server | Class::Throttled, Some(b"false")) => Class::Hopeless,
         (Class::BadRequest | Class::NotFound, Some(b"true")) => Class::Server,
+        // Whoever says when to come back has not run out of credit for good.
+        (Class::Billing, _) if response.status() == 402 && failure.delay.is_some() => {
+            Class::Throttled
+        }
         (class, _) => class,
     };
     failure

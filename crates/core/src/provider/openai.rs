@@ -1,16 +1,19 @@
 //! OpenAI's chat completions, and the servers that imitate them.
 
-use llm_batcher_base::config::Tier;
 use reqwest::RequestBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::cache::Mark;
 use super::endpoint::Vendor;
-use super::{Call, Class, Decoder, End, Endpoint, Failure, Flow, Piece, cache, count, text};
+use super::{
+    Call, Decoder, End, Endpoint, Extras, Failure, Flow, Piece, cache, count, ending, text,
+};
 use crate::api_call::ToolCall;
 use crate::consolidation::schema::is_strict;
 use crate::policy::dialect::{Omitted, Optional};
 use crate::policy::savings::Usage;
+use crate::policy::spending::Service;
 
 pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
     match endpoint.vendor {
@@ -20,28 +23,18 @@ pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
 }
 
 pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
-    let prompt = &call.prompts[0];
     let is_azure_v1 = endpoint.url.path().contains("/openai/v1/");
     let marks_cache = (endpoint.vendor == Vendor::OpenAi || is_azure_v1)
         && call.has(Optional::CacheMarks)
         && pays_for_cache_writes(&endpoint.model);
-    let marked = match endpoint.vendor {
-        _ if marks_cache => {
-            cache::marked(endpoint, call, "prompt_cache_breakpoint", &json!({"mode": "explicit"}))
-        }
-        Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => {
-            cache::marked(endpoint, call, "cache_control", &json!({"type": "ephemeral"}))
-        }
+    let mark = match endpoint.vendor {
+        _ if marks_cache => Some(Mark::openai()),
+        Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => Some(Mark::anthropic()),
         _ => None,
     };
-    let system = marked
-        .map(Value::from)
-        .or_else(|| Some(prompt.instructions()).filter(|text| !text.is_empty()).map(Value::from));
-    let messages: Vec<Value> = system
-        .map(|text| json!({"role": "system", "content": text}))
-        .into_iter()
-        .chain(prompt.messages())
-        .collect();
+    let (system, turns) = cache::marked(endpoint, call, mark);
+    let system = system.map(|content| json!({"role": "system", "content": content}));
+    let messages: Vec<Value> = system.into_iter().chain(turns).collect();
     let mut body = json!({"model": endpoint.model});
     if call.has(Optional::Streaming) {
         body["stream"] = true.into();
@@ -59,9 +52,7 @@ pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
         let format = json!({"name": "answers", "strict": is_strict(schema), "schema": schema});
         body["response_format"] = json!({"type": "json_schema", "json_schema": format});
     }
-    if let Some(temperature) = endpoint.temperature {
-        body["temperature"] = temperature.into();
-    }
+
     if let Some(effort) = &endpoint.reasoning_effort {
         body["reasoning_effort"] = effort.as_str().into();
     }
@@ -76,13 +67,16 @@ fn pays_for_cache_writes(model: &str) -> bool {
     major.parse::<u32>().ok().zip(minor.parse::<u32>().ok()) >= Some((5, 6))
 }
 
+/// Whether it is one of OpenAI's reasoning models.
+pub fn reasons(model: &str) -> bool {
+    matches!(model.as_bytes(), [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..])
+}
+
 /// OpenAI's reasoning models reject the old name, even behind a gateway. Ollama ignores the new.
 pub fn cap_field(endpoint: &Endpoint, omitted: &Omitted) -> &'static str {
-    let reasons = matches!(
-        endpoint.model.as_bytes(),
-        [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..]
-    );
-    if (endpoint.vendor == Vendor::Other && !reasons) != omitted.contains(&Optional::CapName) {
+    if (endpoint.vendor == Vendor::Other && !reasons(&endpoint.model))
+        != omitted.contains(&Optional::CapName)
+    {
         "max_tokens"
     } else {
         "max_completion_tokens"
@@ -138,7 +132,6 @@ fn content(content: Value, piece: &mut dyn FnMut(Piece)) {
 #[derive(Default)]
 pub struct Stream {
     ended: bool,
-    tier: Tier,
 }
 
 impl Stream {
@@ -156,12 +149,17 @@ impl Decoder for Stream {
             return Ok(Flow::Done);
         }
         let chunk = super::parse::<Option<Chunk>>(event)?.unwrap_or_default();
-        if let Some(tier) = tier(&chunk.service_tier).filter(|tier| *tier != self.tier) {
-            self.tier = tier;
-            piece(Piece::Tier(tier));
+        if let Some(name) = chunk.service_tier.as_str() {
+            piece(Piece::Service(Service::named(name)));
         }
         if let Some(usage) = usage(&chunk.usage).or_else(|| usage(&chunk.x_groq["usage"])) {
             piece(Piece::Usage(usage));
+            piece(Piece::Extras(Extras {
+                web_searches: count(&chunk.usage["server_tool_use"]["web_search_requests"])
+                    .unwrap_or(0.0),
+                stated_usd: stated_usd(&chunk.usage),
+                ..Extras::default()
+            }));
         }
         if let Some(error) =
             [&chunk.error, &chunk.x_groq["error"]].into_iter().find(|error| !error.is_null())
@@ -171,7 +169,7 @@ impl Decoder for Stream {
         let Some(choice) = chunk.choices.into_iter().flatten().next() else {
             return Ok(Flow::More);
         };
-        let blocked = || End::Failed(Failure::declined());
+
         if let Some(message) = choice.delta.or(choice.message) {
             let is_text = |field: &Value| field.as_str().is_some_and(|text| !text.is_empty());
             if is_text(&message.reasoning) || is_text(&message.reasoning_content) {
@@ -186,28 +184,22 @@ impl Decoder for Stream {
             }
             if let Some(refusal) = message.refusal.filter(|text| !text.is_empty()) {
                 piece(Piece::Refusal(refusal));
-                self.end(blocked(), piece);
+                self.end(End::Failed(Failure::declined()), piece);
             }
         }
         // Usage follows the finish reason, so the stream is read on.
-        match choice.finish_reason.as_deref() {
-            None | Some("") => {}
-            Some("length") => self.end(End::CutOff, piece),
-            Some("content_filter") => self.end(blocked(), piece),
-            Some(reason @ ("error" | "abort" | "insufficient_system_resource")) => {
-                self.end(
-                    End::Failed(Failure::new(Class::Server, format!("finish reason `{reason}`"))),
-                    piece,
-                );
-            }
-            Some(_) => self.end(End::Stopped, piece),
+        if let Some(reason) = choice.finish_reason.filter(|reason| !reason.is_empty()) {
+            self.end(ending::of(&reason), piece);
         }
         Ok(Flow::More)
     }
 }
 
-pub(super) fn tier(name: &Value) -> Option<Tier> {
-    name.as_str().map(|name| if name == "flex" { Tier::Flex } else { Tier::Standard })
+/// OpenRouter's `cost`. With the user's own key for the model, that is only OpenRouter's fee.
+pub(super) fn stated_usd(usage: &Value) -> Option<f64> {
+    let upstream = count(&usage["cost_details"]["upstream_inference_cost"]);
+    let own_key = upstream.filter(|_| usage["is_byok"] == true).unwrap_or(0.0);
+    Some(count(&usage["cost"])? + own_key).filter(|usd| *usd > 0.0)
 }
 
 fn usage(usage: &Value) -> Option<Usage> {

@@ -1,6 +1,6 @@
 //! Prices and context sizes of the main models. `scripts/update-prices.py` writes the table.
 
-use llm_batcher_base::config::Price;
+use llm_batcher_base::config::{Price, PriceStep};
 use llm_batcher_base::time::{DAY, Millis};
 
 const TABLE: &str = include_str!("prices.tsv");
@@ -20,14 +20,16 @@ pub struct Listing {
     /// Of those that hold at a time, the last counts.
     prices: Vec<(When, Price)>,
     pub context_tokens: Option<u32>,
+    /// OpenAI does not sell it at the flex tier. For other vendors the table does not say.
+    pub lacks_flex: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum When {
     Always,
     From(Millis),
-    /// From one time of the day in UTC to another.
-    Daily(Millis, Millis),
+    /// From one time of the day in UTC to another, Monday to Friday.
+    Weekdays(Millis, Millis),
 }
 
 impl Listing {
@@ -35,8 +37,10 @@ impl Listing {
         let holds = |when: When| match when {
             When::Always => true,
             When::From(start) => start <= time,
-            When::Daily(start, end) => {
-                (time - start).rem_euclid(DAY) < (end - start).rem_euclid(DAY)
+            When::Weekdays(start, end) => {
+                // Day 0 was a Thursday.
+                let days_since_monday = (time / DAY + 3) % 7;
+                days_since_monday < 5 && (start..end).contains(&(time % DAY))
             }
         };
         self.prices.iter().rfind(|(when, _)| holds(*when)).map(|(_, price)| *price)
@@ -60,8 +64,12 @@ pub fn look_up(host: &str, model: &str) -> Option<Listing> {
         names.iter().find_map(|name| find(name, 1).or_else(|| find(name, usize::MAX)))?;
     let own: Vec<_> =
         rows.filter(|(other, _)| *other == ids).filter_map(|(_, it)| row(it)).collect();
-    let context_tokens = own.first()?.context_tokens;
-    Some(Listing { prices: own.iter().map(|row| (row.when, row.price)).collect(), context_tokens })
+    let first = own.first()?;
+    Some(Listing {
+        prices: own.iter().map(|row| (row.when, row.price)).collect(),
+        context_tokens: first.context_tokens,
+        lacks_flex: vendor == "openai" && !first.has_flex,
+    })
 }
 
 /// Behind a gateway, a closed model still has its maker's price. An open one could be anybody's.
@@ -71,6 +79,8 @@ fn sole_seller(model: &str) -> Option<&'static str> {
         ("o1", "openai"),
         ("o3", "openai"),
         ("o4", "openai"),
+        ("text-embedding-3", "openai"),
+        ("text-embedding-ada", "openai"),
         ("claude-", "anthropic"),
         ("gemini-", "google"),
         ("grok-", "x-ai"),
@@ -93,24 +103,41 @@ fn undated(model: &str) -> &str {
 
 struct Row {
     when: When,
+    has_flex: bool,
     context_tokens: Option<u32>,
     price: Price,
 }
 
 fn row(text: &str) -> Option<Row> {
-    let (when, figures) = text.split_once('\t')?;
+    let mut cells = text.split('\t');
+    let (when, flex) = (cells.next()?, cells.next()?);
     let moment = |text: String| text.parse::<jiff::Timestamp>().ok().map(|it| it.as_millisecond());
     let time_of_day = |time: &str| moment(format!("1970-01-01T{time}:00Z"));
     let when = match when.split_once(' ') {
         None => When::Always,
         Some(("from", date)) => When::From(moment(format!("{date}T00:00:00Z"))?),
-        Some((start, end)) => When::Daily(time_of_day(start)?, time_of_day(end)?),
+        Some((_, hours)) => {
+            let (start, end) = hours.split_once('-')?;
+            When::Weekdays(time_of_day(start)?, time_of_day(end)?)
+        }
     };
-    let mut figures = figures.split('\t').map(|figure| figure.parse::<f64>().ok());
-    let [context, input, cached_input, cache_write, output] =
-        std::array::from_fn(|_| figures.next().flatten());
-    let price = Price { input: input?, cached_input, cache_write, output: output? };
-    Some(Row { when, context_tokens: context.map(|tokens| tokens as u32), price })
+    let mut figure = || cells.next()?.parse::<f64>().ok();
+    let context_tokens = figure().map(|tokens| tokens as u32);
+    let price = Price {
+        input: figure()?,
+        cached_input: figure(),
+        cache_write: figure(),
+        output: figure()?,
+        step: match [figure(), figure(), figure()] {
+            [Some(tokens), Some(input), Some(output)] => {
+                Some(PriceStep { above_tokens: tokens as u32, input, output })
+            }
+            _ => None,
+        },
+        priority: figure(),
+        searches: figure(),
+    };
+    Some(Row { when, has_flex: !flex.is_empty(), context_tokens, price })
 }
 
 #[cfg(test)]
@@ -123,8 +150,8 @@ mod tests {
         assert_eq!(look_up("127.0.0.1", "claude-haiku-4-5-20251001"), Some(haiku.clone()));
         assert_eq!(look_up("openrouter.ai", "anthropic/claude-haiku-4.5"), Some(haiku));
         assert_eq!(
-            look_up("gateway", "gpt-5-mini-2025-08-07"),
-            look_up("api.openai.com", "gpt-5-mini")
+            look_up("gateway", "gpt-5.4-mini-2026-03-17"),
+            look_up("api.openai.com", "gpt-5.4-mini")
         );
     }
 
@@ -150,10 +177,13 @@ mod tests {
             let time = time.parse::<jiff::Timestamp>().unwrap().as_millisecond();
             look_up(host, model).unwrap().price_at(time).unwrap().input
         };
-        let gemini = |time| input("gateway", "gemini-3.8-flash", time);
+        let gemini = |time: &str| input("gateway", "gemini-3.8-flash", time);
         assert_eq!(["2026-12-31T23:59:59Z", "2027-01-01T00:00:00Z"].map(gemini), [0.75, 1.5]);
-        let deepseek = |time| input("api.deepseek.com", "deepseek-flash", time);
+        let deepseek = |time: &str| input("api.deepseek.com", "deepseek-flash", time);
         assert_eq!(["2027-01-05T09:59:59Z", "2027-01-05T10:00:00Z"].map(deepseek), [0.3, 0.15]);
+        let friday_to_monday =
+            ["08", "09", "10", "11"].map(|day| format!("2027-01-{day}T09:00:00Z"));
+        assert_eq!(friday_to_monday.each_ref().map(|it| deepseek(it)), [0.3, 0.15, 0.15, 0.3]);
     }
 
     #[test]

@@ -9,12 +9,12 @@ use serde_json::{Map, Value, json};
 
 use super::{Endpoint, merge, openai};
 use crate::api_call::Raw;
+use crate::digest::digest;
 use crate::policy::dialect::{Omitted, Optional};
-use crate::policy::packing::{Cap, Size};
+use crate::policy::packing::Cap;
 
-/// What is planned for an image or a file, which is about the most that an image takes. Its length in
-/// base64 says little, and the provider's count replaces this.
-const MEDIA_TOKENS: u32 = 1_600;
+/// The first version of Anthropic's API that refuses a `temperature`.
+const NO_TEMPERATURE_FROM: &str = "2026-10-21";
 
 #[derive(Debug)]
 pub struct RawCall<'a> {
@@ -27,13 +27,14 @@ pub struct RawCall<'a> {
 }
 
 impl<'a> RawCall<'a> {
-    /// `None` if `body` is not a JSON object.
+    /// `None` if `body` is not a JSON object. `tenant` is the company whose token it came with.
     pub fn new(
         raw: &'a Raw,
         body: &str,
         endpoint: &Endpoint,
         cap: Cap,
         omitted: &Omitted,
+        tenant: Option<&str>,
     ) -> Option<Self> {
         let mut fields: BTreeMap<String, Box<RawValue>> = serde_json::from_str(body).ok()?;
         let given =
@@ -42,15 +43,12 @@ impl<'a> RawCall<'a> {
         let (api, streams) = (raw.api, given("stream") == Some(Value::Bool(true)));
         let (mut patch, mut added) = (json!({"model": endpoint.model}), Omitted::new());
 
-        // Anthropic insists on a cap. Elsewhere one is set only for a caller or a budget.
-        if (cap.is_bound || api == Api::Messages) && api.cap_fields().iter().all(|it| lacks(it)) {
-            let choices = given("n").and_then(|n| n.as_u64()).unwrap_or(1).max(1);
-            let each = (u64::from(cap.total) / choices).max(1);
+        if cap.is_bound && api.cap_fields().iter().all(|it| lacks(it)) {
             if api == Api::Chat {
-                patch[openai::cap_field(endpoint, omitted)] = each.into();
+                patch[openai::cap_field(endpoint, omitted)] = cap.total.into();
                 added.insert(Optional::CapName);
             } else if let Some(field) = api.cap_fields().first() {
-                patch[field] = each.into();
+                patch[field] = cap.total.into();
             }
         }
         let has_usage = given("stream_options").is_some_and(|it| it["include_usage"] == true);
@@ -58,10 +56,21 @@ impl<'a> RawCall<'a> {
             patch["stream_options"] = json!({"include_usage": true});
             added.insert(Optional::StreamUsage);
         }
+        // Or one company could crowd another's cache, and tell by the timing what is in it.
+        if let Some((tenant, Value::String(key))) = tenant.zip(given("prompt_cache_key")) {
+            patch["prompt_cache_key"] = digest([tenant, &key]).into();
+        }
         // The provider's settings are written for its own API.
         if api == endpoint.api() {
-            if let Some(temperature) = endpoint.temperature.filter(|_| lacks("temperature")) {
+            let version = raw.headers.get("anthropic-version").filter(|_| api == Api::Messages);
+            let takes_temperature = version
+                .is_none_or(|version| version.as_str() < NO_TEMPERATURE_FROM)
+                && !omitted.contains(&Optional::Temperature);
+            if let Some(temperature) =
+                endpoint.temperature_beside(given).filter(|_| takes_temperature)
+            {
                 patch["temperature"] = temperature.into();
+                added.insert(Optional::Temperature);
             }
             let effort = endpoint.reasoning_effort.as_deref();
             if api == Api::Chat && effort.is_some() && lacks("reasoning_effort") {
@@ -91,44 +100,4 @@ fn apply(fields: &mut BTreeMap<String, Box<RawValue>>, patch: &Map<String, Value
         fields.insert(name.clone(), to_raw_value(value).ok()?);
     }
     Some(())
-}
-
-/// About how much input `body` is. Only its text counts as characters.
-pub fn size(body: &str) -> Size {
-    serde_json::from_str(body).map_or_else(|_| Size::of(body), |body| size_of(&body))
-}
-
-fn size_of(value: &Value) -> Size {
-    match value {
-        Value::String(text) => Size::of(text),
-        // The input of an embedding can be a list of tokens.
-        Value::Number(_) => Size { tokens: 1, characters: 0 },
-        Value::Array(items) => items.iter().map(size_of).sum(),
-        Value::Object(_) if is_media(value) => Size { tokens: MEDIA_TOKENS, characters: 0 },
-        // A tool's arguments are text to the model, whatever they look like.
-        Value::Object(_) if value["type"] == "tool_use" => Size::of(&value.to_string()),
-        Value::Object(fields) => fields.values().map(size_of).sum(),
-        Value::Null | Value::Bool(_) => Size::default(),
-    }
-}
-
-fn is_media(part: &Value) -> bool {
-    match part["type"].as_str() {
-        Some("image_url" | "input_image" | "image" | "file" | "input_file" | "input_audio") => true,
-        Some("document") => part["source"]["type"] == "base64",
-        _ => false,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_image_counts_the_same_at_any_length_and_tokens_count_one_each() {
-        let image = |bytes| json!({"type": "input_image", "image_url": "data:;base64,".to_owned() + &"A1".repeat(bytes)});
-        assert_eq!(size(&image(10).to_string()), size(&image(1 << 20).to_string()));
-        assert!(size(&json!({"content": image(5_000)["image_url"]}).to_string()).tokens > 5_000);
-        assert_eq!(size(r#"{"input": [[101, 7592], [102]]}"#).tokens, 3);
-    }
 }

@@ -2,9 +2,14 @@
 
 use serde_json::Value;
 
-use super::{Decoder, End, Failure, Flow, Piece, count, text};
+use super::extras::{Extras, ModelRun};
+use super::{Decoder, End, Failure, Flow, Piece, count, ending, text};
 use crate::api_call::ToolCall;
 use crate::policy::savings::Usage;
+use crate::policy::spending::Service;
+
+/// What the tool `image_generation` uses unless it names a model.
+const USUAL_IMAGE_MODEL: &str = "gpt-image-1";
 
 pub struct Stream;
 
@@ -60,19 +65,42 @@ fn end(response: &Value, piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure> 
             "/usage/output_tokens_details/reasoning_tokens",
         ]
         .map(|pointer| figure(pointer).unwrap_or(0.0));
-        piece(Piece::Usage(Usage { input, cached, written, output, reasoning }));
+        let usage = Usage { input, cached, written, output, reasoning };
+        piece(Piece::Usage(usage));
+        piece(Piece::Extras(extras(response, usage)));
     }
-    super::openai::tier(&response["service_tier"])
-        .into_iter()
-        .for_each(|tier| piece(Piece::Tier(tier)));
+    if let Some(name) = response["service_tier"].as_str() {
+        piece(Piece::Service(Service::named(name)));
+    }
     let end = match response["incomplete_details"]["reason"].as_str() {
         _ if response["status"] == "failed" => {
             return Err(Failure::reported(None, &response["error"]));
         }
-        Some("content_filter") => End::Failed(Failure::declined()),
-        Some(_) => End::CutOff,
+        Some(reason) => ending::of(reason),
         None => End::Stopped,
     };
     piece(Piece::End(0, end));
     Ok(Flow::Done)
+}
+
+fn extras(response: &Value, usage: Usage) -> Extras {
+    let of_type = |list: &str, kind: &'static str| {
+        response[list].as_array().into_iter().flatten().filter(move |it| it["type"] == kind)
+    };
+    let calls = |kind| of_type("output", kind).count() as f64;
+    let tools = &response["tool_usage"];
+    let [input, output] = ["input_tokens", "output_tokens"]
+        .map(|name| count(&tools["image_gen"][name]).unwrap_or(0.0));
+    let image_model = of_type("tools", "image_generation").find_map(|tool| tool["model"].as_str());
+    let images = ModelRun {
+        model: Some(image_model.unwrap_or(USUAL_IMAGE_MODEL).into()),
+        ..ModelRun::of(Usage { input, output, ..Usage::default() })
+    };
+    Extras {
+        runs: if output > 0.0 { vec![ModelRun::of(usage), images] } else { Vec::new() },
+        web_searches: count(&tools["web_search"]["num_requests"])
+            .unwrap_or(calls("web_search_call")),
+        file_searches: calls("file_search_call"),
+        stated_usd: super::openai::stated_usd(&response["usage"]),
+    }
 }

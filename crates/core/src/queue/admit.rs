@@ -36,7 +36,7 @@ pub fn is_calibrated(tasks: usize, spec: &Spec, terms: &Terms) -> bool {
 }
 
 /// A submission that has been checked.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct NewJob {
     pub key: String,
     pub company: String,
@@ -58,15 +58,26 @@ pub struct NewJob {
     pub dedupes: bool,
     /// Also take the answers that any earlier task has had to them.
     pub reuses_any_answer: bool,
+    /// How old an answer that it takes may be.
+    pub freshness: Freshness,
     pub question: Question,
     /// The most that it may spend.
     pub max_cost_usd: Option<f64>,
     /// So many of its first tasks go alone, to show what that costs.
     pub calibrating: usize,
-    pub tasks: Vec<NewTask>,
+    pub tasks: Arc<Vec<NewTask>>,
 }
 
-#[derive(Debug)]
+/// When the model must have given an answer. Taking one over into a later job does not make it newer.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Freshness {
+    Any,
+    /// Within `retentionDays`.
+    Retained,
+    Since(Millis),
+}
+
+#[derive(Debug, Clone)]
 pub struct Idempotency {
     pub key: String,
     /// Of what the call asked for.
@@ -96,6 +107,8 @@ pub struct NewTask {
 pub struct EarlierAnswer {
     pub answer: String,
     pub batch_size: Option<u32>,
+    /// When the model last answered under this memo, if that task is still kept.
+    pub asked_at: Option<Millis>,
 }
 
 /// How a task will come by its answer.
@@ -157,12 +170,21 @@ impl NewJob {
         (self.ownership != Ownership::Shared).then_some(submitter)
     }
 
-    /// The source of each task's answer, given the `earlier` answers by their memos.
-    pub fn sources(&self, earlier: &HashMap<String, EarlierAnswer>) -> Vec<Source> {
+    /// The source of each task's answer, given the `earlier` answers by their memos. With `since`, none
+    /// that the model gave before then is taken.
+    pub fn sources(
+        &self,
+        earlier: &HashMap<String, EarlierAnswer>,
+        since: Option<Millis>,
+    ) -> Vec<Source> {
         let mut sources: Vec<Source> = Vec::with_capacity(self.tasks.len());
-        for task in &self.tasks {
+        let is_fresh = |answer: &&EarlierAnswer| answer.asked_at >= since;
+        for task in self.tasks.iter() {
+            let original =
+                self.kept_memos(task).find_map(|memo| earlier.get(&memo).filter(is_fresh));
             let recalled = self.own_memos(task).find_map(|memo| earlier.get(memo));
-            let kept = || self.kept_memos(task).find_map(|memo| earlier.get(&memo));
+            let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
+            let kept = original.filter(|_| self.dedupes);
             sources.push(match (recalled, task.repeats.filter(|_| self.dedupes)) {
                 _ if task.is_skipped => Source::Nowhere,
                 (Some(answer), _) => Source::Recalled(answer.clone()),
@@ -170,7 +192,7 @@ impl NewJob {
                     Source::Recalled(answer) | Source::Kept(answer) => Source::Kept(answer.clone()),
                     _ => Source::Leader(first),
                 },
-                (None, None) => kept().cloned().map_or(Source::Provider, Source::Kept),
+                (None, None) => kept.cloned().map_or(Source::Provider, Source::Kept),
             });
         }
         sources
@@ -178,8 +200,11 @@ impl NewJob {
 
     /// The memos under which earlier answers may serve it.
     pub fn wanted_memos(&self) -> impl Iterator<Item = String> {
-        (self.tasks.iter())
-            .flat_map(|task| self.kept_memos(task).chain(self.own_memos(task).cloned()))
+        (self.tasks.iter()).flat_map(|task| {
+            // A repeat's are those of the task that it repeats.
+            let kept = self.kept_memos(task).filter(|_| task.repeats.is_none());
+            kept.chain(self.own_memos(task).cloned())
+        })
     }
 
     fn own_memos<'a>(&self, task: &'a NewTask) -> impl Iterator<Item = &'a String> {
@@ -188,7 +213,8 @@ impl NewJob {
     }
 
     fn kept_memos(&self, task: &NewTask) -> impl Iterator<Item = String> {
-        let is_wanted = self.dedupes && self.reuses_any_answer && task.repeats.is_none();
+        let is_wanted =
+            self.reuses_any_answer && (self.dedupes || self.freshness == Freshness::Retained);
         let memos = task.memo.iter().chain(&task.former_memo).filter(move |_| is_wanted);
         memos.flat_map(|memo| memo::of_any_job(memo))
     }

@@ -27,7 +27,7 @@ impl Billing<'_> {
         let Settlement { anatomy, tariff, discount, .. } = self.settlement;
         let (used, price) = (self.settlement.used.unwrap_or_default(), tariff.price);
         let new = self.answered(|task| !is_answered_before(task));
-        let bill = match self.request.layout {
+        let mut bill = match self.request.layout {
             // Without batching there would have been no audit, and no probe.
             _ if self.spec.is_comparison || self.tasks.iter().all(is_answered_before) => {
                 Bill::new(used, Usage::default(), 0.0, price)
@@ -49,13 +49,17 @@ impl Billing<'_> {
             }
         };
         self.calibrate(used, profiles);
-        if !self.request.withholds() {
-            return (bill.discounted(*discount), Bill::default());
+        let mut credit = Bill::default();
+        if self.request.withholds() {
+            let cost = Bill::new(used, Usage::default(), 0.0, price);
+            credit =
+                [bill, cost.times(-1.0)].into_iter().sum::<Bill>().times(1.0 / new.tasks.max(1.0));
+            bill = cost;
         }
-        let cost = Bill::new(used, Usage::default(), 0.0, price);
+        let bill = bill.discounted(*discount).with_extra(self.settlement.extra);
         (
-            cost.discounted(*discount),
-            [bill, cost.times(-1.0)].into_iter().sum::<Bill>().times(1.0 / new.tasks.max(1.0)),
+            if self.settlement.is_presumed { bill.at_most(self.request.at_most) } else { bill },
+            credit,
         )
     }
 
@@ -88,6 +92,9 @@ impl Billing<'_> {
         let work = self.answered(|task| task.as_ref().is_some_and(|it| it.history.attempts == 0));
         if work.tasks > 0.0 && work.tasks as usize == self.tasks.len() {
             let reasoning = self.settlement.reasoning.map_or(used.reasoning, |spent| spent.tokens);
+            if sample.is_empty() && self.spec.answer_schema.is_none() {
+                profiles.model.free_answer = Some(work.of_one().answers.total());
+            }
             sample.observe(work, self.spec.lone_frame.total(), Usage { reasoning, ..used });
         }
     }

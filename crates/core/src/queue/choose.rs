@@ -17,9 +17,10 @@ use super::wait::Wait;
 use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::Cost;
 use crate::policy::health::{Course, Outage};
-use crate::policy::packing::{Funds, Layout, Misfit, Packed};
+use crate::policy::packing::{Layout, Misfit, Packed};
+use crate::policy::spending::Amount;
 use crate::policy::terms::Terms;
-use crate::policy::tiers::DISCOUNT;
+
 use crate::spec::Spec;
 use crate::task::Code;
 
@@ -41,8 +42,9 @@ pub enum Choice {
 pub struct Batch {
     pub packed: Packed,
     pub purpose: Purpose,
-    /// The most that it can cost, if that is bounded.
-    pub usd: f64,
+    /// Of caps and budgets: what it holds in flight, and what it takes if it is hung up on.
+    pub reserved: Amount,
+    pub at_most: Amount,
     pub tier: Tier,
     pub fallback_at: Option<Millis>,
 }
@@ -52,7 +54,8 @@ impl Batch {
         Self {
             packed: Packed::probe(),
             purpose: Purpose::Probe,
-            usd: 0.0,
+            reserved: Amount::default(),
+            at_most: Amount::default(),
             tier: Tier::Standard,
             fallback_at: None,
         }
@@ -177,6 +180,12 @@ impl Planner<'_> {
             None => Purpose::Answer,
         };
         match self.tier(job, purpose) {
+            Tier::Batch
+                if purpose == Purpose::Trial
+                    && (auditing || self.in_flight.iter().any(|it| it.job == job.id)) =>
+            {
+                return Choice::Wait(Wait::Trial);
+            }
             // What it could learn from a request before it would take hours to come.
             Tier::Batch => return Choice::Send(self.batch(job, packed, purpose)),
             Tier::Flex if let Some(wait) = self.lacks_flex_room(job) => return Choice::Wait(wait),
@@ -220,13 +229,10 @@ impl Planner<'_> {
     }
 
     fn batch(&self, job: &Job, packed: Packed, purpose: Purpose) -> Batch {
-        let (input, output) = (packed.cost.input, packed.cap.total.into());
-        let usd =
-            self.funds(job).or(self.daily_funds()).map_or(0.0, |funds| funds.worst(input, output));
         let tier = self.tier(job, purpose);
         Batch {
-            // A flex request may be served, and billed, as a standard one.
-            usd: if tier == Tier::Batch { usd * (1.0 - DISCOUNT) } else { usd },
+            reserved: self.reservation(job, &packed, tier),
+            at_most: self.at_most(job, &packed),
             tier,
             fallback_at: self.fallback_at(job).filter(|_| !tier.is_standard()),
             packed,
@@ -251,15 +257,7 @@ impl Planner<'_> {
     }
 
     fn is_free(&self) -> bool {
-        self.terms.tariff.price.is_some_and(|price| price.input + price.output == 0.0)
-    }
-
-    fn funds(&self, job: &Job) -> Option<Funds> {
-        job.cap.map(|cap| self.pricing().funds(cap.usd - cap.spent))
-    }
-
-    fn daily_funds(&self) -> Option<Funds> {
-        self.daily_usd.map(|usd| self.pricing().funds(usd - self.accounts.today.usd))
+        self.terms.tariff.price.is_some_and(|price| price.is_free())
     }
 
     pub(super) fn pricing(&self) -> Pricing<'_> {
@@ -272,7 +270,7 @@ impl Planner<'_> {
         let text = packed.members.iter().map(|&at| f64::from(tasks[at].size.tokens)).sum();
         // What is left over at the end, or is retried, has a size that will not come again.
         let recurs = tasks[0].history.batch_limit.is_none()
-            && (size < tasks.len() || size >= self.profiles.own.batch_limit(self.spec) as usize);
+            && (size < tasks.len() || size >= self.profiles.batch_limit(self.spec) as usize);
         let to_come = if recurs { job.pending as usize } else { size };
         let horizon = Horizon {
             tasks: job.group.is_none().then_some(to_come),
@@ -285,7 +283,7 @@ impl Planner<'_> {
     pub(super) fn enforces(&self, layout: Layout, first: &Task) -> bool {
         self.pricing().enforces(layout)
             || first.history.troubles.was_invalid
-                && self.profiles.can_enforce(self.spec, &self.terms)
+                && self.profiles.can_enforce(self.spec, &self.terms, layout)
     }
 
     fn prefix(&self, layout: Layout, first: &Task, tasks: usize) -> Option<Prefix> {
@@ -304,29 +302,13 @@ impl Planner<'_> {
         }
         // A size must be tested as it may later be used.
         let pays = |packed: &Packed| job.is_under_test() || self.ratio(job, tasks, packed) < 1.0;
-        let requests_bind = |requests| credits.is_short_of(self.terms.quota, requests, self.now);
-        limits.budget =
-            self.daily_tokens.map(|daily| (daily as f64 - self.accounts.today.tokens) as u32);
-        (limits.funds, limits.daily_funds) = (self.funds(job), self.daily_funds());
-        let pack = |limits: &_| spec.pack(&candidates, limits, &self.terms, pays, requests_bind);
-        let at_best = pack(&limits);
-
-        // Requests in flight may yet use all that they have reserved.
-        if limits.budget.is_some() || limits.daily_funds.is_some() {
-            let own =
-                self.in_flight.iter().filter(|it| it.company == self.accounts.company.company);
-            let (tokens, usd) =
-                own.fold((0.0, 0.0), |(tokens, usd), it| (tokens + it.tokens, usd + it.usd));
-            limits.budget = limits.budget.map(|left| (f64::from(left) - tokens) as u32);
-            limits.daily_funds.iter_mut().for_each(|funds| funds.usd -= usd);
-            (pack(&limits) == at_best).then_some(()).ok_or(Wait::Budget)?;
-        }
-        if let Some(funds) = &mut limits.funds {
-            funds.usd -=
-                self.in_flight.iter().filter(|it| it.job == job.id).map(|it| it.usd).sum::<f64>();
-            (pack(&limits) == at_best).then_some(()).ok_or(Wait::Funds)?;
-        }
-        Ok(at_best)
+        let worth_a_loss = |requests| {
+            spec.trades_cost_for_time(&self.terms, job.group.is_some())
+                && credits.is_short_of(self.terms.quota, requests, self.now)
+        };
+        self.whatever_is_in_flight(job, self.with_funds(job, limits), |limits| {
+            spec.pack(&candidates, limits, &self.terms, pays, worth_a_loss)
+        })
     }
 
     pub fn lacks_credits(&self, cost: Cost) -> Option<Wait> {

@@ -96,6 +96,9 @@ pub struct Job {
 pub struct CostCap {
     pub usd: f64,
     pub spent: f64,
+    /// What requests that were hung up on may have cost besides.
+    #[serde(default)]
+    pub unconfirmed: f64,
     /// What is left would not pay for the next request.
     pub is_reached: bool,
 }
@@ -252,7 +255,10 @@ impl Job {
         if let Some(counts) = &mut self.counts {
             counts.bill += task.news.billed;
         }
-        self.cap.iter_mut().for_each(|cap| cap.spent += task.news.billed.usd);
+        if let Some(cap) = &mut self.cap {
+            cap.spent += task.news.billed.usd;
+            cap.unconfirmed += task.news.billed.unconfirmed_usd;
+        }
         if let Some(assurance) = self.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
             assurance.follow(task);
         }

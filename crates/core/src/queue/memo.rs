@@ -33,6 +33,10 @@ pub fn of(question: &str, prompt: &str) -> String {
     digest([question, prompt])
 }
 
+pub fn is_numbered(memo: &str) -> bool {
+    memo.len() > DIGEST_LENGTH
+}
+
 /// The memos under which any job may have kept an answer to the same prompt as `memo`.
 pub fn of_any_job(memo: &str) -> [String; 2] {
     let plain = memo.get(..DIGEST_LENGTH).unwrap_or(memo);

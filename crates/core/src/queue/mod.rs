@@ -8,6 +8,7 @@ pub mod admit;
 pub mod audit;
 pub mod billing;
 pub mod choose;
+mod funds;
 pub mod job;
 pub mod memo;
 pub mod peers;

@@ -1,20 +1,26 @@
 //! What tasks of one spec are expected to cost. Mode `auto`, dry runs, guarantees and the saving of
 //! `dedupe` all ask here.
 
-use llm_batcher_base::config::Mode;
-use llm_batcher_base::time::Millis;
+use llm_batcher_base::config::{Mode, Price, Tier};
+use llm_batcher_base::time::{Millis, SECOND};
 
 use super::profile::Profiles;
+use super::task::Task;
 use crate::consolidation::length::Length;
 use crate::policy::cache::{Prefix, UNENFORCED, Warmth};
 use crate::policy::calibration::{Calibration, Sample, Work};
+use crate::policy::credits::Credits;
 use crate::policy::guarantee::{self, Plan};
 use crate::policy::outlook::{Outlook, Prospect, Wrapping};
-use crate::policy::packing::{Funds, Layout};
-use crate::policy::savings::Bill;
+use crate::policy::packing::{Layout, Packed, WRAPPER_TOKENS};
+use crate::policy::savings::{Bill, Usage};
+use crate::policy::spending::WorstCase;
 use crate::policy::terms::Terms;
 use crate::policy::tokens::Estimate;
 use crate::spec::Spec;
+
+/// A provider's tokenizer can count so many times what we estimate.
+pub const TOKENIZER_MARGIN: f64 = 1.5;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Pricing<'a> {
@@ -33,7 +39,32 @@ pub struct Horizon {
     pub has_trial: bool,
 }
 
+/// What batches would change for tasks that wait for the request limit.
+#[derive(Debug, Clone, Copy)]
+pub struct TradeOff {
+    pub sooner: Millis,
+    pub usd_alone: f64,
+    pub usd_batched: f64,
+}
+
 impl Pricing<'_> {
+    /// How many times the list price its requests are expected to cost at `tier`, before any discount.
+    pub fn premium(&self, tier: Tier) -> f64 {
+        let Some(price) = self.terms.tariff.price.filter(|_| tier.is_standard()) else {
+            return 1.0;
+        };
+        let asked = self.spec.demands(self.terms).service.premium(price);
+        asked.max(self.profiles.model.premium.unwrap_or(1.0))
+    }
+
+    pub fn price(&self) -> Option<Price> {
+        self.price_at(self.spec.tier)
+    }
+
+    fn price_at(&self, tier: Tier) -> Option<Price> {
+        self.terms.tariff.price.map(|price| price.times(self.premium(tier)))
+    }
+
     pub fn outlook(&self) -> Outlook {
         let (spec, profiles) = (self.spec, self.profiles);
         let (once, each) =
@@ -104,19 +135,90 @@ impl Pricing<'_> {
         })
     }
 
-    /// What so many `usd` can pay for.
-    pub fn funds(&self, usd: f64) -> Funds {
-        let (spec, Calibration { lone, batch }) = (self.spec, self.profiles.own.calibration);
-        let (once, each) = spec.schema_tokens;
+    /// The usage to expect of the request that `tasks` are `packed` into.
+    pub fn expected(&self, packed: &Packed, tasks: &[Task]) -> Usage {
+        let demands = self.spec.demands(self.terms);
+        let text = tasks.iter().map(|task| f64::from(task.size.tokens)).sum();
+        let mut work = self.work(tasks.len(), text, Some(packed.cap.total));
+        let is_guessed = self.seen_frame().is_none() && self.spec.answer_schema.is_none();
+        if let Some(tokens) = self.profiles.model.free_answer.filter(|_| is_guessed) {
+            work.answers = Estimate::exactly(work.tasks * tokens);
+        }
+        let usage = match packed.layout {
+            _ if tasks.is_empty() => Usage { input: packed.cost.input, ..Usage::default() },
+            _ if self.spec.raw().is_some() => {
+                let seen = Some(self.profiles.own.calibration.lone).filter(|it| !it.is_empty());
+                let output = seen.map_or(work.answers.total(), |seen| seen.used.output);
+                Usage {
+                    input: text + f64::from(demands.picture_tokens),
+                    output,
+                    ..Usage::default()
+                }
+            }
+            Layout::Envelope => self.outlook().consolidated(work),
+            Layout::Alone | Layout::Multiplexed => self.outlook().alone(work),
+        };
+        Usage { output: demands.choices() * usage.output.min(packed.cap.total.into()), ..usage }
+    }
+
+    pub fn worst_case(&self) -> WorstCase {
+        let (once, each) = self.spec.schema_tokens;
         let schema = if self.enforces(Layout::Envelope) {
-            once + each * f64::from(spec.max_tasks)
+            once + each * f64::from(self.spec.max_tasks)
         } else {
             0.0
         };
-        let unforeseen =
-            |it: Sample| it.used.input - spec.lone_frame.total() - it.work.text.total();
-        let more_input = schema.max(unforeseen(lone)).max(unforeseen(batch));
-        Funds { usd, price: self.terms.tariff.price, more_input }
+        let unforeseen = self.seen_frame().unwrap_or(0.0) - self.spec.lone_frame.total();
+        // At any tier, some requests go as standard ones.
+        WorstCase {
+            price: self.price_at(Tier::Standard),
+            more_input: schema.max(unforeseen),
+            demands: self.spec.demands(self.terms),
+        }
+    }
+
+    /// The most input that requests have had besides the estimate of their tasks, if any was answered.
+    pub fn seen_frame(&self) -> Option<f64> {
+        let Calibration { lone, batch } = self.profiles.own.calibration;
+        let seen = [lone, batch].into_iter().filter(|sample| !sample.is_empty());
+        seen.map(|sample| sample.used.input - sample.work.text.total()).reduce(f64::max)
+    }
+
+    /// The most text that a batch can hold and still pay the price of a short prompt. `None` if the price has no
+    /// step, or the instructions alone are past it.
+    pub fn below_price_step(&self) -> Option<u32> {
+        let step = f64::from(self.terms.tariff.price?.step?.above_tokens);
+        let (shared, seen) = (f64::from(self.spec.shared.tokens), self.seen_frame());
+        if seen.is_some_and(|frame| frame > step) && TOKENIZER_MARGIN * shared > step {
+            return None;
+        }
+        let frame = seen.unwrap_or(TOKENIZER_MARGIN * shared);
+        let (once, each) = self.spec.schema_tokens;
+        let wrapper = f64::from(WRAPPER_TOKENS) + once + each * f64::from(self.spec.max_tasks);
+        Some(((step - frame) / TOKENIZER_MARGIN - wrapper) as u32)
+    }
+
+    /// What batches would change for `work`, if `auto` sends it alone and it would then wait noticeably longer.
+    pub fn trade_off(&self, work: Work, credits: &Credits) -> Option<TradeOff> {
+        let (spec, terms) = (self.spec, self.terms);
+        if spec.mode != Mode::Auto
+            || terms.multiplexes
+            || spec.tier == Tier::Batch
+            || spec.trades_cost_for_time(terms, false)
+        {
+            return None;
+        }
+        let size = f64::from(self.profiles.batch_limit(spec)).min(work.tasks);
+        let horizon = Horizon { tasks: Some(work.tasks as usize), has_trial: false };
+        let ratio = self.ratio(work.of_one().times(size), horizon);
+        let time_for = |requests| credits.time_for(terms.quota, requests);
+        let sooner = time_for(work.tasks)? - time_for((work.tasks / size).ceil())?;
+        let usd_alone = work.tasks * self.outlook().alone(work.of_one()).usd(self.price()?);
+        (ratio >= 1.0 && sooner >= SECOND).then_some(TradeOff {
+            sooner,
+            usd_alone,
+            usd_batched: ratio * usd_alone,
+        })
     }
 
     /// What a task has cost when it was last asked in a batch, or else alone, less any audit.
@@ -124,14 +226,14 @@ impl Pricing<'_> {
         let Calibration { lone, batch } = self.profiles.own.calibration;
         let Sample { work, used, .. } =
             Some(if is_batched { batch } else { lone }).filter(|it| !it.is_empty())?;
-        Some(used.usd(self.terms.tariff.price?) / work.tasks)
+        Some(used.usd(self.price()?) / work.tasks)
     }
 
     /// The batch sizes for a guarantee to try on so many `tasks`, each of about so many `tokens`.
     pub fn plans(&self, tasks: usize, tokens: f64) -> Vec<Plan> {
         let (spec, profile) = (self.spec, &self.profiles.own);
         let largest = match spec.layout(self.terms) {
-            Layout::Envelope => profile.batch_limit(spec).min(profile.audit.limit()),
+            Layout::Envelope => self.profiles.batch_limit(spec).min(profile.audit.limit()),
             _ => 1,
         };
         let ratio = |size: u32| match spec.mode {
@@ -156,6 +258,6 @@ impl Pricing<'_> {
             }
             _ => self.outlook().alone(one),
         };
-        Bill::of_repeat(used, self.terms.tariff.price)
+        Bill::of_repeat(used, self.price())
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
+use super::pricing::Pricing;
 use crate::policy::audit::Audit;
 use crate::policy::cache::PromptCache;
 use crate::policy::calibration::Calibration;
@@ -33,6 +34,12 @@ pub struct ModelProfile {
     pub cache: PromptCache,
     /// The provider does not count an enforced schema as input.
     pub schema_is_free: bool,
+    /// How many times the list price it last cost, as when a project's default tier is `priority`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub premium: Option<f64>,
+    /// The tokens of the first free-text answers under the instructions that it last met.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_answer: Option<f64>,
     /// A lone answer was invalid, so lone requests have their schema enforced too.
     pub needs_schema: bool,
     /// The provider has enforced its schema, so a rejection has another cause.
@@ -42,6 +49,9 @@ pub struct ModelProfile {
     /// The provider's words on each schema that it rejected, by the spec's `form`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rejected_schemas: BTreeMap<String, String>,
+    /// By `form`, the most tasks in a request whose schema is enforced, once a larger one has been rejected.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub enforced_sizes: BTreeMap<String, u32>,
 }
 
 /// The profiles that bear on a spec.
@@ -63,6 +73,10 @@ pub enum Lesson {
     /// With the provider's words.
     SchemaRejected(String),
     SchemasUnsupported(String),
+    /// For so many answers. It may be taken for fewer.
+    SchemaTooLarge(String),
+    /// The model is not served at the job's tier, so the job falls back at once.
+    TierRefused,
     Omit(Optional),
     /// What took its place was rejected too.
     Restore(Optional),
@@ -71,12 +85,12 @@ pub enum Lesson {
 impl Lesson {
     /// Whether the request was at fault in a way that the next will not be.
     pub fn mends_request(&self) -> bool {
-        matches!(self, Self::SchemaRejected(_) | Self::SchemasUnsupported(_) | Self::Omit(_))
+        !matches!(self, Self::SchemaNeeded | Self::Restore(_))
     }
 }
 
 impl ModelProfile {
-    pub fn batch_limit(&self, spec: &Spec) -> u32 {
+    fn batch_limit(&self, spec: &Spec) -> u32 {
         let audited = if spec.audits { self.audit.limit() } else { u32::MAX };
         self.sizing.limit(spec.max_tasks).min(audited)
     }
@@ -89,18 +103,36 @@ impl ModelProfile {
 }
 
 impl Profiles {
-    /// Whether the provider can be asked to enforce the schema of `spec`.
-    pub fn can_enforce(&self, spec: &Spec, terms: &Terms) -> bool {
+    /// Whether the provider can be asked to enforce the schema of `spec` in a request of this `layout`.
+    pub fn can_enforce(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
         terms.structured_output
             && spec.answer_schema.is_some()
             && self.schema_rejection(spec).is_none()
+            && (layout != Layout::Envelope || self.enforced_size(spec) > 1)
+    }
+
+    fn enforced_size(&self, spec: &Spec) -> u32 {
+        self.company.enforced_sizes.get(&spec.form).copied().unwrap_or(u32::MAX)
+    }
+
+    /// The most tasks of `spec` to consolidate.
+    pub fn batch_limit(&self, spec: &Spec) -> u32 {
+        // If not even two can be enforced, batches go in tags, at any size.
+        let enforced = Some(self.enforced_size(spec))
+            .filter(|size| *size > 1 && self.schema_rejection(spec).is_none());
+        self.own.batch_limit(spec).min(enforced.unwrap_or(u32::MAX))
+    }
+
+    /// The parts to leave out of a request.
+    pub fn omitted(&self) -> Omitted {
+        &self.model.omitted | &self.own.omitted
     }
 
     /// Whether a request of this `layout` usually has its schema enforced.
     pub fn enforces(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
         // The caller of an API has asked for it.
         let is_wanted = layout == Layout::Envelope || self.own.needs_schema || spec.call.is_some();
-        is_wanted && self.can_enforce(spec, terms)
+        is_wanted && self.can_enforce(spec, terms, layout)
     }
 
     /// What the provider said, if it has rejected the schema of `spec`.
@@ -121,7 +153,11 @@ impl Profiles {
         let limits =
             BatchLimits { reasoning: self.reasoning(), ..spec.limits(terms, credits, now) };
         match limits.layout {
-            Layout::Envelope => BatchLimits { tasks: self.own.batch_limit(spec), ..limits },
+            Layout::Envelope => BatchLimits {
+                tasks: self.batch_limit(spec),
+                below_price_step: Pricing { spec, terms, profiles: self, now }.below_price_step(),
+                ..limits
+            },
             _ => limits,
         }
     }
@@ -135,20 +171,33 @@ impl Profiles {
         }
     }
 
-    pub fn learn(&mut self, lesson: Lesson, spec: &Spec) {
-        let mut reject = |form: &str, words| {
-            let rejected = &mut self.company.rejected_schemas;
-            if rejected.len() >= MOST_REJECTED_SCHEMAS {
-                rejected.pop_last();
-            }
-            rejected.insert(form.into(), words);
-        };
+    /// From a request of so many `tasks`.
+    pub fn learn(&mut self, lesson: Lesson, spec: &Spec, tasks: u32) {
+        let (size, company) = (self.enforced_size(spec).min(tasks / 2), &mut self.company);
         match lesson {
-            Lesson::SchemaRejected(words) => reject(&spec.form, words),
-            Lesson::SchemasUnsupported(words) => reject(ANY_FORM, words),
+            Lesson::SchemaTooLarge(_) if tasks > 1 => {
+                remember(&mut company.enforced_sizes, &spec.form, size)
+            }
+            Lesson::SchemaRejected(words) | Lesson::SchemaTooLarge(words) => {
+                remember(&mut company.rejected_schemas, &spec.form, words)
+            }
+            Lesson::SchemasUnsupported(words) => {
+                remember(&mut company.rejected_schemas, ANY_FORM, words)
+            }
             Lesson::SchemaNeeded => self.own.needs_schema = true,
+            // A caller's own fields may be why it was refused, so this holds only for like calls.
+            Lesson::Omit(part @ Optional::Temperature) => drop(self.own.omitted.insert(part)),
             Lesson::Omit(part) => drop(self.model.omitted.insert(part)),
             Lesson::Restore(part) => drop(self.model.omitted.remove(&part)),
+            // Its jobs keep this.
+            Lesson::TierRefused => {}
         }
     }
+}
+
+fn remember<T>(by_form: &mut BTreeMap<String, T>, form: &str, finding: T) {
+    if by_form.len() >= MOST_REJECTED_SCHEMAS && !by_form.contains_key(form) {
+        by_form.pop_last();
+    }
+    by_form.insert(form.into(), finding);
 }

@@ -34,6 +34,9 @@ pub struct Prognosis {
     rejections: u32,
     failed_tasks: u32,
     first_rejection_at: Millis,
+    /// The provider will not serve it at its tier, so there is no point in waiting for its fallback.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_tier_refused: bool,
 }
 
 /// Why the unsent tasks of a job fail, with the failure that showed it.

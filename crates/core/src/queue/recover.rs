@@ -13,6 +13,7 @@ use super::job::Ownership;
 use super::request::Request;
 use super::task::Task;
 use crate::policy::savings::Bill;
+use crate::policy::tiers::DISCOUNT;
 use crate::task::Cause;
 
 /// Hosts kill their servers without notice, so one crash means nothing.
@@ -70,16 +71,14 @@ pub fn take_back(
     }
 }
 
-/// The bill of `request`, whose input was probably paid for, and the monitor's fact.
+/// The bill of `request` if it had left, and so was probably paid for, and the monitor's fact.
 pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
-    let tokens = request.ticket.cost.input;
-    let bill = Bill {
-        requests: 1.0,
-        tokens,
-        usd: request.input_usd.unwrap_or(0.0),
-        unpriced: if request.input_usd.is_some() { 0.0 } else { tokens },
-        ..Bill::default()
-    };
-    let fact = event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) };
-    (!request.rendering && request.tier != Tier::Batch).then_some((bill, fact))
+    if request.rendering || request.tier == Tier::Batch {
+        return None;
+    }
+    let price = request.price.map(|price| price.times(request.premium));
+    let bill = Bill::new(request.expected, request.expected, 1.0, price)
+        .discounted(if request.tier == Tier::Flex { DISCOUNT } else { 0.0 })
+        .at_most(request.at_most);
+    Some((bill, event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) }))
 }

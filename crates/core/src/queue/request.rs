@@ -1,6 +1,6 @@
 //! A request in flight. It is stored whole, so that any process can settle it from its ID.
 
-use llm_batcher_base::config::Tier;
+use llm_batcher_base::config::{Price, Tier};
 use llm_batcher_base::event;
 use llm_batcher_base::time::{Millis, SECOND};
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,8 @@ use crate::policy::cache::{Prefix, PromptCache};
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::dialect::Omitted;
 use crate::policy::packing::{Cap, Layout};
-use crate::policy::savings::Bill;
+use crate::policy::savings::{Bill, Usage};
+use crate::policy::spending::Amount;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -47,10 +48,14 @@ pub struct Request {
     pub service: f64,
     /// How many tasks it could have carried.
     pub capacity: u32,
-    /// The price of its input, for the case that no reply tells more.
-    pub input_usd: Option<f64>,
-    /// The most that it can cost, if that is bounded.
-    pub reserved_usd: f64,
+    /// What it is counted at if no reply tells more: this usage, at `premium` times this price.
+    pub expected: Usage,
+    pub price: Option<Price>,
+    pub premium: f64,
+    /// What caps and budgets then lose to it, if that is more.
+    pub at_most: Amount,
+    /// What it holds of them while it is in flight.
+    pub reserved: Amount,
     pub tier: Tier,
     /// When it is given up for the standard tier.
     pub fallback_at: Option<Millis>,
@@ -76,9 +81,8 @@ pub enum Purpose {
 pub struct InFlight {
     pub pool: String,
     pub company: String,
-    pub tokens: f64,
-    /// The most that it can cost, if that is bounded.
-    pub usd: f64,
+    /// What it holds of caps and budgets.
+    pub reserved: Amount,
     /// The profile that a consolidated request will teach.
     pub profile: Option<String>,
     /// It holds a task that is suspected of crashing processes.

@@ -13,7 +13,6 @@ use crate::consolidation::envelope::{fixed_ids, task_id};
 use crate::policy::credits::Ticket;
 use crate::policy::fairness;
 use crate::policy::packing::{Layout, Packed};
-use crate::policy::savings::Usage;
 
 impl Planner<'_> {
     /// Makes `tasks` request `id`: takes a slot, reserves credits and charges the company. Their
@@ -25,8 +24,14 @@ impl Planner<'_> {
         batch: &Batch,
         tasks: &mut [Task],
     ) -> (Request, InFlight) {
-        let Batch { packed: Packed { layout, cap, cost, .. }, purpose, usd, tier, fallback_at } =
-            *batch;
+        let Batch {
+            packed: Packed { layout, cap, cost, .. },
+            purpose,
+            reserved,
+            at_most,
+            tier,
+            fallback_at,
+        } = *batch;
         // Neither the rate limits nor the cache of live requests concern a provider's batch.
         let is_live = tier != Tier::Batch;
         let can_enforce = tasks.first().is_some_and(|first| self.enforces(layout, first));
@@ -37,6 +42,10 @@ impl Planner<'_> {
         let cache = &mut self.profiles.own.cache;
         let starts_cold = prefix.is_some() && cache.is_idle(self.now);
         let warms = prefix.is_some_and(|prefix| cache.on_sent(prefix, self.now));
+
+        let expected = self.pricing().expected(&batch.packed, tasks);
+        let expected = if warms { expected.cold() } else { expected };
+        let premium = self.pricing().premium(tier);
 
         let (spec, terms, now) = (self.spec, &self.terms, self.now);
         let Accounts { pool, company, .. } = &mut self.accounts;
@@ -57,8 +66,7 @@ impl Planner<'_> {
         let in_flight = InFlight {
             pool: pool.key.clone(),
             company: company.company.clone(),
-            tokens: cost.input + f64::from(cap.total),
-            usd,
+            reserved,
             profile: consolidated.then(|| spec.profile.clone()),
             suspect: tasks.first().is_some_and(recover::is_suspect),
             job: tasks.first().map_or(0, |task| task.job),
@@ -71,7 +79,7 @@ impl Planner<'_> {
         self.in_flight.push(in_flight.clone());
         let alone = matches!(purpose, Purpose::Audit | Purpose::Probe)
             || spec.layout(terms) == Layout::Alone;
-        let input = Usage { input: cost.input, ..Usage::default() };
+
         let wire_ids = match consolidated {
             true if enforced => fixed_ids(count),
             true => (serial..serial + count).map(task_id).collect(),
@@ -86,7 +94,7 @@ impl Planner<'_> {
             layout,
             purpose,
             cap,
-            omitted: self.profiles.model.omitted.clone(),
+            omitted: self.profiles.omitted(),
             enforced,
             tests_schema,
             prefix,
@@ -96,8 +104,11 @@ impl Planner<'_> {
             quota: terms.quota,
             service: worth / spec.weight,
             capacity: if alone { count as u32 } else { spec.max_tasks },
-            input_usd: terms.tariff.price.map(|price| input.usd(price)),
-            reserved_usd: usd,
+            expected,
+            price: terms.tariff.price,
+            premium,
+            at_most,
+            reserved,
             tier,
             fallback_at,
             ..Request::default()

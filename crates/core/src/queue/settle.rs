@@ -18,6 +18,7 @@ use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
 use crate::policy::savings::{Bill, Tariff, Usage};
+use crate::policy::spending::Amount;
 use crate::spec::Spec;
 use crate::task::TaskError;
 
@@ -35,8 +36,15 @@ pub struct Settlement {
     pub used: Option<Usage>,
     /// `used` is the provider's count, not our estimate.
     pub reported: bool,
+    /// We hung up before the model had written anything, so `used` is only what was expected.
+    pub is_presumed: bool,
     pub anatomy: Anatomy,
+    /// With the price at which it was served.
     pub tariff: Tariff,
+    /// How many times the list price that was, if later requests can expect the same.
+    pub premium: Option<f64>,
+    /// What it was billed besides `used`.
+    pub extra: Amount,
     /// The share of the price that its tier takes off.
     pub discount: f64,
     /// The provider had no capacity for flex, and may have said how long to wait.
@@ -59,6 +67,11 @@ pub struct Settlement {
 }
 
 impl Settlement {
+    /// Whether the provider is known to have taken the request.
+    fn was_accepted(&self) -> bool {
+        self.used.is_some() && !self.is_presumed
+    }
+
     /// The same, with its refusal taken for an outage.
     pub fn as_outage(&self) -> Self {
         let Signal::Refused(cause) = &self.signal else { return self.clone() };
@@ -211,7 +224,7 @@ impl Settling<'_> {
                 let until = now + credits.pause(now).unwrap_or(0);
                 self.accounts.pool.health.observe_throttling(until, now);
             }
-            None if settlement.used.is_some() => credits.on_accepted(ticket, &Report::new(), now),
+            None if settlement.was_accepted() => credits.on_accepted(ticket, &Report::new(), now),
             None => {}
         }
         self.accounts.company.service += credits.worth(*quota, used) / self.spec.weight - service;
@@ -223,11 +236,15 @@ impl Settling<'_> {
         let unexplained =
             (request.tests_schema && is_answered).then(|| Lesson::SchemaRejected(String::new()));
         for lesson in settlement.lesson.clone().into_iter().chain(unexplained) {
-            profiles.learn(lesson, self.spec);
+            profiles.learn(lesson, self.spec, request.tasks.len() as u32);
         }
         profiles.own.schema_has_worked |= request.enforced && is_answered;
+        if let Some(premium) = settlement.premium {
+            // Rounded, or a stated cost would be news for the store at every reply.
+            profiles.model.premium = Some((premium * 20.0).round().max(20.0) / 20.0);
+        }
         match request.prefix {
-            Some(prefix) if settlement.used.is_some() => {
+            Some(prefix) if settlement.was_accepted() => {
                 profiles.own.cache.on_read(prefix, self.now)
             }
             _ => request.give_up_warming(&mut profiles.own.cache),

@@ -7,12 +7,16 @@ use super::choose::Planner;
 use super::job::Job;
 use super::request::{Phase, Purpose};
 use super::wait::Wait;
+use crate::policy::dialect::Optional;
 use crate::policy::tiers::flex_slots;
 
 impl Planner<'_> {
     /// Checks that the rest of a job waits for go at the standard tier, and so does any audit that would
     /// hold an answer back for another day.
     pub(super) fn tier(&self, job: &Job, purpose: Purpose) -> Tier {
+        if self.has_only_batch_api() {
+            return Tier::Batch;
+        }
         let is_check = match purpose {
             Purpose::Trial => true,
             Purpose::Audit => self.spec.tier == Tier::Batch || self.is_on_trial(job),
@@ -23,7 +27,13 @@ impl Planner<'_> {
     }
 
     pub(super) fn fallback_at(&self, job: &Job) -> Option<Millis> {
-        self.spec.fallback_after.map(|span| job.submitted_at.saturating_add(span))
+        let span = self.spec.fallback_after.filter(|_| !self.has_only_batch_api())?;
+        Some(job.submitted_at.saturating_add(if job.prognosis.is_tier_refused { 0 } else { span }))
+    }
+
+    fn has_only_batch_api(&self) -> bool {
+        self.spec.tier == Tier::Batch
+            && self.profiles.model.omitted.contains(&Optional::LiveRequests)
     }
 
     pub(super) fn lacks_flex_room(&self, job: &Job) -> Option<Wait> {

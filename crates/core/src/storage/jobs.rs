@@ -363,7 +363,8 @@ pub fn backlogs(sql: Sql<'_>, company: Option<&str>) -> Result<Vec<Backlog>> {
 }
 
 pub fn insert_spec(sql: Sql<'_>, spec: &Spec) -> Result<()> {
-    sql.execute_set("INSERT INTO specs (hash, body) $rows", [values![&spec.hash, Json(&spec.body)]])
+    let body = spec.for_store();
+    sql.execute_set("INSERT INTO specs (hash, body) $rows", [values![&spec.hash, Json(&*body)]])
 }
 
 pub fn delete_spec_if_unused(sql: Sql<'_>, hash: &str) -> Result<()> {

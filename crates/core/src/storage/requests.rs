@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use llm_batcher_store::{Json, ids, values};
 
 use super::{Result, Sql};
+use crate::policy::spending::Amount;
 use crate::queue::request::{InFlight, Phase, Request};
 use crate::queue::{ProcessId, RequestId, TaskId};
 
@@ -24,11 +25,21 @@ pub fn insert<'a>(
                 Phase::Flex => ("flex", None),
                 Phase::Probe => ("probe", None),
             };
-            let InFlight { pool, company, tokens, usd, profile, suspect, job, .. } = it;
+            let InFlight { pool, company, reserved, profile, suspect, job, .. } = it;
             let (profile, body) = (profile.as_ref(), Json(request));
             values![
-                request.id, process, pool, company, *tokens, *usd, profile, *suspect, *job, phase,
-                since, body
+                request.id,
+                process,
+                pool,
+                company,
+                reserved.tokens,
+                reserved.usd,
+                profile,
+                *suspect,
+                *job,
+                phase,
+                since,
+                body
             ]
         }),
     )
@@ -73,8 +84,7 @@ pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
     sql.query(all, &[], |row| InFlight {
         pool: row.take(),
         company: row.take(),
-        tokens: row.take(),
-        usd: row.take(),
+        reserved: Amount { tokens: row.take(), usd: row.take() },
         profile: row.take(),
         suspect: row.take(),
         job: row.take(),

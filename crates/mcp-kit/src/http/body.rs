@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use llm_batcher_base::config::Limits;
+use llm_batcher_base::json::{self, TooManyValues};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::shares::{Claim, Shortage};
@@ -24,6 +25,7 @@ pub struct Intake {
 
 pub enum Mistake {
     TooLarge { limit: usize },
+    TooManyValues(TooManyValues),
     TooSlow,
     Broken,
     NoRoom(Shortage),
@@ -40,7 +42,9 @@ impl Intake {
         if let Err(Mistake::TooLarge { .. } | Mistake::NoRoom(_)) = outcome {
             self.discard(body);
         }
-        outcome
+        let bytes = outcome?;
+        json::check_values(&bytes).map_err(Mistake::TooManyValues)?;
+        Ok(bytes)
     }
 
     async fn collect(&self, body: &mut Body, claim: &mut Claim<'_>) -> Result<Bytes, Mistake> {
@@ -94,6 +98,9 @@ impl IntoResponse for Mistake {
                      limits.maxMessageBytes in the configuration"
                 ),
             ),
+            Self::TooManyValues(error) => {
+                super::refusal(StatusCode::PAYLOAD_TOO_LARGE, "too_large", error.to_string())
+            }
             Self::TooSlow => super::refusal(
                 StatusCode::REQUEST_TIMEOUT,
                 "timeout",

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -25,6 +25,7 @@ use tokio::task::{Id, JoinError, JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::owner;
 use super::shares::Shortage;
 use super::socket::Socket;
 
@@ -47,8 +48,9 @@ pub struct Bounds {
 /// The connection that a request came on.
 #[derive(Clone)]
 pub struct Connection {
-    local_ip: Option<IpAddr>,
+    local: Option<SocketAddr>,
     peer: Option<SocketAddr>,
+    is_own: Arc<OnceLock<bool>>,
     /// `None` while it serves an admitted request.
     idle_since: watch::Sender<Option<Instant>>,
     asked_to_leave: Arc<Notify>,
@@ -60,7 +62,8 @@ pub struct Busy(Connection);
 impl Connection {
     fn new(stream: &TcpStream) -> Self {
         Self {
-            local_ip: stream.local_addr().ok().map(|address| address.ip().to_canonical()),
+            local: stream.local_addr().ok(),
+            is_own: Arc::default(),
             peer: stream.peer_addr().ok(),
             idle_since: watch::Sender::new(Some(Instant::now())),
             asked_to_leave: Arc::default(),
@@ -68,7 +71,17 @@ impl Connection {
     }
 
     pub fn local_ip(&self) -> Option<IpAddr> {
-        self.local_ip
+        self.local.map(|address| address.ip().to_canonical())
+    }
+
+    /// Whether its other end is known to belong to the account that runs this server.
+    pub fn is_own(&self) -> bool {
+        let ask = || {
+            self.peer
+                .zip(self.local)
+                .is_some_and(|(peer, local)| owner::is_own(peer, local).unwrap_or(false))
+        };
+        *self.is_own.get_or_init(ask)
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {

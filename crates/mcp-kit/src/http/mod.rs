@@ -1,15 +1,16 @@
 //! The guard that stands before every HTTP route of both servers.
 //!
 //! A request passes four checks, the cheapest first: it is addressed to this server (`names`),
-//! it has a company's token (`tokens`), there is room for it (`shares`), and its body arrives whole
-//! and in time (`body`). Only then does it reach a route, which learns who is asking from
-//! [`Caller`].
+//! it has a company's token (`tokens`) or, where there are none, comes from the server's own account
+//! (`owner`), there is room for it (`shares`), and its body arrives whole and in time (`body`). Only
+//! then does it reach a route, which learns who is asking from [`Caller`].
 
 mod body;
 mod connections;
 mod line;
 mod mcp;
 mod names;
+mod owner;
 mod pool;
 mod refusals;
 mod shares;
@@ -40,6 +41,9 @@ use self::shares::Shares;
 pub use self::tokens::Caller;
 use self::tokens::Tokens;
 use crate::announce;
+
+/// Supervisors ask for it, under accounts of their own.
+const HEALTH: &str = "/health";
 
 /// A bound address, not yet served.
 pub struct Listener {
@@ -92,6 +96,12 @@ impl Listener {
         let failed = |error| format!("cannot listen on {wanted}: {error}; choose another --listen");
         let socket = connections::listen(wanted).map_err(failed)?;
         let address = socket.local_addr().map_err(failed)?;
+        if !tokens.required()
+            && !owner::is_own(address, SocketAddr::new(address.ip(), 0)).unwrap_or(false)
+        {
+            return Err("this system cannot tell which account a connection comes from, so any of them could use the \
+                 server; give each company a `tokenFile` or `tokenEnv` in the configuration".into());
+        }
         announce(format_args!("listening on http://{address}"));
 
         let shares = Shares::new(config.limits, tokens.companies());
@@ -151,8 +161,15 @@ async fn resolve(address: &str) -> Result<SocketAddr, String> {
 }
 
 async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
-    let reached_at = request.extensions().get::<Connection>().and_then(Connection::local_ip);
-    match guard.names.check(request.headers(), reached_at) {
+    let connection = request.extensions().get::<Connection>();
+    let is_open_to_all = request.uri().path() == HEALTH
+        || guard.tokens.read().unwrap_or_else(PoisonError::into_inner).required();
+    let verdict = match is_open_to_all || connection.is_some_and(Connection::is_own) {
+true => guard.names.check(request.headers(), connection.and_then(Connection::local_ip)),
+false => Err("without tokens, this server answers only the account that started it; to let others in, give \
+             each company a `tokenFile` or `tokenEnv` in the configuration".into()),
+};
+    match verdict {
         Ok(()) => next.run(request).await,
         Err(message) => {
             guard.intake.discard(request.into_body());

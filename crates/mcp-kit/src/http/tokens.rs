@@ -21,7 +21,7 @@ pub struct Caller(Option<Arc<str>>);
 
 impl Caller {
     /// The company that the caller's token fixes. `None` where no company has a token: the caller
-    /// is then on this machine, and trusted with every company.
+    /// is then the account that runs the server, and trusted with every company.
     pub fn company(&self) -> Option<&str> {
         self.0.as_deref()
     }

@@ -1,5 +1,6 @@
 //! Decides what becomes of one line of input.
 
+use llm_batcher_base::json::check_values;
 use rmcp::model::{
     CallToolRequest, ClientJsonRpcMessage, ClientRequest, ErrorCode, JsonObject, RequestId,
 };
@@ -46,6 +47,9 @@ pub fn judge(line: Line) -> Verdict {
     };
     if line.is_empty() {
         return Verdict::Ignore;
+    }
+    if let Err(error) = check_values(line) {
+        return reject(IdFinder::find(line), ErrorCode::INVALID_REQUEST, error.to_string());
     }
     match serde_json::from_slice(line) {
         Ok(Value::Array(batch)) => judge_batch(&batch),
@@ -98,7 +102,8 @@ fn judge_message(mut message: Value) -> Verdict {
     let request = if message["method"] == "tools/call" {
         tool_call(&mut message).map(|call| ClientJsonRpcMessage::request(call, request_id))
     } else {
-        serde_json::from_value(message).map_err(|_| "`params` must be an object, as MCP defines it")
+        serde_json::from_value(message)
+            .map_err(|_| "`params` must be an object, as MCP defines it".into())
     };
     match request {
         Ok(request) => Verdict::Pass(Box::new(request)),
@@ -107,12 +112,15 @@ fn judge_message(mut message: Value) -> Verdict {
 }
 
 /// Keeps the arguments from rmcp's decoder, which refuses `null` and copies them many times over.
-fn tool_call(message: &mut Value) -> Result<ClientRequest, &'static str> {
+fn tool_call(message: &mut Value) -> Result<ClientRequest, String> {
     let params = message.get_mut("params").and_then(Value::as_object_mut);
     let arguments = match params.and_then(|params| params.swap_remove("arguments")) {
         None | Some(Value::Null) => Some(JsonObject::new()),
         Some(Value::Object(arguments)) => Some(arguments),
-        Some(Value::String(text)) => serde_json::from_str(&text).ok(),
+        Some(Value::String(text)) => {
+            check_values(text.as_bytes()).map_err(|error| error.to_string())?;
+            serde_json::from_str(&text).ok()
+        }
         Some(_) => None,
     };
     let mut call = CallToolRequest::deserialize(&*message)

@@ -2,8 +2,9 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use llm_batcher_base::files::private_file;
+use llm_batcher_base::files::{flush_folder, private_file};
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, OpenFlags};
 
@@ -12,6 +13,8 @@ use crate::{LOCK_PATIENCE, StoreError, schemas};
 
 const BATCHER: &str = schemas::BATCHER.file;
 const MONITOR: &str = schemas::MONITOR.file;
+/// Writers wait meanwhile.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -55,7 +58,14 @@ pub fn back_up(data_dir: &Path, dir: &Path) -> Result<Vec<PathBuf>, BackupError>
         fs::rename(partial(name), dir.join(name)).map_err(|error| unwritable(error.to_string()))?;
         Ok(dir.join(name))
     };
-    snapshots.iter().map(name).collect()
+    let files = snapshots.iter().map(name).collect::<Result<_, BackupError>>()?;
+    flush_folder(dir).map_err(|error| unwritable(error.to_string()))?;
+    for (_, store) in snapshots {
+        // The store's log still holds what has been deleted. If it is busy, its programs empty it later.
+        let _ = store.busy_timeout(CHECKPOINT_PATIENCE);
+        let _ = store.execute_batch("COMMIT; PRAGMA wal_checkpoint(TRUNCATE)");
+    }
+    Ok(files)
 }
 
 /// An open read of each store.
@@ -87,6 +97,8 @@ fn copy(snapshot: &Connection, file: &Path) -> Result<(), Box<dyn std::error::Er
     if Backup::new(snapshot, &mut copy)?.step(-1)? != StepResult::Done {
         return Err("the copy is locked".into());
     }
+    // Free pages can hold what an earlier release deleted without erasing it.
+    copy.execute_batch("VACUUM")?;
     copy.close().map_err(|(_, error)| error)?;
     Ok(File::options().write(true).open(file)?.sync_all()?)
 }

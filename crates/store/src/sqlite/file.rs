@@ -119,6 +119,13 @@ impl Deref for StoreFile {
     }
 }
 
+/// Flushes the log of the store in `file`. Every commit is either there, or has been checkpointed and flushed.
+pub fn flush(file: &Path) -> Result<(), StoreError> {
+    // Unlike the database and the log's index, the log holds no lock that closing it would drop.
+    let log = File::options().write(true).open(beside(file, "-wal"));
+    log.and_then(|log| log.sync_data()).map_err(|error| StoreError::unwritable(file, error))
+}
+
 /// Reads every page and index of the store in `file`.
 pub fn check_integrity(file: &Path) -> Result<(), StoreError> {
     let finding =
@@ -234,7 +241,7 @@ fn prepare(db: &mut Connection, migrations: &[&str], applied: usize) -> rusqlite
     db.execute_batch(
         "PRAGMA journal_mode = WAL;
          PRAGMA synchronous = NORMAL;
-         PRAGMA secure_delete = FAST;
+         PRAGMA secure_delete = ON;
          PRAGMA wal_autocheckpoint = 4000;
          PRAGMA journal_size_limit = 33554432;",
     )?;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use file::StoreFile;
-pub use file::check_integrity;
+pub use file::{check_integrity, flush};
 use rusqlite::StatementStatus;
 use rusqlite::types::{ToSqlOutput, ValueRef};
 

@@ -50,7 +50,7 @@ fn only_calls_that_differ_in_nothing_but_their_last_message_share_a_prompt() {
             let mut body = Chat.body("g", "", more.clone());
             body["messages"] =
                 [&before[..], &[turn("user", &format!("{n}{copy}"))]].concat().into();
-            body["user"] = copy.into();
+            body["metadata"] = json!({"copy": copy});
             body["messages"][0]["parsed"] = copy.into();
             calls.push((Chat, body));
         }

@@ -4,7 +4,9 @@ mod alone;
 mod failures;
 mod groups;
 mod limits;
+mod privacy;
 mod retries;
+mod temperature;
 
 use std::net::TcpStream;
 

@@ -65,6 +65,7 @@ fn lines(forecast: &Forecast) -> Vec<String> {
     lines.extend(forecast.dedupe.map(|it| dedupe("saves", it)));
     lines.extend(forecast.dedupe_would_save.map(|it| dedupe("would save", it)));
     lines.extend(forecast.guarantee.as_ref().map(|plan| format!("Guarantee: {plan}")));
+    lines.extend(forecast.consolidate.as_ref().map(|choice| format!("Time:      {choice}")));
     lines.push(format!("Prompt:    {}", indented(&forecast.prompt)));
     lines.push("\nNothing was sent.".into());
     let guess =

@@ -1,58 +1,64 @@
-//! Collects what an earlier run left at a provider's Batch API, so that no row is paid for twice.
+//! Waits for earlier runs that are asking some of the same rows, so that no row is paid for twice.
 
 use std::pin::pin;
 
-use llm_batcher_core::internal::{Engine, JobFilter, Query, Submission};
+use llm_batcher_core::internal::{Engine, Query, Submission};
 use llm_batcher_core::{Error, Tier};
-use llm_batcher_mcp_kit::stop_requested;
+use tokio_util::sync::CancellationToken;
 
 use super::follow::TICK;
 use super::progress::Progress;
 use super::summary::spending;
 use crate::commands::tell;
 
-#[derive(PartialEq)]
-pub enum Collected {
-    Nothing,
-    All,
-    Interrupted,
-}
-
-/// Waits for the jobs that are asking some of the rows of `submission`.
-pub async fn collect(engine: &Engine, submission: &Submission) -> Result<Collected, Error> {
-    let unfinished = JobFilter { only_unfinished: true, most: 1_000, ..JobFilter::default() };
-    if !engine.jobs(unfinished, 0).await?.iter().any(|job| job.tier == Tier::Batch) {
-        return Ok(Collected::Nothing);
-    }
-    let Submission { options, prompt_source, entries, reuse, guarantee, .. } = submission;
-    let same = Submission::new(options.clone(), prompt_source.clone(), "FILE", entries.clone());
-    let jobs =
-        engine.jobs_asking(Submission { reuse: *reuse, guarantee: *guarantee, ..same }).await?;
-    for job in &jobs {
+/// Returns the key of the new job, or `None` if Ctrl-C came before it could be queued.
+pub async fn submit_after_others(
+    engine: &Engine,
+    submission: Submission,
+    interrupt: &CancellationToken,
+) -> Result<Option<String>, Error> {
+    let mut run = engine.check_run(submission)?;
+    loop {
+        let other = match engine.submit_run(&mut run).await? {
+            Ok(job) => return Ok(Some(job)),
+            Err(other) => other,
+        };
+        let at_provider = engine.job(&other, 0).await?.tier == Tier::Batch;
         tell(format_args!(
-            "Job {job} has some of these rows at the provider, and is first finished under its own \
-             settings. To end it instead, run: batcher-mcp jobs cancel {job}"
+            "Job {other} {}, and is first finished under its own settings. To end it instead, run: batcher-mcp jobs cancel {other}",
+            if at_provider {
+                "has some of these rows at the provider"
+            } else {
+                "is asking some of these rows"
+            }
         ));
-        engine.resume_job(job).await?;
-        if !follow(engine, job).await? {
-            tell(how_to_go_on(engine, job).await?);
-            return Ok(Collected::Interrupted);
+        engine.resume_job(&other).await?;
+        if interrupt.run_until_cancelled(follow(engine, &other)).await.transpose()?.is_none() {
+            tell(if at_provider {
+                how_to_go_on(engine, &other).await?
+            } else {
+                "Run the same command to continue.".into()
+            });
+            return Ok(None);
         }
-        engine.job(job, 0).await?.savings.iter().flat_map(spending).for_each(tell);
+        if at_provider {
+            engine.job(&other, 0).await?.savings.iter().flat_map(spending).for_each(tell);
+        }
     }
-    Ok(if jobs.is_empty() { Collected::Nothing } else { Collected::All })
 }
 
-/// False if Ctrl-C came before its end.
-async fn follow(engine: &Engine, job: &str) -> Result<bool, Error> {
+/// Shows the progress of `job` until it ends, or nobody is sending it.
+async fn follow(engine: &Engine, job: &str) -> Result<(), Error> {
     let (query, start) = (Query::job(job), engine.job(job, 0).await?);
     let mut progress = Progress::new(start.total, start.total - start.pending());
-    let (mut ended, mut interrupted) = (pin!(engine.wait(&query)), pin!(stop_requested()));
+    let mut ended = pin!(engine.wait(&query));
     loop {
         tokio::select! {
-            ended = &mut ended => return ended.map(|()| true),
-            () = &mut interrupted => return Ok(false),
+            ended = &mut ended => return ended,
             () = tokio::time::sleep(TICK) => {}
+        }
+        if engine.is_idle(job).await? {
+            return Ok(());
         }
         let (tally, first) =
             engine.list(query.clone(), |it| Ok((it.tally()?, it.first_unfinished()?))).await?;

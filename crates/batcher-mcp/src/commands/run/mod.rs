@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub use args::Args;
 use compare::Comparison;
-use earlier::Collected;
+
 use follow::Following;
 pub use follow::INTERRUPTED;
 use llm_batcher_core::Error;
@@ -81,12 +81,6 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     }
     let destination = args.output.as_ref().map(|file| Destination::replacing(file, &args.file));
     let destination = destination.unwrap_or_else(|| Ok(Destination::stdout()))?;
-    match earlier::collect(engine, &submission).await? {
-        Collected::Nothing => {}
-        // With --fresh too, those are the answers that the command asked for.
-        Collected::All => submission.reuse = Reuse::Recall,
-        Collected::Interrupted => return Ok(INTERRUPTED.into()),
-    }
     let output = destination.begin(Layout {
         columns: Some(sheet.table.columns.clone()),
         sheet: sheet.table.sheet.clone(),
@@ -101,7 +95,9 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     });
     // Before the first request can leave.
     let interrupt = follow::interrupt();
-    let job = engine.submit(submission, None).await?;
+    let Some(job) = earlier::submit_after_others(engine, submission, &interrupt).await? else {
+        return Ok(INTERRUPTED.into());
+    };
     if let Some(group) = options.group {
         // Nothing more will come, so there is nothing to wait for.
         engine.close_window(input::company(options.company.as_deref()), group).await?;
@@ -165,6 +161,7 @@ fn in_flags(failure: Failure) -> Failure {
         Some(Error::Argument { name: "max_cost_usd", problem }) => {
             format!("--max-cost {problem}").into()
         }
+
         Some(Error::Argument { name: "fields", problem }) => format!("--field {problem}").into(),
         _ => failure,
     }

@@ -5,6 +5,7 @@ use std::mem::{Discriminant, discriminant};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use llm_batcher_base::terminal::printable;
 use llm_batcher_core::internal::{Status, Tally, TaskView, Wait};
 
 use crate::commands::tell;
@@ -71,7 +72,7 @@ impl Progress {
             self.last_line = Instant::now();
         }
         self.bar.set_position(finished);
-        self.bar.set_message(message);
+        self.bar.set_message(printable(&message, usize::MAX));
     }
 
     /// Runs `write` with the bar out of its way.

@@ -4,7 +4,8 @@ use axum::http::HeaderMap;
 use llm_batcher_base::api::Api;
 use llm_batcher_base::config::ProviderKind;
 use llm_batcher_core::internal::{
-    ApiCall, Context, Endpoint, Entry, PromptSource, Raw, Setup, Submission, is_usable_schema,
+    ApiCall, Context, Endpoint, Entry, PromptSource, Raw, Setup, Submission, digest,
+    is_usable_schema,
 };
 use llm_batcher_core::{Mode, Options};
 use serde_json::Value;
@@ -27,12 +28,18 @@ impl Plan {
         let Target { endpoint, group } = models::find(setup, &request.model)?;
         let mut options = Options::default();
         options.provider = Some(endpoint.name.clone());
-        if group.is_some() {
-            let system = setup.config.batching_for(group.as_deref()).system;
-            system.into_iter().for_each(|system| request.default_system(system));
+        let allows_stored_objects =
+            |company| setup.companies.now().get(company).is_some_and(|it| it.allow_stored_objects);
+        if setup.tenant.as_ref().is_some_and(|company| !allows_stored_objects(company)) {
+            request.refuse_stored_objects()?;
         }
+        let batching = setup.config.batching_for(group.as_deref());
+        if let Some(system) = batching.system.filter(|_| group.is_some()) {
+            request.default_system(system);
+        }
+        let user = request.end_user().filter(|_| batching.mix_users != Some(true));
         options.group = group;
-        let planner = Planner { request, endpoint, options, headers };
+        let planner = Planner { request, endpoint, options, headers, user };
         match planner.options.group.as_ref().and_then(|_| planner.conversation().ok()) {
             Some(conversation) if conversation.can_share() => Ok(planner.text(conversation)),
             _ => planner.alone(),
@@ -45,6 +52,8 @@ struct Planner<'a> {
     endpoint: &'a Endpoint,
     options: Options,
     headers: &'a HeaderMap,
+    /// Its prompt is shared only with this end user's.
+    user: Option<String>,
 }
 
 impl Planner<'_> {
@@ -75,7 +84,8 @@ impl Planner<'_> {
                 }
                 text => {
                     let api = self.endpoint.api();
-                    Ok(self.translated(api, text.into_body(api)))
+                    let body = text.into_body(api, self.request.has_cache_marks());
+                    Ok(self.translated(api, body))
                 }
             },
         }
@@ -108,10 +118,19 @@ impl Planner<'_> {
     }
 
     fn text(mut self, conversation: Conversation) -> Plan {
-        let Conversation { system, history, prompt, settings, format } = conversation;
+        let Conversation { system, history, prompt, mut settings, format } = conversation;
+        if self.request.forbids_storing() && self.endpoint.kind == ProviderKind::Openai {
+            settings.insert("store".into(), false.into());
+        }
         let (schema, tool) = format.map(|format| (format.schema, format.tool)).unzip();
         (self.options.system, self.options.schema) = (Some(system), schema);
-        let context = Context { history, max_tokens: self.request.max_tokens, settings };
+        let context = Context {
+            history,
+            max_tokens: self.request.max_tokens,
+            settings,
+            user: self.user.as_deref().map(|user| digest([user])),
+            ..Context::default()
+        };
         let mut plan = self.plan(ApiCall::Text(context), prompt);
         plan.writer.tool = tool.flatten();
         plan
@@ -121,7 +140,7 @@ impl Planner<'_> {
         // The engine writes it, under the name that the provider takes.
         self.options.max_tokens = self.request.max_tokens;
         body["stream"] = self.request.streams.into();
-        self.plan(ApiCall::Raw(Raw { api, headers: Default::default() }), body.to_string())
+        self.plan(ApiCall::Raw(Raw::new(api, Default::default())), body.to_string())
     }
 
     fn whole(mut self) -> Plan {
@@ -132,9 +151,9 @@ impl Planner<'_> {
         };
         let (api, headers) =
             (self.request.api, PASSED_HEADERS.into_iter().filter_map(header).collect());
-        self.options.max_tokens = self.request.most_output();
+        self.options.max_tokens = self.request.output_cap();
         let body = self.request.take_body();
-        let mut plan = self.plan(ApiCall::Raw(Raw { api, headers }), body);
+        let mut plan = self.plan(ApiCall::Raw(Raw::new(api, headers)), body);
         plan.writer.passes_frames = true;
         plan
     }

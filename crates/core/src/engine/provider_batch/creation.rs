@@ -2,10 +2,10 @@
 
 use llm_batcher_base::time::DAY;
 
-use super::{Break, Collector, GROUP, line};
+use super::{Break, Collector, GROUP, MOST_REFUSALS, line};
 use crate::operations::provider_batch::step;
 use crate::policy::health::Signal;
-use crate::provider::batch_api::{Line, Remote};
+use crate::provider::batch_api::{self, Line, Remote};
 use crate::provider::{Class, Failure};
 use crate::queue::provider_batch::{Search, Stage};
 
@@ -49,6 +49,8 @@ impl Collector<'_> {
         if self.batch.is_unsent() {
             return self.close(Vec::new(), |tx, batch| step::release_all(tx, batch, None)).await;
         }
+        // Or after a power cut nobody would know of the batch, and it would be paid for again.
+        self.flush().await?;
         match self.api.create(&tag, self.batch.input_file.as_deref(), lines).await {
             Ok(remote) => self.adopt(remote).await,
             Err(failure) if failure.may_have_taken_effect() => Err(failure.into()),
@@ -83,6 +85,13 @@ impl Collector<'_> {
 
     /// For a `failure` after which the provider certainly has no such batch.
     async fn face_refusal(&mut self, failure: Failure) -> Result<(), Break> {
+        // Some of Azure's regions say at once that their queue has no room.
+        let error = failure.report.as_ref().map(|it| &it.1);
+        if let Some(stated) =
+            error.and_then(batch_api::token_limit).filter(|_| self.batch.refusals < MOST_REFUSALS)
+        {
+            return self.close(Vec::new(), move |tx, batch| step::shrink(tx, batch, stated)).await;
+        }
         if failure.class == Class::Oversized && self.batch.load.requests > 1 {
             return self.close(Vec::new(), |tx, batch| step::shrink(tx, batch, None)).await;
         }
@@ -99,7 +108,7 @@ impl Collector<'_> {
         }
     }
 
-    /// Fails all its tasks.
+    /// Fails all its tasks, unless they can fall back to the standard tier.
     pub(super) async fn fail(
         &mut self,
         failure: &Failure,
@@ -115,6 +124,9 @@ impl Collector<'_> {
             cause.message
         );
         let is_of_account = matches!(failure.class, Class::Billing | Class::Unauthorised);
+        if self.batch.fallback_at.is_some() && !is_of_account {
+            return self.close(leftovers, step::fall_back).await;
+        }
         let signal = if is_of_account { Signal::Refused(cause) } else { Signal::Nothing };
         self.close(leftovers, move |tx, batch| {
             step::observe(tx, batch, &signal)?;

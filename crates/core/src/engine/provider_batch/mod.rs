@@ -25,6 +25,8 @@ use crate::task::{Error, TaskError};
 const GROUP: usize = 100;
 /// After these, files are left for the provider to expire.
 const MOST_CLEARINGS: u32 = 10;
+/// How often a lone request is offered to a queue that has no room: for most of a day.
+const MOST_REFUSALS: u32 = 1_000;
 
 /// Why a step has ended early.
 enum Break {
@@ -112,6 +114,8 @@ impl Collector<'_> {
 
     async fn clear(&mut self) -> Result<(), Break> {
         let Stage::Clearing(mut paths) = self.batch.stage.clone() else { return Ok(()) };
+        // From here on, the store has the only copy of the answers.
+        self.flush().await?;
         if self.batch.uploads > self.batch.input_file.is_some().into() {
             paths.extend(self.api.uploads(&self.batch.tag()).await.unwrap_or_default());
             paths.sort();
@@ -147,6 +151,13 @@ impl Collector<'_> {
         let changed = persist(self.engine, move |tx| step::change(tx, &claimed, &change)).await;
         self.batch = changed.flatten().ok_or(Break::Lost)?;
         Ok(())
+    }
+
+    async fn flush(&self) -> Result<(), Break> {
+        self.engine.store.flush().await.map_err(|error| {
+            tracing::error!("a provider's batch waits for the store: {error}");
+            Break::Lost
+        })
     }
 
     async fn read<T: Send + 'static>(

@@ -2,18 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::{Break, Collector, GROUP};
+use super::{Break, Collector, GROUP, MOST_REFUSALS};
 use crate::engine::reply::ReplyReader;
 use crate::engine::request::log_failure;
 use crate::operations::lease::Lease;
 use crate::operations::provider_batch::step;
-use crate::provider::batch_api::{Line, Outcome, Remote};
+use crate::provider::batch_api::{self, Line, Outcome, Remote};
 use crate::provider::{Class, Failure};
 use crate::queue::RequestId;
 use crate::queue::settle::Settlement;
-
-/// How often a lone request is offered to a queue that has no room: for most of a day.
-const MOST_REFUSALS: u32 = 1_000;
 
 impl Collector<'_> {
     pub(super) async fn poll(&mut self, id: &str) -> Result<(), Break> {
@@ -41,7 +38,12 @@ impl Collector<'_> {
     }
 
     async fn collect(&mut self, remote: Remote) -> Result<(), Break> {
-        if let Some(stated) = remote.token_limit().filter(|_| self.batch.refusals < MOST_REFUSALS) {
+        if let Some(stated) = remote
+            .errors
+            .iter()
+            .find_map(batch_api::token_limit)
+            .filter(|_| self.batch.refusals < MOST_REFUSALS)
+        {
             return self
                 .close(remote.leftovers, move |tx, batch| step::shrink(tx, batch, stated))
                 .await;

@@ -87,7 +87,7 @@ impl Template {
             return Ok(Err(flaw));
         }
         drop(entries);
-        self.engine.forecast_job(NewJob { tasks, ..job }).await.map(Ok)
+        self.engine.forecast_job(NewJob { tasks: tasks.into(), ..job }).await.map(Ok)
     }
 
     /// Gives `keep` what is `wanted` of each of `entries` that is not skipped, with its index.

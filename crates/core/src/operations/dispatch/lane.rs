@@ -25,8 +25,8 @@ impl Dispatch<'_, '_> {
         let arrival = self.arrival.take().map(|Arrival { task, input, .. }| (task, input));
         let (arrived, arrived_input) = arrival.unzip();
         let job = tx.job(head.job)?.cloned().unwrap_or_default();
-        let (Some(spec), Some(accounts)) = (tx.spec_of(&job)?, tx.accounts(company.account)?)
-        else {
+        let spec = tx.spec_of(&job)?.filter(|spec| !spec.is_blanked());
+        let (Some(spec), Some(accounts)) = (spec, tx.accounts(company.account)?) else {
             return fail_damaged(tx, Filter::range(head.task..=job.last_task().max(head.task)));
         };
         if let Some(error) = &job.stopped {

@@ -14,12 +14,12 @@ use super::lease::Lease;
 use crate::digest::random_id;
 use crate::provider::Endpoint;
 use crate::queue::TaskId;
-use crate::queue::admit::NewJob;
+
 use crate::queue::job::Job;
 use crate::queue::provider_batch::{Halt, Load, Origin, ProviderBatch, Stage};
 use crate::queue::task::State;
 use crate::storage::tasks::{self, Filter};
-use crate::storage::{Result, jobs, provider_batches, requests};
+use crate::storage::{Result, provider_batches, requests};
 
 /// Providers keep results for about a month.
 const COLLECTABLE: Millis = 31 * DAY;
@@ -40,8 +40,8 @@ pub fn defer(tx: &mut Transaction<'_>, lease: &Lease, bytes: usize) -> Result<()
         tasks: request.tasks.len() as i64,
         bytes: bytes as i64,
         input,
-        tokens: input + f64::from(request.cap.total),
-        usd: request.reserved_usd,
+        tokens: request.reserved.tokens,
+        usd: request.reserved.usd,
     };
     let first = tasks::load(tx.sql, request.tasks.first().copied())?.pop().unwrap_or_default();
     let origin = Origin {
@@ -171,16 +171,4 @@ pub(super) fn hasten(tx: &Transaction<'_>, job: &Job) -> Result<()> {
     running
         .into_iter()
         .try_for_each(|it| provider_batches::save(tx.sql, &ProviderBatch { due_at: tx.now, ..it }))
-}
-
-/// The keys of the running jobs of the batch tier that are asking some of the prompts of `new`.
-pub fn jobs_asking(tx: &Transaction<'_>, new: &NewJob) -> Result<Vec<String>> {
-    let memos = new.tasks.iter().filter_map(|task| task.memo.as_ref());
-    let mut keys = Vec::new();
-    for job in jobs::load(tx.sql, tasks::jobs_asking(tx.sql, memos)?)? {
-        if !job.parked && tx.spec_of(&job)?.is_some_and(|spec| spec.tier == Tier::Batch) {
-            keys.push(job.key);
-        }
-    }
-    Ok(keys)
 }

@@ -171,6 +171,21 @@ pub fn release_all(
     request_ids(tx, batch.id)?.into_iter().try_for_each(|id| release(tx, batch, id, error))
 }
 
+/// Sends its tasks at the standard tier, and the rest of their jobs too.
+pub fn fall_back(tx: &mut Transaction<'_>, batch: &mut ProviderBatch) -> Result<()> {
+    for (request, _) in provider_batches::requests(tx.sql, batch.id)? {
+        let jobs: Vec<_> =
+            settle::tasks_held_by(tx, &request)?.iter().map(|task| task.job).collect();
+        tx.load_jobs(jobs.iter().copied())?;
+        for id in jobs {
+            if let Some(job) = tx.change_job(id) {
+                job.prognosis.is_tier_refused = true;
+            }
+        }
+    }
+    release_all(tx, batch, None)
+}
+
 /// Tells the pool what the provider has said of its account.
 pub fn observe(tx: &mut Transaction<'_>, batch: &ProviderBatch, signal: &Signal) -> Result<()> {
     if let Some(mut accounts) = tx.accounts(batch.origin.account)? {

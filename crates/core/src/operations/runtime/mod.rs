@@ -1,6 +1,7 @@
 //! Runs the operations: writes on the one thread of the `writer`, which also dispatches after every
 //! change, and reads on the `readers`, so that neither waits for the other.
 
+mod flush;
 mod process;
 mod readers;
 mod waiting;
@@ -24,6 +25,7 @@ use super::query::Query;
 use super::{Transaction, provider_batch, settle};
 use crate::queue::admit::NewJob;
 use crate::setup::Setup;
+use crate::spec::Spec;
 use crate::storage::{Result, Sql};
 use crate::task::Error;
 
@@ -112,6 +114,16 @@ impl Store {
         read: impl FnOnce(&mut Listing<'_, '_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.read(move |tx| read(&mut Listing::new(tx, &query)?)).await
+    }
+
+    /// Returns once every write that has been awaited would survive a power cut.
+    pub async fn flush(&self) -> Result<()> {
+        self.process.flushes.catch_up(&self.process.setup.location).await
+    }
+
+    /// Keeps `spec` in this process's memory for as long as the result is held.
+    pub fn hold_spec(&self, spec: &Arc<Spec>) -> Arc<Spec> {
+        self.process.cache_spec(spec)
     }
 
     /// Why nothing can be written, if that is so.

@@ -9,6 +9,7 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::StoreError;
 use tokio::sync::Notify;
 
+use super::flush::Flushes;
 use super::watchers::Watchers;
 use crate::digest::{random, random_id};
 use crate::queue::wait::Wait;
@@ -27,6 +28,7 @@ const CACHED_CHARACTERS: usize = 32 << 20;
 
 pub struct Process {
     pub setup: Arc<Setup>,
+    pub flushes: Flushes,
     pub events: Notify,
     pub cancellations: Notify,
     id: AtomicI64,
@@ -84,6 +86,7 @@ impl Process {
             next_wire_id: usize::from(random() as u16).into(),
             clock: Arc::new(Clock::new()),
             specs: Mutex::default(),
+            flushes: Flushes::default(),
             last_accounts: Mutex::default(),
             watchers: Mutex::default(),
             findings: Mutex::default(),
@@ -119,15 +122,20 @@ impl Process {
         lock(&self.specs).get(hash).cloned()
     }
 
-    pub fn cache_spec(&self, spec: &Arc<Spec>) {
+    /// Returns the cached copy, which stays cached for as long as anyone else holds it.
+    pub fn cache_spec(&self, spec: &Arc<Spec>) -> Arc<Spec> {
         let mut specs = lock(&self.specs);
+        if let Some(known) = specs.get(&spec.hash).filter(|known| !known.is_blanked()) {
+            return Arc::clone(known);
+        }
         let length = |spec: &Arc<Spec>| spec.shared.characters as usize;
         let heavy = length(spec) > CACHED_CHARACTERS / CACHED_SPECS
             && specs.values().map(length).sum::<usize>() > CACHED_CHARACTERS;
         if heavy || specs.len() >= CACHED_SPECS {
-            specs.clear();
+            specs.retain(|_, spec| Arc::strong_count(spec) > 1);
         }
         specs.insert(spec.hash.clone(), Arc::clone(spec));
+        Arc::clone(spec)
     }
 
     pub fn last_account(&self, pool: &str, company: &str) -> Option<AccountId> {

@@ -46,7 +46,12 @@ fn settle_and_lease(world: &mut World, size: usize) -> Effort {
 fn settling_and_leasing_a_batch_takes_at_most_25_statements_whatever_its_size() {
     let of_one_job = |size| {
         let mut world = batching_by(size);
-        world.submit(0, Options { choices: Some(vec!["answer".into()]), ..of("a") }, 3 * size, 5);
+        world.submit(
+            0,
+            Options { choices: Some(vec!["answer".into(), "other".into()]), ..of("a") },
+            3 * size,
+            5,
+        );
         [(); 2].map(|()| settle_and_lease(&mut world, size).statements)
     };
     let of_single_prompts = |size| {

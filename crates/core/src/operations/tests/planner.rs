@@ -211,7 +211,11 @@ fn the_gap_in_service_between_busy_companies_stays_bounded() {
 #[test]
 fn a_lane_that_waits_for_its_trial_holds_up_no_other_of_its_company() {
     let mut world = World::plain(1);
-    let choosing = Options { choices: Some(vec!["answer".into()]), priority: Some(9), ..of("a") };
+    let choosing = Options {
+        choices: Some(vec!["answer".into(), "other".into()]),
+        priority: Some(9),
+        ..of("a")
+    };
     let on_trial = world.submit(0, choosing, 500, 5);
     // The trial batch never ends.
     world.in_flight.clear();

@@ -8,8 +8,9 @@ use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, RequestBuilder, Response};
 pub use results::{Line, Lines, Outcome};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
-use super::{Call, Class, Endpoint, Failure, Http, body, refusal, sign, text};
+use super::{Call, Class, Endpoint, Failure, Http, body, late, refusal, sign, text};
 use crate::queue::RequestId;
 
 const TAG: &str = "llm_batcher";
@@ -50,16 +51,15 @@ impl Remote {
     pub fn is_cancelling(&self) -> bool {
         self.status.starts_with("cancel")
     }
+}
 
-    /// `Some` if the provider's queue had no room for it, with the limit if that is stated.
-    pub fn token_limit(&self) -> Option<Option<f64>> {
-        let error = self.errors.iter().find(|error| error["code"] == "token_limit_exceeded")?;
-        let message = text(&error["message"]).replace(',', "");
-        let figure = message
-            .split_once("Limit: ")
-            .and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-        Some(figure.filter(|limit: &f64| (1.0..1e15).contains(limit)))
-    }
+/// `Some` if `error` says that the provider's queue had no room for a batch, with the limit if that is stated.
+pub fn token_limit(error: &Value) -> Option<Option<f64>> {
+    let message = text(&error["message"]).replace(',', "");
+    let figure =
+        message.split_once("Limit: ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+    (error["code"] == "token_limit_exceeded")
+        .then_some(figure.filter(|limit: &f64| (1.0..1e15).contains(limit)))
 }
 
 /// The line that stands for `call` in the batch that has this `tag`.
@@ -67,6 +67,9 @@ pub fn line(endpoint: &Endpoint, call: &Call, tag: &str, id: RequestId) -> Strin
     let (mut body, custom_id) = (body(endpoint, call), results::custom_id(tag, id));
     if let Some(body) = body.as_object_mut() {
         body.retain(|field, _| field != "stream" && field != "stream_options");
+    }
+    if let Some(model) = &endpoint.batch_model {
+        body["model"] = model.as_str().into();
     }
     let line = match endpoint.kind {
         ProviderKind::Anthropic => json!({"custom_id": custom_id, "params": body}),
@@ -141,7 +144,8 @@ impl BatchApi<'_> {
     }
 
     pub async fn read(&self, path: &str, byte_limit: usize) -> Result<Lines, Failure> {
-        Ok(Lines::new(self.send(self.request(Method::GET, path)?).await?, byte_limit))
+        let response = self.send(self.request(Method::GET, path)?).await?;
+        Ok(Lines::new(response, byte_limit, self.endpoint.idle_timeout))
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), Failure> {
@@ -177,7 +181,10 @@ impl BatchApi<'_> {
             names.iter().filter_map(|name| counts[name].as_u64()).fold(0, u64::saturating_add)
         };
         let status = batch["status"].as_str().or(batch["processing_status"].as_str());
-        let status = excerpt(status.ok_or_else(unreadable)?, 40).to_lowercase();
+        // Azure also spells it the American way.
+        let status = excerpt(status.ok_or_else(unreadable)?, 40)
+            .to_lowercase()
+            .replace("canceled", "cancelled");
         if !self.has_files() {
             // Not its `results_url`, which could take the key to another host.
             let path = format!("{}/{id}", self.batches());
@@ -224,22 +231,29 @@ impl BatchApi<'_> {
             url.query_pairs_mut().append_pair(name, value);
         }
         let request = sign(self.http.client(endpoint)?.request(method, url), endpoint);
-        Ok(request.headers(endpoint.headers.clone()).timeout(endpoint.timeout))
+        Ok(request.headers(endpoint.headers.clone()))
     }
 
+    /// Waits only so long for the reply to begin. A download of results then takes as long as it needs.
     async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
-        let response = request.send().await.map_err(Failure::transport)?;
-        if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+        let exchange = async {
+            let response = request.send().await.map_err(Failure::transport)?;
+            if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+        };
+        timeout(self.endpoint.timeout, exchange).await.map_err(|_| late(self.endpoint.timeout))?
     }
 
     async fn json(&self, request: RequestBuilder) -> Result<Value, Failure> {
         let (mut response, mut bytes) = (self.send(request).await?, Vec::new());
-        while bytes.len() < LONGEST_REPLY
-            && let Some(chunk) = response.chunk().await.map_err(Failure::transport)?
-        {
-            bytes.extend_from_slice(&chunk);
-        }
-        serde_json::from_slice(&bytes).map_err(|_| unreadable())
+        let read = async {
+            while bytes.len() < LONGEST_REPLY
+                && let Some(chunk) = response.chunk().await.map_err(Failure::transport)?
+            {
+                bytes.extend_from_slice(&chunk);
+            }
+            serde_json::from_slice(&bytes).map_err(|_| unreadable())
+        };
+        timeout(self.endpoint.timeout, read).await.map_err(|_| late(self.endpoint.timeout))?
     }
 }
 

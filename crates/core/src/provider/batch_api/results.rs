@@ -1,10 +1,12 @@
 //! The results of a provider's batch: a line for each request, in any order.
 
+use std::time::Duration;
+
 use llm_batcher_base::api::Api;
 use reqwest::Response;
 use serde_json::Value;
 
-use crate::provider::{Class, Failure, Piece, decoder};
+use crate::provider::{Class, Failure, Piece, decoder, silent};
 use crate::queue::RequestId;
 
 /// Within Anthropic's 64 characters.
@@ -115,17 +117,19 @@ fn status_of(error: &Value) -> Option<u16> {
 pub struct Lines {
     response: Response,
     byte_limit: usize,
+    idle_timeout: Duration,
     partial: Vec<u8>,
 }
 
 impl Lines {
-    pub(super) fn new(response: Response, byte_limit: usize) -> Self {
-        Self { response, byte_limit, partial: Vec::new() }
+    pub(super) fn new(response: Response, byte_limit: usize, idle_timeout: Duration) -> Self {
+        Self { response, byte_limit, idle_timeout, partial: Vec::new() }
     }
 
     /// The lines that the next part of the file ends, or `None` after the last. Too long a line is cut.
     pub async fn next(&mut self, tag: &str) -> Result<Option<Vec<Line>>, Failure> {
-        let chunk = self.response.chunk().await.map_err(Failure::transport)?;
+        let chunk = tokio::time::timeout(self.idle_timeout, self.response.chunk()).await;
+        let chunk = chunk.map_err(|_| silent(self.idle_timeout))?.map_err(Failure::transport)?;
         if chunk.is_none() && self.partial.is_empty() {
             return Ok(None);
         }

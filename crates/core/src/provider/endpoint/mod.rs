@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::{ProviderKind, Tier};
+use llm_batcher_base::config::{Price, ProviderKind, Tier};
 use llm_batcher_base::time::Millis;
 use reqwest::Url;
 use reqwest::header::HeaderMap;
@@ -15,8 +15,8 @@ use serde_json::{Map, Value};
 
 pub use self::resolve::Endpoints;
 use super::idle::Activity;
-use super::prices::Listing;
-use super::redact;
+use super::prices::{self, Listing};
+use super::{openai, redact};
 use crate::consolidation::schema::Keywords;
 use crate::digest::digest;
 use crate::policy::savings::Tariff;
@@ -32,6 +32,7 @@ pub struct Endpoint {
     pub url: Url,
     pub vendor: Vendor,
     pub model: String,
+    pub batch_model: Option<String>,
     pub key: Option<SecretString>,
     /// Where the key is set, for messages.
     pub key_source: String,
@@ -41,6 +42,8 @@ pub struct Endpoint {
     /// With a price only if one is configured; see [`Self::terms_at`].
     pub terms: Terms,
     listing: Option<Listing>,
+    /// Its context is stated or listed, and not a guess.
+    pub knows_context: bool,
     pub timeout: Duration,
     pub idle_timeout: Duration,
     pub activity: Activity,
@@ -51,6 +54,8 @@ pub struct Endpoint {
     /// Whether it serves OpenAI's `/responses`, if that is known.
     pub responses_api: Option<bool>,
     pub tiers: BTreeSet<Tier>,
+    /// It may have the flex tier for other models, but not for this one.
+    pub model_lacks_flex: bool,
     /// How long a batch that was created may be missing from its listings.
     pub listing_lag: Millis,
     /// Equal for processes that share credits: the same URL, model and key.
@@ -123,6 +128,21 @@ impl Endpoint {
         self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
     }
 
+    /// Its `temperature`, for a caller who gave none, unless that would be refused beside the caller's `field`s.
+    pub fn temperature_beside(&self, field: impl Fn(&str) -> Option<Value>) -> Option<f64> {
+        let field = |name| field(name).unwrap_or_default();
+        let thinks = field("thinking")["type"].as_str().is_some_and(|kind| kind != "disabled");
+        let is_refused = match self.kind {
+            ProviderKind::Anthropic => thinks || !field("top_p").is_null(),
+            _ => {
+                thinks
+                    || openai::reasons(&self.model)
+                        && field("reasoning_effort").as_str().is_some_and(|effort| effort != "none")
+            }
+        };
+        self.temperature.filter(|_| field("temperature").is_null() && !is_refused)
+    }
+
     /// How much of a schema it can enforce. Claude is Claude behind any gateway.
     pub fn keywords(&self) -> Keywords {
         let is_claude = self.kind == ProviderKind::Anthropic || self.model.contains("claude");
@@ -140,6 +160,12 @@ impl Endpoint {
         Terms { tariff: Tariff { price, ..tariff }, ..self.terms }
     }
 
+    /// The listed price of a `model` that a reply names, unless that is this endpoint's own.
+    pub fn price_of_other(&self, model: &str, time: Millis) -> Option<Price> {
+        let listing = prices::look_up(self.url.host_str().unwrap_or_default(), model)?;
+        if self.listing.as_ref() == Some(&listing) { None } else { listing.price_at(time) }
+    }
+
     pub fn has(&self, tier: Tier) -> bool {
         self.tiers.contains(&tier)
     }
@@ -148,6 +174,10 @@ impl Endpoint {
     pub fn discount(&self, tier: Tier) -> f64 {
         let is_full_price = tier.is_standard() || tier == Tier::Flex && self.vendor == Vendor::Groq;
         if is_full_price { 0.0 } else { DISCOUNT }
+    }
+
+    pub fn discounts_cache_in_batches(&self) -> bool {
+        self.vendor != Vendor::Groq
     }
 
     /// `text` without any of this endpoint's secrets.

@@ -19,12 +19,23 @@ use crate::policy::savings::Tariff;
 use crate::policy::terms::Terms;
 use crate::provider::idle::Activity;
 use crate::provider::prices::{self};
-use crate::provider::{cache, key_owner};
+use crate::provider::{cache, key_owner, measure};
 use crate::task::Error;
 
 /// Both as in Anthropic's SDK. A model that hides its reasoning is silent for as long as that takes.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
 const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// These have no Batch API, or one of another form.
+const TIERS_BY_HOST: [(&str, &[Tier]); 7] = [
+    ("openrouter.ai", &[Tier::Flex]),
+    ("generativelanguage.googleapis.com", &[Tier::Flex]),
+    ("api.deepseek.com", &[]),
+    ("api.mistral.ai", &[]),
+    ("api.together.ai", &[]),
+    ("api.together.xyz", &[]),
+    ("api.x.ai", &[]),
+];
 
 /// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -67,9 +78,13 @@ impl Endpoint {
             || url.port() == Some(OLLAMA_PORT);
         let has_responses = vendor == Vendor::OpenAi
             || vendor == Vendor::Azure && url.path().contains("/openai/v1/");
+        let model_lacks_flex = listing.as_ref().is_some_and(|listing| listing.lacks_flex);
         Ok(Self {
             responses_api: provider.responses_api.or(has_responses.then_some(true)),
-            tiers: tiers(provider, vendor, &url),
+            tiers: tiers(provider, vendor, &url, model_lacks_flex),
+            model_lacks_flex,
+            batch_model: provider.batch_model.clone(),
+            knows_context: provider.context_tokens.is_some() || listing.is_some(),
             listing_lag: provider.listing_lag_ms.map_or(MINUTE, Millis::from),
             name: name.into(),
             kind: provider.kind,
@@ -92,6 +107,7 @@ impl Endpoint {
                     && provider.structured_output.unwrap_or(enforces),
                 outage_ms: provider.outage_ms.map_or(HOUR, Millis::from),
                 tariff: Tariff { price: provider.price, cache_minimum: cache::minimum(&model) },
+                demands: measure::provider(&model, &provider.extra_body),
                 multiplexes: provider.kind == ProviderKind::LlmBatch,
             },
             listing,
@@ -118,18 +134,20 @@ impl Endpoint {
 }
 
 /// A server that is not known is taken at its word that it is compatible.
-fn tiers(provider: &Provider, vendor: Vendor, url: &Url) -> BTreeSet<Tier> {
+fn tiers(provider: &Provider, vendor: Vendor, url: &Url, model_lacks_flex: bool) -> BTreeSet<Tier> {
     let possible: &[Tier] = match provider.kind {
         ProviderKind::Openai => &[Tier::Flex, Tier::Batch],
         ProviderKind::Anthropic => &[Tier::Batch],
         ProviderKind::LlmBatch => &[],
     };
+    let by_host = TIERS_BY_HOST.iter().find(|(host, _)| url.host_str() == Some(host));
     let is_offered = |tier: &Tier| match (&provider.tiers, vendor) {
         (Some(listed), _) => listed.contains(tier),
+        (None, _) if *tier == Tier::Flex && model_lacks_flex => false,
         (None, Vendor::Azure) => *tier == Tier::Batch && url.path().contains("/openai/v1/"),
-        // Its Batch API is of another form.
-        (None, Vendor::OpenRouter) => *tier == Tier::Flex,
-        (None, _) => url.port() != Some(OLLAMA_PORT),
+        (None, _) => {
+            by_host.map_or(url.port() != Some(OLLAMA_PORT), |(_, tiers)| tiers.contains(tier))
+        }
     };
     possible.iter().copied().filter(is_offered).chain([Tier::Standard]).collect()
 }

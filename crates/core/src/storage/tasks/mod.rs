@@ -13,7 +13,7 @@ use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::job::Job;
 use crate::queue::request::Request;
 use crate::queue::task::{Ending, State, Status, Task};
-use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId};
+use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId, memo};
 use crate::task::{Cause, TaskError};
 
 /// The columns that can change, in the order of [`encode`] and [`decode`].
@@ -147,7 +147,10 @@ pub fn insert(
 ) -> Result<()> {
     let Position { lane, sender_queue, group, place, first_task } = position;
     let rows = tasks.iter().map(|(task, new)| {
-        let (label, memo) = (new.label.as_ref(), new.memo.as_ref());
+        // Only `run` looks for a copy of an answer, and other copies would slow the search for the original.
+        let is_copy = task.state.status() == Status::Done;
+        let (label, memo) =
+            (new.label.as_ref(), new.memo.as_ref().filter(|it| !is_copy || memo::is_numbered(it)));
         let leader = new.repeats.filter(|_| task.state == State::Following);
         let place = place.unwrap_or(leader.map_or(task.id, |index| first_task + index as TaskId));
         let fixed = values![
@@ -284,11 +287,16 @@ pub fn earlier_answers(
     sql: Sql<'_>,
     memos: impl Iterator<Item = String>,
 ) -> Result<HashMap<String, EarlierAnswer>> {
-    let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size
+    let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size,
+            (SELECT finished_at FROM tasks WHERE memo = wanted.memo AND state = 'done' AND attempts > 0
+                ORDER BY id DESC LIMIT 1)
         FROM wanted JOIN tasks ON id = (
             SELECT max(id) FROM tasks WHERE memo = wanted.memo AND state = 'done')";
     let found = sql.query_set(latest, &[], memos.map(|memo| values![memo]), |row| {
-        let found = (row.take(), EarlierAnswer { answer: row.take(), batch_size: row.take() });
+        let found = (
+            row.take(),
+            EarlierAnswer { answer: row.take(), batch_size: row.take(), asked_at: row.take() },
+        );
         (!row.damaged).then_some(found)
     })?;
     Ok(found.into_iter().flatten().collect())

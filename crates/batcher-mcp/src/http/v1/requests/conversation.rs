@@ -104,7 +104,8 @@ impl Conversation {
     }
 
     /// A request of `api`, to which it must have been adapted. It has no format, model or cap.
-    pub fn into_body(self, api: Api) -> Value {
+    /// `is_cached`: Anthropic is to cache all that comes before the last message, as the caller asked.
+    pub fn into_body(self, api: Api, is_cached: bool) -> Value {
         let Self { system, history, prompt, settings, .. } = self;
         let (mut body, mut messages) = (Value::Object(settings), Vec::new());
         match api {
@@ -112,8 +113,18 @@ impl Conversation {
             Api::Messages => body["system"] = system.into(),
             _ => messages.push(json!({"role": "system", "content": system})),
         }
+        let last_shared = history
+            .len()
+            .checked_sub(1)
+            .map_or("/system".into(), |last| format!("/messages/{last}/content"));
         let turns = history.into_iter().chain([Message { role: Role::User, content: prompt }]);
         body["messages"] = messages.into_iter().chain(turns.map(|turn| json!(turn))).collect();
+        if is_cached
+            && api == Api::Messages
+            && let Some(shared) = body.pointer_mut(&last_shared).filter(|text| *text != "")
+        {
+            *shared = json!([{"type": "text", "text": shared.take(), "cache_control": {"type": "ephemeral"}}]);
+        }
         body
     }
 }

@@ -4,10 +4,12 @@
 mod conversation;
 mod messages;
 mod responses;
+mod stored;
 
 pub use conversation::Conversation;
 use llm_batcher_base::api::Api;
 use llm_batcher_base::text::excerpt;
+
 use serde_json::{Map, Value, json};
 
 type Fields = Map<String, Value>;
@@ -141,11 +143,42 @@ impl Request {
         self.get("stream_options")["include_usage"] == true
     }
 
-    /// The bound on its output, over all its choices.
-    pub fn most_output(&self) -> Option<u32> {
-        let choices = self.get("n").as_u64().and_then(|n| u32::try_from(n).ok()).unwrap_or(1);
-        let each = if self.api == Api::Embeddings { Some(1) } else { self.max_tokens };
-        each.map(|each| each.saturating_mul(choices.max(1)))
+    /// What it calls its end user, if it names one.
+    pub fn end_user(&self) -> Option<String> {
+        let names =
+            [self.get("user"), self.get("safety_identifier"), &self.get("metadata")["user_id"]];
+        let mut names: Vec<String> =
+            names.iter().filter(|name| !name.is_null()).map(ToString::to_string).collect();
+        names.dedup();
+        (!names.is_empty()).then(|| names.join(" "))
+    }
+
+    /// Where a project logs its requests, leaving `store` out means true.
+    pub fn forbids_storing(&self) -> bool {
+        *self.get("store") == false
+    }
+
+    pub fn has_cache_marks(&self) -> bool {
+        let messages = self.get(self.input_field()).as_array().into_iter().flatten();
+        let parts = messages.clone().filter_map(|message| message["content"].as_array()).flatten();
+        !self.get("cache_control").is_null()
+            || messages.chain(parts).any(|it| !it["cache_control"].is_null())
+    }
+
+    /// For a company that shares the provider's key with others.
+    pub fn refuse_stored_objects(&self) -> Result<(), Mistake> {
+        let Some(place) = stored::first_doubt(&self.fields) else { return Ok(()) };
+        let problem = format!(
+            "`{}` may name something that the provider stores under a key that all companies share; send the content \
+             itself, or ask the operator to set `allowStoredObjects` for your company",
+            excerpt(&place, 200)
+        );
+        Err(Mistake { field: None, problem })
+    }
+
+    /// The bound on the output of each choice. An embedding has none to speak of.
+    pub fn output_cap(&self) -> Option<u32> {
+        if self.api == Api::Embeddings { Some(1) } else { self.max_tokens }
     }
 
     /// Gives it these instructions, if it has none.

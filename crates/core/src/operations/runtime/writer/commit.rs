@@ -5,10 +5,11 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
 
 use llm_batcher_store::{LOCK_PATIENCE, StoreError};
 
-use super::{Operation, Writer};
+use super::{Operation, QUIET_BEFORE_SHRINKING, Writer};
 use crate::operations::dispatch::{self, Plan};
 use crate::operations::lease::{self, Reservation};
 use crate::operations::transaction::Effects;
@@ -153,6 +154,7 @@ impl Writer {
     fn conclude(&mut self, Commit { operations, plan, effects }: Commit) {
         self.note_delay(effects.reservations);
         let me = &*self.me;
+        me.flushes.count_commit();
         for action in effects.after_commit {
             let _ = catch_unwind(AssertUnwindSafe(action));
         }
@@ -162,6 +164,11 @@ impl Writer {
         drop(watchers);
         effects.dead.into_iter().for_each(|process| presence::forget(&me.setup.data_dir, process));
         self.owes_shrinking |= effects.purged;
+        if !effects.ended.is_empty() {
+            // Their prompts are still in SQLite's log.
+            self.owes_shrinking = true;
+            self.shrink_at = self.shrink_at.max(Instant::now() + QUIET_BEFORE_SHRINKING);
+        }
         if effects.events {
             me.events.notify_one();
         }

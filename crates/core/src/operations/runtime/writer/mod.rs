@@ -36,6 +36,8 @@ const IDLE_POLL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(1);
 /// Shrinking ends in a checkpoint, and a busy store would soon use the space again.
 const SHRINK_PAUSE: Duration = Duration::from_secs(60);
+/// Under steady load the log is overwritten anyway.
+const QUIET_BEFORE_SHRINKING: Duration = Duration::from_secs(3);
 /// How long one round of shrinking may hold up the queue.
 const SHRINK_SPELL: Duration = Duration::from_millis(100);
 
@@ -60,7 +62,7 @@ pub struct Writer {
     /// When a window, a delay or a wait for credits next ends.
     alarm: Millis,
     upkeep_at: Instant,
-    /// A purge has left free space.
+    /// Rows have been deleted, which has left free space, and their text in the log.
     owes_shrinking: bool,
     shrink_at: Instant,
     checked_at: Instant,
