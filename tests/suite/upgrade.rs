@@ -92,9 +92,6 @@ pub fn assert_whole(rig: &Rig) {
     assert_failed(&finished(&host, "export", 1)[0], "action_failed");
     let last_runs = ["digest", "export"].map(|id| status(&host, id)["last_status"].clone());
     assert_eq!(last_runs, ["done", "failed"]);
-    let run = rig.run(Program::Batcher, &["run", "rows.txt"]).expect_code(0);
-    assert_answered(&run.json_lines(), &prompts("row", 25));
-
     let in_flight = host.call("get_results", json!({"label": "in flight", "resume": true}));
     assert_answered(tasks(&in_flight), &["in flight"]);
     let waiting = [prompts("waiting", 3), vec!["It will rain".into()]].concat();
@@ -135,12 +132,12 @@ fn the_stores_of_every_release_open_whole() {
 }
 
 #[test]
-fn the_answers_of_a_release_serve_the_first_temperature_that_asks_and_no_other() {
-    let mut rig = restored(RELEASES[0]);
-    for (temperature, asked) in [(0.2, 0), (0.2, 0), (1.0, 25)] {
-        rig = rig.provider_config(json!({"temperature": temperature}));
-        rig.run(Program::Batcher, &["run", "rows.txt"]).expect_code(0);
-        assert_eq!(rig.provider.texts().len(), asked);
+fn run_reuses_the_answers_of_releases_since_format_2() {
+    for release in &RELEASES[1..] {
+        let rig = restored(release);
+        let run = rig.run_rows(&["rows.txt"]).expect_code(0);
+        assert_answered(&run.json_lines(), &prompts("row", 25));
+        assert_eq!(rig.provider.count(), 0);
     }
 }
 

@@ -56,7 +56,7 @@ pub mod internal {
         Engine, Entry, Flaw, Forecast, ItemUse, Listener, Reuse, Submission, Template,
         WORKER_COMMAND, is_usable_schema, run_worker,
     };
-    pub use crate::operations::Watch;
+
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::operations::summary::JobFilter;

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use llm_batcher_base::snapshot::Warning;
+use llm_batcher_base::terminal::dollars;
 use llm_batcher_base::time::{Millis, SECOND, spell};
 
 use crate::policy::credits;
@@ -170,11 +171,14 @@ pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
 
 pub fn cap_reached(CostCap { usd, spent, unconfirmed, .. }: CostCap) -> String {
     let perhaps = match unconfirmed > 0.0 {
-        true => format!(" (and up to ${unconfirmed:.4} more, on requests that were cut short)"),
+        true => {
+            format!(" (and up to {} more, on requests that were cut short)", dollars(unconfirmed))
+        }
         false => String::new(),
     };
     format!(
-        "paused at its cap on cost: ${spent:.4} of ${usd} is spent{perhaps}, and the next request could take more than is left"
+        "paused at its cap on cost: {} of ${usd} is spent{perhaps}, and the next request could take more than is left",
+        dollars(spent)
     )
 }
 
@@ -182,8 +186,10 @@ pub fn cap_reached(CostCap { usd, spent, unconfirmed, .. }: CostCap) -> String {
 pub fn trade_off(TradeOff { sooner, usd_alone, usd_batched }: TradeOff) -> String {
     format!(
         "the tasks go one by one, which is cheaper but waits for the provider's limit on requests; mode \
-         `consolidate` would finish about {} sooner, for about ${usd_batched:.4} in place of ${usd_alone:.4}",
-        spell(sooner)
+         `consolidate` would finish about {} sooner, for about {} in place of {}",
+        spell(sooner),
+        dollars(usd_batched),
+        dollars(usd_alone)
     )
 }
 

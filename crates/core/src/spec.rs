@@ -131,11 +131,16 @@ pub struct Spec {
 
 impl Spec {
     pub fn new(body: SpecBody) -> Result<Self, Error> {
+        Self::stored_as(digest([serde_json::to_string(&body).unwrap_or_default().as_str()]), body)
+    }
+
+    /// A spec keeps its first `hash`, although the store's copy of its body may differ.
+    pub fn stored_as(hash: String, body: SpecBody) -> Result<Self, Error> {
         let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
         let turns = || body.history().iter().map(|turn| turn.content.as_str());
         let instructions = [body.system.as_str(), &constraint.guidance("Each")].concat();
         let shared = turns().chain([instructions.as_str()]).map(Size::of).sum();
-        let hash = digest([serde_json::to_string(&body).unwrap_or_default().as_str()]);
+
         let form = serde_json::json!([body.choices, body.schema, body.tenant]).to_string();
         let (system_size, answer_schema) =
             (Estimate::of(&body.system), AnswerSchema::of(&constraint));

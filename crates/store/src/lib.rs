@@ -72,11 +72,6 @@ pub trait Database: Send {
     /// fetched is dropped at the next write.
     fn prefetch(&self, _reads: Reads<'_>) {}
 
-    /// Whether a query costs a round trip.
-    fn is_remote(&self) -> bool {
-        false
-    }
-
     /// `Ok` means that every later transaction of any process sees the changes. After
     /// [`StoreError::InDoubt`], only [`was_committed`](Self::was_committed) can tell.
     fn commit(&mut self) -> Result<()>;

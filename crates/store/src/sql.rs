@@ -49,10 +49,6 @@ impl<'a, E: From<StoreError>> Sql<'a, E> {
         self.0.prefetch(&|db| drop(reads(Sql::new(db))));
     }
 
-    pub fn is_remote(self) -> bool {
-        self.0.is_remote()
-    }
-
     pub fn execute(self, sql: &str, params: &[Value<'_>]) -> Result<(), E> {
         Ok(self.0.execute(Statement::new(sql, params))?)
     }

@@ -8,7 +8,7 @@ use futures_util::TryFutureExt;
 use futures_util::stream::{self, BoxStream, FuturesUnordered, Stream, StreamExt, TryStreamExt};
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
-    Engine, Listener, Ownership, Query, Submission, TaskView, Update, Watch,
+    Engine, Listener, Ownership, Query, Submission, TaskView, Update,
 };
 
 use crate::results::page;
@@ -42,11 +42,9 @@ impl Relay {
     ) -> Result<Self, Error> {
         (submission.ownership, submission.is_listed) = (Ownership::Private, false);
         let listener = Arc::new(Listener::default());
-        let (job, watch) =
-            engine.submit_watched(submission, listens.then_some(&listener), true).await?;
+        let job = engine.submit(submission, listens.then_some(&listener)).await?;
 
-        let endings =
-            stream::once(endings(Arc::clone(engine), job.clone(), watch)).try_flatten().boxed();
+        let endings = stream::once(endings(Arc::clone(engine), job.clone())).try_flatten().boxed();
         Ok(Self { engine: Arc::clone(engine), job, listener, endings, ending: None })
     }
 
@@ -80,17 +78,13 @@ impl Relay {
 async fn endings(
     engine: Arc<Engine>,
     job: String,
-    watch: Watch,
 ) -> Result<impl Stream<Item = Result<(usize, TaskView), Error>>, Error> {
-    if let Some(task) = watch.ended().await {
-        return Ok(stream::iter([Ok((0, task))]).left_stream());
-    }
     let waits = engine.wait_each(&job).await?.into_iter().enumerate();
     let waits: FuturesUnordered<_> = waits.map(|(index, it)| it.map_ok(move |()| index)).collect();
     let read =
         move |ended: Vec<Result<usize, Error>>| read(Arc::clone(&engine), job.clone(), ended);
     let chunks = waits.ready_chunks(ANSWERS_AHEAD).then(read);
-    Ok(chunks.map_ok(|tasks| stream::iter(tasks).map(Ok)).try_flatten().right_stream())
+    Ok(chunks.map_ok(|tasks| stream::iter(tasks).map(Ok)).try_flatten())
 }
 
 async fn read(

@@ -167,10 +167,6 @@ pub async fn read(
     Ok(tasks)
 }
 
-pub fn fits_every_page(task: &TaskView) -> bool {
-    json_length(task) <= LEAST_ROOM
-}
-
 fn tally(tasks: &mut Listing<'_, '_>, key: Query, is_later_page: bool) -> Result<Tally, Error> {
     let kept = || CENSUSES.lock().unwrap_or_else(PoisonError::into_inner);
     let earlier = kept().iter().find(|(query, _)| is_later_page && *query == key).cloned();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_core::internal::{
-    Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission, TaskView,
+    Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission,
 };
 use llm_batcher_core::{Error, Options};
 use llm_batcher_mcp_kit::{Call, Refusal};
@@ -88,15 +88,9 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
     let mut submission = Submission::single(options, form, Entry::new(input));
     submission.dedupe = args.common.dedupe.unwrap_or(false);
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
-    match submit(engine, submission, &args.common, call).await? {
-        (_, Some(task)) if page::fits_every_page(&task) => Ok(serde_json::to_value(task)?),
-        (query, _) => {
-            let task = results::single(engine, query.clone())
-                .await
-                .map_err(|error| unread(&query, error))?;
-            acknowledge(engine, task).await
-        }
-    }
+    let query = submit(engine, submission, &args.common, call).await?;
+    let task = results::single(engine, query.clone()).await;
+    acknowledge(engine, task.map_err(|error| unread(&query, error))?).await
 }
 
 pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
@@ -116,7 +110,7 @@ pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
     }
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let inline = submission.entries.len() <= MOST_INLINE;
-    let (query, _) = submit(engine, submission, &args.common, call).await?;
+    let query = submit(engine, submission, &args.common, call).await?;
     let list = page::list_with(engine, query.clone().into(), inline, warnings).await;
     acknowledge(engine, serde_json::to_value(list.map_err(|error| unread(&query, error))?)?).await
 }
@@ -156,14 +150,13 @@ async fn while_wanted<T>(
     }
 }
 
-/// Queues the job, and waits as long as the caller wants. Also returns its only task, if that has
-/// ended and need not be read.
+/// Queues the job, and waits as long as the caller wants.
 async fn submit(
     engine: &Arc<Engine>,
     mut submission: Submission,
     common: &Common,
     call: &Call,
-) -> Result<(Query, Option<TaskView>), Refusal> {
+) -> Result<Query, Refusal> {
     let stream = common.stream.unwrap_or(false);
     // A host that calls one tool at a time could never fill a group while it waited.
     let usual_wait =
@@ -171,10 +164,9 @@ async fn submit(
     let wait_ms = common.wait_ms.unwrap_or(usual_wait);
     submission.idempotency_key = named(&common.idempotency_key);
     if !stream {
-        let (job, watch) = engine.submit_watched(submission, None, wait_ms > 0).await?;
-        let query = Query::job(&job);
-        let waited = wait::until_watched_is_done(engine, &query, watch, wait_ms, call).await;
-        return waited.map_err(|error| unread(&query, error)).map(|task| (query, task));
+        let query = Query::job(&engine.submit(submission, None).await?);
+        let waited = wait::until_done(engine, &query, wait_ms, call).await;
+        return waited.map_err(|error| unread(&query, error)).map(|()| query);
     }
     if submission.dedupe || submission.guarantee.is_some() {
         let problem = "cannot go with `dedupe` or `guarantee`, whose answers do not all come as they \
@@ -187,7 +179,7 @@ async fn submit(
     let job = engine.submit(submission, Some(&listener)).await?;
     let waited = wait::streaming(engine, &job, &labels, &listener, wait_ms, call).await;
     let query = Query::job(&job);
-    waited.map_err(|error| unread(&query, error)).map(|()| (query, None))
+    waited.map_err(|error| unread(&query, error)).map(|()| query)
 }
 
 /// What `submission` would take, with the prompts that its template makes now.

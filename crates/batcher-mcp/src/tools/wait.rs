@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use llm_batcher_core::internal::{Engine, Listener, Query, TaskView, Watch};
+use llm_batcher_core::internal::{Engine, Listener, Query};
 use llm_batcher_core::{Error, Event};
 use llm_batcher_mcp_kit::Call;
 use serde::Serialize;
@@ -17,23 +17,6 @@ pub async fn until_done(
     call: &Call,
 ) -> Result<(), Error> {
     within(wait_ms, call, engine.wait(query)).await
-}
-
-/// The same for a job that has just been submitted. Returns its only task, if `watch` tells of that.
-pub async fn until_watched_is_done(
-    engine: &Engine,
-    query: &Query,
-    watch: Watch,
-    wait_ms: u64,
-    call: &Call,
-) -> Result<Option<TaskView>, Error> {
-    within(wait_ms, call, async {
-        match watch.ended().await {
-            None => engine.wait(query).await.map(|()| None),
-            task => Ok(task),
-        }
-    })
-    .await
 }
 
 /// Waits for a job, and sends each of its events as a progress notification meanwhile.
@@ -76,17 +59,17 @@ pub async fn streaming(
     .await
 }
 
-async fn within<T: Default>(
+async fn within(
     wait_ms: u64,
     call: &Call,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
+    work: impl Future<Output = Result<(), Error>>,
+) -> Result<(), Error> {
     if wait_ms == 0 {
-        return Ok(T::default());
+        return Ok(());
     }
     tokio::select! {
         done = work => done,
-        () = tokio::time::sleep(Duration::from_millis(wait_ms)) => Ok(T::default()),
-        () = call.interrupted() => Ok(T::default()),
+        () = tokio::time::sleep(Duration::from_millis(wait_ms)) => Ok(()),
+        () = call.interrupted() => Ok(()),
     }
 }

@@ -39,7 +39,7 @@ use tokio_util::task::TaskTracker;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
-use crate::operations::{Assignment, Store, Watch, control, quota, submit, upkeep};
+use crate::operations::{Assignment, Store, control, quota, submit, upkeep};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
@@ -148,19 +148,9 @@ impl Engine {
     /// Commits a job and returns its key. Its events go to `listener` for as long as that lives.
     pub async fn submit(
         self: &Arc<Self>,
-        submission: Submission,
-        listener: Option<&Arc<Listener>>,
-    ) -> Result<String, Error> {
-        Ok(self.submit_watched(submission, listener, false).await?.0)
-    }
-
-    /// The same, with a watch on the job's end if the caller `waits` for that.
-    pub async fn submit_watched(
-        self: &Arc<Self>,
         mut submission: Submission,
         listener: Option<&Arc<Listener>>,
-        waits: bool,
-    ) -> Result<(String, Watch), Error> {
+    ) -> Result<String, Error> {
         submission.options.company = self.confine(submission.options.company)?;
         let closure = submission.closure.clone();
         let is_local = closure.is_some() || listener.is_some();
@@ -177,7 +167,7 @@ impl Engine {
             // Before the commit, which may already lease the task.
             self.local_jobs().insert(key.clone(), local);
         }
-        let submitted = self.store.submit(job, waits);
+        let submitted = self.store.submit(job);
         if !is_local {
             return submitted.await;
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use llm_batcher_base::config::{Batching, Mode, ProviderKind, Tier};
 use llm_batcher_base::time::{Millis, now};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::PromptFn;
 use super::checks::check_length;
@@ -19,7 +19,7 @@ use crate::queue::admit::{
     CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, is_calibrated,
 };
 use crate::queue::job::{Ownership, PromptSource};
-use crate::queue::memo::{Memos, Question};
+use crate::queue::memo::{self, Memos};
 use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::spec::{Spec, SpecBody};
 use crate::task::{DEFAULT_PRIORITY, Error, Options};
@@ -124,7 +124,7 @@ impl Submission {
         let task = |(index, Entry { input, label, is_skipped })| {
             // A call's answer also depends on its earlier turns, its settings and its cap, so nobody reuses it.
             let named = (is_plain && !is_skipped && job.spec.call.is_none())
-                .then(|| memos.name(index, job.question.digests(&input)));
+                .then(|| memos.name(index, memo::of(&job.question, &input)));
             NewTask {
                 size: if is_plain { Size::of(&input) } else { UNRENDERED },
                 alone: consolidates && is_plain && mentions_envelope(&input),
@@ -216,30 +216,16 @@ impl Submission {
     }
 
     /// What decides an answer. A new key, other batch settings and the room for it do not.
-    fn question(&self, batching: &Batching, endpoint: &Endpoint, spec: &Spec) -> Question {
+    fn question(&self, batching: &Batching, endpoint: &Endpoint, spec: &Spec) -> String {
         let options = &self.options;
         // Nor does a price, which decides whether the usual mode is `auto`.
         let mode = options.mode.or(batching.mode).unwrap_or(usual_mode(endpoint, false));
         let company = options.company.as_deref().unwrap_or(DEFAULT_COMPANY);
-        let of = |terms: Value| {
-            digest([
-                company,
-                &endpoint.address(),
-                &endpoint.model,
-                &spec.system,
-                &terms.to_string(),
-            ])
-        };
         let Endpoint { temperature, starts_in_reasoning, reasoning_effort, extra_body, .. } =
             endpoint;
         let model = json!([temperature, starts_in_reasoning, reasoning_effort, extra_body]);
-        let has_former = (self.reuse == Reuse::Recall || self.dedupe)
-            && (reasoning_effort.is_none() && extra_body.is_empty() && self.guarantee.is_none());
-        Question {
-            present: of(json!([mode, spec.choices, spec.schema, model, self.guarantee])),
-            former: has_former
-                .then(|| of(json!([mode, spec.choices, spec.schema, options.max_tokens]))),
-        }
+        let settings = json!([mode, spec.choices, spec.schema, model, self.guarantee]).to_string();
+        digest([company, &endpoint.address(), &endpoint.model, &spec.system, &settings])
     }
 
     fn fingerprint(&self) -> String {

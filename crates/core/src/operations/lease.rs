@@ -10,7 +10,7 @@ use super::Transaction;
 use crate::digest::random_id;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
-use crate::policy::retry::Troubles;
+
 use crate::policy::savings::Tariff;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Accounts;
@@ -175,18 +175,6 @@ pub(super) fn grant(
             tariff: endpoint.terms_at(tx.wall).tariff,
             tasks,
         });
-    }
-    // A batch of tasks without a past needs only a few columns written, which is the usual case.
-    // That takes a statement for each batch, which on a remote database costs more than it saves.
-    let spares_columns = !tx.sql.is_remote() || reserved.len() == 1;
-    let is_plain = |it: &&mut Reserved| {
-        spares_columns
-            && it.tasks.len() > 1
-            && it.tasks.iter().all(|task| task.history.troubles == Troubles::default())
-    };
-    for plain in reserved.iter_mut().filter(is_plain) {
-        tasks::start(tx.sql, &plain.request)?;
-        plain.tasks.clear();
     }
     store(tx, reserved).map(|()| leases)
 }

@@ -24,5 +24,5 @@ mod tests;
 mod transaction;
 pub mod upkeep;
 
-pub use runtime::{Assignment, Store, Watch};
+pub use runtime::{Assignment, Store};
 pub use transaction::Transaction;

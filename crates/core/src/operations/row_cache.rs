@@ -13,10 +13,6 @@ impl<K, V> Default for RowCache<K, V> {
 }
 
 impl<K: Hash + Eq, V: PartialEq> RowCache<K, V> {
-    pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.0.values().map(|(value, _)| value)
-    }
-
     pub fn get(&self, key: &K) -> Option<&V> {
         self.0.get(key).map(|(value, _)| value)
     }

@@ -37,9 +37,7 @@ pub fn fire(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Claim> {
         return schedules::count_skip(tx.sql, &firing.schedule).map(|()| Claim::Skipped(job));
     }
     let started = match &firing.work {
-        Work::Prompt(job) => {
-            submit::submit(tx, job)?.map(|it| it.key).map_err(|refusal| refusal.to_string())
-        }
+        Work::Prompt(job) => submit::submit(tx, job)?.map_err(|refusal| refusal.to_string()),
         Work::Action => Ok(start_action(tx, firing)?),
         Work::Impossible(cause) => Err(cause.clone()),
     };

@@ -1,9 +1,7 @@
 //! Puts a job in the queue: all of it, or none.
 
-use llm_batcher_base::time::{DAY, now};
-
 use super::query::Query;
-use super::runtime::Process;
+
 use super::transaction::profile_keys;
 use super::{Transaction, control, quota};
 use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Source, Window};
@@ -12,7 +10,7 @@ use crate::queue::pricing::Pricing;
 use crate::queue::profile::Profiles;
 use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{Ending, State, Task};
-use crate::queue::{AccountId, GroupId, LaneId, ProcessId, SenderQueueId, TaskId};
+use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
 use crate::storage::tasks::{self, Filter, Position, Release};
 use crate::storage::{MOST_ROWS, Result, Sql, accounts, jobs, lanes, profiles};
 use crate::task::Error;
@@ -20,45 +18,18 @@ use crate::task::Error;
 /// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
 const INSERT_STEP: usize = 100;
 
-pub struct Submitted {
-    /// That of the new job, or of the one that it repeats.
-    pub key: String,
-    pub only_task: Option<OnlyTask>,
-}
-
-/// The task of a new job that has only one, as it was stored, if it is unfinished.
-pub struct OnlyTask {
-    /// The one that callers know it by.
-    pub id: String,
-    pub account: AccountId,
-    pub position: Position,
-    pub task: Task,
-}
-
 /// What [`submit`] starts with.
-pub(super) fn first_reads(sql: Sql<'_>, me: &Process, new: &NewJob) -> Result<()> {
+pub(super) fn first_reads(sql: Sql<'_>, new: &NewJob) -> Result<()> {
     if let Some(idempotency) = &new.idempotency {
         jobs::by_idempotency(sql, &new.company, &idempotency.key)?;
     }
     jobs::vacancy(sql, &new.key, Some(&new.spec.hash))?;
     accounts::find(sql, &new.spec.pool, &new.company)?;
-    profiles::load(sql, &profile_keys(&new.spec, &new.company))?;
-    let Some(account) = me.last_account(&new.spec.pool, &new.company) else { return Ok(()) };
-    accounts::load(sql, account, now() / DAY)?;
-    sender_queue(sql, new, account, me.id()).map(drop)
+    profiles::load(sql, &profile_keys(&new.spec, &new.company)).map(drop)
 }
 
-fn sender_queue(
-    sql: Sql<'_>,
-    new: &NewJob,
-    account: AccountId,
-    me: ProcessId,
-) -> Result<SenderQueueId> {
-    lanes::sender_queue(sql, account, &new.spec.route, new.owner(me), me)
-}
-
-/// Queues `new`. The inner error is a refusal, after which nothing has changed.
-pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Submitted>> {
+/// Queues `new`, and returns its key, or that of the job that it repeats. The inner error is a refusal, after which nothing has changed.
+pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> {
     if let Some(idempotency) = &new.idempotency
         && let Some((key, fingerprint)) =
             jobs::by_idempotency(tx.sql, &new.company, &idempotency.key)?
@@ -68,8 +39,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
                 "was already used with other arguments; repeat that call exactly, or use a new key";
             return Ok(Err(Error::argument("idempotency_key", problem)));
         }
-        return control::resume(tx, &Query::job(&key))
-            .map(|_| Ok(Submitted { key, only_task: None }));
+        return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
     }
     let sources = sources(tx, new)?;
     let pending = sources.iter().filter(|source| source.is_pending()).count();
@@ -77,7 +47,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
     let vacancy = jobs::vacancy(tx.sql, &new.key, Some(&new.spec.hash))?;
     // An operation runs again if the store's log went missing just as it was committed.
     if vacancy.has_key {
-        return Ok(Ok(Submitted { key: new.key.clone(), only_task: None }));
+        return Ok(Ok(new.key.clone()));
     }
     let unfinished = vacancy.unfinished + tx.unflushed_tasks();
     if let Some(refusal) = quota::refuse_tasks(tx, &new.company, unfinished, pending as i64)? {
@@ -92,8 +62,8 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
     tx.me.cache_spec(&new.spec);
 
     let (me, account) = (tx.me.id(), accounts::find_or_open(tx.sql, &new.spec.pool, &new.company)?);
-    tx.me.note_account(&new.spec.pool, &new.company, account);
-    let queue = sender_queue(tx.sql, new, account, me)?;
+    tx.sql.prefetch(|sql| accounts::load(sql, account, tx.today()).map(drop));
+    let queue = lanes::sender_queue(tx.sql, account, &new.spec.route, new.owner(me), me)?;
     // Before the first write, which drops what has been prefetched.
     tx.load_accounts(account)?;
     if new.group.is_none() {
@@ -136,7 +106,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
         prognosis: Prognosis::new(sources.iter().any(Source::has_answer)),
         assurance: guarantee.map(Assurance::new),
         has_followers: asked < pending,
-        question: (new.source != PromptSource::Prompts).then(|| new.question.present.clone()),
+        question: (new.source != PromptSource::Prompts).then(|| new.question.clone()),
         cap: new.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
         ..Job::default()
     };
@@ -147,14 +117,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
         place: entry.place,
         first_task: job.first_task,
     };
-    let last = insert_tasks(tx, new, &mut job, &sources, position, entry.ready, pricing)?;
-    let only_task = last.filter(|_| job.total == 1 && pending == 1);
-    let only_task =
-        only_task.map(|task| OnlyTask { id: job.name_of(task.id), account, position, task });
-    // They are now kept under the present settings, and so will not be taken for those of others.
-    let recalled =
-        new.tasks.iter().zip(&sources).filter(|(_, it)| matches!(it, Source::Recalled(_)));
-    tasks::forget_memos(tx.sql, recalled.filter_map(|(task, _)| task.former_memo.as_ref()))?;
+    insert_tasks(tx, new, &mut job, &sources, position, entry.ready, pricing)?;
     jobs::insert(tx.sql, &job, new.priority, new.idempotency.as_ref())?;
     if new.source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.source)?;
@@ -168,7 +131,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<Su
     }
     tx.log_start(&job, job.total);
     tx.keep_job(job);
-    Ok(Ok(Submitted { key: new.key.clone(), only_task }))
+    Ok(Ok(new.key.clone()))
 }
 
 /// Queues `new` and returns its key, or else the oldest running job that is asking some of its prompts. That is one
@@ -184,7 +147,7 @@ pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Res
             return Ok(Err(other));
         }
     }
-    Ok(Ok(submit(tx, new)??.key))
+    Ok(Ok(submit(tx, new)??))
 }
 
 /// Cancels what an earlier run of the same rows left paused, since `new` asks that now.
@@ -254,7 +217,7 @@ fn enter_group(
 }
 
 /// Stores the tasks of `job`, so many of them `ready`, and counts those that are done already.
-/// Returns the last.
+
 fn insert_tasks(
     tx: &mut Transaction<'_>,
     new: &NewJob,
@@ -263,7 +226,7 @@ fn insert_tasks(
     position: Position,
     mut ready: usize,
     pricing: Option<Pricing<'_>>,
-) -> Result<Option<Task>> {
+) -> Result<()> {
     let saving = |task: &Task, kept: &EarlierAnswer| {
         let repeat = |it: Pricing<'_>| it.repeat(task.size.tokens, &kept.answer, kept.batch_size);
         pricing.map(repeat).unwrap_or_default()
@@ -290,8 +253,7 @@ fn insert_tasks(
         }
         part.push((task, &new.tasks[index]));
     }
-    tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
-    Ok(part.pop().map(|(task, _)| task))
+    tasks::insert(tx.sql, position, new.agent.as_deref(), &part)
 }
 
 /// A batch is also full when the next task would not fit the model.

@@ -11,11 +11,10 @@ use llm_batcher_base::time::{DAY, MINUTE, Millis};
 use serde_json::json;
 use tracing::Level;
 
-use super::dispatch::Arrival;
 use super::lease::Reservation;
-use super::listing::{self, TaskView};
+
 use super::row_cache::RowCache;
-use super::runtime::{Process, Watcher};
+use super::runtime::Process;
 use super::{followers, summary};
 use crate::messages;
 use crate::policy::savings::Bill;
@@ -44,8 +43,6 @@ pub struct Transaction<'a> {
     pub(super) effects: Effects,
     /// Jobs whose guarantee is being tested, and whose tasks have had news.
     pub(super) under_test: BTreeSet<JobId>,
-    /// What dispatch need not read, after a single prompt's submission.
-    pub(super) arrival: Option<Arrival>,
     /// Jobs whose end is worth telling.
     finished: Vec<JobId>,
     pools: RowCache<String, Pool>,
@@ -67,11 +64,7 @@ type Ended = BTreeMap<(String, Option<String>), event::Tasks>;
 /// What is to happen once a transaction has committed.
 #[derive(Default)]
 pub(super) struct Effects {
-    /// Submitters who wait for the tasks that this has queued.
-    pub watchers: Vec<(TaskId, Watcher)>,
     pub ended: Vec<TaskId>,
-    /// How those tasks ended that are watched, and are their jobs' only ones.
-    pub views: BTreeMap<TaskId, TaskView>,
     pub after_commit: Vec<Box<dyn FnOnce()>>,
     pub reservations: Vec<Reservation>,
     pub dead: Vec<ProcessId>,
@@ -91,7 +84,7 @@ impl<'a> Transaction<'a> {
             wall,
             effects,
             under_test: BTreeSet::new(),
-            arrival: None,
+
             finished: Vec::new(),
             pools,
             companies,
@@ -156,12 +149,8 @@ impl<'a> Transaction<'a> {
         if let Some(spec) = self.me.cached_spec(hash) {
             return Ok(Some(spec));
         }
-        let spec = storage::jobs::spec(self.sql, hash)?.and_then(|body| Spec::new(body).ok());
-        let spec = spec.map(|mut spec| {
-            // A spec of an earlier release lacks some fields, and so has another hash.
-            spec.hash = hash.into();
-            Arc::new(spec)
-        });
+        let body = storage::jobs::spec(self.sql, hash)?;
+        let spec = body.and_then(|body| Spec::stored_as(hash.into(), body).ok()).map(Arc::new);
         Ok(spec.map(|spec| self.me.cache_spec(&spec)))
     }
 
@@ -243,21 +232,12 @@ impl<'a> Transaction<'a> {
     }
 
     pub(super) fn set_busy(&mut self, account: AccountId, busy: bool) -> Result<()> {
-        if busy {
-            // A task has joined a line, so dispatch must read the lines after all.
-            self.arrival = None;
-        }
         self.load_accounts(account)?;
         if self.companies.get(&account).is_some_and(|company| company.busy != busy) {
             self.companies.change(&account).into_iter().for_each(|company| company.busy = busy);
             self.line_has_grown |= busy;
         }
         Ok(())
-    }
-
-    /// Whether any account that it has loaded is busy.
-    pub(super) fn has_busy_account(&self) -> bool {
-        self.companies.values().any(|company| company.busy)
     }
 
     pub(super) fn count_unfinished(&mut self, account: AccountId, more: i64) -> Result<()> {
@@ -267,11 +247,6 @@ impl<'a> Transaction<'a> {
         self.pools.change(&company.pool).into_iter().for_each(|pool| pool.unfinished += more);
         self.unflushed_tasks += more;
         Ok(())
-    }
-
-    /// It has ended tasks, and left none unfinished in any pool that it has loaded.
-    pub(super) fn has_emptied_its_pools(&self) -> bool {
-        self.unflushed_tasks < 0 && self.pools.values().all(|pool| pool.unfinished == 0)
     }
 
     pub(super) fn unflushed_tasks(&self) -> i64 {
@@ -372,9 +347,6 @@ impl<'a> Transaction<'a> {
             let can_be_retried = spec.is_some_and(|spec| spec.call.is_none());
             task.news.keeps_input = can_be_retried && task.state.status() == Status::Failed;
             self.finished.extend(is_worth_telling(job).then_some(job.id));
-            if job.total == 1 && self.me.watchers().has(task.id) {
-                self.effects.views.insert(task.id, listing::view(self, job, task.clone(), None)?);
-            }
         }
         let Some(account) = account else { return Ok(()) };
         if task.news.credited != Bill::default()

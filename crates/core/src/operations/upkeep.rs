@@ -5,7 +5,7 @@ use llm_batcher_base::time::{DAY, Millis};
 
 use super::{Transaction, provider_batch, revive, settle};
 use crate::queue::ProcessId;
-use crate::queue::admit::COUNTED_JOB;
+
 use crate::queue::job::{Counts, Job, Ownership};
 use crate::queue::peers::{GRACE, Liveness, Peer, RETURN, ending_without_submitter};
 use crate::queue::recover::Interruption;
@@ -34,9 +34,7 @@ pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
     if own.first().map_or(was_known, |before| before.liveness != Liveness::Live) {
         come_back(tx)?;
     }
-    if own.is_empty() {
-        count_old_jobs(tx)?;
-    }
+
     let just_woken = own.iter().any(|before| before.has_lapsed(now));
     if own.iter().all(|before| now - before.seen_at > RETURN) {
         tx.me.findings().back_at = now;
@@ -81,15 +79,6 @@ fn come_back(tx: &mut Transaction<'_>) -> Result<()> {
     let parked = jobs::parked_of(tx.sql, me)?;
     jobs::set_parked(tx.sql, &parked, None)?;
     parked.iter().try_for_each(|job| tx.release(Release::Parked(&Filter::of(job))).map(drop))
-}
-
-/// Has the large jobs of an earlier release keep count, as new ones do.
-fn count_old_jobs(tx: &mut Transaction<'_>) -> Result<()> {
-    let mut jobs = jobs::uncounted(tx.sql, COUNTED_JOB)?;
-    for job in &mut jobs {
-        job.counts = Some(count(tx, job)?);
-    }
-    jobs::save_progress(tx.sql, jobs.iter())
 }
 
 /// The counts that `job` would have kept.

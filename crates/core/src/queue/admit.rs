@@ -6,7 +6,7 @@ use std::sync::Arc;
 use llm_batcher_base::time::Millis;
 
 use super::job::{Ownership, PromptSource, seed_of};
-use super::memo::{self, Question};
+use super::memo;
 use super::pricing::Pricing;
 use super::task::{Ending, State, Task};
 use super::{ProcessId, TaskId};
@@ -60,7 +60,8 @@ pub struct NewJob {
     pub reuses_any_answer: bool,
     /// How old an answer that it takes may be.
     pub freshness: Freshness,
-    pub question: Question,
+    /// A digest of what decides its answers besides the prompts.
+    pub question: String,
     /// The most that it may spend.
     pub max_cost_usd: Option<f64>,
     /// So many of its first tasks go alone, to show what that costs.
@@ -90,8 +91,7 @@ pub struct NewTask {
     pub label: Option<String>,
     /// Names its question, so that a later run can reuse the answer.
     pub memo: Option<String>,
-    /// What format 1 called it.
-    pub former_memo: Option<String>,
+
     /// It has nothing to ask.
     pub is_skipped: bool,
     /// The index of the first task with the same prompt, if that is another.
@@ -209,13 +209,13 @@ impl NewJob {
 
     fn own_memos<'a>(&self, task: &'a NewTask) -> impl Iterator<Item = &'a String> {
         let is_wanted = self.reuses_answers;
-        task.memo.iter().chain(&task.former_memo).filter(move |_| is_wanted)
+        task.memo.iter().filter(move |_| is_wanted)
     }
 
     fn kept_memos(&self, task: &NewTask) -> impl Iterator<Item = String> {
         let is_wanted =
             self.reuses_any_answer && (self.dedupes || self.freshness == Freshness::Retained);
-        let memos = task.memo.iter().chain(&task.former_memo).filter(move |_| is_wanted);
+        let memos = task.memo.iter().filter(move |_| is_wanted);
         memos.flat_map(|memo| memo::of_any_job(memo))
     }
 

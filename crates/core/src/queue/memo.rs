@@ -6,29 +6,10 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::admit::NewTask;
 use crate::digest::{DIGEST_LENGTH, digest};
 
-/// Digests of what decides an answer, less the prompt.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Question {
-    pub present: String,
-    /// The one of format 1, if answers stored under that may serve. It knew no temperature.
-    pub former: Option<String>,
-}
-
-/// The memos of one prompt, without their number.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Digests(String, Option<String>);
-
-impl Question {
-    pub fn digests(&self, prompt: &str) -> Digests {
-        Digests(of(&self.present, prompt), self.former.as_ref().map(|former| of(former, prompt)))
-    }
-}
-
+/// `question` is a digest of all else that decides the answer.
 pub fn of(question: &str, prompt: &str) -> String {
     digest([question, prompt])
 }
@@ -57,19 +38,13 @@ impl Memos {
     }
 
     /// The task at `index`, with only its memos and the task that it repeats.
-    pub fn name(&mut self, index: usize, Digests(plain, former): Digests) -> NewTask {
+    pub fn name(&mut self, index: usize, plain: String) -> NewTask {
         let seen = self.seen.entry(plain.clone()).and_modify(|(_, repeats)| *repeats += 1);
         let (first, repeats) = *seen.or_insert((index, 0));
-        let numbered = |memo: String| format!("{memo}{repeats}");
-        NewTask {
-            memo: if self.is_numbered {
-                Some(numbered(plain))
-            } else {
-                (repeats == 0).then_some(plain)
-            },
-            former_memo: former.map(numbered),
-            repeats: (repeats > 0).then_some(first),
-            ..NewTask::default()
-        }
+        let memo = match self.is_numbered {
+            true => Some(format!("{plain}{repeats}")),
+            false => (repeats == 0).then_some(plain),
+        };
+        NewTask { memo, repeats: (repeats > 0).then_some(first), ..NewTask::default() }
     }
 }

@@ -328,15 +328,6 @@ pub fn renew_parking(sql: Sql<'_>, jobs: &[Job], now: Millis) -> Result<()> {
     sql.execute_with(renew, &values![now], ids(jobs.iter().map(|job| job.id)))
 }
 
-/// The unfinished jobs of at least so many `tasks` that keep no counts: those of an earlier release.
-pub fn uncounted(sql: Sql<'_>, tasks: usize) -> Result<Vec<Job>> {
-    sql.query(
-        select!("finished_at IS NULL AND total >= ?1 AND counts IS NULL"),
-        &values![tasks],
-        decode,
-    )
-}
-
 /// The unfinished jobs of one company, group and priority, that are all parked or all not.
 #[derive(Debug)]
 pub struct Backlog {

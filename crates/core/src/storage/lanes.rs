@@ -111,14 +111,6 @@ pub struct Senders {
     pub has_live_one: bool,
 }
 
-/// The pools that have a busy account.
-pub fn busy_pools(sql: Sql<'_>) -> Result<Vec<String>> {
-    // With `EXISTS`, PostgreSQL could choose to read every busy account.
-    let busy = "SELECT key FROM provider_pools
-        WHERE (SELECT 1 FROM company_accounts WHERE pool = key AND busy LIMIT 1) IS NOT NULL";
-    sql.column(busy, &[])
-}
-
 /// The busy account of `pool` with the least service, of those that come `after` another.
 pub fn next_contender(
     sql: Sql<'_>,

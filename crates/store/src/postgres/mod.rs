@@ -264,10 +264,6 @@ impl Database for Postgres {
         set(before);
     }
 
-    fn is_remote(&self) -> bool {
-        true
-    }
-
     fn commit(&mut self) -> Result<()> {
         if !self.with(|tx, _| Ok(tx.has_written))? {
             self.rollback();

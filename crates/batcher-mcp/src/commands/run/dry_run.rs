@@ -2,10 +2,11 @@
 
 use std::io::IsTerminal;
 
+use llm_batcher_base::terminal::dollars;
 use llm_batcher_core::internal::{DedupeSavings, Forecast};
 
 use super::compare::indented;
-use super::summary::{amount, counted};
+use super::summary::{amount, counted, money_saved};
 use crate::commands;
 use crate::failure::Failure;
 
@@ -34,14 +35,14 @@ fn lines(forecast: &Forecast) -> Vec<String> {
         None => format!("about {}", forecast.tokens),
     };
     let cost = match (forecast.estimated_cost_range_usd, forecast.estimated_cost_usd) {
-        (Some([least, most]), _) => format!("${least:.4} to ${most:.4}"),
-        (None, Some(usd)) => format!("about ${usd:.4}"),
+        (Some([least, most]), _) => format!("{} to {}", dollars(least), dollars(most)),
+        (None, Some(usd)) => format!("about {}", dollars(usd)),
         (None, None) if forecast.requests == 0 => "nothing".into(),
         (None, None) => "not known; give the provider a `price`".into(),
     };
-    let (saved, saved_usd) = (forecast.tokens_saved_via_batching, forecast.estimated_savings_usd);
-    let money = saved_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
+    let saved = forecast.tokens_saved_via_batching;
     let verb = if saved < 0 { "costs" } else { "saves" };
+    let money = money_saved(forecast.estimated_savings_usd);
     let dedupe = |verb: &str, it: DedupeSavings| {
         let saving = amount(it.tokens_saved_via_dedupe, it.dedupe_savings_usd);
         format!(
@@ -59,8 +60,11 @@ fn lines(forecast: &Forecast) -> Vec<String> {
             saved.abs()
         ),
     ];
-    let tiers: Vec<_> =
-        forecast.cost_by_tier_usd.iter().map(|(tier, usd)| format!("{tier} ${usd:.4}")).collect();
+    let tiers: Vec<_> = forecast
+        .cost_by_tier_usd
+        .iter()
+        .map(|(tier, usd)| format!("{tier} {}", dollars(*usd)))
+        .collect();
     lines.extend((tiers.len() > 1).then(|| format!("By --tier: {}", tiers.join(", "))));
     lines.extend(forecast.dedupe.map(|it| dedupe("saves", it)));
     lines.extend(forecast.dedupe_would_save.map(|it| dedupe("would save", it)));

@@ -1,5 +1,6 @@
 //! What `run` says when it ends: what was done, what it cost, and how far it can be trusted.
 
+use llm_batcher_base::terminal::dollars;
 use llm_batcher_core::internal::{Agreement, GuaranteeView, Savings, Status, Tally};
 
 pub struct Summary<'a> {
@@ -43,19 +44,17 @@ impl Summary<'_> {
             (Some(Savings { estimated_cost_usd: Some(usd), .. }), Some(usual))
                 if usd > 1.25 * usual * asked as f64 =>
             {
-                let (usd, usual) = (of_thousand(usd), 1_000.0 * usual);
-                format!(
-                    "about ${usd:.4} at this run's rate, and ${usual:.4} without audits and retries"
-                )
+                let (usd, usual) = (dollars(of_thousand(usd)), dollars(1_000.0 * usual));
+                format!("about {usd} at this run's rate, and {usual} without audits and retries")
             }
             (Some(Savings { estimated_cost_usd: Some(usd), .. }), _) => {
-                format!("about ${:.4}", of_thousand(usd))
+                format!("about {}", dollars(of_thousand(usd)))
             }
             (Some(spent), _) => format!(
                 "about {:.0} tokens; for dollars, give the provider a `price`",
                 of_thousand(spent.total_tokens as f64)
             ),
-            (None, Some(usd)) => format!("about ${:.4}, going by earlier runs", 1_000.0 * usd),
+            (None, Some(usd)) => format!("about {}, going by earlier runs", dollars(1_000.0 * usd)),
             (None, None) => "not known, as no row was asked; --fresh asks them again".into(),
         };
         format!("Cost for 1,000 rows: {cost}.")
@@ -95,9 +94,9 @@ impl Summary<'_> {
 }
 
 pub fn spending(savings: &Savings) -> Vec<String> {
-    let cost = savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about ${usd:.4}"));
-    let money =
-        savings.estimated_savings_usd.map_or(String::new(), |usd| format!(" ({usd:+.4} USD)"));
+    let cost =
+        savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about {}", dollars(usd)));
+    let money = money_saved(savings.estimated_savings_usd);
     let (avoided, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
     let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
     let mut lines = vec![
@@ -117,7 +116,7 @@ pub fn spending(savings: &Savings) -> Vec<String> {
     lines.extend(
         savings
             .tier_savings_usd
-            .map(|usd| format!("The cheaper tier saved about ${usd:.4} besides.")),
+            .map(|usd| format!("The cheaper tier saved about {} besides.", dollars(usd))),
     );
     lines
 }
@@ -150,6 +149,15 @@ pub fn counted(count: i64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// It has a verb of its own, since batching can save tokens and still cost money.
+pub fn money_saved(usd: Option<f64>) -> String {
+    match usd {
+        Some(usd) if usd < 0.0 => format!(" ({} more)", dollars(-usd)),
+        Some(usd) => format!(" ({} less)", dollars(usd)),
+        None => String::new(),
+    }
+}
+
 pub fn amount(tokens: i64, usd: Option<f64>) -> String {
-    format!("{tokens} tokens{}", usd.map_or(String::new(), |usd| format!(" (${usd:.4})")))
+    format!("{tokens} tokens{}", usd.map_or(String::new(), |usd| format!(" ({})", dollars(usd))))
 }

@@ -8,7 +8,7 @@ use crate::engine::forecast::SHOWN_CHARACTERS;
 use crate::policy::packing::Size;
 use crate::policy::tokens::Estimate;
 use crate::queue::admit::NewTask;
-use crate::queue::memo::{Digests, Memos, Question};
+use crate::queue::memo::{self, Memos};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Measure {
@@ -16,19 +16,19 @@ pub struct Measure {
     characters: u32,
     estimate: f64,
     mentions_envelope: bool,
-    digests: Digests,
+    memo: String,
     excerpt: String,
 }
 
 impl Measure {
-    pub fn of(prompt: &str, question: &Question, is_shown: bool) -> Self {
+    pub fn of(prompt: &str, question: &str, is_shown: bool) -> Self {
         let Size { tokens, characters } = Size::of(prompt);
         Self {
             tokens,
             characters,
             estimate: Estimate::of(prompt).total(),
             mentions_envelope: mentions_envelope(prompt),
-            digests: question.digests(prompt),
+            memo: memo::of(question, prompt),
             excerpt: if is_shown {
                 excerpt(prompt, SHOWN_CHARACTERS).into()
             } else {
@@ -44,7 +44,7 @@ impl Measure {
             size: Size { tokens: self.tokens, characters: self.characters },
             alone: consolidates && self.mentions_envelope,
             estimate: Some(self.estimate),
-            ..memos.name(index, self.digests)
+            ..memos.name(index, self.memo)
         }
     }
 }

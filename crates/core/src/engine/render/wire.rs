@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::queue::job::PromptSource;
-use crate::queue::memo::Question;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -66,7 +65,7 @@ pub enum Wanted {
     Verdicts,
     /// With their memos, which are made from this.
     Measures {
-        question: Question,
+        question: String,
     },
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Arrival, Company, Dispatch, Step};
+use super::{Company, Dispatch, Step};
 use crate::operations::lease::{self, Reserved};
 use crate::operations::{Transaction, control};
 use crate::policy::packing::Layout;
@@ -22,8 +22,6 @@ use crate::task::{Cause, TaskError};
 impl Dispatch<'_, '_> {
     pub(super) fn send_from(&mut self, company: Company, turn: Turn) -> Result<Step> {
         let (tx, head) = (&mut *self.tx, turn.head);
-        let arrival = self.arrival.take().map(|Arrival { task, input, .. }| (task, input));
-        let (arrived, arrived_input) = arrival.unzip();
         let job = tx.job(head.job)?.cloned().unwrap_or_default();
         let spec = tx.spec_of(&job)?.filter(|spec| !spec.is_blanked());
         let (Some(spec), Some(accounts)) = (spec, tx.accounts(company.account)?) else {
@@ -73,10 +71,7 @@ impl Dispatch<'_, '_> {
         let (mut front, is_whole) = match job.prognosis.sample(head.task..=job.last_task()) {
             Some(place) => (sample(tx, &head, place)?, true),
             None => {
-                let (front, is_whole) = match arrived {
-                    Some(task) => (vec![task], true),
-                    None => front_of_lane(tx, &job, &head, wanted, alone)?,
-                };
+                let (front, is_whole) = front_of_lane(tx, &job, &head, wanted, alone)?;
                 let trial =
                     front_on_trial(tx, &planner, &job, &head, &front[..reach.min(front.len())])?;
                 trial.map_or((front, is_whole), |trial| (trial, true))
@@ -131,14 +126,9 @@ impl Dispatch<'_, '_> {
                 break Step::Moved;
             }
         };
-        let leased: Vec<TaskId> = reserved.iter().flat_map(Reserved::task_ids).collect();
-        let (inputs, is_drained) = match arrived_input.filter(|input| leased == [input.task]) {
-            Some(input) => (vec![input], true),
-            None => {
-                let are_all = planner.accounts.company.unfinished == leased.len() as i64;
-                (tasks::inputs(tx.sql, leased)?, company.unrivalled && are_all)
-            }
-        };
+        let inputs = tasks::inputs(tx.sql, reserved.iter().flat_map(Reserved::task_ids))?;
+        let is_drained =
+            company.unrivalled && planner.accounts.company.unfinished == inputs.len() as i64;
         lease::save_plans(tx, planner);
         tx.save_tasks(failed)?;
         self.plan.leases.extend(lease::grant(

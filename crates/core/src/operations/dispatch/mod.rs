@@ -1,13 +1,11 @@
 //! Does what has come due, then leases whatever can be sent: for the company with the least
 //! service first. Every step is an index lookup, so a backlog costs nothing.
 
-pub mod arrival;
 mod lane;
 pub mod recheck;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use arrival::Arrival;
 use llm_batcher_base::time::Millis;
 
 use super::lease::Lease;
@@ -28,10 +26,6 @@ use crate::storage::{MOST_ROWS, Result, Sql, requests};
 const MOST_STEPS: usize = 512;
 /// Waiting lanes that are looked past in one transaction. Each costs a few statements.
 const MOST_PASSED: usize = 64;
-/// How long a dispatch that will probably find nothing is put off. A caller's next prompt often comes
-/// sooner, and would have to wait for it.
-const LULL: Millis = 10;
-
 #[derive(Default)]
 pub struct Plan {
     pub leases: Vec<Lease>,
@@ -41,39 +35,24 @@ pub struct Plan {
     pub alarm: Millis,
 }
 
-/// What a dispatch reads once, for all pools.
-#[derive(Default)]
-struct Survey {
-    deadline: Option<Millis>,
-    in_flight: Vec<InFlight>,
-}
-
-impl Survey {
-    fn read(sql: Sql<'_>) -> Result<Self> {
-        Ok(Self { deadline: tasks::next_deadline(sql)?, in_flight: requests::in_flight(sql)? })
-    }
-
-    fn is_due(&self, now: Millis) -> bool {
-        self.deadline.is_some_and(|deadline| deadline <= now)
-    }
-}
-
 /// What [`advance`] starts with.
 pub fn first_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
-    Survey::read(sql)?;
+    tasks::next_deadline(sql)?;
+    requests::in_flight(sql)?;
     setup.endpoints.usable().try_for_each(|it| lanes::next_contender(sql, &it.pool, None).map(drop))
 }
 
 pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
-    // There is probably nothing to send, so the last answer does not wait for a look.
-    let is_lull = tx.has_emptied_its_pools() && tx.under_test.is_empty();
-    if tx.sql.is_remote() && is_lull && tx.me.findings().waits.is_empty() {
-        return Ok(Plan { alarm: tx.now + LULL, ..Plan::default() });
+    tx.flush_line(false)?;
+    tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
+    let mut deadline = tasks::next_deadline(tx.sql)?;
+    let mut in_flight = requests::in_flight(tx.sql)?;
+    if deadline.is_some_and(|deadline| deadline <= tx.now) {
+        meet_deadlines(tx)?;
+        deadline = tasks::next_deadline(tx.sql)?;
     }
-    let survey = tx.arrival.as_mut().map(|arrival| std::mem::take(&mut arrival.survey));
-    let Survey { deadline, mut in_flight } = survey.map_or_else(|| do_what_is_due(tx), Ok)?;
-    let alarm = deadline.unwrap_or(Millis::MAX);
-    let mut plan = Plan { alarm, ..Plan::default() };
+    guarantee::advance(tx)?;
+    let mut plan = Plan { alarm: deadline.unwrap_or(Millis::MAX), ..Plan::default() };
     if !dispatching {
         return Ok(plan);
     }
@@ -85,13 +64,10 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
     if in_flight.iter().any(|it| it.phase == Phase::Deferred) {
         provider_batch::claim(tx, &mut plan)?;
     }
-    if let Some(Arrival { pool, busy_pools, .. }) = &tx.arrival {
-        slots.retain(|key, _| key == pool || busy_pools.iter().any(|busy| busy == key));
-    }
     for (pool, max_concurrent) in slots {
         let (plan, in_flight) = (&mut plan, &mut in_flight);
-        let arrival = tx.arrival.take_if(|it| it.pool == pool);
-        Dispatch { tx, plan, pool, in_flight, arrival, passed: Vec::new(), charged: false }
+
+        Dispatch { tx, plan, pool, in_flight, passed: Vec::new(), charged: false }
             .run(max_concurrent)?;
     }
     // Tasks that fail unsent can end a step of a test too.
@@ -104,18 +80,6 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         in_flight.iter().map(|it| it.phase).chain(started).filter_map(Phase::slot_lapses_at);
     plan.alarm = lapses.filter(|at| *at > tx.now).fold(plan.alarm, Millis::min);
     Ok(plan)
-}
-
-/// Returns how things stand afterwards.
-fn do_what_is_due(tx: &mut Transaction<'_>) -> Result<Survey> {
-    tx.flush_line(false)?;
-    tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
-    let mut survey = Survey::read(tx.sql)?;
-    if survey.is_due(tx.now) {
-        meet_deadlines(tx)?;
-        survey.deadline = tasks::next_deadline(tx.sql)?;
-    }
-    guarantee::advance(tx).map(|_| survey)
 }
 
 fn meet_deadlines(tx: &mut Transaction<'_>) -> Result<()> {
@@ -143,8 +107,6 @@ struct Dispatch<'a, 'tx> {
     plan: &'a mut Plan,
     pool: &'a str,
     in_flight: &'a mut Vec<InFlight>,
-    /// If there is one, the first step takes it in place of reading the line.
-    arrival: Option<Arrival>,
     /// Lanes that must wait, and hold up no other.
     passed: Vec<LaneId>,
     /// The last step charged one of several busy accounts.
@@ -188,12 +150,6 @@ impl Dispatch<'_, '_> {
     }
 
     fn step(&mut self) -> Result<Step> {
-        if let Some(Arrival { contender, .. }) = &self.arrival {
-            let company = Company { account: contender.account, behind: false, unrivalled: true };
-            let step = self.serve(company, self.sendable_heads(contender));
-            self.arrival = None;
-            return step;
-        }
         self.tx.flush_line(std::mem::take(&mut self.charged))?;
         let (mut last, mut behind, mut seen) = (None::<Contender>, false, BTreeSet::new());
         while !last.as_ref().is_some_and(|last| last.is_alone)

@@ -14,15 +14,13 @@ use std::sync::{Arc, mpsc};
 pub(super) use process::{Process, Waits};
 use readers::Readers;
 use tokio::sync::{Notify, oneshot};
-pub use waiting::Watch;
-pub(super) use watchers::Watcher;
+
 use writer::{Message, Operation, Writer};
 
-use super::dispatch::arrival;
 use super::lease::Lease;
 use super::listing::Listing;
 use super::query::Query;
-use super::{Transaction, provider_batch, settle};
+use super::{Transaction, provider_batch, settle, submit};
 use crate::queue::admit::NewJob;
 use crate::setup::Setup;
 use crate::spec::Spec;
@@ -76,27 +74,11 @@ impl Store {
     }
 
     /// Queues `job`, and returns its key; or the key of the job that it repeats.
-    pub fn submit(
-        &self,
-        job: NewJob,
-        is_watched: bool,
-    ) -> impl Future<Output = Result<(String, Watch)>> + use<> {
-        let (job, me) = (Arc::new(job), Arc::clone(&self.process));
-        let new = Arc::clone(&job);
-        let first_reads = Box::new(move |sql: Sql<'_>| arrival::first_reads(sql, &me, &new));
-        self.enqueue(Operation::new(Some(first_reads), move |tx| {
-            let (submitted, mut watch) = (arrival::submit(tx, &job)?, Watch::default());
-            // A job that is paused at its cap has no end to wait for.
-            if let Some(only_task) =
-                submitted.only_task.filter(|_| is_watched && job.max_cost_usd.is_none())
-            {
-                let (watcher, ended) = oneshot::channel();
-                tx.effects.watchers.push((only_task.task.id, watcher));
-                let (id, label) = (only_task.id, job.tasks[0].label.clone());
-                watch = Watch { ended: Some(ended), id, label };
-            }
-            Ok((submitted.key, watch))
-        }))
+    pub fn submit(&self, job: NewJob) -> impl Future<Output = Result<String>> + use<> {
+        let job = Arc::new(job);
+        let same_job = Arc::clone(&job);
+        let first_reads = Box::new(move |sql: Sql<'_>| submit::first_reads(sql, &same_job));
+        self.enqueue(Operation::new(Some(first_reads), move |tx| submit::submit(tx, &job)?))
     }
 
     /// Runs `op` on a snapshot, which holds every write that has been awaited.

@@ -21,7 +21,7 @@ use crate::task::Error;
 
 /// Two, so that one long read holds up no other. Each has a cache of its own.
 pub const READERS: usize = 2;
-const CACHED_ACCOUNTS: usize = 1_024;
+
 const CACHED_SPECS: usize = 512;
 /// Instructions run to megabytes, so those longer than their share of this are weighed too.
 const CACHED_CHARACTERS: usize = 32 << 20;
@@ -38,8 +38,6 @@ pub struct Process {
     next_wire_id: AtomicUsize,
     clock: Arc<Clock>,
     specs: Mutex<HashMap<String, Arc<Spec>>>,
-    /// By a job's pool and company, as last found. It only says what to prefetch.
-    last_accounts: Mutex<HashMap<(String, String), AccountId>>,
     watchers: Mutex<Watchers>,
     findings: Mutex<Findings>,
     readers: [Mutex<Option<Connection>>; READERS],
@@ -87,7 +85,7 @@ impl Process {
             clock: Arc::new(Clock::new()),
             specs: Mutex::default(),
             flushes: Flushes::default(),
-            last_accounts: Mutex::default(),
+
             watchers: Mutex::default(),
             findings: Mutex::default(),
             readers: Default::default(),
@@ -136,18 +134,6 @@ impl Process {
         }
         specs.insert(spec.hash.clone(), Arc::clone(spec));
         Arc::clone(spec)
-    }
-
-    pub fn last_account(&self, pool: &str, company: &str) -> Option<AccountId> {
-        lock(&self.last_accounts).get(&(pool.into(), company.into())).copied()
-    }
-
-    pub fn note_account(&self, pool: &str, company: &str, account: AccountId) {
-        let mut accounts = lock(&self.last_accounts);
-        if accounts.len() >= CACHED_ACCOUNTS {
-            accounts.clear();
-        }
-        accounts.insert((pool.into(), company.into()), account);
     }
 
     pub fn connect(&self, access: Access) -> Result<Connection, StoreError> {

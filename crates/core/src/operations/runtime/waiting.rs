@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
+use tokio::sync::oneshot;
 
-use super::watchers::Awaited;
 use super::writer::Message;
 use super::{Store, outcome};
 use crate::operations::Transaction;
-use crate::operations::listing::TaskView;
+
 use crate::operations::query::{self, Query};
 use crate::queue::TaskId;
 use crate::storage::{Result, tasks};
@@ -19,26 +19,7 @@ use crate::task::Error;
 const OUTAGE_POLL: Duration = Duration::from_millis(250);
 
 /// For each task that is watched, what is told when it has ended.
-type Watched = HashMap<TaskId, Awaited>;
-
-/// Spares whoever has submitted a job of one task from reading how that ended.
-#[derive(Debug, Default)]
-pub struct Watch {
-    pub(super) ended: Option<Awaited>,
-    /// The ID that callers know the task by.
-    pub(super) id: String,
-    pub(super) label: Option<String>,
-}
-
-impl Watch {
-    /// The task, once this process has ended it. After `None`, which may come at any time, the caller
-    /// must wait and read as for any other job.
-    pub async fn ended(self) -> Option<TaskView> {
-        // A process that sleeps through a task's purge may find its number given to another.
-        let task = self.ended?.await.ok()?.filter(|task| task.id == self.id)?;
-        Some(TaskView { label: self.label, ..task })
-    }
-}
+type Watched = HashMap<TaskId, oneshot::Receiver<()>>;
 
 impl Store {
     /// Returns when no task of `query` is unfinished.
@@ -111,21 +92,6 @@ impl Store {
                     return Ok((watched, found));
                 }
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_watch_takes_no_other_jobs_task_for_its_own() {
-        for (ended_id, is_own) in [("own-1", true), ("other-1", false)] {
-            let (watcher, ended) = tokio::sync::oneshot::channel();
-            watcher.send(Some(TaskView { id: ended_id.into(), ..TaskView::default() })).unwrap();
-            let watch = Watch { ended: Some(ended), id: "own-1".into(), label: None };
-            assert_eq!(watch.ended().await.is_some(), is_own);
         }
     }
 }

@@ -3,17 +3,14 @@
 //! A reader looks whether a task is unfinished and then watches it, and its end can fall between
 //! the two. So news is counted, and a task that was looked at before the latest is looked at again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use tokio::sync::oneshot;
 
-use crate::operations::listing::TaskView;
 use crate::queue::TaskId;
 
-/// It is told when its task has ended here, and perhaps how. One that is dropped looks for itself.
-pub type Watcher = oneshot::Sender<Option<TaskView>>;
-/// The other end of a [`Watcher`].
-pub type Awaited = oneshot::Receiver<Option<TaskView>>;
+/// It is told when its task has ended here. One that is dropped looks for itself.
+type Watcher = oneshot::Sender<()>;
 
 #[derive(Default)]
 pub struct Watchers {
@@ -33,25 +30,16 @@ impl Watchers {
         self.by_task.is_empty()
     }
 
-    pub fn has(&self, task: TaskId) -> bool {
-        self.by_task.contains_key(&task)
-    }
-
     pub fn has_stale(&self) -> bool {
         !self.stale.is_empty()
     }
 
     /// Watches a task that was unfinished at some time after so much `news`.
-    pub fn add(&mut self, task: TaskId, news: u64) -> Awaited {
+    pub fn add(&mut self, task: TaskId, news: u64) -> oneshot::Receiver<()> {
         let (watcher, ended) = oneshot::channel();
-        self.add_new(task, watcher);
+        self.by_task.entry(task).or_default().push(watcher);
         self.stale.extend((news != self.news).then_some(task));
         ended
-    }
-
-    /// Watches a task from the commit that submitted it, so that no news can have been missed.
-    pub fn add_new(&mut self, task: TaskId, watcher: Watcher) {
-        self.by_task.entry(task).or_default().push(watcher);
     }
 
     pub fn hold(&mut self) {
@@ -69,13 +57,13 @@ impl Watchers {
         self.held = None;
     }
 
-    /// Tells of tasks that this process has ended. A task's view goes to its first watcher.
-    pub fn tell(&mut self, ended: &[TaskId], mut views: BTreeMap<TaskId, TaskView>) {
+    /// Tells of tasks that this process has ended.
+    pub fn tell(&mut self, ended: &[TaskId]) {
         self.release();
         self.news += u64::from(!ended.is_empty());
         for task in ended {
             for watcher in self.by_task.remove(task).into_iter().flatten() {
-                let _ = watcher.send(views.remove(task));
+                let _ = watcher.send(());
             }
         }
     }
@@ -111,11 +99,8 @@ mod tests {
 
     #[test]
     fn an_end_between_looking_and_watching_is_looked_for_again() {
-        let news: [fn(&mut Watchers); 3] = [
-            |it| it.tell(&[1], BTreeMap::new()),
-            |it| drop(it.take_uncertain(true)),
-            Watchers::wake_all,
-        ];
+        let news: [fn(&mut Watchers); 3] =
+            [|it| it.tell(&[1]), |it| drop(it.take_uncertain(true)), Watchers::wake_all];
         for news in news {
             let mut watchers = Watchers::default();
             let before = watchers.news();

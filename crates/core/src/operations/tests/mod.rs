@@ -18,14 +18,13 @@ use llm_batcher_store::scratch::{self, Scratch};
 use llm_batcher_store::{Database, Location, schemas};
 use serde_json::{Value, json};
 
-use super::dispatch::arrival;
 use super::lease::Lease;
 use super::listing::{Listing, TaskView};
 use super::query::Query;
 use super::runtime::Process;
 use super::settle::Outcome;
 use super::tally::Tally;
-use super::{Transaction, dispatch, settle, upkeep};
+use super::{Transaction, dispatch, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
@@ -94,18 +93,17 @@ impl World {
 
     /// One transaction of a process, as its writer would run it.
     fn act<T>(&mut self, process: usize, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> T {
-        self.act_after(process, |_, _| Ok(()), op)
+        self.act_after(process, |_| Ok(()), op)
     }
 
     fn act_after<T>(
         &mut self,
         process: usize,
-        first_reads: impl Fn(Sql<'_>, &Process) -> Result<()>,
+        first_reads: impl Fn(Sql<'_>) -> Result<()>,
         op: impl FnOnce(&mut Transaction<'_>) -> Result<T>,
     ) -> T {
         let db = self.db.get_mut();
-        db.begin(Access::Write, &|db| first_reads(Sql::new(db), &self.processes[process]).unwrap())
-            .unwrap();
+        db.begin(Access::Write, &|db| first_reads(Sql::new(db)).unwrap()).unwrap();
         let (me, moment) = (&self.processes[process], Moment { now: self.now, wall: self.now });
         let mut tx = Transaction::new(Sql::new(&**db), me, moment);
         let value = op(&mut tx).unwrap();
@@ -137,10 +135,9 @@ impl World {
         let job = submission.check(&self.processes[process].setup).unwrap();
         self.act_after(
             process,
-            |sql, me| arrival::first_reads(sql, me, &job),
-            |tx| arrival::submit(tx, &job),
+            |sql| submit::first_reads(sql, &job),
+            |tx| submit::submit(tx, &job)?,
         )
-        .key
     }
 
     /// Ends the request at this position of `in_flight`.
@@ -150,7 +147,7 @@ impl World {
     }
 
     fn settle(&mut self, process: usize, outcomes: &[Arc<Outcome>]) {
-        let first_reads = |sql: Sql<'_>, _: &Process| settle::first_reads(sql, outcomes);
+        let first_reads = |sql: Sql<'_>| settle::first_reads(sql, outcomes);
         self.act_after(process, first_reads, |tx| settle::settle(tx, outcomes));
     }
 

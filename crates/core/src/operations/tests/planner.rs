@@ -136,7 +136,7 @@ fn single_prompts_leave_as_they_would_if_dispatch_read_them_back() {
             let job = submission.check(&world.processes[process].setup).unwrap();
             world.act(process, |tx| match reads_back {
                 true => submit::submit(tx, &job)?,
-                false => arrival::submit(tx, &job),
+                false => submit::submit(tx, &job)?,
             });
             world.run_until(world.now + rng.i64(0..900), &mut verdict);
             (0..2).for_each(|process| world.upkeep(process));
@@ -165,7 +165,7 @@ fn a_task_that_joins_the_line_just_after_a_single_prompt_is_not_overlooked() {
     let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
     let job = single.check(&world.processes[0].setup).unwrap();
     world.act(0, |tx| {
-        arrival::submit(tx, &job)?;
+        submit::submit(tx, &job)??;
         settle::abandon(tx, interrupted, Interruption::Left)
     });
     world.run_until(START + MINUTE, answered);

@@ -11,7 +11,7 @@ use super::{Result, Row, Sql, Statement};
 use crate::policy::retry::Troubles;
 use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::job::Job;
-use crate::queue::request::Request;
+
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId, memo};
 use crate::task::{Cause, TaskError};
@@ -219,14 +219,6 @@ fn after<'a, const FIXED: usize, const WIDTH: usize>(
     row
 }
 
-/// Gives the tasks of `request` to it, where nothing else about them has changed.
-pub fn start(sql: Sql<'_>, request: &Request) -> Result<()> {
-    let start = "UPDATE tasks SET state = 'running', request = ?1, batch_size = ?2,
-        sent_at = coalesce(sent_at, ?3) WHERE id IN ($rows)";
-    let params = values![request.id, request.tasks.len(), request.ticket.at];
-    sql.execute_with(start, &params, ids(request.tasks.iter().copied()))
-}
-
 pub fn load(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<Vec<Task>> {
     sql.query_set(select!("id IN ($rows)"), &[], ids(tasks), decode)
 }
@@ -300,13 +292,6 @@ pub fn earlier_answers(
         (!row.damaged).then_some(found)
     })?;
     Ok(found.into_iter().flatten().collect())
-}
-
-pub fn forget_memos<'a>(sql: Sql<'_>, memos: impl Iterator<Item = &'a String>) -> Result<()> {
-    sql.execute_set(
-        "UPDATE tasks SET memo = NULL WHERE memo IN ($rows)",
-        memos.map(|it| values![it]),
-    )
 }
 
 pub fn forget_unanswered_memos(sql: Sql<'_>, job: &Job) -> Result<()> {

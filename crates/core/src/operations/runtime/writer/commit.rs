@@ -158,10 +158,7 @@ impl Writer {
         for action in effects.after_commit {
             let _ = catch_unwind(AssertUnwindSafe(action));
         }
-        let mut watchers = me.watchers();
-        effects.watchers.into_iter().for_each(|(task, watcher)| watchers.add_new(task, watcher));
-        watchers.tell(&effects.ended, effects.views);
-        drop(watchers);
+        me.watchers().tell(&effects.ended);
         effects.dead.into_iter().for_each(|process| presence::forget(&me.setup.data_dir, process));
         self.owes_shrinking |= effects.purged;
         if !effects.ended.is_empty() {

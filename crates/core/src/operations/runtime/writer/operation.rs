@@ -54,7 +54,6 @@ impl Operation {
     /// Runs them in their order.
     pub fn run_all(tx: &mut Transaction<'_>, all: &mut [Self]) -> Result<()> {
         for run in all.chunk_by_mut(|a, b| a.outcome.is_some() && b.outcome.is_some()) {
-            tx.arrival = None;
             if run[0].outcome.is_some() {
                 settle::settle(tx, &leading_outcomes(run))?;
             }
