@@ -4,10 +4,11 @@
 //! mere look at `batcher.db-shm` would take SQLite's away, and let two writers corrupt the store.
 //! The locks belong to the whole process, and so does the list of what is protected.
 
+use parking_lot::RwLock;
+
 use std::fs::{DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{PoisonError, RwLock};
 
 /// The files that SQLite keeps open.
 const DATABASES: [&str; 6] = [
@@ -24,7 +25,7 @@ static DATA_DIRS: RwLock<Vec<PathBuf>> = RwLock::new(Vec::new());
 /// Puts the stores of `data_dir` out of reach. Other files in that folder stay usable.
 pub fn protect_stores(data_dir: &Path) {
     let dir = std::path::absolute(data_dir).unwrap_or_else(|_| data_dir.into());
-    let mut dirs = DATA_DIRS.write().unwrap_or_else(PoisonError::into_inner);
+    let mut dirs = DATA_DIRS.write();
     if !dirs.contains(&dir) {
         dirs.push(dir);
     }
@@ -83,7 +84,7 @@ pub fn flush_folder(folder: &Path) -> io::Result<()> {
 }
 
 fn any_data_dir(holds: impl Fn(&Path) -> bool) -> bool {
-    DATA_DIRS.read().unwrap_or_else(PoisonError::into_inner).iter().any(|dir| holds(dir))
+    DATA_DIRS.read().iter().any(|dir| holds(dir))
 }
 
 fn has_store_name(path: &Path) -> bool {

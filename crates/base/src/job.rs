@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::config::Tier;
 use crate::terminal::thousands;
 use crate::time::Millis;
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JobSummary {
     pub job_id: String,
     pub company: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
     /// Empty for a scheduled action.
     pub provider: String,
     /// Given if it was chosen in place of the provider's own.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     #[serde(skip_serializing_if = "Tier::is_standard")]
     pub tier: Tier,
@@ -33,7 +33,6 @@ pub struct JobSummary {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub can_retry: bool,
     pub submitted_at: Millis,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Millis>,
     pub total: u64,
     /// By status.
@@ -42,16 +41,13 @@ pub struct JobSummary {
     pub batched: u64,
     /// Of the tasks that are done or failed.
     pub avg_duration_ms: Millis,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub savings: Option<Savings>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audit: Option<Agreement>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub scores: Vec<Score>,
     /// The commonest first. Expired tasks are among them.
     pub failures: Vec<Failures>,
     /// Why its last unfinished task waits. Like examples, it is never sent to the monitor.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_reason: Option<String>,
 }
 
@@ -84,20 +80,18 @@ pub enum JobState {
 }
 
 /// How some of a job's requests stand at a provider's Batch API.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BatchProgress {
     pub stage: BatchStage,
     /// The provider's ID and status.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<String>,
     pub requests: u64,
     pub finished: u64,
     pub tasks: u64,
     /// Why calls about it are failing.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<String>,
 }
 
@@ -170,13 +164,12 @@ impl fmt::Display for Failures {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Example {
     pub id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
     /// The start of its prompt, or of the item that is rendered into one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<String>,
     pub message: String,
 }
@@ -199,18 +192,16 @@ pub struct Agreement {
 }
 
 /// A bill, under the names of the monitor's metrics.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Savings {
     pub requests_total: i64,
     pub requests_saved: i64,
     pub total_tokens: i64,
     pub tokens_saved_via_batching: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_cost_usd: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<f64>,
     /// The discount of a cheaper tier, which is no part of the savings of batching.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tier_savings_usd: Option<f64>,
     #[serde(flatten)]
     pub dedupe: Option<DedupeSavings>,

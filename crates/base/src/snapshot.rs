@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::job::JobSummary;
 use crate::time::{Millis, SECOND};
@@ -76,6 +77,7 @@ impl Queue {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Provider {
@@ -84,18 +86,13 @@ pub struct Provider {
     pub in_flight: u32,
     pub max_concurrent: u32,
     /// With requests in flight, the time since one last left or was answered.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub silent_for_ms: Option<Millis>,
     /// By what is rationed: `requests`, `tokens` and so on.
     pub credits: BTreeMap<String, Balance>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_for_ms: Option<Millis>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_reason: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<Trouble>,
     /// Why it cannot be used as it is configured.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 
@@ -111,8 +108,9 @@ pub struct Trouble {
     pub last_met_at: Millis,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum TroubleKind {
     /// Its tasks wait, and it is being probed.
     Down,
@@ -122,47 +120,40 @@ pub enum TroubleKind {
     Throttled,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Balance {
     pub available: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<i64>,
     /// How fast it refills, where that is known.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub per_minute: Option<i64>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Budget {
     pub company: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub daily_tokens: Option<u64>,
     pub used_today: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub daily_usd: Option<f64>,
     /// Given with `daily_usd`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub used_today_usd: Option<f64>,
     /// What requests that were hung up on may have taken besides. The budget has that much less left.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unconfirmed_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unconfirmed_usd: Option<f64>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Schedule {
     pub id: String,
     pub company: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_run: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub next_run: Option<String>,
     /// Why its last run failed, or why it cannot run.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 

@@ -1,6 +1,7 @@
 //! Wall-clock time. Processes share deadlines through their stores, so `Instant` will not do.
 
-use std::sync::{PoisonError, RwLock};
+use parking_lot::RwLock;
+
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 /// Milliseconds: a span, or a moment counted from the Unix epoch.
@@ -17,19 +18,19 @@ static FOLLOWED: RwLock<Option<(i64, Instant)>> = RwLock::new(None);
 /// The time that all who share the stores go by: the database's once that has been heard, and
 /// otherwise this machine's.
 pub fn now() -> Millis {
-    let followed = *FOLLOWED.read().unwrap_or_else(PoisonError::into_inner);
+    let followed = *FOLLOWED.read();
     followed.map_or_else(local, |(micros, heard_at)| (micros + micros_since(heard_at)) / 1_000)
 }
 
 /// How far [`now`] is ahead of [`local`].
 pub fn offset() -> Millis {
-    let is_following = FOLLOWED.read().unwrap_or_else(PoisonError::into_inner).is_some();
+    let is_following = FOLLOWED.read().is_some();
     if is_following { now() - local() } else { 0 }
 }
 
 /// Takes in that the database's clock has shown `micros` at some moment since `asked_at`.
 pub fn follow(micros: i64, asked_at: Instant) {
-    let mut followed = FOLLOWED.write().unwrap_or_else(PoisonError::into_inner);
+    let mut followed = FOLLOWED.write();
     let possible = micros..=micros + micros_since(asked_at);
     // A slow reply is no reason to step back.
     if !followed.is_some_and(|(then, heard_at)| possible.contains(&(then + micros_since(heard_at))))

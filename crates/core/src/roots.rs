@@ -2,10 +2,11 @@
 
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use llm_batcher_base::config::{Config, ConfigError};
 use llm_batcher_base::{files, text};
+use parking_lot::RwLock;
 
 use crate::task::Error;
 
@@ -49,7 +50,7 @@ impl Roots {
     }
 
     fn hide(&self, files: impl Iterator<Item = PathBuf>) {
-        let mut secrets = self.secrets.write().unwrap_or_else(PoisonError::into_inner);
+        let mut secrets = self.secrets.write();
         secrets.extend(files.map(|path| path.canonicalize().unwrap_or(path)));
         secrets.sort();
         secrets.dedup();
@@ -87,12 +88,7 @@ impl Roots {
     /// Whether a canonical path may be used.
     pub fn allows(&self, path: &Path) -> bool {
         self.folders.iter().any(|folder| path.starts_with(folder))
-            && !self
-                .secrets
-                .read()
-                .unwrap_or_else(PoisonError::into_inner)
-                .iter()
-                .any(|secret| secret == path)
+            && !self.secrets.read().iter().any(|secret| secret == path)
             && !files::is_store_file(path)
     }
 

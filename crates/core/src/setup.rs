@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use llm_batcher_base::config::{Company, Config};
 use llm_batcher_base::places;
 use llm_batcher_store::Location;
+use parking_lot::RwLock;
 
 use crate::digest::digest;
 use crate::provider::{Endpoint, Endpoints};
@@ -22,7 +23,7 @@ pub struct Companies(Arc<RwLock<Arc<BTreeMap<String, Company>>>>);
 
 impl Companies {
     pub fn now(&self) -> Arc<BTreeMap<String, Company>> {
-        Arc::clone(&self.0.read().unwrap_or_else(PoisonError::into_inner))
+        Arc::clone(&self.0.read())
     }
 }
 
@@ -79,7 +80,7 @@ impl Setup {
     /// Takes the companies of `config`, also for every copy of this setup.
     pub fn reload_companies(&self, config: Config) {
         self.roots.hide_tokens(&config);
-        *self.companies.0.write().unwrap_or_else(PoisonError::into_inner) = config.companies.into();
+        *self.companies.0.write() = config.companies.into();
     }
 
     /// The same with another `model` at the provider of this `name`. A configured price or batch

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use llm_batcher_base::snapshot::{Budget, Provider, Queue, Schedule};
 use llm_batcher_base::time::Millis;
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use crate::alerts::{self, Alert, Evidence, Severity};
 use crate::histogram::Histogram;
@@ -14,6 +15,7 @@ use crate::tally::{Breakdown, RequestTally};
 /// Of each list, so that the report fits in a tool's result.
 const LIST_BYTES: usize = 8_000;
 
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Health {
     /// `ok`, or the severity of the gravest alert.
@@ -21,14 +23,11 @@ pub struct Health {
     alerts: Vec<Alert>,
     task_count: u64,
     tasks_failed: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     queue_wait_ms: Option<Spread>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     task_duration_ms: Option<Spread>,
     #[serde(flatten)]
     traffic: Traffic,
     /// What follows is from the snapshot, except for each provider's traffic.
-    #[serde(skip_serializing_if = "Option::is_none")]
     snapshot: Option<Freshness>,
     queue_depth: u64,
     queues: Vec<Queue>,

@@ -5,6 +5,7 @@ use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::{DAY, HOUR, Millis};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
+use serde_with::skip_serializing_none;
 
 use crate::tally::{Breakdown, Tally};
 
@@ -61,6 +62,7 @@ pub struct Company {
     pub metrics: Metrics,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Metrics {
     pub batched_prompts_total: u64,
@@ -68,10 +70,8 @@ pub struct Metrics {
     pub task_count: u64,
     /// From 0 to 100.
     pub success_rate: Figure,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tasks_failed: Option<u64>,
     /// They are in neither `task_count` nor `success_rate`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tasks_expired: Option<u64>,
     pub avg_duration_ms: Millis,
     pub requests_total: u64,
@@ -79,27 +79,17 @@ pub struct Metrics {
     /// Only what providers reported, so that it can be held against a bill.
     pub total_tokens: u64,
     /// An estimate for the replies that came without usage.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unreported_tokens: Option<u64>,
     /// Batched answers that were compared with a lone one, and those that equalled it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audit_checked: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audit_agreed: Option<u64>,
     /// From 0 to 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audit_agreement: Option<Figure>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_cost_usd: Option<Figure>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<Figure>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tier_savings_usd: Option<Figure>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub deduplicated_tasks: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens_saved_via_dedupe: Option<i64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dedupe_savings_usd: Option<Figure>,
 }
 

@@ -2,8 +2,9 @@
 //! boolean schemas, and some then drop the whole tool list.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rmcp::model::JsonObject;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 /// The schema of `A` that arguments are checked against. It is derived once.
 pub fn of<A: JsonSchema>() -> Arc<Value> {
     static DERIVED: Mutex<BTreeMap<&str, Arc<Value>>> = Mutex::new(BTreeMap::new());
-    let mut derived = DERIVED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut derived = DERIVED.lock();
     Arc::clone(derived.entry(std::any::type_name::<A>()).or_insert_with(|| derive::<A>().into()))
 }
 

@@ -6,7 +6,7 @@ mod relay;
 mod v1;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::rejection::ExtensionRejection;
@@ -19,6 +19,7 @@ use axum::{Extension, Json, Router};
 use llm_batcher_base::api::Api;
 use llm_batcher_core::internal::Engine;
 use llm_batcher_mcp_kit::http::{self, Admission, Caller, Listener, refusal};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -62,7 +63,7 @@ struct Services {
 impl Services {
     fn of(&self, caller: &Caller) -> Arc<Service> {
         let Some(company) = caller.company() else { return Arc::clone(&self.whole) };
-        let mut confined = self.confined.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut confined = self.confined.lock();
         Arc::clone(
             confined.entry(company.into()).or_insert_with(|| self.whole.confined_to(company)),
         )

@@ -2,7 +2,6 @@
 //! call costs no write of its own. None holds a prompt, an answer or a message that could quote one.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use llm_batcher_base::event::{Fact, ToolCall, ToolCalls};
 use llm_batcher_base::text::excerpt;
@@ -10,6 +9,7 @@ use llm_batcher_base::time::{Millis, SECOND, local, offset};
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Status};
 use llm_batcher_mcp_kit::{Arguments, Refusal};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::Notify;
 
@@ -62,7 +62,7 @@ impl Journal {
             Some(group) => format!("{group}: {outcome}"),
             None => outcome,
         };
-        let mut waiting = self.waiting();
+        let mut waiting = self.waiting.lock();
         if waiting.len() == MOST_WAITING {
             waiting.pop_front();
         }
@@ -77,7 +77,7 @@ impl Journal {
 
     /// Moves the calls that have gathered into the outbox.
     pub async fn post(&self, engine: &Engine) -> Result<(), Error> {
-        let calls: Vec<ToolCall> = self.waiting().drain(..).collect();
+        let calls: Vec<ToolCall> = self.waiting.lock().drain(..).collect();
         let fact = |calls: &[ToolCall]| {
             Fact::ToolCalls(ToolCalls { session: self.session.clone(), calls: calls.to_vec() })
         };
@@ -86,14 +86,10 @@ impl Journal {
             return Ok(());
         }
         engine.emit(facts).await.inspect_err(|_| {
-            let mut waiting = self.waiting();
+            let mut waiting = self.waiting.lock();
             let room = MOST_WAITING - waiting.len();
             calls.iter().rev().take(room).for_each(|call| waiting.push_front(call.clone()));
         })
-    }
-
-    fn waiting(&self) -> MutexGuard<'_, VecDeque<ToolCall>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -107,8 +103,8 @@ fn describe(result: &Value) -> (String, bool) {
     let counts = result.get("counts").unwrap_or(result);
     let count = |status: &str| counts[status].as_u64().filter(|count| *count > 0);
     let parts = Status::ALL
-        .map(Status::name)
-        .into_iter()
+        .iter()
+        .map(|status| status.name())
         .filter_map(|status| Some(format!("{} {status}", count(status)?)));
     (parts.collect::<Vec<_>>().join(", "), count("failed").is_some())
 }

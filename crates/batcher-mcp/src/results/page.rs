@@ -1,7 +1,6 @@
 //! Cuts a list of tasks into results that a host will show its model whole.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Mutex, PoisonError};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -10,7 +9,9 @@ use llm_batcher_core::internal::{
     Agreement, Census, Engine, GuaranteeView, Listing, Query, Savings, Status, Tally, TaskId,
     TaskView, Wait,
 };
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 /// This leaves room for a tool's own fields.
 pub const PAGE_BYTES: usize = llm_batcher_mcp_kit::LONGEST_RESULT - 2_000;
@@ -25,14 +26,13 @@ const RAISE_CAP: &str = "; get_results with a higher `max_cost_usd` goes on";
 static CENSUSES: Mutex<VecDeque<(Query, Census)>> = Mutex::new(VecDeque::new());
 
 /// A place in a list.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cursor {
     #[serde(flatten)]
     pub query: Query,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<Status>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<String>,
     /// The next task, and how many characters of its answer have been given.
     at: (TaskId, usize),
@@ -70,23 +70,19 @@ impl Cursor {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct List {
     pub tasks: Vec<Part>,
     pub pending: u64,
     /// By status and by choice.
     pub counts: BTreeMap<String, u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub savings: Option<Savings>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audit: Option<Agreement>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub guarantee: Option<GuaranteeView>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub job_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub next_cursor: Option<String>,
     /// The top-level fields of the answers.
     #[serde(skip)]
@@ -94,14 +90,13 @@ pub struct List {
 }
 
 /// A task, with all or part of its answer.
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Part {
     #[serde(flatten)]
     task: TaskView,
     /// For an answer that comes in parts: where this part starts, in characters.
-    #[serde(skip_serializing_if = "Option::is_none")]
     answer_offset: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     answer_complete: Option<bool>,
 }
 
@@ -168,7 +163,7 @@ pub async fn read(
 }
 
 fn tally(tasks: &mut Listing<'_, '_>, key: Query, is_later_page: bool) -> Result<Tally, Error> {
-    let kept = || CENSUSES.lock().unwrap_or_else(PoisonError::into_inner);
+    let kept = || CENSUSES.lock();
     let earlier = kept().iter().find(|(query, _)| is_later_page && *query == key).cloned();
     let (tally, census) = tasks.tally_after(earlier.map(|(_, census)| census))?;
     if census.is_worth_keeping() {

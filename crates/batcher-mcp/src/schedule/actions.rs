@@ -1,7 +1,7 @@
 //! Calls tools on other MCP servers, each started when it is first needed and then kept.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::{Config, McpServer, ToolCall};
@@ -10,6 +10,7 @@ use llm_batcher_base::text::excerpt;
 use llm_batcher_core::TaskError;
 use llm_batcher_core::internal::schedules::task_error;
 use llm_batcher_mcp_kit::{CallError, Client};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
@@ -33,7 +34,7 @@ pub struct Servers(Mutex<HashMap<McpServer, Slot>>);
 impl Servers {
     pub async fn call(&self, action: &Action, config: &Config) -> Result<String, TaskError> {
         let ToolCall { server, tool, arguments } = &action.call;
-        let slot = Arc::clone(self.slots().entry(action.server.clone()).or_default());
+        let slot = Arc::clone(self.0.lock().entry(action.server.clone()).or_default());
         let client = connect(&slot, action, config).await.map_err(|cause| {
             task_error("action_failed", format!("server `{server}` was not called: {cause}"))
         })?;
@@ -58,18 +59,14 @@ impl Servers {
 
     /// Lets the other servers go.
     pub fn retain(&self, wanted: impl Fn(&McpServer) -> bool) {
-        self.slots().retain(|server, _| wanted(server));
+        self.0.lock().retain(|server, _| wanted(server));
     }
 
     pub async fn close(&self) {
-        let slots = std::mem::take(&mut *self.slots());
+        let slots = std::mem::take(&mut *self.0.lock());
         let clients = slots.values().filter_map(|slot| slot.try_lock().ok()?.take());
         let closing: JoinSet<()> = clients.filter_map(Arc::into_inner).map(Client::close).collect();
         closing.join_all().await;
-    }
-
-    fn slots(&self) -> MutexGuard<'_, HashMap<McpServer, Slot>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

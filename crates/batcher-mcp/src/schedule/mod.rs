@@ -17,7 +17,7 @@ mod timetable;
 mod watcher;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use actions::Servers;
@@ -29,6 +29,7 @@ use llm_batcher_base::time::now;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::Engine;
 use llm_batcher_core::internal::schedules::{Claim, Occasion, cut_short};
+use parking_lot::{Mutex, MutexGuard};
 pub use status::{Overview, ScheduleStatus};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -222,7 +223,7 @@ impl Scheduler {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -7,6 +7,7 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_core::TaskError;
 use llm_batcher_core::internal::schedules::{Record, task_error};
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use super::cron::{self, timestamp};
 use super::definition::Schedule;
@@ -21,29 +22,23 @@ pub struct Overview {
     pub warnings: Vec<String>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct ScheduleStatus {
     pub id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     pub company: String,
     pub enabled: bool,
     #[serde(flatten)]
     pub trigger: TriggerStatus,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub next_run: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_run: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_task_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_status: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_error: Option<TaskError>,
     /// Firings that found the one before unfinished.
     pub skipped: u32,
     /// What would go wrong if it fired now.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
 

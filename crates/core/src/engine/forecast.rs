@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use llm_batcher_base::config::Tier;
 use llm_batcher_base::text::excerpt;
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use crate::consolidation::length::Length;
 use crate::messages;
@@ -21,6 +22,7 @@ use crate::queue::profile::Profiles;
 
 pub(super) const SHOWN_CHARACTERS: usize = 2_000;
 
+#[skip_serializing_none]
 #[derive(Debug, Default, Serialize)]
 pub struct Forecast {
     pub dry_run: bool,
@@ -28,37 +30,28 @@ pub struct Forecast {
     /// Of the tasks, those that an earlier run has answered, and those that cannot be sent.
     pub already_done: usize,
     pub too_large: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub skipped: Option<usize>,
     pub requests: i64,
     pub tokens: i64,
     /// The part of `tokens` that rests on a guess at the answers' length.
     pub output_tokens: i64,
     pub tokens_saved_via_batching: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_cost_usd: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_savings_usd: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tier_savings_usd: Option<f64>,
     /// At each tier that the provider has.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub cost_by_tier_usd: BTreeMap<Tier, f64>,
     /// The least and the most, while the answers' length is a guess.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens_range: Option<[i64; 2]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_cost_range_usd: Option<[f64; 2]>,
     /// What `dedupe` has taken off these figures; or would, if it is off.
     #[serde(flatten)]
     pub dedupe: Option<DedupeSavings>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dedupe_would_save: Option<DedupeSavings>,
     /// What these figures assume of the guarantee's test.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub guarantee: Option<String>,
     /// What batches would change, if `auto` sends the tasks alone and they wait for the request limit.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub consolidate: Option<String>,
     /// The first task's.
     pub prompt: String,
@@ -92,10 +85,7 @@ pub(super) fn forecast(
     let range = (least < most && run.answers > 0.0).then(|| {
         [least, most].map(|length| {
             let more = Usage { output: run.answers * (length - usual), ..Usage::default() };
-            at(
-                job.spec.tier,
-                [run.bill, Bill::new(more, more, 1.0, pricing.price())].into_iter().sum::<Bill>(),
-            )
+            at(job.spec.tier, run.bill + Bill::new(more, more, 1.0, pricing.price()))
         })
     });
     Forecast {
@@ -234,7 +224,7 @@ impl<'a> DryRun<'a> {
         let (outlook, spec) = (self.pricing.outlook(), self.pricing.spec);
         let (mut alone, lone) = (outlook.alone(work), outlook.alone(work.of_one()));
         if layout != Layout::Envelope {
-            self.sent_alone = self.sent_alone.plus(work);
+            self.sent_alone = self.sent_alone + work;
             let used = self.through_cache(layout, 1, alone);
             return self.charge(used, used, work.tasks);
         }

@@ -1,9 +1,10 @@
 //! Tells a pool what its provider says of the limits, while a reply is still being written.
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::operations::lease::Lease;
@@ -37,11 +38,11 @@ impl<'a> LimitNews<'a> {
         let lease = self.lease;
         match piece {
             Piece::Limits(report) if !report.is_empty() => {
-                self.untold().report.extend(report.clone());
+                self.untold.lock().report.extend(report.clone());
             }
             // An `llm-batch` provider may tell its credits as late as the end of its reply.
             Piece::Accepted if lease.tests_limits && !lease.endpoint.terms.multiplexes => {
-                self.untold().accepted = true;
+                self.untold.lock().accepted = true;
             }
             _ => return,
         }
@@ -59,7 +60,7 @@ impl<'a> LimitNews<'a> {
 
     /// Queues the write of what has not been told yet.
     pub fn tell(&self) {
-        let Untold { report, accepted } = std::mem::take(&mut *self.untold());
+        let Untold { report, accepted } = std::mem::take(&mut *self.untold.lock());
         if accepted || !report.is_empty() {
             let lease = Arc::clone(self.lease);
             drop(
@@ -67,9 +68,5 @@ impl<'a> LimitNews<'a> {
                     .write(move |tx| settle::report_limits(tx, &lease.request, &report, accepted)),
             );
         }
-    }
-
-    fn untold(&self) -> MutexGuard<'_, Untold> {
-        self.untold.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -2,8 +2,9 @@
 //! slow listener harms nobody but itself.
 
 use std::collections::{HashSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -68,7 +69,7 @@ impl Listener {
     }
 
     pub fn try_next_update(&self) -> Option<(usize, Update)> {
-        let mut backlog = self.backlog();
+        let mut backlog = self.backlog.lock();
         let (index, event, weight) = backlog.events.pop_front()?;
         backlog.bytes -= weight;
         Some((index, event))
@@ -80,15 +81,11 @@ impl Listener {
 
     pub(super) fn send(&self, index: usize, update: Update) {
         match update {
-            Update::Event(event) => self.backlog().push(index, event),
+            Update::Event(event) => self.backlog.lock().push(index, event),
             // Never dropped. A raw reply is bounded as it is read.
-            update => self.backlog().events.push_back((index, update, 0)),
+            update => self.backlog.lock().events.push_back((index, update, 0)),
         }
         self.arrived.notify_one();
-    }
-
-    fn backlog(&self) -> MutexGuard<'_, Backlog> {
-        self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -211,7 +208,7 @@ mod tests {
         (0..20_000).for_each(|_| tap.delta(&"x".repeat(1_000)));
         tap.commands("{}", &Constraint::Free);
 
-        assert!(listener.backlog().bytes < BACKLOG_BYTES + 2_000);
+        assert!(listener.backlog.lock().bytes < BACKLOG_BYTES + 2_000);
         assert!(
             drain(&listener)
                 .ends_with(&[Event::Lagged, Event::Command { value: serde_json::json!({}) }])

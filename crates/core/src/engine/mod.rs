@@ -20,7 +20,7 @@ mod submission;
 mod tenancy;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use checks::is_usable_schema;
@@ -29,6 +29,7 @@ use futures_util::FutureExt;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{Millis, now};
+use parking_lot::{Mutex, MutexGuard};
 pub use render::{Flaw, ItemUse, PromptFn, Template, WORKER_COMMAND, run_worker};
 pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
@@ -180,7 +181,7 @@ impl Engine {
                 Some(unheard) => unheard.cancelled().await,
                 None => drop(store.wait(Query::job(&key)).await),
             }
-            local_jobs.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner).remove(&key)
+            local_jobs.upgrade()?.lock().remove(&key)
         });
         reply.await.unwrap_or(Err(Error::Stopped))
     }
@@ -363,6 +364,6 @@ impl Engine {
     }
 
     fn local_jobs(&self) -> MutexGuard<'_, HashMap<String, LocalJob>> {
-        self.local_jobs.lock().unwrap_or_else(PoisonError::into_inner)
+        self.local_jobs.lock()
     }
 }

@@ -1,13 +1,14 @@
 //! The life of one request: render, send, read, settle.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::time;
+use parking_lot::Mutex;
 
 use super::Engine;
 use super::limits::LimitNews;
@@ -161,7 +162,7 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
     let ended = Arc::clone(&lease);
     // Only then, so that no command comes from an answer that was not recorded.
     let after_commit = Box::new(move |fates: Vec<Fate>| {
-        let mut owed = owed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut owed = owed.lock();
         for ((notice, listener), fate) in owed.drain(..).zip(fates) {
             tell(&ended, notice, listener, fate);
         }

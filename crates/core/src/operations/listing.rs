@@ -2,6 +2,7 @@
 
 use llm_batcher_base::config::Tier;
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use super::Transaction;
 use super::query::{self, Query};
@@ -18,23 +19,18 @@ use crate::task::TaskError;
 /// All that a list of such a job needs is fetched at once.
 const SMALL_JOB: u32 = 100;
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct TaskView {
     pub id: String,
     pub status: Status,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<TaskError>,
     #[serde(skip)]
     pub wait: Option<Wait>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_reason: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub batch_size: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u32>,
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::Transaction;
 use crate::queue::TaskId;
@@ -16,30 +17,22 @@ use crate::task::Error;
 
 /// The tasks that meet every condition given. It holds only what a caller could have said, so a
 /// cursor made from it grants nothing.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Query {
     /// Without it, IDs are found in any company, and groups and labels in the default one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub company: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ids: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
     /// Leaves out tasks that had finished before this.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Millis>,
     /// No earlier task meets the other conditions, so a group's past need not be read.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub first: Option<TaskId>,
     /// Leaves out tasks submitted after this one, so that a busy group's list has an end.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last: Option<TaskId>,
 }
 

@@ -224,7 +224,7 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         && let Some((bill, mut fact)) = recover::presumed_bill(request)
     {
         accounts.today += bill;
-        let share = bill.times(1.0 / tasks.len() as f64);
+        let share = bill * (1.0 / tasks.len() as f64);
         tasks.iter_mut().for_each(|task| task.charge(share));
         fact.retried = tasks.iter().filter(|task| task.state.status().is_pending()).count() as u32;
         tx.emit(&accounts.company.company, Fact::Request(fact));

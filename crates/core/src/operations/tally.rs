@@ -244,7 +244,7 @@ fn trade_off(tx: &mut Transaction<'_>, job: &Job) -> Result<Option<String>> {
     let credits = status::credits(tx, &spec.pool)?;
     let found = tx.price(job, |pricing| {
         let seen = Some(pricing.profiles.own.calibration.lone).filter(|it| !it.is_empty())?;
-        pricing.trade_off(seen.work.of_one().times(job.total.into()), &credits)
+        pricing.trade_off(seen.work.of_one() * f64::from(job.total), &credits)
     })?;
     Ok(found.flatten().map(messages::trade_off))
 }

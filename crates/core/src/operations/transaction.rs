@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use llm_batcher_base::event::{self, Event, Fact};
 use llm_batcher_base::time::{DAY, MINUTE, Millis};
-use serde_json::json;
 use tracing::Level;
 
 use super::lease::Reservation;
@@ -137,7 +136,7 @@ impl<'a> Transaction<'a> {
         }
         let endpoint = self.me.setup.endpoints.usable().find(|endpoint| endpoint.pool == pool.key);
         let provider = endpoint.map(|endpoint| endpoint.name.clone()).unwrap_or_default();
-        let state = json!(state(pool)).as_str().unwrap_or("healthy").to_owned();
+        let state = state(pool).map_or("healthy", <&str>::from);
         let cause = pool.health.trouble().map(|(_, _, cause)| messages::trouble(cause, &provider));
         self.after_commit(move || {
             tracing::warn!(provider, state, cause, "the provider is now {state}")

@@ -1,5 +1,6 @@
 //! What real requests under one set of instructions have used, alone and in batches.
 
+use derive_more::{Add, Mul};
 use serde::{Deserialize, Serialize};
 
 use super::savings::Usage;
@@ -22,7 +23,7 @@ pub struct Calibration {
 }
 
 /// Some tasks, with estimates of their texts and of their answers.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, Mul)]
 pub struct Work {
     pub tasks: f64,
     pub text: Estimate,
@@ -40,21 +41,8 @@ pub struct Sample {
 }
 
 impl Work {
-    pub fn times(self, factor: f64) -> Self {
-        let Self { tasks, text, answers } = self;
-        Self { tasks: tasks * factor, text: text.times(factor), answers: answers.times(factor) }
-    }
-
     pub fn of_one(self) -> Self {
-        self.times(1.0 / self.tasks.max(1.0))
-    }
-
-    pub fn plus(self, more: Self) -> Self {
-        Self {
-            tasks: self.tasks + more.tasks,
-            text: self.text + more.text,
-            answers: self.answers + more.answers,
-        }
+        self * (1.0 / self.tasks.max(1.0))
     }
 }
 
@@ -77,7 +65,7 @@ impl Sample {
         let weight = 1.0 / f64::from(self.count);
         let mean = |old: f64, new: f64| old + weight * (new - old);
         let (old, touched) = (self.used, used.cached + used.written);
-        self.work = self.work.times(1.0 - weight).plus(work.times(weight));
+        self.work = self.work * (1.0 - weight) + work * weight;
         self.used = Usage {
             input: mean(old.input, used.input),
             cached: match old.cached.min(touched) {

@@ -10,7 +10,9 @@ mod bucket;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::backoff::Backoff;
 pub use allowance::Allowance;
+
 use bucket::{Bucket, ReportedLimit, Shape};
 use llm_batcher_base::snapshot::Balance;
 use llm_batcher_base::time::{DAY, HOUR, MINUTE, Millis, SECOND};
@@ -29,8 +31,7 @@ const FIRST_BURST: f64 = 1.0 - JITTER as f64 / SECOND as f64;
 const STALE_AFTER: Millis = HOUR;
 /// The pause after a 429 that names none doubles from the first of these up to the second, a
 /// minute being the window of most limits.
-const FIRST_PAUSE: Millis = SECOND / 2;
-pub const LONGEST_PAUSE: Millis = MINUTE;
+pub const PAUSES: Backoff = Backoff { first: SECOND / 2, factor: 2.0, longest: MINUTE };
 /// What one credit of the `llm-batch` protocol buys.
 pub const CHARACTERS_PER_CREDIT: u32 = 4_000;
 
@@ -258,7 +259,7 @@ impl Credits {
             self.throttles += 1;
             self.paused_at = now;
         }
-        let backoff = (FIRST_PAUSE << self.throttles.saturating_sub(1).min(7)).min(LONGEST_PAUSE);
+        let backoff = PAUSES.after(self.throttles.saturating_sub(1));
         self.paused_until = self.paused_until.max(now + delay.unwrap_or(backoff));
         self.heard = false;
         if let Some(pace) = self.own.get_mut(&Meter::Requests) {

@@ -9,6 +9,7 @@ use llm_batcher_base::snapshot::TroubleKind;
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
+use super::backoff::Backoff;
 use crate::task::TaskError;
 
 /// A provider that has answered this recently is known to be configured rightly.
@@ -20,8 +21,7 @@ const FAILURES: u32 = 8;
 /// How long to probe a provider that has not answered recently: most likely its URL is wrong.
 const COLD_PATIENCE: Millis = 3 * SECOND;
 /// The gap between probes doubles from the first to the second, which leaves them under 10 s apart.
-const FIRST_GAP: Millis = SECOND / 2;
-const LONGEST_GAP: Millis = 8 * SECOND;
+const PROBE_GAPS: Backoff = Backoff { first: SECOND / 2, factor: 2.0, longest: 8 * SECOND };
 
 /// Requests that failed and were then answered as they were, which show a provider to be flaky until
 /// there has been none for a while.
@@ -300,7 +300,7 @@ impl Health {
         if outage.probes == 0 {
             outage.first_probe_at = now;
         }
-        outage.lasted += (now - outage.last_probe_at).min(2 * LONGEST_GAP);
+        outage.lasted += (now - outage.last_probe_at).min(2 * PROBE_GAPS.longest);
         (outage.probes, outage.last_probe_at, self.troubled_at) = (outage.probes + 1, now, now);
     }
 
@@ -392,6 +392,6 @@ impl Health {
 
 impl Outage {
     fn gap(&self) -> Millis {
-        self.probes.checked_sub(1).map_or(0, |more| (FIRST_GAP << more.min(8)).min(LONGEST_GAP))
+        self.probes.checked_sub(1).map_or(0, |more| PROBE_GAPS.after(more))
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod agreement;
 pub mod audit;
+pub mod backoff;
 pub mod baseline;
 pub mod cache;
 pub mod calibration;

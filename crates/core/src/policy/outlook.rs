@@ -51,7 +51,7 @@ impl Outlook {
             ..Usage::default()
         };
         let sample = &self.calibration.lone;
-        self.corrected(estimate, sample, work.of_one(), self.lone_frame).times(work.tasks)
+        self.corrected(estimate, sample, work.of_one(), self.lone_frame) * work.tasks
     }
 
     /// The same for one request that holds them all.

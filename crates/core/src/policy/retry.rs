@@ -3,12 +3,14 @@
 use llm_batcher_base::time::{MINUTE, Millis, SECOND, spell};
 use serde::{Deserialize, Serialize};
 
-use super::credits::LONGEST_PAUSE;
+use super::backoff::Backoff;
+use super::credits::PAUSES;
 use super::health::{Blame, Health, Try};
 use crate::task::{Code, TaskError};
 
 /// How long a task puts up with nothing but 429s.
 pub const THROTTLE_PATIENCE: Millis = 10 * MINUTE;
+const RETRIES: Backoff = Backoff { first: SECOND / 2, factor: 2.0, longest: 32 * SECOND };
 /// An output cap is not shrunk below this to please a provider.
 const SMALLEST_CAP: u32 = 256;
 /// Outages after which a task gets its attempts back. More may be its own doing, if it crashes a
@@ -131,7 +133,7 @@ impl History {
             }
             Setback::Throttled { delay } => {
                 // A longer gap than a 429 explains was a sleeping machine, or a paused job.
-                let gap = attempt.since_last.clamp(0, delay.unwrap_or(0).max(LONGEST_PAUSE));
+                let gap = attempt.since_last.clamp(0, delay.unwrap_or(0).max(PAUSES.longest));
                 let so_far =
                     *self.troubles.throttled_for.insert(throttled_for.map_or(0, |span| span + gap));
                 give_up_throttled(delay, so_far).map_or(at_once, Next::Fail)
@@ -247,7 +249,7 @@ impl History {
 }
 
 fn backoff(earlier_failures: u32, attempt: &Attempt) -> Millis {
-    (((SECOND / 2) << earlier_failures.min(6)) as f64 * (1.0 - attempt.jitter / 4.0)) as Millis
+    (RETRIES.after(earlier_failures) as f64 * (1.0 - attempt.jitter / 4.0)) as Millis
 }
 
 fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<TaskError> {

@@ -1,8 +1,6 @@
 //! What requests used, what that cost, and what it saved.
 
-use std::iter::Sum;
-use std::ops::AddAssign;
-
+use derive_more::{Add, AddAssign, Mul, Sub, Sum};
 use llm_batcher_base::config::Price;
 pub use llm_batcher_base::job::{DedupeSavings, Savings};
 use serde::{Deserialize, Serialize};
@@ -13,7 +11,7 @@ use super::tokens::Estimate;
 /// Tokens that the chat format adds to each message.
 pub const MESSAGE_FRAME: Estimate = Estimate::special(5.0);
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, Mul, Sum)]
 pub struct Usage {
     /// All input, of which some was read from the prompt cache and some written to it.
     pub input: f64,
@@ -29,13 +27,6 @@ impl Usage {
         self.input + self.output
     }
 
-    pub fn times(self, factor: f64) -> Self {
-        let Self { input, cached, written, output, reasoning } = self;
-        let [input, cached, written, output, reasoning] =
-            [input, cached, written, output, reasoning].map(|tokens| tokens * factor);
-        Self { input, cached, written, output, reasoning }
-    }
-
     /// The same request, as the one that writes the cache.
     pub fn cold(self) -> Self {
         Self { cached: 0.0, written: self.cached + self.written, ..self }
@@ -48,18 +39,6 @@ impl Usage {
         let input =
             fresh * price.input + self.cached * price.cached() + self.written * price.written();
         (input + self.output * price.output) / 1e6
-    }
-}
-
-impl Sum for Usage {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, more| Self {
-            input: sum.input + more.input,
-            cached: sum.cached + more.cached,
-            written: sum.written + more.written,
-            output: sum.output + more.output,
-            reasoning: sum.reasoning + more.reasoning,
-        })
     }
 }
 
@@ -90,7 +69,9 @@ impl Tariff {
 }
 
 /// What some tasks took, and what batching saved them. Savings can be negative.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, AddAssign, Sub, Mul, Sum,
+)]
 #[serde(default)]
 pub struct Bill {
     pub requests: f64,
@@ -155,10 +136,6 @@ impl Bill {
         }
     }
 
-    pub fn times(self, factor: f64) -> Self {
-        Self::from_figures(self.figures().map(|figure| figure * factor))
-    }
-
     /// In the order in which they are stored, so a new one comes last.
     pub fn figures(self) -> [f64; 13] {
         [
@@ -196,21 +173,6 @@ impl Bill {
             unconfirmed_tokens: next(),
             unconfirmed_usd: next(),
         }
-    }
-}
-
-impl AddAssign for Bill {
-    fn add_assign(&mut self, more: Self) {
-        let (a, b) = (self.figures(), more.figures());
-        *self = Self::from_figures(std::array::from_fn(|at| a[at] + b[at]));
-    }
-}
-
-impl Sum for Bill {
-    fn sum<I: Iterator<Item = Self>>(bills: I) -> Self {
-        let mut total = Self::default();
-        bills.for_each(|bill| total += bill);
-        total
     }
 }
 

@@ -1,15 +1,15 @@
 //! What the cheaper tiers save, and how they are waited for.
 
+use super::backoff::Backoff;
+
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
 /// The share of the price that either takes off.
 pub const DISCOUNT: f64 = 0.5;
 
-/// The wait after so many `tries`: a second at first, and a minute at most.
-pub fn backoff(tries: u32) -> Millis {
-    (SECOND as f64 * 1.3_f64.powi(tries.min(20) as i32)).min(MINUTE as f64) as Millis
-}
+/// The waits between polls of a provider's batch, and between tries at the flex tier.
+pub const POLLS: Backoff = Backoff { first: SECOND, factor: 1.3, longest: MINUTE };
 
 /// How many of a provider's slots flex may take. Its requests last minutes, and standard work must pass.
 pub fn flex_slots(max_concurrent: u32) -> usize {
@@ -32,7 +32,7 @@ impl Capacity {
     /// Requests that were in flight together are refused together, and count once.
     pub fn refuse(&mut self, sent_at: Millis, asked: Option<Millis>, now: Millis) {
         if sent_at >= self.paused_until {
-            let wait = asked.unwrap_or(0).clamp(backoff(2 * self.refusals), 10 * MINUTE);
+            let wait = asked.unwrap_or(0).clamp(POLLS.after(2 * self.refusals), 10 * MINUTE);
             (self.refusals, self.paused_until) = ((self.refusals + 1).min(20), now + wait);
         }
     }

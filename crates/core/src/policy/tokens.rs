@@ -4,13 +4,11 @@
 //! program. This one counts the pieces that byte-pair encodings tend to make. Reported usage
 //! corrects it wherever the figure matters.
 
-use std::iter::Sum;
-use std::ops::Add;
-
+use derive_more::{Add, Mul, Sum};
 use serde::{Deserialize, Serialize};
 
 /// Tokens in two parts, because tokenizers agree on ASCII far better than on the rest.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, Mul, Sum)]
 pub struct Count {
     pub ascii: f64,
     pub other: f64,
@@ -20,17 +18,10 @@ impl Count {
     pub fn total(self) -> f64 {
         self.ascii + self.other
     }
-
-    fn mix(self, own: f64, more: Self, theirs: f64) -> Self {
-        Self {
-            ascii: own * self.ascii + theirs * more.ascii,
-            other: own * self.other + theirs * more.other,
-        }
-    }
 }
 
 /// Two ways to count a text, between which providers lie.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, Mul, Sum)]
 pub struct Estimate {
     /// By words, digits and signs, as a tokenizer with a large vocabulary does.
     pub pieces: Count,
@@ -96,14 +87,9 @@ impl Estimate {
         Self { pieces: count, length: count }
     }
 
-    pub fn times(self, factor: f64) -> Self {
-        let times = |count: Count| count.mix(factor, count, 0.0);
-        Self { pieces: times(self.pieces), length: times(self.length) }
-    }
-
     /// The count by pieces at 0, by length at 1.
     pub fn blend(self, lean: f64) -> Count {
-        self.pieces.mix(1.0 - lean, self.length, lean)
+        self.pieces * (1.0 - lean) + self.length * lean
     }
 
     /// The best guess where no usage has been reported.
@@ -118,23 +104,6 @@ impl Estimate {
 
     pub fn at_least(self) -> f64 {
         self.pieces.total().min(self.length.total())
-    }
-}
-
-impl Add for Estimate {
-    type Output = Self;
-
-    fn add(self, more: Self) -> Self {
-        Self {
-            pieces: self.pieces.mix(1.0, more.pieces, 1.0),
-            length: self.length.mix(1.0, more.length, 1.0),
-        }
-    }
-}
-
-impl Sum for Estimate {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), Add::add)
     }
 }
 

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 /// Far more requests than are ever in flight.
@@ -38,10 +38,6 @@ impl Activity {
             has_heard: false,
         }
     }
-
-    fn heard(&self) -> MutexGuard<'_, BTreeMap<u64, Instant>> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Watch<'_> {
@@ -51,7 +47,7 @@ impl Watch<'_> {
         loop {
             if let Ok(part) = timeout_at(since + self.limit, &mut part).await {
                 self.has_heard = true;
-                let mut heard = self.activity.heard();
+                let mut heard = self.activity.heard.lock();
                 heard.split_off(&self.number);
                 heard.insert(self.number, Instant::now());
                 if heard.len() > REMEMBERED {
@@ -59,7 +55,8 @@ impl Watch<'_> {
                 }
                 return Some(part);
             }
-            let earlier = self.activity.heard().range(..self.number).next_back().map(|(_, at)| *at);
+            let earlier =
+                self.activity.heard.lock().range(..self.number).next_back().map(|(_, at)| *at);
             since = earlier.filter(|at| *at > since && !self.has_heard)?;
         }
     }

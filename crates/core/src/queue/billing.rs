@@ -52,8 +52,7 @@ impl Billing<'_> {
         let mut credit = Bill::default();
         if self.request.withholds() {
             let cost = Bill::new(used, Usage::default(), 0.0, price);
-            credit =
-                [bill, cost.times(-1.0)].into_iter().sum::<Bill>().times(1.0 / new.tasks.max(1.0));
+            credit = (bill - cost) * (1.0 / new.tasks.max(1.0));
             bill = cost;
         }
         let bill = bill.discounted(*discount).with_extra(self.settlement.extra);
@@ -72,7 +71,7 @@ impl Billing<'_> {
             // The baseline will be worked out from batched answers, which may be shorter.
             let audit = task.as_ref().and_then(|task| task.audit.as_ref());
             let answers = Estimate::of(audit.map_or(answer, |audit| &audit.batched));
-            work = work.plus(Work { tasks: 1.0, text: *text, answers });
+            work = work + Work { tasks: 1.0, text: *text, answers };
         }
         work
     }

@@ -6,6 +6,7 @@ use llm_batcher_base::event;
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::{EnumString, IntoStaticStr};
 
 use super::prognosis::{Prognosis, Stop};
 use super::task::{Ending, State, Status, Task};
@@ -44,7 +45,8 @@ impl PromptSource {
 }
 
 /// Who may carry out a job's tasks, and what becomes of them when their submitter has gone.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Ownership {
     /// Any process on the route may send them. In time they are parked.
     #[default]

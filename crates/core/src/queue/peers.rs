@@ -4,6 +4,7 @@
 //! writes a heartbeat, which ceases if it is stopped or stuck.
 
 use llm_batcher_base::time::{MINUTE, Millis, SECOND};
+use strum::{EnumString, IntoStaticStr};
 
 use super::ProcessId;
 use super::job::{Job, Ownership};
@@ -19,7 +20,8 @@ pub const RETURN: Millis = 5 * SECOND;
 /// How long tasks are still sent after their submitter has gone: enough to restart a host.
 pub const GRACE: Millis = 10 * MINUTE;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Liveness {
     Live,
     /// Its heartbeat has ceased.

@@ -210,7 +210,7 @@ impl Pricing<'_> {
         }
         let size = f64::from(self.profiles.batch_limit(spec)).min(work.tasks);
         let horizon = Horizon { tasks: Some(work.tasks as usize), has_trial: false };
-        let ratio = self.ratio(work.of_one().times(size), horizon);
+        let ratio = self.ratio(work.of_one() * size, horizon);
         let time_for = |requests| credits.time_for(terms.quota, requests);
         let sooner = time_for(work.tasks)? - time_for((work.tasks / size).ceil())?;
         let usd_alone = work.tasks * self.outlook().alone(work.of_one()).usd(self.price()?);
@@ -254,7 +254,7 @@ impl Pricing<'_> {
         let one = Work { tasks: 1.0, text, answers: Estimate::of(answer) };
         let used = match batch_size.map(f64::from) {
             Some(size) if size > 1.0 && self.spec.layout(self.terms) == Layout::Envelope => {
-                self.outlook().consolidated(one.times(size)).times(1.0 / size)
+                self.outlook().consolidated(one * size) * (1.0 / size)
             }
             _ => self.outlook().alone(one),
         };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::pricing::Pricing;
 use crate::policy::audit::Audit;
@@ -24,6 +25,7 @@ const ANY_FORM: &str = "";
 /// One that is forgotten costs one more rejected request.
 const MOST_REJECTED_SCHEMAS: usize = 32;
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ModelProfile {
@@ -35,10 +37,8 @@ pub struct ModelProfile {
     /// The provider does not count an enforced schema as input.
     pub schema_is_free: bool,
     /// How many times the list price it last cost, as when a project's default tier is `priority`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub premium: Option<f64>,
     /// The tokens of the first free-text answers under the instructions that it last met.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub free_answer: Option<f64>,
     /// A lone answer was invalid, so lone requests have their schema enforced too.
     pub needs_schema: bool,

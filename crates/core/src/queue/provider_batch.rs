@@ -3,15 +3,14 @@
 //! Neither vendor takes an idempotency key, and a batch that is created twice is paid for twice. So the
 //! intent to create one is stored first, and a create whose outcome is unknown is looked for, not repeated.
 
-use std::ops::{AddAssign, SubAssign};
-
+use derive_more::{AddAssign, SubAssign};
 use llm_batcher_base::config::Price;
 use llm_batcher_base::job::{BatchProgress, BatchStage};
 use llm_batcher_base::time::{MINUTE, Millis};
 use serde::{Deserialize, Serialize};
 
 use super::{AccountId, JobId, ProcessId};
-use crate::policy::tiers::backoff;
+use crate::policy::tiers::POLLS;
 
 /// OpenAI's limit, which is half of Anthropic's.
 const MOST_REQUESTS: i64 = 50_000;
@@ -85,7 +84,7 @@ pub struct Origin {
     pub job: JobId,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, AddAssign, SubAssign)]
 #[serde(default)]
 pub struct Load {
     pub requests: i64,
@@ -177,7 +176,7 @@ impl ProviderBatch {
     /// Ends a step, with the next one after a pause that grows.
     pub fn wait(&mut self, now: Millis) {
         let deadline = self.fallback_at.filter(|_| self.halt.is_none()).unwrap_or(Millis::MAX);
-        (self.holder, self.due_at) = (None, (now + backoff(self.tries)).min(deadline));
+        (self.holder, self.due_at) = (None, (now + POLLS.after(self.tries)).min(deadline));
         self.tries = self.tries.saturating_add(1);
     }
 
@@ -245,29 +244,6 @@ impl ProviderBatch {
             tasks: self.load.tasks.max(0) as u64,
             trouble: self.trouble.as_ref().map(|trouble| trouble.cause.clone()),
         })
-    }
-}
-
-impl Load {
-    fn change(&mut self, sign: i64, by: Self) {
-        self.requests += sign * by.requests;
-        self.tasks += sign * by.tasks;
-        self.bytes += sign * by.bytes;
-        self.input += sign as f64 * by.input;
-        self.tokens += sign as f64 * by.tokens;
-        self.usd += sign as f64 * by.usd;
-    }
-}
-
-impl AddAssign for Load {
-    fn add_assign(&mut self, more: Self) {
-        self.change(1, more);
-    }
-}
-
-impl SubAssign for Load {
-    fn sub_assign(&mut self, less: Self) {
-        self.change(-1, less);
     }
 }
 

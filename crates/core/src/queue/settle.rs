@@ -175,7 +175,7 @@ impl Settling<'_> {
         let (bill, credit) = Billing { request, spec, tasks, settlement }.bill(self.profiles);
         self.accounts.today += bill;
 
-        let share = bill.times(1.0 / tasks.len() as f64);
+        let share = bill * (1.0 / tasks.len() as f64);
         let answers = settlement.verdicts.iter().flatten().count();
         let mut sample =
             audit::sample(answers, request, spec, &mut self.profiles.own.audit).into_iter();

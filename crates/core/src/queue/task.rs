@@ -2,6 +2,7 @@
 
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantArray};
 
 use super::{JobId, RequestId, TaskId};
 use crate::policy::agreement::Check;
@@ -42,8 +43,22 @@ pub enum Ending {
 }
 
 /// A [`State`], as callers tell them apart.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Status {
     Done,
     Failed,
@@ -56,26 +71,10 @@ pub enum Status {
 }
 
 impl Status {
-    pub const ALL: [Self; 7] = [
-        Self::Done,
-        Self::Failed,
-        Self::Cancelled,
-        Self::Expired,
-        Self::Skipped,
-        Self::Running,
-        Self::Queued,
-    ];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Done => "done",
-            Self::Failed => "failed",
-            Self::Cancelled => "cancelled",
-            Self::Expired => "expired",
-            Self::Skipped => "skipped",
-            Self::Running => "running",
-            Self::Queued => "queued",
-        }
+        self.into()
     }
 
     pub fn is_pending(self) -> bool {

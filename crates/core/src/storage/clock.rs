@@ -1,10 +1,10 @@
 //! The queue's clock. It follows the wall clock forwards but never back, so that setting the time
 //! stretches no pause, window or lease.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use llm_batcher_base::time::{self, Millis};
+use parking_lot::Mutex;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Moment {
@@ -33,7 +33,7 @@ impl Clock {
 
     fn read_at(&self, wall: Millis, elapsed: Duration, latest: Option<Moment>) -> Moment {
         let elapsed = elapsed.as_micros() as i64;
-        let mut origin = self.origin.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut origin = self.origin.lock();
         // A process that starts also counts the time in which none was running.
         let since = |then: Moment| if *origin == 0 { (wall - then.wall).max(0) } else { 0 };
         let latest = latest.map_or(0, |then| then.now.saturating_add(since(then)));

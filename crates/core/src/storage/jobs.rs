@@ -6,22 +6,11 @@ use llm_batcher_store::{Json, ids, values};
 
 use super::{Result, Row, Sql};
 use crate::queue::admit::Idempotency;
-use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::job::{Job, PromptSource};
 use crate::queue::prognosis::Prognosis;
 use crate::queue::{JobId, ProcessId, TaskId};
 use crate::spec::{Spec, SpecBody};
 use crate::task::TaskError;
-
-const OWNERSHIPS: [(Ownership, &str); 4] = [
-    (Ownership::Shared, "shared"),
-    (Ownership::Attended, "attended"),
-    (Ownership::Private, "private"),
-    (Ownership::Foreground, "foreground"),
-];
-
-fn name(ownership: Ownership) -> Option<&'static str> {
-    OWNERSHIPS.into_iter().find(|(known, _)| *known == ownership).map(|(_, name)| name)
-}
 
 macro_rules! select {
     ($rest:literal) => {
@@ -35,7 +24,6 @@ macro_rules! select {
 }
 
 fn decode(row: &mut Row<'_>) -> Job {
-    let named = |name: String| OWNERSHIPS.into_iter().find(|(_, known)| *known == name);
     Job {
         id: row.take(),
         key: row.take(),
@@ -44,7 +32,7 @@ fn decode(row: &mut Row<'_>) -> Job {
         spec: row.take(),
         account: row.take(),
         lane: row.take(),
-        ownership: named(row.take()).map(|(ownership, _)| ownership).unwrap_or_default(),
+        ownership: row.take::<String>().parse().unwrap_or_default(),
         submitter: row.take(),
         parked: row.take(),
         first_task: row.take(),
@@ -105,7 +93,7 @@ pub fn insert(
         job.account,
         job.lane,
         priority,
-        name(job.ownership),
+        <&str>::from(job.ownership),
         job.submitter,
         job.first_task,
         job.total,
@@ -161,8 +149,15 @@ pub fn save_sender(sql: Sql<'_>, job: &Job) -> Result<()> {
     let save = "UPDATE jobs SET spec = ?2, account = ?3, lane = ?4, ownership = ?5, submitter = ?6,
         question = ?7 WHERE id = ?1";
     let (spec, question) = (job.spec.as_ref(), job.question.as_ref());
-    let row =
-        values![job.id, spec, job.account, job.lane, name(job.ownership), job.submitter, question];
+    let row = values![
+        job.id,
+        spec,
+        job.account,
+        job.lane,
+        <&str>::from(job.ownership),
+        job.submitter,
+        question
+    ];
     sql.execute(save, &row)
 }
 

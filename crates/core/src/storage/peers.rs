@@ -11,11 +11,7 @@ pub fn all(sql: Sql<'_>) -> Result<Vec<Peer>> {
     sql.query("SELECT id, seen_at, liveness FROM peers", &[], |row| Peer {
         id: row.take(),
         seen_at: row.take(),
-        liveness: match row.take::<String>().as_str() {
-            "silent" => Liveness::Silent,
-            "dead" => Liveness::Dead,
-            _ => Liveness::Live,
-        },
+        liveness: row.take::<String>().parse().unwrap_or(Liveness::Live),
     })
 }
 
@@ -27,15 +23,10 @@ pub fn holding_work(sql: Sql<'_>) -> Result<Vec<ProcessId>> {
 }
 
 pub fn save(sql: Sql<'_>, peer: Peer, skew: Millis) -> Result<()> {
-    let liveness = match peer.liveness {
-        Liveness::Live => "live",
-        Liveness::Silent => "silent",
-        Liveness::Dead => "dead",
-    };
     sql.execute_set(
         "INSERT INTO peers (id, seen_at, skew, liveness) $rows ON CONFLICT (id) DO UPDATE
          SET seen_at = excluded.seen_at, skew = excluded.skew, liveness = excluded.liveness",
-        [values![peer.id, peer.seen_at, skew, liveness]],
+        [values![peer.id, peer.seen_at, skew, <&str>::from(peer.liveness)]],
     )
 }
 

@@ -2,6 +2,7 @@
 
 use llm_batcher_base::time::Millis;
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use super::collapse::Run;
 use super::{Call, Rules, Session, Status};
@@ -20,20 +21,19 @@ pub enum Expand {
     Only(Vec<i64>),
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Default, Serialize)]
 pub struct Page {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub session: Option<String>,
     pub items: Vec<Item>,
     /// The `before` that gives the page of earlier items.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub next_before: Option<i64>,
     /// How many of the session's earliest calls are no longer kept.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub calls_dropped: Option<i64>,
     pub sessions: Vec<Session>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Item {
     /// That of its first call, so it stays the same while a run grows.
@@ -44,13 +44,11 @@ pub struct Item {
     running: usize,
     description: String,
     at: Millis,
-    #[serde(skip_serializing_if = "Option::is_none")]
     duration_ms: Option<Millis>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failures: Vec<Call>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     calls: Vec<Call>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     calls_omitted: Option<usize>,
 }
 

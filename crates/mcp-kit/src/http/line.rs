@@ -3,8 +3,9 @@
 //! In a session, rmcp lets a call run on after its connection has gone, so that the client can
 //! resume the stream. Left at that, a caller could pile up calls without end by hanging up.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -50,7 +51,7 @@ impl Line {
             && let Ok(_place) = self.resumable.try_acquire()
         {
             // The request that resumes it will need the seat.
-            self.admission.lock().unwrap_or_else(PoisonError::into_inner).take();
+            self.admission.lock().take();
             std::future::pending().await
         }
     }

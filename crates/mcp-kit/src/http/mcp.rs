@@ -3,7 +3,7 @@
 //! Each caller has an rmcp service of its own, so a session's ID means nothing to another.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
@@ -13,6 +13,7 @@ use axum::http::{HeaderMap, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any};
 use axum::{Extension, Json};
+use parking_lot::Mutex;
 use rmcp::model::{ClientJsonRpcMessage, ClientRequest};
 use rmcp::transport::streamable_http_server::session::SessionManager;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
@@ -39,7 +40,7 @@ pub fn mcp<T: Tools>(
 ) -> MethodRouter {
     let endpoints: Arc<Mutex<HashMap<Caller, Arc<Endpoint<T>>>>> = Arc::default();
     any(move |Extension(caller): Extension<Caller>, head: Parts, body: Bytes| {
-        let mut endpoints = endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut endpoints = endpoints.lock();
         let endpoint = endpoints.entry(caller).or_insert_with_key(|caller| {
             Arc::new(Endpoint::new(Interruptible { tools: tools_for(caller), interrupt }))
         });
@@ -103,7 +104,7 @@ impl<T: Tools> Endpoint<T> {
             _ => Vec::new(),
         };
         if let Some(session) = session_in(&head.headers) {
-            self.last_used().entry(session).and_modify(|used| *used = Instant::now());
+            self.last_used.lock().entry(session).and_modify(|used| *used = Instant::now());
         }
         let (line, hang_up) = self.lines.open(head.extensions.remove());
         head.extensions.insert(line);
@@ -116,7 +117,7 @@ impl<T: Tools> Endpoint<T> {
 
     /// Returns the session that must end.
     fn make_room_for(&self, session: Arc<str>) -> Option<Arc<str>> {
-        let mut last_used = self.last_used();
+        let mut last_used = self.last_used.lock();
         last_used.insert(session, Instant::now());
         if last_used.len() <= MOST_SESSIONS {
             return None;
@@ -124,10 +125,6 @@ impl<T: Tools> Endpoint<T> {
         let stalest = Arc::clone(last_used.iter().min_by_key(|(_, used)| **used)?.0);
         last_used.remove(&stalest);
         Some(stalest)
-    }
-
-    fn last_used(&self) -> std::sync::MutexGuard<'_, HashMap<Arc<str>, Instant>> {
-        self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -18,7 +18,7 @@ mod socket;
 mod tokens;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -27,6 +27,7 @@ use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
 use llm_batcher_base::config::Config;
+use parking_lot::RwLock;
 use tokio::net::{TcpListener, lookup_host};
 
 use self::body::Intake;
@@ -67,7 +68,7 @@ impl Admissions {
     /// Takes the tokens of `config`, or else changes nothing. Requests that are open go on.
     pub fn reload(&self, config: &Config) -> Result<(), String> {
         let tokens = Tokens::read(config).map_err(|error| error.to_string())?;
-        let mut current = self.0.tokens.write().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.0.tokens.write();
         if current.required() && !tokens.required() {
             return Err(
                 "no company has a token any more, which would let anyone in; restart the server \
@@ -162,8 +163,7 @@ async fn resolve(address: &str) -> Result<SocketAddr, String> {
 
 async fn refuse_foreign(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let connection = request.extensions().get::<Connection>();
-    let is_open_to_all = request.uri().path() == HEALTH
-        || guard.tokens.read().unwrap_or_else(PoisonError::into_inner).required();
+    let is_open_to_all = request.uri().path() == HEALTH || guard.tokens.read().required();
     let verdict = match is_open_to_all || connection.is_some_and(Connection::is_own) {
 true => guard.names.check(request.headers(), connection.and_then(Connection::local_ip)),
 false => Err("without tokens, this server answers only the account that started it; to let others in, give \
@@ -185,8 +185,7 @@ async fn admit(
 ) -> axum::response::Result<Response> {
     let (mut head, mut body) = request.into_parts();
     let mut discard = || guard.intake.discard(std::mem::take(&mut body));
-    let caller =
-        guard.tokens.read().unwrap_or_else(PoisonError::into_inner).identify(&mut head.headers);
+    let caller = guard.tokens.read().identify(&mut head.headers);
     let caller = caller.inspect_err(|_| discard())?;
     head.extensions.get::<Visit>().into_iter().for_each(|visit| visit.note(&caller));
     let refused = || guard.shares.note_refusal();

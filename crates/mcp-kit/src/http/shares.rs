@@ -4,14 +4,15 @@
 //! companies.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock};
 
 use axum::http::header::{CONNECTION, RETRY_AFTER};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 use llm_batcher_base::config::Limits;
 use llm_batcher_base::time::{Millis, SECOND, now};
+use parking_lot::RwLock;
 
 use super::Caller;
 use super::pool::{Pool, Portion};
@@ -88,7 +89,7 @@ impl Shares {
             bytes: Pool::new(bytes / count.min(MESSAGES)),
         };
         companies.retain(|_| count > 1);
-        let mut shares = self.companies.write().unwrap_or_else(PoisonError::into_inner);
+        let mut shares = self.companies.write();
         if shares.keys().cloned().collect::<HashSet<_>>() != companies {
             *shares = companies.into_iter().map(|company| (company, share().into())).collect();
         }
@@ -100,8 +101,7 @@ impl Shares {
 
     /// Takes one of the company's seats for a request whose head has come.
     pub fn claim(&self, caller: &Caller) -> Result<Claim<'_>, Shortage> {
-        let own =
-            self.companies.read().unwrap_or_else(PoisonError::into_inner).get(caller).cloned();
+        let own = self.companies.read().get(caller).cloned();
         let seat =
             own.as_ref().map(|own| own.seats.take(1).ok_or(Shortage::OwnSeats)).transpose()?;
         let follows_refusals = now() - self.refused_at.load(Relaxed) < RETURN_SPAN;

@@ -4,9 +4,10 @@
 //! once would put every other company behind them.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use llm_batcher_mcp_kit::http::Caller;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::request::MOST_REQUESTS;
@@ -24,7 +25,7 @@ pub struct Turnstile(Arc<Semaphore>);
 
 impl Turns {
     pub fn of(&self, caller: Caller) -> Turnstile {
-        let mut callers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut callers = self.0.lock();
         let new = || Turnstile(Arc::new(Semaphore::new(REQUESTS_AT_ONCE)));
         callers.entry(caller).or_insert_with(new).clone()
     }

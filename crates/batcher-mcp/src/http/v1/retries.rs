@@ -4,11 +4,12 @@
 //! attempt of its company with the same body. First attempts never do: equal ones may be samples.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use llm_batcher_base::api::Api;
+use parking_lot::{Mutex, MutexGuard};
 use sha2::{Digest, Sha256};
 
 use super::errors::ApiError;
@@ -79,7 +80,7 @@ impl Retries {
 
     /// Less those that have been kept long enough.
     fn calls(&self) -> MutexGuard<'_, Calls> {
-        let mut calls = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut calls = self.0.lock();
         while let Some(&(id, at, bytes)) = calls.ended.front()
             && (calls.bytes > KEPT_BYTES || at.elapsed() > KEPT_FOR)
         {

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use llm_batcher_base::text::excerpt;
 use minijinja::value::{Enumerator, Object, Serde};
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, context};
+use parking_lot::Mutex;
 
 use super::limits::Limits;
 use super::wire::{Form, ItemUse, Kind};
@@ -196,14 +197,10 @@ impl State {
 
     /// So that prompts which each read another value do not add up.
     fn forget_if_large(&self) {
-        let mut seen = self.seen();
+        let mut seen = self.seen.lock();
         if seen.bytes > MOST_STATE_KEPT {
             *seen = Seen::default();
         }
-    }
-
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -211,7 +208,7 @@ impl Object for State {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         // Spelling out a list could take any amount of memory, and no fuel.
         let key = (key.as_str().is_some() || key.is_number()).then(|| key.to_string())?;
-        let Seen { values, bytes } = &mut *self.seen();
+        let Seen { values, bytes } = &mut *self.seen.lock();
         let load = |key: &String| {
             let json = (self.ask)(Kind::State, &excerpt(key, LONGEST_QUESTION)).ok()?;
             *bytes += json.len();

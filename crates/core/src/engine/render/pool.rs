@@ -1,9 +1,10 @@
 //! Whose turn it is to use a worker, and the workers that are kept between turns.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
@@ -58,7 +59,7 @@ impl Pool {
     }
 
     fn seats_of(&self, company: &str) -> Arc<Semaphore> {
-        let companies = &mut self.state().companies;
+        let companies = &mut self.state.lock().companies;
         companies.get(company).and_then(Weak::upgrade).unwrap_or_else(|| {
             companies.retain(|_, seats| seats.strong_count() > 0);
             let seats = Arc::new(Semaphore::new(BUSY_FOR_A_COMPANY));
@@ -68,11 +69,11 @@ impl Pool {
     }
 
     pub(super) fn take_idle(&self) -> Option<Child> {
-        self.state().idle.pop().map(|(_, child)| child)
+        self.state.lock().idle.pop().map(|(_, child)| child)
     }
 
     pub(super) fn keep(self: &Arc<Self>, child: Child) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if state.idle.len() < MOST_IDLE {
             state.idle.push((Instant::now() + IDLE_LIFE, child));
         }
@@ -88,13 +89,9 @@ impl Pool {
 
     /// Ends the workers that have been idle for long enough, and says when the next is due.
     fn sweep(&self) -> Option<Instant> {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.idle.retain(|(end, _)| *end > Instant::now());
         state.is_swept = !state.idle.is_empty();
         state.idle.first().map(|(end, _)| *end)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

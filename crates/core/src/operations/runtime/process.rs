@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use llm_batcher_base::time::Millis;
 use llm_batcher_store::StoreError;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::flush::Flushes;
@@ -109,20 +110,20 @@ impl Process {
     }
 
     pub fn watchers(&self) -> MutexGuard<'_, Watchers> {
-        lock(&self.watchers)
+        self.watchers.lock()
     }
 
     pub fn findings(&self) -> MutexGuard<'_, Findings> {
-        lock(&self.findings)
+        self.findings.lock()
     }
 
     pub fn cached_spec(&self, hash: &str) -> Option<Arc<Spec>> {
-        lock(&self.specs).get(hash).cloned()
+        self.specs.lock().get(hash).cloned()
     }
 
     /// Returns the cached copy, which stays cached for as long as anyone else holds it.
     pub fn cache_spec(&self, spec: &Arc<Spec>) -> Arc<Spec> {
-        let mut specs = lock(&self.specs);
+        let mut specs = self.specs.lock();
         if let Some(known) = specs.get(&spec.hash).filter(|known| !known.is_blanked()) {
             return Arc::clone(known);
         }
@@ -142,7 +143,7 @@ impl Process {
 
     /// A reader's connection, unless the store has been closed. The writer may take it away.
     pub fn reader(&self, number: usize) -> Option<MutexGuard<'_, Option<Connection>>> {
-        Some(lock(&self.readers[number])).filter(|_| !self.closed.load(Relaxed))
+        Some(self.readers[number].lock()).filter(|_| !self.closed.load(Relaxed))
     }
 
     pub fn await_start(&self) {
@@ -167,7 +168,7 @@ impl Process {
     }
 
     fn let_go(&self) {
-        self.readers.iter().for_each(|reader| *lock(reader) = None);
+        self.readers.iter().for_each(|reader| *reader.lock() = None);
         self.watchers().wake_all();
     }
 }
@@ -176,9 +177,4 @@ impl fmt::Debug for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Process").field("id", &self.id).finish_non_exhaustive()
     }
-}
-
-/// A panic fails only its own operation, and leaves none of these half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

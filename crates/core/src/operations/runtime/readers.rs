@@ -2,12 +2,13 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Reply;
-use super::process::{Process, READERS, lock};
+use super::process::{Process, READERS};
 use crate::operations::Transaction;
 use crate::storage::{Access, Result};
 use crate::task::Error;
@@ -31,7 +32,7 @@ impl Readers {
             let (me, inbox) = (Arc::clone(process), Arc::clone(&inbox));
             std::thread::Builder::new().name("reader".into()).spawn(move || {
                 me.await_start();
-                let next = || lock(&inbox).recv().ok();
+                let next = || inbox.lock().recv().ok();
                 std::iter::from_fn(next).for_each(|work| work(&Reader { me: &me, number }));
             })?;
         }

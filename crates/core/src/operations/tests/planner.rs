@@ -6,10 +6,8 @@ use fastrand::Rng;
 use llm_batcher_base::time::{MINUTE, SECOND};
 
 use super::*;
-use crate::operations::{control, submit};
+use crate::operations::control;
 use crate::policy::retry::Setback;
-use crate::queue::job::Ownership;
-use crate::queue::recover::Interruption;
 use crate::queue::task::Status;
 use crate::queue::wait::Wait;
 
@@ -107,69 +105,6 @@ fn under_random_faults_credits_hold_and_every_task_ends_once() {
             assert_counts_as_its_tasks_do(&world, job);
         }
     }
-}
-
-#[test]
-fn single_prompts_leave_as_they_would_if_dispatch_read_them_back() {
-    let departures = |seed: u64, reads_back: bool| {
-        let providers = json!({
-            "default": {"requestsPerMinute": 300, "maxConcurrent": 2},
-            "other": {"model": "other", "baseUrl": "http://127.0.0.1:1", "requestsPerMinute": 120},
-        });
-        let mut world = World::configured(&json!({"providers": providers}), 2);
-        let (mut rng, mut faults) = (Rng::with_seed(seed), Rng::with_seed(seed));
-        let mut verdict = |_: &Lease| match faults.u8(..8) {
-            0 => Err(Setback::Throttled { delay: Some(300) }),
-            _ => Ok("answer".into()),
-        };
-        for number in 0..80 {
-            let options = Options {
-                provider: (rng.u8(..4) == 0).then(|| "other".into()),
-                priority: Some(rng.u8(..=10)),
-                group: (rng.u8(..8) == 0).then(|| "g".into()),
-                ..of(["a", "b"][rng.usize(..2)])
-            };
-            let entry = Entry::new(format!("question {number}"));
-            let mut submission = Submission::single(options, PromptSource::Prompts, entry);
-            submission.ownership = [Ownership::Shared, Ownership::Private][rng.usize(..2)];
-            let process = rng.usize(..2);
-            let job = submission.check(&world.processes[process].setup).unwrap();
-            world.act(process, |tx| match reads_back {
-                true => submit::submit(tx, &job)?,
-                false => submit::submit(tx, &job)?,
-            });
-            world.run_until(world.now + rng.i64(0..900), &mut verdict);
-            (0..2).for_each(|process| world.upkeep(process));
-        }
-        let departure = |lease: &Lease| {
-            let tasks = lease.tasks.iter().map(|it| (it.id, it.index, it.input.clone()));
-            (lease.request.ticket.at, lease.request.ticket.cost, tasks.collect::<Vec<_>>())
-        };
-        world.sent.iter().map(departure).collect::<Vec<_>>()
-    };
-    for seed in 0..4 {
-        let expected = departures(seed, true);
-        assert!(expected.len() > 60, "seed {seed}");
-        assert_eq!(departures(seed, false), expected, "seed {seed}");
-    }
-}
-
-#[test]
-fn a_task_that_joins_the_line_just_after_a_single_prompt_is_not_overlooked() {
-    let mut world = World::plain(1);
-    // Until one has been answered, requests are spaced.
-    world.submit(0, of("a"), 1, 5);
-    world.run_until(START + SECOND, answered);
-    world.submit(0, of("a"), 1, 5);
-    let interrupted = world.in_flight.remove(0).2.request.id;
-    let single = Submission::single(of("a"), PromptSource::Prompts, Entry::new("word".into()));
-    let job = single.check(&world.processes[0].setup).unwrap();
-    world.act(0, |tx| {
-        submit::submit(tx, &job)??;
-        settle::abandon(tx, interrupted, Interruption::Left)
-    });
-    world.run_until(START + MINUTE, answered);
-    assert_eq!(world.rows("tasks WHERE state = 'done'"), 3);
 }
 
 #[test]

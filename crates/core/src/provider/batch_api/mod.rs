@@ -5,6 +5,7 @@ mod results;
 use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::text::excerpt;
 use reqwest::header::CONTENT_TYPE;
+use reqwest::multipart::{Form, Part};
 use reqwest::{Method, RequestBuilder, Response};
 pub use results::{Line, Lines, Outcome};
 use serde_json::{Value, json};
@@ -86,18 +87,11 @@ impl BatchApi<'_> {
 
     /// Returns the file's ID.
     pub async fn upload(&self, tag: &str, lines: Vec<String>) -> Result<String, Failure> {
-        // No line of JSON holds a line break, and so none can pass for a boundary.
-        let part = format!("--{tag}\r\nContent-Disposition: form-data; name=");
-        let mut form = format!(
-            "{part}\"purpose\"\r\n\r\nbatch\r\n{part}\"file\"; filename=\"{}\"\r\n\
-             Content-Type: application/jsonl\r\n\r\n",
-            file_name(tag)
-        );
-        form.extend(lines.into_iter().map(|line| line + "\n"));
-        form += &format!("\r\n--{tag}--\r\n");
-        let kind = format!("multipart/form-data; boundary={tag}");
-        let request = self.request(Method::POST, "files")?.header(CONTENT_TYPE, kind);
-        id_of(&self.json(request.body(form)).await?)
+        let text: String = lines.into_iter().map(|line| line + "\n").collect();
+        let file = Part::text(text).file_name(file_name(tag));
+        let file = file.mime_str("application/jsonl").map_err(Failure::transport)?;
+        let form = Form::new().text("purpose", "batch").part("file", file);
+        id_of(&self.json(self.request(Method::POST, "files")?.multipart(form)).await?)
     }
 
     /// Of the uploaded `file`, or else of `lines`. It must not be repeated unless it certainly failed.
