@@ -37,6 +37,7 @@ mod policy;
 mod provider;
 mod queue;
 mod roots;
+mod runtime;
 mod setup;
 mod spec;
 mod storage;

@@ -172,6 +172,11 @@ impl Spec {
         })
     }
 
+    /// The keys of what is learnt of its model: under its instructions, under any, and from `company`.
+    pub fn profile_keys(&self, company: &str) -> [String; 3] {
+        [self.profile.clone(), self.model.clone(), format!("{}/{company}", self.model)]
+    }
+
     /// Whether its batched answers may be asked for again alone.
     pub fn is_checked(&self) -> bool {
         self.audits || self.guarantee.is_some()

@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::operations::lease::Lease;
-use crate::operations::{Store, settle};
+use crate::operations::settle;
 use crate::policy::credits::Report;
 use crate::provider::Piece;
+use crate::runtime::Store;
 
 /// If a reply ends this soon, its settlement stores the limits. A transaction for them alone would
 /// only delay the answer.

@@ -40,12 +40,13 @@ use tokio_util::task::TaskTracker;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
-use crate::operations::{Assignment, Store, control, quota, submit, upkeep};
+use crate::operations::{control, quota, submit, upkeep};
 use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
 use crate::queue::pricing::Pricing;
+use crate::runtime::{Assignment, Store};
 use crate::setup::Setup;
 use crate::spec::Spec;
 use crate::storage::events::{self, Outbox, Receipt};
@@ -196,7 +197,7 @@ impl Engine {
         let endpoint = Arc::clone(self.setup.endpoints.get(Some(&job.spec.provider))?);
         let terms = endpoint.terms_at(now());
         let forecast = self.store.read(move |tx| {
-            let profiles = tx.profiles(&job.spec, &job.company)?;
+            let profiles = tx.rows.profiles(&job.spec, &job.company)?;
             let (spec, dedupes) = (Arc::clone(&job.spec), job.dedupes);
             let pricing = Pricing { spec: &spec, terms: &terms, profiles: &profiles, now: tx.now };
             // Both ways, to say what `dedupe` saves or would save.
@@ -344,7 +345,7 @@ impl Engine {
     /// Puts events in the outbox. Each names its own companies.
     pub async fn emit(&self, facts: Vec<Fact>) -> Result<(), Error> {
         let emit = self.store.write(move |tx| {
-            facts.iter().for_each(|fact| tx.emit("", fact.clone()));
+            facts.iter().for_each(|fact| tx.effects.emit(tx.wall, "", fact.clone()));
             Ok(())
         });
         emit.await

@@ -276,8 +276,8 @@ mod tests {
     use super::*;
     use crate::engine::{Entry, Submission};
     use crate::operations::query::Query;
-    use crate::operations::{Assignment, Store};
     use crate::queue::job::PromptSource;
+    use crate::runtime::{Assignment, Store};
     use crate::setup::Setup;
     use crate::task::Options;
 

@@ -1,10 +1,11 @@
 //! What callers can do to tasks that are already queued.
 
 use super::query::{self, Query};
+use super::task_changes::{end_tasks_but, release_tasks};
 use super::{Transaction, provider_batch};
-use crate::queue::GroupId;
 use crate::queue::job::{CostCap, Job, Ownership};
 use crate::queue::task::Ending;
+use crate::queue::{GroupId, JobId};
 use crate::storage::tasks::{self, Filter, Release};
 use crate::storage::{Result, jobs, lanes};
 
@@ -15,14 +16,13 @@ pub fn flush(tx: &mut Transaction<'_>, company: &str, name: &str) -> Result<usiz
 
 pub(super) fn close_window(tx: &mut Transaction<'_>, group: GroupId) -> Result<usize> {
     lanes::close_window(tx.sql, group)?;
-    tx.release(Release::Window(group))
+    release_tasks(tx, Release::Window(group))
 }
 
 /// Wakes the parked tasks of `query`, and keeps its jobs from being parked while this process
 /// lives. A submitter or an adopter that lives goes on doing so too.
 pub fn resume(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
     let (filter, me) = (query::filter(tx, query)?.unfinished(), tx.me.id());
-    tx.flush_jobs()?;
     let mut jobs = jobs::load(tx.sql, filter.jobs(tx.sql)?)?;
     jobs.retain(|job| job.ownership == Ownership::Shared);
     jobs::adopt(tx.sql, jobs.iter().filter(|job| job.submitter != me).map(|job| job.id), me)?;
@@ -32,7 +32,7 @@ pub fn resume(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
 /// Unparks `jobs`, and those of their tasks that are in `filter`.
 pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> Result<usize> {
     jobs::unpark(tx.sql, jobs)?;
-    let released = tx.release(Release::Parked(filter))?;
+    let released = release_tasks(tx, Release::Parked(filter))?;
     if released > 0 || jobs.iter().any(|job| job.parked) {
         jobs::renew_parking(tx.sql, jobs, tx.now)?;
     }
@@ -40,28 +40,26 @@ pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> R
 }
 
 /// Parks a job whose cap would not pay for another request.
-pub(super) fn pause_at_cap(tx: &mut Transaction<'_>, job: &Job) -> Result<()> {
-    tx.load_jobs([job.id])?;
-    if let Some(job) = tx.change_job(job.id) {
-        (job.parked, job.cap) = (true, job.cap.map(|cap| CostCap { is_reached: true, ..cap }));
-    }
-    jobs::set_parked(tx.sql, std::slice::from_ref(job), Some(tx.now))?;
+pub(super) fn pause_at_cap(tx: &Transaction<'_>, job: JobId) -> Result<()> {
+    let Some(mut job) = jobs::by_id(tx.sql, job)? else { return Ok(()) };
+    job.cap = job.cap.map(|cap| CostCap { is_reached: true, ..cap });
+    jobs::save_progress(tx.sql, [&job])?;
+    jobs::set_parked(tx.sql, std::slice::from_ref(&job), Some(tx.now))?;
     tasks::park(tx.sql, job.first_task..=job.last_task())
 }
 
 /// Gives the unfinished jobs of `query` that have a cap another, which counts what they have spent.
 pub fn set_cap(tx: &mut Transaction<'_>, query: &Query, usd: f64) -> Result<()> {
     let ids = query::filter(tx, query)?.unfinished().jobs(tx.sql)?;
-    tx.load_jobs(ids.iter().copied())?;
-    for id in ids {
-        let cap = tx.change_job(id).and_then(|job| job.cap.as_mut());
-        cap.into_iter().for_each(|cap| (cap.usd, cap.is_reached) = (usd, false));
+    let mut jobs = jobs::load(tx.sql, ids)?;
+    for job in &mut jobs {
+        job.cap = job.cap.map(|cap| CostCap { usd, is_reached: false, ..cap });
     }
-    Ok(())
+    jobs::save_progress(tx.sql, &jobs)
 }
 
 pub fn cancel(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
     let filter = query::filter(tx, query)?;
     let spared = provider_batch::cancel(tx, &filter)?;
-    tx.end_tasks_but(filter, &Ending::Cancelled, |task| spared.contains(&task.id))
+    end_tasks_but(tx, filter, &Ending::Cancelled, |task| spared.contains(&task.id))
 }

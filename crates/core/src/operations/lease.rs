@@ -6,7 +6,8 @@ use std::sync::Arc;
 use llm_batcher_base::config::Tier;
 use serde::{Deserialize, Serialize};
 
-use super::Transaction;
+use super::task_changes::save_tasks;
+use super::{Reservation, Transaction};
 use crate::digest::random_id;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
@@ -18,7 +19,7 @@ use crate::queue::choose::{Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
-use crate::queue::{AccountId, JobId, TaskId, memo, reserve};
+use crate::queue::{JobId, TaskId, memo, reserve};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
 use crate::task::TaskError;
@@ -70,14 +71,6 @@ pub struct Rendered {
     pub alone: bool,
 }
 
-/// What a request has taken of a pool that has limits.
-#[derive(Clone, Copy)]
-pub(super) struct Reservation {
-    account: AccountId,
-    quota: Quota,
-    pub ticket: Ticket,
-}
-
 /// A request that has its credits, and is yet to be stored.
 pub(super) struct Reserved {
     request: Request,
@@ -119,7 +112,7 @@ pub(super) fn planner<'a>(
     Ok(Planner {
         spec,
         terms: endpoint.terms_at(tx.wall),
-        profiles: tx.profiles(spec, &accounts.company.company)?,
+        profiles: tx.rows.profiles(spec, &accounts.company.company)?,
         daily_tokens: configured.map_or(spec.daily_tokens, |company| company.daily_tokens),
         daily_usd: configured.map_or(spec.daily_usd, |company| company.daily_usd),
         accounts,
@@ -132,9 +125,9 @@ pub(super) fn planner<'a>(
 /// Saves what `planner` has changed.
 pub(super) fn save_plans(tx: &mut Transaction<'_>, planner: Planner<'_>) {
     if planner.terms.tariff.may_discount(planner.spec.shared.tokens.into()) {
-        tx.save_profiles(planner.spec, &planner.accounts.company.company, planner.profiles);
+        tx.rows.save_profiles(planner.spec, &planner.accounts.company.company, planner.profiles);
     }
-    tx.save_accounts(planner.accounts);
+    tx.rows.save_accounts(planner.accounts);
 }
 
 /// Stores the `reserved` requests of the lane of `job`, and leases them with their tasks' `inputs`.
@@ -181,7 +174,7 @@ pub(super) fn grant(
 
 fn store(tx: &mut Transaction<'_>, reserved: Vec<Reserved>) -> Result<()> {
     requests::insert(tx.sql, tx.me.id(), reserved.iter().map(|it| (&it.request, &it.in_flight)))?;
-    tx.save_tasks(reserved.into_iter().flat_map(|it| it.tasks).collect())
+    save_tasks(tx, reserved.into_iter().flat_map(|it| it.tasks).collect())
 }
 
 fn with_sources(
@@ -226,19 +219,19 @@ pub fn refit(
             }
         }
     }
-    let mut accounts = tx.accounts(lease.request.account)?.unwrap_or_default();
+    let mut accounts = tx.rows.accounts(lease.request.account)?.unwrap_or_default();
     reserve::withdraw(&lease.request, &mut accounts, tx.now);
     let mut in_flight = requests::in_flight(tx.sql)?;
     let has_slot = slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
         < lease.endpoint.terms.max_concurrent as usize;
     let mut planner = planner(tx, &lease.spec, &lease.endpoint, accounts, &mut in_flight)?;
     lease.request.give_up_warming(&mut planner.profiles.own.cache);
-    let job = tx.job(fitting.first().map_or(0, |task| task.job))?.cloned().unwrap_or_default();
+    let job = jobs::by_id(tx.sql, fitting.first().map_or(0, |task| task.job))?.unwrap_or_default();
     let going = planner.refit(&job, &mut fitting, lease.request.purpose);
     let reserved = going.map(|(batch, tasks)| Reserved::new(tx, &mut planner, &batch, tasks));
     save_plans(tx, planner);
     others.append(&mut fitting);
-    tx.save_tasks(others)?;
+    save_tasks(tx, others)?;
 
     let Some(mut reserved) = reserved else { return Ok(None) };
     let Request { provider, group, .. } = lease.request.clone();
@@ -267,10 +260,10 @@ pub fn refit(
 
 /// Names the `rendered` prompts of `tasks`, so that `dedupe` can find their answers.
 fn save_memos(tx: &mut Transaction<'_>, tasks: &[Task], rendered: &[Leased]) -> Result<()> {
-    tx.load_jobs(tasks.iter().map(|task| task.job))?;
+    let jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
     let mut memos = Vec::new();
     for (task, rendered) in tasks.iter().zip(rendered) {
-        let question = tx.job(task.job)?.and_then(|job| job.question.as_deref());
+        let question = jobs.get(&task.job).and_then(|job| job.question.as_deref());
         memos.extend(question.map(|question| (task.id, memo::of(question, &rendered.input))));
     }
     tasks::save_memos(tx.sql, &memos)
@@ -289,20 +282,20 @@ pub fn take_slot(tx: &mut Transaction<'_>, lease: &Lease) -> Result<Option<bool>
 }
 
 /// Tells their pools that the requests of these reservations have only just left, after a slow commit.
-pub(super) fn leave_late(tx: &mut Transaction<'_>, late: &[Reservation]) -> Result<()> {
+pub fn leave_late(tx: &mut Transaction<'_>, late: &[Reservation]) -> Result<()> {
     // Two providers of the configuration can share a pool, each with a quota of its own.
     let mut bursts: Vec<(Accounts, Quota, Vec<Ticket>)> = Vec::new();
     for &Reservation { account, quota, ticket } in late {
-        let Some(accounts) = tx.accounts(account)? else { continue };
+        let Some(accounts) = tx.rows.accounts(account)? else { continue };
         match bursts.iter_mut().find(|it| it.0.pool.key == accounts.pool.key && it.1 == quota) {
             Some((.., tickets)) => tickets.push(ticket),
             None => bursts.push((accounts, quota, vec![ticket])),
         }
     }
     for (earlier, quota, tickets) in bursts {
-        let Some(mut accounts) = tx.accounts(earlier.company.id)? else { continue };
+        let Some(mut accounts) = tx.rows.accounts(earlier.company.id)? else { continue };
         accounts.pool.credits.leave_late(quota, &tickets, tx.now);
-        tx.save_accounts(accounts);
+        tx.rows.save_accounts(accounts);
     }
     Ok(())
 }

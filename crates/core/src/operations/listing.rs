@@ -6,11 +6,10 @@ use serde_with::skip_serializing_none;
 
 use super::Transaction;
 use super::query::{self, Query};
-use super::transaction::profile_keys;
 use crate::messages;
 use crate::queue::TaskId;
 use crate::queue::job::Job;
-use crate::queue::task::{Ending, State, Status, Task};
+use crate::queue::task::{State, Status, Task};
 use crate::queue::wait::Wait;
 use crate::storage::tasks::Filter;
 use crate::storage::{Result, accounts, jobs, lanes, profiles, provider_batches};
@@ -76,7 +75,7 @@ impl<'a, 'tx> Listing<'a, 'tx> {
     pub fn usual_usd(&mut self) -> Result<Option<f64>> {
         let mut first = None;
         self.filter.each(self.tx.sql, |task, _| {
-            first = Some(task).filter(|task| task.state.status() == Status::Done);
+            first = Some(task).filter(|task| task.status() == Status::Done);
             Ok(first.is_none())
         })?;
         let Some(task) = first else { return Ok(None) };
@@ -99,15 +98,14 @@ pub(super) fn prefetch(tx: &Transaction<'_>, job: &Job, tasks: &Filter) -> Resul
         tx.sql.prefetch(|sql| {
             tasks.each(sql, |_, _| Ok(true))?;
             jobs::load(sql, [job.id])?;
-            profiles::load(sql, &profile_keys(&spec, &job.company)).map(drop)
+            profiles::load(sql, &spec.profile_keys(&job.company)).map(drop)
         });
     }
     Ok(())
 }
 
-/// Not through the transaction's cache, which a long list would fill.
 pub(super) fn load_job(tx: &Transaction<'_>, task: &Task) -> Result<Job> {
-    Ok(jobs::load(tx.sql, [task.job])?.pop().unwrap_or_default())
+    Ok(jobs::by_id(tx.sql, task.job)?.unwrap_or_default())
 }
 
 pub(super) fn view(
@@ -116,29 +114,25 @@ pub(super) fn view(
     task: Task,
     label: Option<String>,
 ) -> Result<TaskView> {
-    let status = task.state.status();
+    let status = task.status();
     let waiting = if status == Status::Queued { Some(why_waiting(tx, job, &task)?) } else { None };
     let (wait, mut waiting_reason) = waiting.unzip();
-    if let State::Running(request) = task.state
+    if let State::Running(request) = *task.state()
         && tx.spec_of(job)?.is_some_and(|spec| spec.tier == Tier::Batch)
     {
         let progress =
             provider_batches::of_request(tx.sql, request)?.and_then(|batch| batch.progress());
         waiting_reason = progress.map(|progress| progress.to_string());
     }
-    let (answer, error) = match task.state {
-        State::Ended(Ending::Done(answer), _) => (Some(answer), None),
-        State::Ended(Ending::Failed(error), _) => (None, Some(error)),
-        _ => (None, None),
-    };
+
     Ok(TaskView {
         id: job.name_of(task.id),
         batch_size: task.batch_size.filter(|_| status != Status::Queued),
         attempts: Some(task.history.attempts).filter(|attempts| *attempts > 0),
         status,
         label,
-        answer,
-        error,
+        answer: task.answer().map(String::from),
+        error: task.error().cloned(),
         wait,
         waiting_reason,
     })
@@ -146,12 +140,12 @@ pub(super) fn view(
 
 fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, String)> {
     let spec = tx.spec_of(job)?;
-    let closes_at = match task.state {
+    let closes_at = match *task.state() {
         State::Held => lanes::window_end(tx.sql, &job.company, job.group.as_deref())?,
         _ => None,
     };
     let findings = tx.me.findings();
-    let wait = match (&task.state, &spec) {
+    let wait = match (task.state(), &spec) {
         _ if job.reached_cap().is_some() => Wait::CapReached(job.cap.unwrap_or_default()),
         (State::Held, _) => Wait::Window { closes_at: closes_at.unwrap_or(tx.now) },
         (State::Delayed, _) => Wait::Retry { at: task.due_at },
@@ -164,7 +158,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
             let own = job.lane.and_then(|lane| waits.lanes.get(&lane));
             let company = job.account.and_then(|account| waits.accounts.get(&account));
             let wait = own.or(company).or(waits.pools.get(&spec.pool)).cloned();
-            match (&task.state, wait) {
+            match (task.state(), wait) {
                 // It holds up the tasks that they wait for.
                 (_, Some(outage @ Wait::Outage { .. })) => outage,
                 (State::Withheld, _) => Wait::Guarantee,
@@ -187,7 +181,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
     }
     Ok(match (&findings.trouble, &task.note) {
         (Some(trouble), _) => (Wait::NextInLine, trouble.to_string()),
-        (_, Some(note)) if task.state == State::Delayed => (wait, format!("{reason}: {note}")),
+        (_, Some(note)) if *task.state() == State::Delayed => (wait, format!("{reason}: {note}")),
         _ => (wait, reason),
     })
 }

@@ -59,17 +59,14 @@ pub fn pin(tx: &Transaction<'_>, query: &Query) -> Result<Query> {
 }
 
 #[derive(Debug)]
-pub(super) struct LastUnfinished {
+pub struct LastUnfinished {
     pub task: TaskId,
     /// It is known that there is no other.
     pub is_only: bool,
 }
 
 /// Tasks mostly end in order, so watching the last wakes a waiter least often.
-pub(super) fn last_unfinished(
-    tx: &Transaction<'_>,
-    query: &Query,
-) -> Result<Option<LastUnfinished>> {
+pub fn last_unfinished(tx: &Transaction<'_>, query: &Query) -> Result<Option<LastUnfinished>> {
     let (filter, job) = resolve(tx, query)?;
     let pending = job.map(|job| job.pending);
     let last = if pending == Some(0) { None } else { filter.unfinished().last_id(tx.sql)? };

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use super::Transaction;
-use crate::storage::{Result, accounts, state};
+use crate::storage::{Result, state};
 use crate::task::Error;
 
 /// Why `company` may not add `more` tasks to the `unfinished` ones of all companies, if it may not.
@@ -35,8 +35,7 @@ pub(super) fn refuse_tasks(
     if own_limit.is_none() && (companies.len() < 2 || free >= limit / 2) {
         return Ok(None);
     }
-    tx.flush_line(true)?;
-    let waiting = accounts::unfinished_by_company(tx.sql)?;
+    let waiting = tx.rows.unfinished_by_company()?;
     let of = |company: &str| waiting.get(company).copied().unwrap_or(0);
     if let Some(own_limit) = own_limit.filter(|limit| of(company) + more > *limit) {
         let cause = format!("company `{company}` may have {own_limit} waiting tasks");

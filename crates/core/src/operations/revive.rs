@@ -6,11 +6,11 @@ use llm_batcher_base::event::{self, Fact};
 use llm_batcher_base::time::{MINUTE, Millis};
 
 use super::query::{self, Query};
-use super::{Transaction, control, provider_batch, quota, upkeep};
+use super::{Transaction, control, provider_batch, quota};
 use crate::consolidation::envelope::mentions_envelope;
 use crate::policy::guarantee::Reason;
 use crate::queue::TaskId;
-use crate::queue::job::{Job, Ownership, PromptSource};
+use crate::queue::job::{Counts, Job, Ownership, PromptSource};
 use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{State, Status};
 use crate::spec::{Spec, SpecBody};
@@ -29,38 +29,53 @@ pub struct Revival {
 
 /// Asks the failed tasks again, in their own job. Returns how many there were.
 pub fn retry(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
-    tx.flush_jobs()?;
     let mut job = query::job(tx, &revival.job, revival.company.as_deref())?;
-    let counts = upkeep::count(tx, &job)?;
+    let counts = count_tasks(tx, &job)?;
     let failed = counts.statuses.get(&Status::Failed).copied().unwrap_or(0);
     if failed == 0 {
         return Ok(0);
     }
     refuse_retry(tx, &job)?.map_or(Ok(()), |problem| Err(Error::argument("job_id", problem)))?;
-    let unfinished = jobs::vacancy(tx.sql, "", None)?.unfinished + tx.unflushed_tasks();
+    let unfinished = tx.rows.next_ids("", None)?.unfinished;
     quota::refuse_tasks(tx, &job.company, unfinished, failed as i64)?.map_or(Ok(()), Err)?;
     take_over(tx, &mut job, revival.ownership)?;
 
     let reopened = reopen(tx, &job)?;
     let count: u32 = reopened.values().sum();
-    (job.pending, job.finished_at, job.stopped) = (job.pending + count, None, None);
+    job.pending += count;
+    job.finished_at = None;
+    job.stopped = None;
     job.prognosis = Prognosis::new(counts.statuses.contains_key(&Status::Done));
-    job.counts = job.counts.is_some().then(|| upkeep::count(tx, &job)).transpose()?;
-    let guarantee = job.assurance.as_mut().map(|it| &mut it.guarantee);
-    guarantee.filter(|it| it.is_testing()).into_iter().for_each(|it| it.give_up(Reason::Cut));
-    jobs::save_progress(tx.sql, [&job].into_iter())?;
+    job.counts = job.counts.is_some().then(|| count_tasks(tx, &job)).transpose()?;
+    if let Some(assurance) = job.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
+        assurance.guarantee.give_up(Reason::Cut);
+    }
+    jobs::save_progress(tx.sql, [&job])?;
     jobs::set_scores(tx.sql, job.id, &[])?;
     if let Some(account) = job.account {
-        tx.count_unfinished(account, count.into())?;
-        tx.set_busy(account, true)?;
+        tx.rows.count_unfinished(account, count.into())?;
+        tx.rows.set_busy(account, true)?;
     }
     // Dated as the failures were, so that a task counts once in every timeframe.
     for (minute, reopened) in reopened {
         let fact = event::Tasks { group: job.group.clone(), reopened, ..event::Tasks::default() };
-        tx.emit_at(minute, &job.company, Fact::Tasks(fact));
+        tx.effects.emit(minute, &job.company, Fact::Tasks(fact));
     }
-    tx.log_start(&job, count);
+    tx.effects.log_start(&job, count);
     Ok(count as usize)
+}
+
+/// The counts that `job` would have kept.
+fn count_tasks(tx: &Transaction<'_>, job: &Job) -> Result<Counts> {
+    let mut counts = Counts::of(tx.spec_of(job)?.as_deref());
+    Filter::of(job).each(tx.sql, |task, _| {
+        counts.bill += task.bill;
+        if !task.status().is_pending() {
+            counts.count(&task);
+        }
+        Ok(true)
+    })?;
+    Ok(counts)
 }
 
 /// Whether any process could ask its tasks again.
@@ -98,13 +113,13 @@ fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> 
     loop {
         let mut tasks = Vec::new();
         for Retriable { mut task, place, input } in failures::retriable(tx.sql, job, next)? {
-            if let State::Ended(_, at) = task.state {
+            if let State::Ended(_, at) = *task.state() {
                 *reopened.entry((at - tx.skew()) / MINUTE * MINUTE).or_default() += 1;
             }
             // A lone answer keeps any guarantee, whose test is over.
             task.reopen(job.assurance.is_some() || mentions_envelope(&input), tx.now);
             if job.has_followers && !places.insert(place) {
-                task.state = State::Following;
+                task.follow_leader();
             }
             tasks.push(task);
         }
@@ -116,7 +131,6 @@ fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> 
 
 /// Sends the unfinished tasks of a job that is paused, or that nobody attends. Returns their count.
 pub fn resume(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
-    tx.flush_jobs()?;
     let mut job = query::job(tx, &revival.job, revival.company.as_deref())?;
     if job.pending > 0 && job.ownership == Ownership::Shared {
         control::wake(tx, std::slice::from_ref(&job), &Filter::of(&job).unfinished())?;
@@ -159,7 +173,7 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
         model: endpoint.model_key(),
         ..old.body.clone()
     })?;
-    if !jobs::vacancy(tx.sql, "", Some(&spec.hash))?.has_spec {
+    if !tx.rows.next_ids("", Some(&spec.hash))?.has_spec {
         jobs::insert_spec(tx.sql, &spec)?;
     }
     if spec.model != old.model {
@@ -169,13 +183,15 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
     }
     let account = accounts::find_or_open(tx.sql, &spec.pool, &job.company)?;
     if let Some(before) = job.account.replace(account) {
-        tx.count_unfinished(before, -i64::from(job.pending))?;
-        tx.count_unfinished(account, job.pending.into())?;
+        tx.rows.count_unfinished(before, -i64::from(job.pending))?;
+        tx.rows.count_unfinished(account, job.pending.into())?;
     }
-    (job.spec, job.ownership, job.submitter) = (Some(spec.hash.clone()), ownership, tx.me.id());
+    job.spec = Some(spec.hash.clone());
+    job.ownership = ownership;
+    job.submitter = tx.me.id();
     move_to_own_lane(tx, job, &spec.route)?;
     jobs::delete_spec_if_unused(tx.sql, &old.hash)?;
-    tx.set_busy(account, true)
+    tx.rows.set_busy(account, true)
 }
 
 /// Stores who sends `job`, and stands its tasks in that line.

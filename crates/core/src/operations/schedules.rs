@@ -4,6 +4,7 @@ use llm_batcher_base::time::{DAY, Millis};
 
 use super::listing::Listing;
 use super::query::Query;
+use super::task_changes::end_tasks;
 use super::{Transaction, control, submit};
 use crate::digest::random_name;
 use crate::queue::admit::NewTask;
@@ -19,7 +20,6 @@ use crate::task::{Cause, DEFAULT_PRIORITY, TaskError};
 /// Returns the time up to which the schedule's firings have been seen to.
 pub fn enrol(tx: &mut Transaction<'_>, schedule: &str, timing: &str) -> Result<Millis> {
     // A firing that a shutdown left unsent is as good as a missed one.
-    tx.flush_jobs()?;
     let parked = schedules::parked(tx.sql, schedule, tx.wall - DAY)?;
     for job in jobs::by_keys(tx.sql, parked.iter().map(String::as_str))? {
         if can_send(tx, &job)? {
@@ -70,7 +70,6 @@ fn claim(tx: &Transaction<'_>, firing: &Firing) -> Result<bool> {
 
 /// The earlier firing that this one is skipped for.
 fn obstacle(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Option<String>> {
-    tx.flush_jobs()?;
     let Some((key, fired_at)) = schedules::last_like(tx.sql, firing)? else { return Ok(None) };
     let Some(job) = jobs::by_key(tx.sql, &key)? else { return Ok(None) };
     if let Some(finished_at) = job.finished_at {
@@ -81,7 +80,7 @@ fn obstacle(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Option<String>>
     }
     // Nobody is going to finish it, and it must not block the schedule for good.
     let ending = if job.spec.is_none() { Ending::Failed(cut_short()) } else { Ending::Expired };
-    tx.end_tasks(Filter::of(&job), &ending).map(|_| None)
+    end_tasks(tx, Filter::of(&job), &ending).map(|_| None)
 }
 
 fn can_send(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
@@ -90,27 +89,21 @@ fn can_send(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
 
 /// Adds a job with no spec, whose one task this process is carrying out.
 fn start_action(tx: &mut Transaction<'_>, firing: &Firing) -> Result<String> {
-    let vacancy = jobs::vacancy(tx.sql, "", None)?;
+    let next = tx.rows.next_ids("", None)?;
     let job = Job {
-        id: vacancy.job,
+        id: next.job,
         key: random_name(),
         company: firing.company.clone(),
         ownership: Ownership::Attended,
         submitter: tx.me.id(),
-        first_task: vacancy.first_task,
+        first_task: next.first_task,
         total: 1,
         pending: 1,
         submitted_at: tx.now,
         ..Job::default()
     };
     jobs::insert(tx.sql, &job, DEFAULT_PRIORITY, None)?;
-    let task = Task {
-        id: job.first_task,
-        job: job.id,
-        state: State::Acting,
-        due_at: tx.now,
-        ..Task::default()
-    };
+    let task = Task::new(job.first_task, job.id, State::Acting, tx.now);
     let labelled = NewTask { label: Some(firing.label.clone()), ..NewTask::default() };
     tasks::insert(tx.sql, Position::default(), None, &[(task, &labelled)]).map(|()| job.key)
 }
@@ -122,7 +115,7 @@ pub fn end_action(
 ) -> Result<()> {
     let Some(job) = jobs::by_key(tx.sql, job)? else { return Ok(()) };
     let ending = outcome.map_or_else(Ending::Failed, Ending::Done);
-    tx.end_tasks(Filter::of(&job), &ending).map(drop)
+    end_tasks(tx, Filter::of(&job), &ending).map(drop)
 }
 
 /// Notes that a firing's outcome has been written wherever it was to go.

@@ -1,21 +1,20 @@
 //! Records how a request ended: answers, retries, credits and the bill, in one transaction.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use llm_batcher_base::event::Fact;
-use llm_batcher_base::time::{DAY, Millis, now};
+use llm_batcher_base::time::{DAY, now};
 
 use super::Transaction;
 use super::lease::Lease;
-use super::transaction::profile_keys;
+use super::task_changes::{save_tasks, save_tasks_and_jobs};
 use crate::policy::credits::Report;
-use crate::queue::profile::Lesson;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
 use crate::queue::settle::{Fate, Settlement, Settling};
 use crate::queue::task::{Ending, Task};
-use crate::queue::{JobId, RequestId, TaskId};
+use crate::queue::{RequestId, TaskId};
 use crate::storage::{Result, Sql, accounts, jobs, profiles, requests, tasks};
 
 /// How a request of this process has ended.
@@ -45,7 +44,7 @@ pub fn settle(tx: &mut Transaction<'_>, outcomes: &[Arc<Outcome>]) -> Result<()>
     // Only now, since a write drops what has been prefetched.
     requests::delete(tx.sql, request_ids(&outcomes))?;
     for (outcome, fates) in outcomes.into_iter().zip(all_fates) {
-        tx.after_commit(move || (outcome.after_commit)(fates));
+        tx.effects.after_commit(move || (outcome.after_commit)(fates));
     }
     Ok(())
 }
@@ -59,7 +58,7 @@ pub fn first_reads(sql: Sql<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
     };
     own_reads(sql, outcomes)?;
     accounts::load(sql, request.account, now() / DAY)?;
-    profiles::load(sql, &profile_keys(spec, company))?;
+    profiles::load(sql, &spec.profile_keys(company))?;
     jobs::load(sql, leased.iter().map(|task| task.job_id).collect::<BTreeSet<_>>()).map(drop)
 }
 
@@ -83,15 +82,29 @@ pub(super) fn apply(
     tx: &mut Transaction<'_>,
     ended: &[(&Request, &Settlement)],
 ) -> Result<Vec<Vec<Fate>>> {
+    // A job counts failures in a row, so it must hear of each before the next answer.
+    let mut all_fates = Vec::new();
+    for run in ended.split_inclusive(|(_, it)| it.verdicts.iter().any(Result::is_err)) {
+        all_fates.append(&mut apply_together(tx, run)?);
+    }
+    Ok(all_fates)
+}
+
+fn apply_together(
+    tx: &mut Transaction<'_>,
+    ended: &[(&Request, &Settlement)],
+) -> Result<Vec<Vec<Fate>>> {
     let ids: Vec<TaskId> = ended.iter().flat_map(|(it, _)| it.tasks.iter().copied()).collect();
-    let mut loaded = tasks::load_in_order(tx.sql, &ids)?.into_iter();
-    let (mut all_fates, mut changed, mut stops) = (Vec::new(), Vec::new(), Vec::new());
+    let mut tasks = tasks::load_in_order(tx.sql, &ids)?;
+    let mut jobs = jobs::by_ids(tx.sql, tasks.iter().flatten().map(|task| task.job))?;
+    let (mut all_fates, mut hopeless, mut damaged) = (Vec::new(), Vec::new(), Vec::new());
+    let mut rest = tasks.as_mut_slice();
     for &(request, settlement) in ended {
-        let mut tasks: Vec<_> = loaded.by_ref().take(request.tasks.len()).collect();
+        let own = rest.split_off_mut(..request.tasks.len()).unwrap_or_default();
         let (Some(spec), Some(mut accounts)) =
-            (tx.spec(&request.spec)?, tx.accounts(request.account)?)
+            (tx.spec(&request.spec)?, tx.rows.accounts(request.account)?)
         else {
-            take_back(tx, request, Interruption::Left)?;
+            damaged.push(request);
             all_fates.push(Vec::new());
             continue;
         };
@@ -99,7 +112,7 @@ pub(super) fn apply(
             settlement.may_be_outage && accounts.pool.health.was_working(request.ticket.at);
         let settlement = if is_outage { &settlement.as_outage() } else { settlement };
         let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
-        let mut profiles = tx.profiles(&spec, &company)?;
+        let mut profiles = tx.rows.profiles(&spec, &company)?;
         let mut settling = Settling {
             request,
             spec: &spec,
@@ -108,52 +121,28 @@ pub(super) fn apply(
             report: on_queue_clock(tx, &settlement.report),
             now: tx.now,
         };
-        let hopeless = settling.observe_health(settlement, tasks.iter().flatten().next());
-        let (fates, mut fact) = settling.settle(&mut tasks, settlement);
+        if let Some((spec, why)) = settling.observe_health(settlement, own.iter().flatten().next())
+        {
+            hopeless.push((pool, spec, why));
+        }
+        let (fates, mut fact) = settling.settle(own, settlement);
+        settling.tell_jobs(&mut jobs, own, settlement);
         let delay = settlement.ended_at.map_or(0, |at| (tx.wall - at).max(0));
         fact.latency_ms = (fact.latency_ms - delay).max(0);
 
-        tx.emit(&company, Fact::Request(fact));
-        tx.save_profiles(&spec, &company, profiles);
-        tx.save_accounts(accounts);
-        // An audit's task has been accepted before, so its failure says nothing of the job.
-        if request.purpose != Purpose::Audit {
-            prognose(tx, request.ticket.at, &tasks, settlement)?;
-        }
-        changed.extend(tasks.into_iter().flatten());
-        // A job counts failures in a row, so it must hear of these before the next answer.
-        if fates.iter().any(|fate| matches!(fate, Fate::Over)) {
-            tx.save_tasks(std::mem::take(&mut changed))?;
-        }
+        tx.effects.emit(tx.wall, &company, Fact::Request(fact));
+        tx.rows.save_profiles(&spec, &company, profiles);
+        tx.rows.save_accounts(accounts);
         all_fates.push(fates);
-        stops.extend(hopeless.map(|(spec, why)| (pool, spec, why)));
     }
-    tx.save_tasks(changed)?;
-    for (pool, spec, why) in stops {
-        tx.stop_jobs(&pool, Some(&spec), why)?;
+    save_tasks_and_jobs(tx, tasks.into_iter().flatten().collect(), jobs)?;
+    for request in damaged {
+        take_back(tx, request, Interruption::Left)?;
+    }
+    for (pool, spec, why) in hopeless {
+        jobs::stop_all(tx.sql, &pool, Some(&spec), &why.into())?;
     }
     Ok(all_fates)
-}
-
-fn prognose(
-    tx: &mut Transaction<'_>,
-    sent_at: Millis,
-    tasks: &[Option<Task>],
-    settlement: &Settlement,
-) -> Result<()> {
-    let mut has_answer: BTreeMap<JobId, bool> = BTreeMap::new();
-    for (task, verdict) in tasks.iter().zip(&settlement.verdicts) {
-        task.iter().for_each(|task| *has_answer.entry(task.job).or_default() |= verdict.is_ok());
-    }
-    tx.load_jobs(has_answer.keys().copied())?;
-    let now = tx.now;
-    for (job, has_answer) in has_answer {
-        tx.prognose(job, |it| {
-            it.is_tier_refused |= settlement.lesson == Some(Lesson::TierRefused);
-            it.observe(&settlement.signal, has_answer, sent_at, now)
-        });
-    }
-    Ok(())
 }
 
 /// Records an answer that is complete while others of its request are still being written.
@@ -166,7 +155,7 @@ pub fn answer_early(
     let mut tasks = tasks::load(tx.sql, [task])?;
     tasks.retain(|task| task.is_held_by(request));
     tasks.iter_mut().for_each(|task| task.end(Ending::Done(answer.into()), tx.now));
-    tx.save_tasks(tasks)
+    save_tasks(tx, tasks)
 }
 
 /// Passes on what the provider said at the start of its reply, and whether it `accepted`.
@@ -176,21 +165,23 @@ pub fn report_limits(
     report: &Report,
     accepted: bool,
 ) -> Result<()> {
-    let Some(mut accounts) = tx.accounts(request.account)? else { return Ok(()) };
+    let Some(mut accounts) = tx.rows.accounts(request.account)? else { return Ok(()) };
     let (credits, report) = (&mut accounts.pool.credits, on_queue_clock(tx, report));
     match accepted {
         true => credits.on_accepted(&request.ticket, &report, tx.now),
         false => credits.observe(&request.ticket, &report, tx.now),
     }
-    tx.save_accounts(accounts);
+    tx.rows.save_accounts(accounts);
     Ok(())
 }
 
 /// Lets the requests go that have waited for that of `lease` to warm the cache.
 pub fn report_warm(tx: &mut Transaction<'_>, lease: &Lease) -> Result<()> {
-    let mut profiles = tx.profiles(&lease.spec, &lease.company)?;
-    lease.request.prefix.into_iter().for_each(|prefix| profiles.own.cache.on_read(prefix, tx.now));
-    tx.save_profiles(&lease.spec, &lease.company, profiles);
+    let mut profiles = tx.rows.profiles(&lease.spec, &lease.company)?;
+    if let Some(prefix) = lease.request.prefix {
+        profiles.own.cache.on_read(prefix, tx.now);
+    }
+    tx.rows.save_profiles(&lease.spec, &lease.company, profiles);
     Ok(())
 }
 
@@ -207,30 +198,30 @@ pub fn abandon(tx: &mut Transaction<'_>, id: RequestId, why: Interruption) -> Re
 
 fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> Result<()> {
     let mut tasks = tasks_of(tx, request)?;
-    tx.load_jobs(tasks.iter().map(|task| task.job))?;
+    let jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
     let spec = tx.spec(&request.spec)?;
     if let (Some(spec), true) = (&spec, request.warms) {
-        let company = tx.accounts(request.account)?.unwrap_or_default().company.company;
-        let mut profiles = tx.profiles(spec, &company)?;
+        let company = tx.rows.accounts(request.account)?.unwrap_or_default().company.company;
+        let mut profiles = tx.rows.profiles(spec, &company)?;
         request.give_up_warming(&mut profiles.own.cache);
-        tx.save_profiles(spec, &company, profiles);
+        tx.rows.save_profiles(spec, &company, profiles);
     }
     let max_attempts = spec.map_or(0, |spec| spec.max_attempts);
     for task in tasks.iter_mut().filter(|task| task.is_held_by(request.id)) {
-        let ownership = tx.job(task.job)?.map(|job| job.ownership).unwrap_or_default();
+        let ownership = jobs.get(&task.job).map(|job| job.ownership).unwrap_or_default();
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
     }
-    if let Some(mut accounts) = tx.accounts(request.account)?
+    if let Some(mut accounts) = tx.rows.accounts(request.account)?
         && let Some((bill, mut fact)) = recover::presumed_bill(request)
     {
         accounts.today += bill;
         let share = bill * (1.0 / tasks.len() as f64);
         tasks.iter_mut().for_each(|task| task.charge(share));
-        fact.retried = tasks.iter().filter(|task| task.state.status().is_pending()).count() as u32;
-        tx.emit(&accounts.company.company, Fact::Request(fact));
-        tx.save_accounts(accounts);
+        fact.retried = tasks.iter().filter(|task| task.status().is_pending()).count() as u32;
+        tx.effects.emit(tx.wall, &accounts.company.company, Fact::Request(fact));
+        tx.rows.save_accounts(accounts);
     }
-    tx.save_tasks(tasks)
+    save_tasks_and_jobs(tx, tasks, jobs)
 }
 
 pub(super) fn tasks_held_by(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {

@@ -1,8 +1,8 @@
 //! Puts a job in the queue: all of it, or none.
 
 use super::query::Query;
+use super::task_changes::{end_tasks, release_tasks, save_tasks};
 
-use super::transaction::profile_keys;
 use super::{Transaction, control, quota};
 use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Source, Window};
 use crate::queue::job::{Assurance, CostCap, Counts, Job, Ownership, PromptSource};
@@ -19,17 +19,17 @@ use crate::task::Error;
 const INSERT_STEP: usize = 100;
 
 /// What [`submit`] starts with.
-pub(super) fn first_reads(sql: Sql<'_>, new: &NewJob) -> Result<()> {
+pub fn first_reads(sql: Sql<'_>, new: &NewJob) -> Result<()> {
     if let Some(idempotency) = &new.idempotency {
         jobs::by_idempotency(sql, &new.company, &idempotency.key)?;
     }
-    jobs::vacancy(sql, &new.key, Some(&new.spec.hash))?;
+    jobs::next_ids(sql, &new.key, Some(&new.spec.hash))?;
     accounts::find(sql, &new.spec.pool, &new.company)?;
-    profiles::load(sql, &profile_keys(&new.spec, &new.company)).map(drop)
+    profiles::load(sql, &new.spec.profile_keys(&new.company)).map(drop)
 }
 
 /// Queues `new`, and returns its key, or that of the job that it repeats. The inner error is a refusal, after which nothing has changed.
-pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> {
+pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> {
     if let Some(idempotency) = &new.idempotency
         && let Some((key, fingerprint)) =
             jobs::by_idempotency(tx.sql, &new.company, &idempotency.key)?
@@ -44,19 +44,19 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<St
     let sources = sources(tx, new)?;
     let pending = sources.iter().filter(|source| source.is_pending()).count();
     let asked = sources.iter().filter(|source| source.is_asked()).count();
-    let vacancy = jobs::vacancy(tx.sql, &new.key, Some(&new.spec.hash))?;
+    let next = tx.rows.next_ids(&new.key, Some(&new.spec.hash))?;
     // An operation runs again if the store's log went missing just as it was committed.
-    if vacancy.has_key {
+    if next.has_key {
         return Ok(Ok(new.key.clone()));
     }
-    let unfinished = vacancy.unfinished + tx.unflushed_tasks();
-    if let Some(refusal) = quota::refuse_tasks(tx, &new.company, unfinished, pending as i64)? {
+
+    if let Some(refusal) = quota::refuse_tasks(tx, &new.company, next.unfinished, pending as i64)? {
         return Ok(Err(refusal));
     }
     if new.ownership == Ownership::Foreground {
         replace_paused(tx, new)?;
     }
-    if !vacancy.has_spec {
+    if !next.has_spec {
         jobs::insert_spec(tx.sql, &new.spec)?;
     }
     tx.me.cache_spec(&new.spec);
@@ -65,9 +65,9 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<St
     tx.sql.prefetch(|sql| accounts::load(sql, account, tx.today()).map(drop));
     let queue = lanes::sender_queue(tx.sql, account, &new.spec.route, new.owner(me), me)?;
     // Before the first write, which drops what has been prefetched.
-    tx.load_accounts(account)?;
+    tx.rows.load_accounts(account)?;
     if new.group.is_none() {
-        tx.profiles(&new.spec, &new.company)?;
+        tx.rows.profiles(&new.spec, &new.company)?;
     }
     let (terms, profiles) = (tx.terms(&new.spec), priced_profiles(tx, new)?);
     let pricing = (terms.as_ref().zip(profiles.as_ref())).map(|(terms, profiles)| Pricing {
@@ -77,7 +77,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<St
         now: tx.now,
     });
     let guarantee = pricing.and_then(|pricing| new.guarantee(&sources, pricing));
-    let own_lane = Entry { group: None, lane: -vacancy.job, place: None, ready: asked };
+    let own_lane = Entry { group: None, lane: -next.job, place: None, ready: asked };
     let entry = match &new.group.as_ref().map(|group| new.window_name(group)) {
         None => own_lane,
         Some(name) if !new.can_share() => {
@@ -87,7 +87,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<St
         Some(name) => enter_group(tx, new, name, queue, asked)?,
     };
     let mut job = Job {
-        id: vacancy.job,
+        id: next.job,
         key: new.key.clone(),
         company: new.company.clone(),
         group: new.group.clone(),
@@ -97,7 +97,7 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<St
         ownership: new.ownership,
         submitter: me,
         is_listed: new.is_listed,
-        first_task: vacancy.first_task,
+        first_task: next.first_task,
         total: new.tasks.len() as u32,
         pending: pending as u32,
         submitted_at: tx.now,
@@ -122,23 +122,22 @@ pub(super) fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<St
     if new.source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.source)?;
     }
-    tx.count_unfinished(account, pending as i64)?;
+    tx.rows.count_unfinished(account, pending as i64)?;
     if entry.ready > 0 {
-        tx.set_busy(account, true)?;
+        tx.rows.set_busy(account, true)?;
     }
     if let Some(group) = entry.group.filter(|_| new.source == PromptSource::Prompts) {
         release_full_by_size(tx, new, group, entry.lane)?;
     }
-    tx.log_start(&job, job.total);
-    tx.keep_job(job);
+    tx.effects.log_start(&job, job.total);
+    tx.effects.note_job(&job);
     Ok(Ok(new.key.clone()))
 }
 
 /// Queues `new` and returns its key, or else the oldest running job that is asking some of its prompts. That is one
 /// transaction, so of two runs that start together, one finds the other.
 pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String, Job>> {
-    tx.flush_jobs()?;
-    if jobs::vacancy(tx.sql, "", None)?.unfinished + tx.unflushed_tasks() > 0 {
+    if tx.rows.next_ids("", None)?.unfinished > 0 {
         let memos = new.tasks.iter().filter_map(|task| task.memo.as_ref());
         let asking = jobs::load(tx.sql, tasks::jobs_asking(tx.sql, memos)?)?.into_iter();
         if let Some(other) =
@@ -159,7 +158,7 @@ fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
         tasks::parked_with(tx.sql, new.tasks.iter().filter_map(|task| task.memo.as_ref()))?;
     paused.chunks(MOST_ROWS).try_for_each(|ids| {
         let filter = Filter { ids: Some(ids.into()), ..Filter::range(0..=TaskId::MAX) };
-        tx.end_tasks(filter, &Ending::Cancelled).map(drop)
+        end_tasks(tx, filter, &Ending::Cancelled).map(drop)
     })
 }
 
@@ -176,7 +175,7 @@ pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
 /// The profiles of a job whose admission depends on prices.
 fn priced_profiles(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Option<Profiles>> {
     let is_priced = new.dedupes || new.spec.guarantee.is_some();
-    is_priced.then(|| tx.profiles(&new.spec, &new.company)).transpose()
+    is_priced.then(|| tx.rows.profiles(&new.spec, &new.company)).transpose()
 }
 
 /// Where a job's tasks stand in line.
@@ -203,15 +202,15 @@ fn enter_group(
         None => Vec::new(),
     };
     let (mut superseded, places): (Vec<Task>, Vec<TaskId>) = superseded.into_iter().unzip();
-    let was_leaving = superseded.iter().any(|task| task.state == State::Ready);
+    let was_leaving = superseded.iter().any(|task| *task.state() == State::Ready);
     superseded.iter_mut().for_each(|task| task.end(Ending::Cancelled, tx.now));
-    tx.save_tasks(superseded)?;
+    save_tasks(tx, superseded)?;
 
     let (held, less_urgent_leave) = lanes::occupancy(tx.sql, group, lane, new.priority)?;
     let window = Window { held, overtakes: was_leaving || less_urgent_leave };
     let (held_leave, ready) = window.release(arriving, new.spec.max_tasks);
     if held_leave {
-        tx.release(Release::Held(group, lane, TaskId::MAX))?;
+        release_tasks(tx, Release::Held(group, lane, TaskId::MAX))?;
     }
     Ok(Entry { group: Some(group), lane, place: places.into_iter().min(), ready })
 }
@@ -239,13 +238,12 @@ fn insert_tasks(
             _ => State::Ready,
         };
         ready = ready.saturating_sub(source.is_asked().into());
-        let id = job.first_task + index as TaskId;
-        let task = Task { id, job: job.id, ..new.task(index, source, state, saving, tx.now) };
+        let task = new.task(job, index, source, state, saving, tx.now);
         if let Some(counts) = job.counts.as_mut().filter(|_| !source.is_pending()) {
             counts.add_task(&task, Some(&new.spec));
         }
         if matches!(source, Source::Kept(_)) {
-            tx.report_done(job, &task);
+            tx.effects.count_task(job, &task, tx.now);
         }
         if part.len() == INSERT_STEP {
             tasks::insert(tx.sql, position, new.agent.as_deref(), &part)?;
@@ -269,7 +267,7 @@ fn release_full_by_size(
     let mut held = tasks::held(tx.sql, group, lane)?;
     held.retain(|task| task.history.batch_limit.is_none());
     if let Some(last) = admit::full_by_size(&held, &new.spec, &endpoint.terms, tx.now) {
-        tx.release(Release::Held(group, lane, last))?;
+        release_tasks(tx, Release::Held(group, lane, last))?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::query::{self, Query};
 use super::{Transaction, revive};
 use crate::causes::Causes;
 use crate::queue::job::Job;
-use crate::queue::task::{Ending, State, Status};
+use crate::queue::task::Status;
 pub use crate::storage::jobs::JobFilter;
 use crate::storage::tasks::{self, Filter, failures};
 use crate::storage::{Result, jobs, provider_batches};
@@ -20,7 +20,7 @@ const PROMPT_SHOWN: usize = 200;
 const MESSAGE_SHOWN: usize = 700;
 const BATCHES_SHOWN: usize = 20;
 /// Jobs whose reads are fetched together. The answers of small ones are among those.
-pub(super) const JOBS_AHEAD: usize = 16;
+const JOBS_AHEAD: usize = 16;
 
 /// The jobs of `filter`, unfinished ones first and then the newest, with so many `examples` of each cause.
 pub fn list(
@@ -99,11 +99,7 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
 fn by_cause(tx: &Transaction<'_>, job: &Job, examples: usize) -> Result<Vec<Failures>> {
     let (mut causes, mut shown) = (Causes::default(), Vec::new());
     failures::each(tx.sql, job, |task, label| {
-        let error = if let State::Ended(Ending::Failed(error), _) = &task.state {
-            Some(error)
-        } else {
-            None
-        };
+        let error = task.error();
         let failures = causes.count(error);
         if let Some(error) = error.filter(|_| failures.examples.len() < examples) {
             let message = excerpt(&error.message, MESSAGE_SHOWN).into();
@@ -125,14 +121,14 @@ fn by_cause(tx: &Transaction<'_>, job: &Job, examples: usize) -> Result<Vec<Fail
 }
 
 /// Fetches what [`summarise`] reads of `jobs`, in one round trip.
-pub(super) fn prefetch(tx: &Transaction<'_>, jobs: &[Job]) -> Result<()> {
+fn prefetch(tx: &Transaction<'_>, jobs: &[Job]) -> Result<()> {
     jobs.iter().try_for_each(|job| {
         tx.sql.prefetch(|sql| jobs::by_key(sql, &job.key).and(jobs::scores(sql, job.id)).map(drop));
         listing::prefetch(tx, job, &Filter::of(job))
     })
 }
 
-/// Tells the monitor and the log of `jobs` that have just ended. The store must have all their news.
+/// Tells the monitor and the log of `jobs` that have just ended.
 pub(super) fn report_ends(tx: &mut Transaction<'_>, jobs: &[Job]) -> Result<()> {
     let summaries = summarise_all(tx, jobs, 0)?;
     jobs.iter().zip(summaries).for_each(|(job, summary)| report_end(tx, job, summary));
@@ -142,23 +138,22 @@ pub(super) fn report_ends(tx: &mut Transaction<'_>, jobs: &[Job]) -> Result<()> 
 fn report_end(tx: &mut Transaction<'_>, job: &Job, summary: JobSummary) {
     let (key, company, counts) = (job.key.clone(), job.company.clone(), summary.counts.clone());
     let cause = summary.failures.first().map(|failures| failures.cause.clone());
-    tx.after_commit(move || {
+    tx.effects.after_commit(move || {
         let [done, failed, cancelled, expired] = ["done", "failed", "cancelled", "expired"]
             .map(|status| counts.get(status).unwrap_or(&0));
         tracing::info!(job = key, company, done, failed, cancelled, expired, cause, "job ended");
     });
     if job.is_listed {
-        tx.emit(&job.company, Fact::Job { summary: summary.into() });
+        tx.effects.emit(tx.wall, &job.company, Fact::Job { summary: summary.into() });
     }
 }
 
 pub fn set_scores(tx: &mut Transaction<'_>, key: &str, scores: &[Score]) -> Result<()> {
-    tx.flush_jobs()?;
     let job = query::job(tx, key, None)?;
     jobs::set_scores(tx.sql, job.id, scores)?;
     if job.pending == 0 {
         let summary = summarise(tx, &job, 0)?;
-        tx.emit(&job.company, Fact::Job { summary: summary.into() });
+        tx.effects.emit(tx.wall, &job.company, Fact::Job { summary: summary.into() });
     }
     Ok(())
 }

@@ -173,7 +173,7 @@ impl Listing<'_, '_> {
                         whole = Some((job.pending > 0, counts_of(tx, job)?));
                     }
                 }
-                let is_pending = whole.as_ref().map_or(task.state.status().is_pending(), |it| it.0);
+                let is_pending = whole.as_ref().map_or(task.status().is_pending(), |it| it.0);
                 let counts = if is_pending { &mut *unfinished } else { &mut census.ended };
                 match whole {
                     Some((_, job)) => counts.add(job),
@@ -228,7 +228,7 @@ impl Census {
         fields.retain(|field| !self.fields.contains(field));
         self.fields.extend(fields.into_iter().take(MOST_FIELDS - self.fields.len()));
         if self.warnings.len() < MOST_WARNINGS {
-            let profiles = tx.profiles(spec, company)?;
+            let profiles = tx.rows.profiles(spec, company)?;
             self.warnings.extend(messages::batch_warning(&profiles.own, spec));
             self.warnings.extend(messages::schema_warning(&profiles, spec));
         }

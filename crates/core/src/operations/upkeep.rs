@@ -3,10 +3,11 @@
 
 use llm_batcher_base::time::{DAY, Millis};
 
+use super::task_changes::{end_tasks, release_tasks};
 use super::{Transaction, provider_batch, revive, settle};
 use crate::queue::ProcessId;
 
-use crate::queue::job::{Counts, Job, Ownership};
+use crate::queue::job::{Job, Ownership};
 use crate::queue::peers::{GRACE, Liveness, Peer, RETURN, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
@@ -24,7 +25,7 @@ const PROFILE_MEMORY: Millis = 30 * DAY;
 /// No process has this ID.
 const NOBODY: ProcessId = 0;
 
-pub(super) fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
+pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
     let (me, now) = (tx.me.id(), tx.now);
     let (own, mut others): (Vec<Peer>, Vec<Peer>) =
         peers::all(tx.sql)?.into_iter().partition(|peer| peer.id == me);
@@ -74,24 +75,13 @@ fn come_back(tx: &mut Transaction<'_>) -> Result<()> {
         let Some(spec) = tx.spec_of(&job)? else { continue };
         (job.ownership, job.submitter) = (Ownership::Foreground, me);
         revive::move_to_own_lane(tx, &mut job, &spec.route)?;
-        job.account.into_iter().try_for_each(|account| tx.set_busy(account, true))?;
+        if let Some(account) = job.account {
+            tx.rows.set_busy(account, true)?;
+        }
     }
     let parked = jobs::parked_of(tx.sql, me)?;
     jobs::set_parked(tx.sql, &parked, None)?;
-    parked.iter().try_for_each(|job| tx.release(Release::Parked(&Filter::of(job))).map(drop))
-}
-
-/// The counts that `job` would have kept.
-pub(super) fn count(tx: &Transaction<'_>, job: &Job) -> Result<Counts> {
-    let mut counts = Counts::of(tx.spec_of(job)?.as_deref());
-    Filter::of(job).each(tx.sql, |task, _| {
-        counts.bill += task.bill;
-        if !task.state.status().is_pending() {
-            counts.count(&task);
-        }
-        Ok(true)
-    })?;
-    Ok(counts)
+    parked.iter().try_for_each(|job| release_tasks(tx, Release::Parked(&Filter::of(job))).map(drop))
 }
 
 /// Gives up this process's requests and its own jobs, while it can still tell the monitor.
@@ -102,7 +92,7 @@ pub fn withdraw(tx: &mut Transaction<'_>) -> Result<()> {
 }
 
 /// Does for this process what a peer would do after its death.
-pub(super) fn leave(tx: &mut Transaction<'_>) -> Result<()> {
+pub fn leave(tx: &mut Transaction<'_>) -> Result<()> {
     take_over(
         tx,
         Peer { id: tx.me.id(), seen_at: tx.now, liveness: Liveness::Dead },
@@ -115,7 +105,7 @@ fn take_over(tx: &mut Transaction<'_>, peer: Peer, why: Interruption) -> Result<
     abandon_requests(tx, peer.id, why)?;
     if peer.liveness == Liveness::Dead {
         end_jobs_of(tx, peer.id)?;
-        tx.effects.dead.push(peer.id);
+        tx.effects.dead_processes.push(peer.id);
         lanes::delete_owned_by(tx.sql, peer.id)?;
     }
     Ok(())
@@ -128,7 +118,6 @@ fn abandon_requests(tx: &mut Transaction<'_>, process: ProcessId, why: Interrupt
 }
 
 fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
-    tx.flush_jobs()?;
     for mut job in jobs::owned_by(tx.sql, process)? {
         match (ending_without_submitter(&job), tx.spec_of(&job)?) {
             (None, Some(spec)) => {
@@ -143,7 +132,7 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
                 )?;
             }
             (ending, _) => {
-                _ = tx.end_tasks(Filter::of(&job), &ending.unwrap_or(Ending::Cancelled))?
+                _ = end_tasks(tx, Filter::of(&job), &ending.unwrap_or(Ending::Cancelled))?
             }
         }
     }
@@ -151,7 +140,6 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
 }
 
 fn park_jobs_of(tx: &mut Transaction<'_>, peer: Peer, at: Millis) -> Result<()> {
-    tx.flush_jobs()?;
     let deserted = jobs::deserted_by(tx.sql, peer.id, tx.now - GRACE)?;
     deserted.iter().try_for_each(|job| park(tx, job, at))?;
     if peer.liveness == Liveness::Dead { peers::delete(tx.sql, peer.id) } else { Ok(()) }
@@ -167,20 +155,19 @@ fn park(tx: &Transaction<'_>, job: &Job, at: Millis) -> Result<()> {
 
 /// Expires jobs that have been parked, and deletes those that have been finished, for longer than
 /// jobs are kept.
-pub(super) fn purge(tx: &mut Transaction<'_>) -> Result<()> {
+pub fn purge(tx: &mut Transaction<'_>) -> Result<()> {
     let kept = tx.me.setup.config.limits.retention();
     let mut expired = 0;
     while expired < PURGE_STEP
         && let Some(job) = jobs::parked_before(tx.sql, tx.now - kept)?
     {
-        expired += 1 + tx.end_tasks(Filter::of(&job), &Ending::Expired)?;
+        expired += 1 + end_tasks(tx, Filter::of(&job), &Ending::Expired)?;
         jobs::set_parked(tx.sql, &[job], None)?;
     }
-    tx.flush_jobs()?;
     let mut purged = expired + retention::purge(tx.sql, tx.now - kept, PURGE_STEP as i64)? as usize;
     if !tx.me.setup.has_monitor {
         purged += events::delete_before(tx.sql, tx.wall - kept, PURGE_STEP)?;
     }
-    tx.effects.purged |= purged > 0;
+    tx.effects.has_purged |= purged > 0;
     profiles::delete_unused_since(tx.sql, tx.now - PROFILE_MEMORY)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use llm_batcher_base::time::Millis;
 
-use super::job::{Ownership, PromptSource, seed_of};
+use super::job::{Job, Ownership, PromptSource, seed_of};
 use super::memo;
 use super::pricing::Pricing;
 use super::task::{Ending, State, Task};
@@ -225,38 +225,36 @@ impl NewJob {
         self.spec.guarantee.is_none() && self.max_cost_usd.is_none()
     }
 
-    /// The task at `index`, less its IDs. If it is to be asked, it starts in this `state`. `saving`
+    /// The task at `index` of `job`. If it is to be asked, it starts in this `state`. `saving`
     /// prices an answer that it takes from another.
     pub fn task(
         &self,
+        job: &Job,
         index: usize,
         source: &Source,
         state: State,
         saving: impl Fn(&Task, &EarlierAnswer) -> Bill,
         now: Millis,
     ) -> Task {
-        let new = &self.tasks[index];
-        let mut task = Task {
-            priority: self.priority,
-            size: new.size,
-            history: History {
-                allowance: self.max_tokens,
-                bounded: self.max_tokens.is_some(),
-                batch_limit: self.goes_alone(index).then_some(1),
-                ..History::default()
-            },
-            due_at: now,
-            state,
-            ..Task::default()
+        let state = match source {
+            Source::Provider | Source::Kept(_) => state,
+            Source::Nowhere => State::Ended(Ending::Skipped, now),
+            Source::Leader(_) => State::Following,
+            Source::Recalled(earlier) => State::Ended(Ending::Done(earlier.answer.clone()), now),
+        };
+        let mut task = Task::new(job.first_task + index as TaskId, job.id, state, now);
+        task.priority = self.priority;
+        task.size = self.tasks[index].size;
+        task.history = History {
+            allowance: self.max_tokens,
+            bounded: self.max_tokens.is_some(),
+            batch_limit: self.goes_alone(index).then_some(1),
+            ..History::default()
         };
         match source {
             Source::Provider => task.expires_at = self.expires_in.map(|it| now.saturating_add(it)),
-            Source::Nowhere => task.state = State::Ended(Ending::Skipped, now),
-            Source::Leader(_) => task.state = State::Following,
-            Source::Recalled(earlier) => {
-                task.state = State::Ended(Ending::Done(earlier.answer.clone()), now);
-                task.batch_size = earlier.batch_size;
-            }
+            Source::Nowhere | Source::Leader(_) => {}
+            Source::Recalled(earlier) => task.batch_size = earlier.batch_size,
             Source::Kept(earlier) => {
                 task.repeat(&earlier.answer, earlier.batch_size, saving(&task, earlier), now);
             }

@@ -3,7 +3,7 @@
 use llm_batcher_base::time::Millis;
 
 use super::request::{Purpose, Request};
-use super::task::{Ending, PendingAudit, State, Task};
+use super::task::{Ending, PendingAudit, Task};
 use crate::policy::agreement::Check;
 use crate::policy::audit::{Audit, Finding};
 use crate::policy::packing::Layout;
@@ -37,7 +37,7 @@ pub fn accept(
         Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None, credit });
     (task.expires_at, task.history.troubles.was_invalid) = (None, false);
     if request.withholds() {
-        task.state = State::Withheld;
+        task.withhold();
     } else {
         ask_alone(task, now);
     }

@@ -12,7 +12,7 @@ use super::prognosis::{Prognosis, Stop};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
 use crate::policy::agreement::{Check, Checks};
-use crate::policy::guarantee::Guarantee;
+use crate::policy::guarantee::{Guarantee, Reason, Step, Unanswered};
 use crate::policy::savings::Bill;
 use crate::spec::Spec;
 use crate::task::TaskError;
@@ -120,9 +120,25 @@ impl Assurance {
         Self { guarantee, cost: Bill::default(), at_stake: Bill::default() }
     }
 
-    fn follow(&mut self, task: &Task) {
-        let is_done = task.state.status() == Status::Done;
-        match (&task.state, task.check) {
+    /// The next step of the test. No size above the `largest` can pass.
+    pub fn next_step(&mut self, unanswered: &[Unanswered], largest: u32, is_stopped: bool) -> Step {
+        let step = if is_stopped && self.guarantee.is_testing() {
+            self.guarantee.give_up(Reason::Cut);
+            Step::Discard
+        } else {
+            self.guarantee.next(unanswered)
+        };
+        match step {
+            Step::Discard => self.cost += std::mem::take(&mut self.at_stake),
+            Step::Release => self.guarantee.size = self.guarantee.size.min(largest),
+            Step::Batch(_) | Step::Check(_) => {}
+        }
+        step
+    }
+
+    fn note_change(&mut self, task: &Task) {
+        let is_done = task.status() == Status::Done;
+        match (task.state(), task.check) {
             (State::Withheld, _) => self.at_stake += task.news.billed,
             (_, check) if check.is_some() || task.audit.is_some() => self.cost += task.news.billed,
             _ => {}
@@ -166,11 +182,11 @@ impl Counts {
 
     /// Counts `task`, less its bill.
     pub fn count(&mut self, task: &Task) {
-        *self.statuses.entry(task.state.status()).or_default() += 1;
-        if let State::Ended(Ending::Done(_) | Ending::Failed(_), at) = task.state {
+        *self.statuses.entry(task.status()).or_default() += 1;
+        if let State::Ended(Ending::Done(_) | Ending::Failed(_), at) = *task.state() {
             self.end_times = self.end_times.saturating_add(at);
         }
-        let State::Ended(Ending::Done(answer), _) = &task.state else { return };
+        let State::Ended(Ending::Done(answer), _) = task.state() else { return };
         let was_asked = task.sent_at.is_some() && task.bill.repeats == 0.0;
         self.batched += u64::from(was_asked && task.batch_size > Some(1));
         if let Some(choices) = &mut self.choices {
@@ -194,7 +210,9 @@ impl Counts {
         for (choice, count) in more.choices.into_iter().flatten() {
             *self.choices.get_or_insert_default().entry(choice).or_default() += count;
         }
-        more.checks.into_iter().for_each(|more| self.checks.get_or_insert_default().add(more));
+        if let Some(checks) = more.checks {
+            self.checks.get_or_insert_default().add(checks);
+        }
         self.bill += more.bill;
         self.batched += more.batched;
         self.end_times = self.end_times.saturating_add(more.end_times);
@@ -248,11 +266,11 @@ impl Job {
         self.stopped = self.stopped.take().or_else(|| why.map(TaskError::from));
     }
 
-    /// Takes in the news of one of its tasks.
-    pub fn follow(&mut self, task: &mut Task, now: Millis) {
+    /// Counts what has happened to one of its tasks since that was loaded.
+    pub fn note_change(&mut self, task: &mut Task, now: Millis) {
         // It was in flight when the others were parked.
-        if self.parked && task.state == State::Ready {
-            task.state = State::Parked;
+        if self.parked && *task.state() == State::Ready {
+            task.park();
         }
         if let Some(counts) = &mut self.counts {
             counts.bill += task.news.billed;
@@ -262,15 +280,17 @@ impl Job {
             cap.unconfirmed += task.news.billed.unconfirmed_usd;
         }
         if let Some(assurance) = self.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
-            assurance.follow(task);
+            assurance.note_change(task);
         }
         if task.news.ended_from.is_some() {
-            self.counts.iter_mut().for_each(|counts| counts.count(task));
-            self.is_listed |= matches!(task.state.status(), Status::Failed | Status::Expired);
+            if let Some(counts) = &mut self.counts {
+                counts.count(task);
+            }
+            self.is_listed |= matches!(task.status(), Status::Failed | Status::Expired);
             self.pending = self.pending.saturating_sub(1);
             self.finished_at = (self.pending == 0).then_some(now);
             if let (State::Ended(Ending::Failed(error), _), 1..) =
-                (&task.state, task.history.attempts)
+                (task.state(), task.history.attempts)
             {
                 let why = self.prognosis.observe_failure(error);
                 self.stop(why);
@@ -280,7 +300,7 @@ impl Job {
 
     /// Adds a task that has just ended to what the monitor is told.
     pub fn report(&self, task: &Task, fact: &mut event::Tasks, now: Millis) {
-        match task.state.status() {
+        match task.status() {
             Status::Done => {
                 fact.done += 1;
                 fact.batched += u32::from(task.batch_size > Some(1) && !task.news.was_following);

@@ -8,7 +8,7 @@ use super::accounts::Accounts;
 use super::choose::{Batch, Planner};
 use super::recover;
 use super::request::{InFlight, Phase, Purpose, Request};
-use super::task::{State, Task};
+use super::task::Task;
 use crate::consolidation::envelope::{fixed_ids, task_id};
 use crate::policy::credits::Ticket;
 use crate::policy::fairness;
@@ -60,8 +60,7 @@ impl Planner<'_> {
 
         let (count, consolidated) = (tasks.len(), layout == Layout::Envelope);
         for task in &mut *tasks {
-            (task.state, task.batch_size) = (State::Running(id), Some(count as u32));
-            task.sent_at.get_or_insert(now);
+            task.start(id, count as u32, now);
         }
         let in_flight = InFlight {
             pool: pool.key.clone(),

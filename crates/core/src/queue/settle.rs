@@ -1,12 +1,16 @@
 //! What the end of a request means for its tasks, its credits and the model's profile.
 
+use std::collections::BTreeMap;
+
 use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::event::{self, RequestOutcome};
 use llm_batcher_base::time::Millis;
 
+use super::JobId;
 use super::accounts::Accounts;
 use super::audit;
 use super::billing::Billing;
+use super::job::Job;
 use super::profile::{Lesson, Profiles};
 use super::prognosis::Stop;
 use super::request::{Purpose, Request};
@@ -98,7 +102,7 @@ pub enum Fate {
 impl Fate {
     /// Of a task that is not to be retried.
     fn of(task: &Task) -> Self {
-        match &task.state {
+        match task.state() {
             State::Ended(Ending::Done(answer), _) => Self::Done(answer.clone()),
             State::Ended(..) => Self::Over,
             _ => Self::Audited,
@@ -203,6 +207,36 @@ impl Settling<'_> {
             ..self.request.fact(bill, settlement.reported)
         };
         (fates, fact)
+    }
+
+    /// Tells the `jobs` of its `tasks` how the request ended, which may stop them.
+    pub fn tell_jobs(
+        &self,
+        jobs: &mut BTreeMap<JobId, Job>,
+        tasks: &[Option<Task>],
+        settlement: &Settlement,
+    ) {
+        // An audit's task has been accepted before, so its failure says nothing of the job.
+        if self.request.purpose == Purpose::Audit {
+            return;
+        }
+        let mut has_answer: BTreeMap<JobId, bool> = BTreeMap::new();
+        for (task, verdict) in tasks.iter().zip(&settlement.verdicts) {
+            if let Some(task) = task {
+                *has_answer.entry(task.job).or_default() |= verdict.is_ok();
+            }
+        }
+        for (id, has_answer) in has_answer {
+            let Some(job) = jobs.get_mut(&id) else { continue };
+            job.prognosis.is_tier_refused |= settlement.lesson == Some(Lesson::TierRefused);
+            let why = job.prognosis.observe(
+                &settlement.signal,
+                has_answer,
+                self.request.ticket.at,
+                self.now,
+            );
+            job.stop(why);
+        }
     }
 
     fn settle_credits(&mut self, settlement: &Settlement) {

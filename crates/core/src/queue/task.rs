@@ -2,7 +2,7 @@
 
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
-use strum::{IntoStaticStr, VariantArray};
+use strum::{EnumDiscriminants, EnumString, IntoStaticStr, VariantArray};
 
 use super::{JobId, RequestId, TaskId};
 use crate::policy::agreement::Check;
@@ -11,7 +11,12 @@ use crate::policy::retry::History;
 use crate::policy::savings::Bill;
 use crate::task::TaskError;
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, EnumDiscriminants)]
+#[strum_discriminants(
+    name(StateName),
+    derive(EnumString, IntoStaticStr),
+    strum(serialize_all = "lowercase")
+)]
 pub enum State {
     /// In its group's open window.
     Held,
@@ -30,6 +35,31 @@ pub enum State {
     /// A scheduled action, which its submitter is carrying out.
     Acting,
     Ended(Ending, Millis),
+}
+
+/// A change of state that the store makes to many tasks at once, without loading them.
+#[derive(Debug, Clone, Copy)]
+pub struct Transition {
+    pub from: &'static [StateName],
+    pub to: StateName,
+}
+
+impl Transition {
+    pub const PARK: Self = Self {
+        from: &[StateName::Held, StateName::Ready, StateName::Delayed],
+        to: StateName::Parked,
+    };
+    pub const RESUME: Self = Self { from: &[StateName::Parked], to: StateName::Ready };
+    pub const CLOSE_WINDOW: Self = Self { from: &[StateName::Held], to: StateName::Ready };
+    pub const END_DELAY: Self = Self { from: &[StateName::Delayed], to: StateName::Ready };
+    pub const END_TEST: Self = Self { from: &[StateName::Withheld], to: StateName::Ready };
+}
+
+impl StateName {
+    /// The task has been sent, and has no outcome yet.
+    pub const UNDER_WAY: &[Self] = &[Self::Running, Self::Delayed];
+    /// The task will come to an outcome without waiting for another task of its job.
+    pub const MOVING: &[Self] = &[Self::Ready, Self::Running, Self::Delayed, Self::Parked];
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -118,7 +148,8 @@ pub struct Task {
     pub id: TaskId,
     pub job: JobId,
     pub priority: u8,
-    pub state: State,
+    /// It changes only through the methods below, or a [`Transition`].
+    state: State,
     pub size: Size,
     pub history: History,
     /// How often its process died, or its prompt was never built, while it was running.
@@ -155,9 +186,59 @@ pub struct News {
 }
 
 impl Task {
-    /// The fence: a task that was cancelled or taken over no longer belongs to its request.
+    pub fn new(id: TaskId, job: JobId, state: State, due_at: Millis) -> Self {
+        Self { id, job, state, due_at, ..Self::default() }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn status(&self) -> Status {
+        self.state.status()
+    }
+
+    pub fn answer(&self) -> Option<&str> {
+        if let State::Ended(Ending::Done(answer), _) = &self.state { Some(answer) } else { None }
+    }
+
+    pub fn error(&self) -> Option<&TaskError> {
+        if let State::Ended(Ending::Failed(error), _) = &self.state { Some(error) } else { None }
+    }
+
+    /// False if it has only been given to a request, which changes nothing of its job.
+    pub fn concerns_its_job(&self) -> bool {
+        !matches!(self.state, State::Running(_)) || self.news.billed != Bill::default()
+    }
+
+    /// False once it has been cancelled or taken over, so that a late reply changes nothing.
     pub fn is_held_by(&self, request: RequestId) -> bool {
         self.state == State::Running(request)
+    }
+
+    /// Gives it to a `request` of so many tasks.
+    pub fn start(&mut self, request: RequestId, batch_size: u32, now: Millis) {
+        self.state = State::Running(request);
+        self.batch_size = Some(batch_size);
+        self.sent_at.get_or_insert(now);
+    }
+
+    pub fn park(&mut self) {
+        self.state = State::Parked;
+    }
+
+    pub fn withhold(&mut self) {
+        self.state = State::Withheld;
+    }
+
+    /// Has it wait for the answer of an equal task.
+    pub fn follow_leader(&mut self) {
+        self.state = State::Following;
+    }
+
+    /// Has it asked after all, since the task that it followed was cancelled.
+    pub fn take_lead(&mut self, is_under_test: bool) {
+        self.state = if is_under_test { State::Withheld } else { State::Ready };
     }
 
     /// The only way a task ends, which makes it end once.
@@ -169,7 +250,9 @@ impl Task {
         self.news.was_following = self.state == State::Following;
         let was_asked = matches!(ending, Ending::Done(_)) && !self.news.was_following;
         self.history.attempts += u32::from(was_asked);
-        (self.expires_at, self.audit, self.note) = (None, None, None);
+        self.expires_at = None;
+        self.audit = None;
+        self.note = None;
         self.state = State::Ended(ending, now);
     }
 
@@ -179,9 +262,22 @@ impl Task {
 
     /// Ends it with the `answer` of an equal task, which makes a `saving`.
     pub fn repeat(&mut self, answer: &str, batch_size: Option<u32>, saving: Bill, now: Millis) {
-        (self.state, self.batch_size, self.sent_at) = (State::Following, batch_size, Some(now));
+        self.follow_leader();
+        self.batch_size = batch_size;
+        self.sent_at = Some(now);
         self.charge(saving);
         self.end(Ending::Done(answer.into()), now);
+    }
+
+    /// Ends it as its `leader` has ended. An answer makes a `saving`.
+    pub fn end_like(&mut self, leader: &Self, saving: Bill) {
+        match &leader.state {
+            State::Ended(Ending::Done(answer), at) => {
+                self.repeat(answer, leader.batch_size, saving, *at)
+            }
+            State::Ended(ending, at) => self.end(ending.clone(), *at),
+            _ => unreachable!("only a task that has ended is followed to its end"),
+        }
     }
 
     /// Gives a task that has failed a new start. What it has cost stays on its bill.
@@ -189,7 +285,9 @@ impl Task {
         let History { allowance, bounded, .. } = self.history;
         let batch_limit = goes_alone.then_some(1);
         self.history = History { allowance, bounded, batch_limit, ..History::default() };
-        (self.crashes, self.check, self.batch_size) = (0, None, None);
+        self.crashes = 0;
+        self.check = None;
+        self.batch_size = None;
         self.requeue(0, now);
     }
 

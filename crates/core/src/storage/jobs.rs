@@ -1,5 +1,7 @@
 //! The `jobs` table, with the `specs` and prompt `sources` of jobs.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use llm_batcher_base::job::Score;
 use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, ids, values};
@@ -51,24 +53,24 @@ fn decode(row: &mut Row<'_>) -> Job {
     }
 }
 
-/// What a new job needs to know of the store.
+/// The IDs for a new job, and what else it needs to know of the store.
 #[derive(Debug, Default)]
-pub struct Vacancy {
+pub struct NextIds {
     pub job: JobId,
     pub first_task: TaskId,
-    /// In all pools.
+    /// The unfinished tasks of all pools.
     pub unfinished: i64,
     pub has_spec: bool,
     /// The job is there already.
     pub has_key: bool,
 }
 
-pub fn vacancy(sql: Sql<'_>, key: &str, spec: Option<&str>) -> Result<Vacancy> {
-    let vacancy = "SELECT (SELECT coalesce(max(id), 0) + 1 FROM jobs),
+pub fn next_ids(sql: Sql<'_>, key: &str, spec: Option<&str>) -> Result<NextIds> {
+    let next_ids = "SELECT (SELECT coalesce(max(id), 0) + 1 FROM jobs),
         (SELECT coalesce(max(id), 0) + 1 FROM tasks),
         (SELECT coalesce(CAST(sum(unfinished) AS BIGINT), 0) FROM provider_pools),
         EXISTS (SELECT 1 FROM specs WHERE hash = ?1), EXISTS (SELECT 1 FROM jobs WHERE key = ?2)";
-    let found = sql.one(vacancy, &values![spec, key], |row| Vacancy {
+    let found = sql.one(next_ids, &values![spec, key], |row| NextIds {
         job: row.take(),
         first_task: row.take(),
         unfinished: row.take(),
@@ -118,15 +120,15 @@ pub fn insert(
     )
 }
 
-pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
+pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl IntoIterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
         "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance, cap, listed) AS ($rows)
          UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
             prognosis = new.prognosis, stopped = new.stopped, assurance = new.assurance,
             cap = new.cap, listed = jobs.listed OR new.listed
          FROM new WHERE jobs.id = new.id",
-        jobs.map(|job| {
-            let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
+        jobs.into_iter().map(|job| {
+let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
             let (prognosis, assurance) = (prognosis(job), job.assurance.as_ref().map(Json));
             let cap = job.cap.as_ref().map(Json);
             values![
@@ -233,6 +235,15 @@ pub fn stop_all(sql: Sql<'_>, pool: &str, spec: Option<&str>, error: &TaskError)
 
 pub fn load(sql: Sql<'_>, jobs: impl IntoIterator<Item = JobId>) -> Result<Vec<Job>> {
     sql.query_set(select!("id IN ($rows)"), &[], ids(jobs), decode)
+}
+
+pub fn by_id(sql: Sql<'_>, job: JobId) -> Result<Option<Job>> {
+    Ok(load(sql, [job])?.pop())
+}
+
+pub fn by_ids(sql: Sql<'_>, jobs: impl Iterator<Item = JobId>) -> Result<BTreeMap<JobId, Job>> {
+    let found = load(sql, jobs.collect::<BTreeSet<_>>())?;
+    Ok(found.into_iter().map(|job| (job.id, job)).collect())
 }
 
 pub fn by_keys<'a>(sql: Sql<'_>, keys: impl IntoIterator<Item = &'a str>) -> Result<Vec<Job>> {

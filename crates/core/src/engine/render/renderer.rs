@@ -10,8 +10,8 @@ use super::child::{Child, Loss};
 use super::limits::Limits;
 use super::pool::{Pool, Turn};
 use super::wire::{self, Form, Frame, ItemUse, Kind, Wanted};
-use crate::operations::Store;
 use crate::queue::job::PromptSource;
+use crate::runtime::Store;
 use crate::setup::Setup;
 use crate::storage::state;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Company, Dispatch, Step};
 use crate::operations::lease::{self, Reserved};
+use crate::operations::task_changes::{end_tasks, save_tasks};
 use crate::operations::{Transaction, control};
 use crate::policy::packing::Layout;
 use crate::queue::choose::{Batch, Choice, Planner, Recourse, take_members};
@@ -22,9 +23,9 @@ use crate::task::{Cause, TaskError};
 impl Dispatch<'_, '_> {
     pub(super) fn send_from(&mut self, company: Company, turn: Turn) -> Result<Step> {
         let (tx, head) = (&mut *self.tx, turn.head);
-        let job = tx.job(head.job)?.cloned().unwrap_or_default();
+        let job = jobs::by_id(tx.sql, head.job)?.unwrap_or_default();
         let spec = tx.spec_of(&job)?.filter(|spec| !spec.is_blanked());
-        let (Some(spec), Some(accounts)) = (spec, tx.accounts(company.account)?) else {
+        let (Some(spec), Some(accounts)) = (spec, tx.rows.accounts(company.account)?) else {
             return fail_damaged(tx, Filter::range(head.task..=job.last_task().max(head.task)));
         };
         if let Some(error) = &job.stopped {
@@ -41,14 +42,14 @@ impl Dispatch<'_, '_> {
             let mut probes = Vec::new();
             match recourse {
                 Recourse::Wait(wait) => return Ok(Step::Wait(wait)),
-                Recourse::GiveUp(why) => tx.stop_jobs(self.pool, None, why)?,
+                Recourse::GiveUp(why) => jobs::stop_all(tx.sql, self.pool, None, &why.into())?,
                 Recourse::Probe(probe) => {
                     probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
                 }
             }
             lease::save_plans(tx, planner);
             let leases = lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes, Vec::new())?;
-            self.plan.leases.extend(leases);
+            self.dispatched.leases.extend(leases);
             return Ok(Step::Moved);
         }
         if planner.is_slow_to_render() && !jobs::sources(tx.sql, [job.id])?.is_empty() {
@@ -87,7 +88,7 @@ impl Dispatch<'_, '_> {
         }
         let spent = planner.review(&mut front);
         if !spent.is_empty() {
-            return tx.save_tasks(spent).map(|()| Step::Moved);
+            return save_tasks(tx, spent).map(|()| Step::Moved);
         }
         let mut auditing =
             planner.is_on_trial(&job) && sampling::has_audits_under_way(tx.sql, head.lane)?;
@@ -97,7 +98,7 @@ impl Dispatch<'_, '_> {
             let first_job = if front[0].job == job.id {
                 &job
             } else {
-                &tx.job(front[0].job)?.cloned().unwrap_or_default()
+                &jobs::by_id(tx.sql, front[0].job)?.unwrap_or_default()
             };
             match planner.choose(first_job, &front[..reach.min(front.len())], auditing) {
                 Choice::Wait(wait) => break Step::Wait(wait),
@@ -119,8 +120,9 @@ impl Dispatch<'_, '_> {
                 }
             }
             // The next head is known only while it is of the same job.
-            let goes_on =
-                front.first().is_some_and(|next| next.job == job.id && next.state == State::Ready);
+            let goes_on = front
+                .first()
+                .is_some_and(|next| next.job == job.id && *next.state() == State::Ready);
             let can_fill = is_whole || front.len() >= reach;
             if !(goes_on && can_fill && reserved.len() < batches && planner.free_slots().is_ok()) {
                 break Step::Moved;
@@ -130,8 +132,8 @@ impl Dispatch<'_, '_> {
         let is_drained =
             company.unrivalled && planner.accounts.company.unfinished == inputs.len() as i64;
         lease::save_plans(tx, planner);
-        tx.save_tasks(failed)?;
-        self.plan.leases.extend(lease::grant(
+        save_tasks(tx, failed)?;
+        self.dispatched.leases.extend(lease::grant(
             tx,
             &job,
             &spec,
@@ -140,11 +142,11 @@ impl Dispatch<'_, '_> {
             inputs,
         )?);
         if is_spent {
-            control::pause_at_cap(tx, &job)?;
+            control::pause_at_cap(tx, job.id)?;
         }
         // Spares the round trip that would find nothing more.
         if is_drained {
-            return tx.set_busy(company.account, false).map(|()| Step::Idle);
+            return tx.rows.set_busy(company.account, false).map(|()| Step::Idle);
         }
         Ok(step)
     }
@@ -224,17 +226,17 @@ fn fail_stopped(
     error: &TaskError,
 ) -> Result<Step> {
     let mut tasks = Filter::of(job).starting_at(head.task).unfinished().first(tx.sql, MOST_ROWS)?;
-    tasks.retain(|task| task.state == State::Ready);
+    tasks.retain(|task| *task.state() == State::Ready);
     if tasks.is_empty() {
         return fail_damaged(tx, Filter::range(head.task..=head.task));
     }
-    let mut findings = tx.profiles(spec, &job.company)?.own.audit;
+    let mut findings = tx.rows.profiles(spec, &job.company)?.own.audit;
     for task in &mut tasks {
         audit::give_up(task, error.clone(), spec, &mut findings, tx.now);
     }
-    tx.save_tasks(tasks).map(|()| Step::Moved)
+    save_tasks(tx, tasks).map(|()| Step::Moved)
 }
 
 fn fail_damaged(tx: &mut Transaction<'_>, tasks: Filter) -> Result<Step> {
-    tx.end_tasks(tasks, &Ending::Failed(Cause::Damaged.into())).map(|_| Step::Moved)
+    end_tasks(tx, tasks, &Ending::Failed(Cause::Damaged.into())).map(|_| Step::Moved)
 }

@@ -9,15 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use llm_batcher_base::time::Millis;
 
 use super::lease::Lease;
+use super::process::Waits;
 use super::provider_batch::{self, Claim};
-use super::runtime::Waits;
 use super::{Transaction, control, guarantee};
+use crate::operations::task_changes::{release_tasks, save_tasks};
 use crate::queue::request::{InFlight, Phase, slots_taken};
 use crate::queue::task::Ending;
 use crate::queue::turn::{Head, next_turn};
 use crate::queue::wait::{Reach, Wait};
 use crate::queue::{AccountId, LaneId};
 use crate::setup::Setup;
+use crate::storage::jobs;
 use crate::storage::lanes::{self, Contender};
 use crate::storage::tasks::{self, Release};
 use crate::storage::{MOST_ROWS, Result, Sql, requests};
@@ -26,8 +28,9 @@ use crate::storage::{MOST_ROWS, Result, Sql, requests};
 const MOST_STEPS: usize = 512;
 /// Waiting lanes that are looked past in one transaction. Each costs a few statements.
 const MOST_PASSED: usize = 64;
+/// The work that a dispatch has taken on for this process, and why the rest waits.
 #[derive(Default)]
-pub struct Plan {
+pub struct Dispatched {
     pub leases: Vec<Lease>,
     pub claims: Vec<Claim>,
     pub waits: Waits,
@@ -42,8 +45,7 @@ pub fn first_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
     setup.endpoints.usable().try_for_each(|it| lanes::next_contender(sql, &it.pool, None).map(drop))
 }
 
-pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
-    tx.flush_line(false)?;
+pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Dispatched> {
     tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
     let mut deadline = tasks::next_deadline(tx.sql)?;
     let mut in_flight = requests::in_flight(tx.sql)?;
@@ -52,9 +54,10 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         deadline = tasks::next_deadline(tx.sql)?;
     }
     guarantee::advance(tx)?;
-    let mut plan = Plan { alarm: deadline.unwrap_or(Millis::MAX), ..Plan::default() };
+    let mut dispatched =
+        Dispatched { alarm: deadline.unwrap_or(Millis::MAX), ..Dispatched::default() };
     if !dispatching {
-        return Ok(plan);
+        return Ok(dispatched);
     }
     let mut slots: BTreeMap<&str, u32> = BTreeMap::new();
     for endpoint in tx.me.setup.endpoints.usable() {
@@ -62,24 +65,28 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Plan> {
         *most = endpoint.terms.max_concurrent.max(*most);
     }
     if in_flight.iter().any(|it| it.phase == Phase::Deferred) {
-        provider_batch::claim(tx, &mut plan)?;
+        let (claims, next_due) = provider_batch::claims::take_due(tx)?;
+        dispatched.claims = claims;
+        dispatched.alarm = dispatched.alarm.min(next_due);
     }
     for (pool, max_concurrent) in slots {
-        let (plan, in_flight) = (&mut plan, &mut in_flight);
+        let (dispatched, in_flight) = (&mut dispatched, &mut in_flight);
 
-        Dispatch { tx, plan, pool, in_flight, passed: Vec::new(), charged: false }
-            .run(max_concurrent)?;
+        Dispatch { tx, dispatched, pool, in_flight, passed: Vec::new() }.run(max_concurrent)?;
     }
     // Tasks that fail unsent can end a step of a test too.
     if guarantee::advance(tx)? {
-        plan.alarm = tx.now;
+        dispatched.alarm = tx.now;
     }
-    let started =
-        plan.leases.iter().filter(|it| it.request.rendering).map(|_| Phase::Rendering(tx.now));
+    let started = dispatched
+        .leases
+        .iter()
+        .filter(|it| it.request.rendering)
+        .map(|_| Phase::Rendering(tx.now));
     let lapses =
         in_flight.iter().map(|it| it.phase).chain(started).filter_map(Phase::slot_lapses_at);
-    plan.alarm = lapses.filter(|at| *at > tx.now).fold(plan.alarm, Millis::min);
-    Ok(plan)
+    dispatched.alarm = lapses.filter(|at| *at > tx.now).fold(dispatched.alarm, Millis::min);
+    Ok(dispatched)
 }
 
 fn meet_deadlines(tx: &mut Transaction<'_>) -> Result<()> {
@@ -90,7 +97,7 @@ fn meet_deadlines(tx: &mut Transaction<'_>) -> Result<()> {
             task.end(Ending::Expired, tx.now);
             task.expires_at = None;
         }
-        tx.save_tasks(overdue)?;
+        save_tasks(tx, overdue)?;
         if !has_more {
             break;
         }
@@ -98,19 +105,17 @@ fn meet_deadlines(tx: &mut Transaction<'_>) -> Result<()> {
     for group in lanes::windows_due(tx.sql, tx.now)? {
         control::close_window(tx, group)?;
     }
-    tx.release(Release::Due).map(drop)
+    release_tasks(tx, Release::Due).map(drop)
 }
 
 /// The dispatch of one pool.
 struct Dispatch<'a, 'tx> {
     tx: &'a mut Transaction<'tx>,
-    plan: &'a mut Plan,
+    dispatched: &'a mut Dispatched,
     pool: &'a str,
     in_flight: &'a mut Vec<InFlight>,
     /// Lanes that must wait, and hold up no other.
     passed: Vec<LaneId>,
-    /// The last step charged one of several busy accounts.
-    charged: bool,
 }
 
 enum Step {
@@ -139,26 +144,26 @@ impl Dispatch<'_, '_> {
                 Step::Moved => {}
                 Step::Idle => return Ok(()),
                 Step::Wait(wait) => {
-                    self.plan.alarm = self.plan.alarm.min(wait.until().unwrap_or(Millis::MAX));
-                    self.plan.waits.pools.insert(self.pool.into(), wait);
+                    self.dispatched.alarm =
+                        self.dispatched.alarm.min(wait.until().unwrap_or(Millis::MAX));
+                    self.dispatched.waits.pools.insert(self.pool.into(), wait);
                     return Ok(());
                 }
             }
         }
-        self.plan.alarm = self.tx.now;
+        self.dispatched.alarm = self.tx.now;
         Ok(())
     }
 
     fn step(&mut self) -> Result<Step> {
-        self.tx.flush_line(std::mem::take(&mut self.charged))?;
         let (mut last, mut behind, mut seen) = (None::<Contender>, false, BTreeSet::new());
         while !last.as_ref().is_some_and(|last| last.is_alone)
-            && let Some(contender) = lanes::next_contender(self.tx.sql, self.pool, last.as_ref())?
+            && let Some(contender) = self.tx.rows.next_contender(self.pool, last.as_ref())?
             // One whose service is damaged would come round for ever.
             && seen.insert(contender.account)
         {
             if contender.heads.is_empty() {
-                self.tx.set_busy(contender.account, false)?;
+                self.tx.rows.set_busy(contender.account, false)?;
             }
             let heads = self.sendable_heads(&contender);
             let is_peers = !heads.is_empty() && heads.iter().all(|head| !head.mine);
@@ -166,10 +171,7 @@ impl Dispatch<'_, '_> {
             let company = Company { account: contender.account, behind, unrivalled };
             match self.serve(company, heads)? {
                 Step::Idle => (behind, last) = (behind || is_peers, Some(contender)),
-                step => {
-                    self.charged = !contender.is_alone;
-                    return Ok(step);
-                }
+                step => return Ok(step),
             }
         }
         Ok(Step::Idle)
@@ -189,7 +191,8 @@ impl Dispatch<'_, '_> {
 
     /// Sends from the company's most urgent lane that need not wait. `Idle` leaves the turn to others.
     fn serve(&mut self, company: Company, mut heads: Vec<Head>) -> Result<Step> {
-        let accounts = if heads.is_empty() { None } else { self.tx.accounts(company.account)? };
+        let accounts =
+            if heads.is_empty() { None } else { self.tx.rows.accounts(company.account)? };
         let Some(turns) = accounts.map(|accounts| accounts.company.turns) else {
             return Ok(Step::Idle);
         };
@@ -200,12 +203,13 @@ impl Dispatch<'_, '_> {
                     Step::Wait(wait)
                         if wait.reach() == Reach::Lane && self.passed.len() < MOST_PASSED =>
                     {
-                        self.plan.alarm = self.plan.alarm.min(wait.until().unwrap_or(Millis::MAX));
-                        self.plan.waits.lanes.insert(lane, wait);
+                        self.dispatched.alarm =
+                            self.dispatched.alarm.min(wait.until().unwrap_or(Millis::MAX));
+                        self.dispatched.waits.lanes.insert(lane, wait);
                         self.passed.push(lane);
                     }
                     Step::Wait(wait) if wait.reach() != Reach::Pool => {
-                        self.plan.waits.accounts.insert(company.account, wait);
+                        self.dispatched.waits.accounts.insert(company.account, wait);
                         break;
                     }
                     step => return Ok(step),
@@ -213,7 +217,7 @@ impl Dispatch<'_, '_> {
             }
             // The whole job is in that lane, and its places are its IDs.
             let head = turn.head;
-            let job = self.tx.job(head.job)?.filter(|_| head.place == head.task);
+            let job = jobs::by_id(self.tx.sql, head.job)?.filter(|_| head.place == head.task);
             let after = job.map_or(head.place, |job| job.last_task());
             heads.retain(|other| other.task != head.task);
             heads.extend(lanes::next_head(self.tx.sql, &head, after, &self.passed)?);

@@ -41,13 +41,13 @@ pub fn note_answer(tx: &mut Transaction<'_>, endpoint: &Endpoint) -> Result<()> 
         && accounts.pool.health.trouble().is_some()
     {
         accounts.pool.health.observe(&Signal::Answered, tx.now, tx.now);
-        tx.save_accounts(accounts);
+        tx.rows.save_accounts(accounts);
     }
     Ok(())
 }
 
 fn last_user(tx: &mut Transaction<'_>, endpoint: &Endpoint) -> Result<Option<(Job, Accounts)>> {
     let Some(job) = jobs::last_of_pool(tx.sql, &endpoint.pool)? else { return Ok(None) };
-    let accounts = job.account.map(|account| tx.accounts(account)).transpose()?.flatten();
+    let accounts = job.account.map(|account| tx.rows.accounts(account)).transpose()?.flatten();
     Ok(accounts.map(|accounts| (job, accounts)))
 }

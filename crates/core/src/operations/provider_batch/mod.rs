@@ -1,15 +1,16 @@
 //! Requests of the batch tier: how they join a provider's batch, and who takes that batch's next step.
 
+pub mod claims;
 pub mod step;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use llm_batcher_base::config::Tier;
-use llm_batcher_base::time::{DAY, Millis};
 
 use super::Transaction;
-use super::dispatch::Plan;
+use crate::storage::jobs;
+
 use super::lease::Lease;
 use crate::digest::random_id;
 use crate::provider::Endpoint;
@@ -20,9 +21,6 @@ use crate::queue::provider_batch::{Halt, Load, Origin, ProviderBatch, Stage};
 use crate::queue::task::State;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, provider_batches, requests};
-
-/// Providers keep results for about a month.
-const COLLECTABLE: Millis = 31 * DAY;
 
 /// A provider's batch whose next step this process is to take.
 #[derive(Debug, Clone)]
@@ -50,7 +48,7 @@ pub fn defer(tx: &mut Transaction<'_>, lease: &Lease, bytes: usize) -> Result<()
         company: lease.company.clone(),
         group: request.group.clone(),
         spec: request.spec.clone(),
-        job: tx.job(first.job)?.filter(|job| job.is_listed).map_or(0, |job| job.id),
+        job: jobs::by_id(tx.sql, first.job)?.filter(|job| job.is_listed).map_or(0, |job| job.id),
     };
     let mut filling = provider_batches::filling(tx.sql, &origin)?;
     if let Some(full) = filling.take_if(|batch| !batch.has_room(load)) {
@@ -64,47 +62,6 @@ pub fn defer(tx: &mut Transaction<'_>, lease: &Lease, bytes: usize) -> Result<()
     batch.add(load, request.fallback_at, tx.now);
     provider_batches::save(tx.sql, &batch)?;
     provider_batches::insert_request(tx.sql, batch.id, &request, load, &lease.tasks)
-}
-
-/// Claims the batches that are due.
-pub(super) fn claim(tx: &mut Transaction<'_>, plan: &mut Plan) -> Result<()> {
-    for mut batch in provider_batches::due(tx.sql, tx.now)? {
-        let Some(endpoint) = collector(tx, &batch)? else {
-            let is_ours = tx.me.setup.endpoints.usable().any(|it| it.pool == batch.origin.pool);
-            if !is_ours && tx.now - batch.opened_at > COLLECTABLE {
-                step::release_all(tx, &mut batch, None)?;
-                provider_batches::delete(tx.sql, batch.id)?;
-                plan.alarm = tx.now;
-            }
-            continue;
-        };
-        batch.hold(tx.me.id(), random_id(), tx.now);
-        let awaits_room = batch.is_unsent() && batch.token_limit.is_some() && batch.halt.is_none();
-        if !awaits_room || is_alone(tx, &batch)? {
-            provider_batches::save(tx.sql, &batch)?;
-            plan.claims.push(Claim { batch, endpoint });
-        }
-    }
-    plan.alarm =
-        provider_batches::next_due(tx.sql, tx.now)?.map_or(plan.alarm, |at| at.min(plan.alarm));
-    Ok(())
-}
-
-/// The provider through which this process may take the next step of `batch`. A command takes only its
-/// own job's, since it could end in the middle of another's.
-fn collector(tx: &mut Transaction<'_>, batch: &ProviderBatch) -> Result<Option<Arc<Endpoint>>> {
-    let (me, setup) = (tx.me.id(), &tx.me.setup);
-    let is_own = tx.job(batch.origin.job)?.is_some_and(|job| job.submitter == me);
-    if !(is_own || setup.sends_for_peers || matches!(batch.stage, Stage::Clearing(_))) {
-        return Ok(None);
-    }
-    let same_key = setup.endpoints.usable().find(|it| it.pool == batch.origin.pool);
-    // The key or the model may have been changed. But if it is another project's, its listing would prove nothing.
-    let may_try_another =
-        same_key.is_none() && is_own && !matches!(batch.stage, Stage::Creating(_));
-    let spec = if may_try_another { tx.spec(&batch.origin.spec)? } else { None };
-    let other_key = spec.and_then(|spec| setup.endpoints.get(Some(&spec.provider)).ok());
-    Ok(same_key.or(other_key).cloned())
 }
 
 /// Whether no other batch of its pool is in the provider's queue, or on its way there.
@@ -122,7 +79,7 @@ pub(super) fn cancel(tx: &mut Transaction<'_>, filter: &Filter) -> Result<HashSe
     let mut running = HashMap::new();
     if !batches.is_empty() {
         filter.clone().unfinished().each(tx.sql, |task, _| {
-            if let State::Running(request) = task.state {
+            if let State::Running(request) = *task.state() {
                 running.insert(task.id, request);
             }
             Ok(true)

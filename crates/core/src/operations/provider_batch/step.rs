@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{Claim, is_alone};
 use crate::digest::random_id;
 use crate::operations::lease::{Lease, Leased};
+use crate::operations::task_changes::save_tasks;
 use crate::operations::{Transaction, settle};
 use crate::policy::health::Signal;
 use crate::policy::savings::Tariff;
@@ -15,7 +16,7 @@ use crate::queue::provider_batch::{Halt, Load, ProviderBatch, Stage};
 use crate::queue::request::Request;
 use crate::queue::settle::Settlement;
 use crate::queue::task::{Ending, Task};
-use crate::storage::{Result, provider_batches, tasks};
+use crate::storage::{Result, jobs, provider_batches, tasks};
 use crate::task::TaskError;
 
 /// Gives `change` the batch as it is now, and saves it. `None` if another has taken the `claim` over.
@@ -140,9 +141,9 @@ pub fn settle(
     }
     // A task that awaits its audit has an answer.
     let mut unanswered = tasks::load(tx.sql, request.tasks.iter().copied())?;
-    unanswered.retain(|task| task.state.status().is_pending() && task.audit.is_none());
+    unanswered.retain(|task| task.status().is_pending() && task.audit.is_none());
     unanswered.iter_mut().for_each(|task| task.end(Ending::Cancelled, tx.now));
-    tx.save_tasks(unanswered)
+    save_tasks(tx, unanswered)
 }
 
 /// Takes out a request that was never run, and so costs nothing. Its tasks go again, or fail with `error`.
@@ -160,7 +161,7 @@ pub fn release(
         None => task.requeue(0, tx.now),
     };
     tasks.iter_mut().for_each(let_go);
-    tx.save_tasks(tasks)
+    save_tasks(tx, tasks)
 }
 
 pub fn release_all(
@@ -174,23 +175,19 @@ pub fn release_all(
 /// Sends its tasks at the standard tier, and the rest of their jobs too.
 pub fn fall_back(tx: &mut Transaction<'_>, batch: &mut ProviderBatch) -> Result<()> {
     for (request, _) in provider_batches::requests(tx.sql, batch.id)? {
-        let jobs: Vec<_> =
-            settle::tasks_held_by(tx, &request)?.iter().map(|task| task.job).collect();
-        tx.load_jobs(jobs.iter().copied())?;
-        for id in jobs {
-            if let Some(job) = tx.change_job(id) {
-                job.prognosis.is_tier_refused = true;
-            }
-        }
+        let tasks = settle::tasks_held_by(tx, &request)?;
+        let mut jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
+        jobs.values_mut().for_each(|job| job.prognosis.is_tier_refused = true);
+        jobs::save_progress(tx.sql, jobs.values())?;
     }
     release_all(tx, batch, None)
 }
 
 /// Tells the pool what the provider has said of its account.
 pub fn observe(tx: &mut Transaction<'_>, batch: &ProviderBatch, signal: &Signal) -> Result<()> {
-    if let Some(mut accounts) = tx.accounts(batch.origin.account)? {
+    if let Some(mut accounts) = tx.rows.accounts(batch.origin.account)? {
         accounts.pool.health.observe(signal, tx.now, tx.now);
-        tx.save_accounts(accounts);
+        tx.rows.save_accounts(accounts);
     }
     Ok(())
 }

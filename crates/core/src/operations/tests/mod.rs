@@ -21,10 +21,10 @@ use serde_json::{Value, json};
 use super::lease::Lease;
 use super::listing::{Listing, TaskView};
 use super::query::Query;
-use super::runtime::Process;
+
 use super::settle::Outcome;
 use super::tally::Tally;
-use super::{Transaction, dispatch, settle, submit, upkeep};
+use super::{Process, Transaction, dispatch, finish, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
@@ -108,7 +108,7 @@ impl World {
         let mut tx = Transaction::new(Sql::new(&**db), me, moment);
         let value = op(&mut tx).unwrap();
         let plan = dispatch::advance(&mut tx, self.dispatching).unwrap();
-        for task in tx.finish().unwrap().ended {
+        for task in finish::finish(tx).unwrap().ended_tasks {
             *self.endings.entry(task).or_default() += 1;
         }
         db.commit().unwrap();

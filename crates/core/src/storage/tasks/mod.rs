@@ -8,11 +8,12 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, Value, ids, values};
 
 use super::{Result, Row, Sql, Statement};
-use crate::policy::retry::Troubles;
+use crate::policy::packing::Size;
+use crate::policy::retry::{History, Troubles};
 use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::job::Job;
 
-use crate::queue::task::{Ending, State, Status, Task};
+use crate::queue::task::{Ending, State, StateName, Status, Task, Transition};
 use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId, memo};
 use crate::task::{Cause, TaskError};
 
@@ -39,16 +40,10 @@ pub mod followers;
 pub mod sampling;
 
 fn encode(task: &Task) -> [Value<'_>; 21] {
-    let (state, request, ended) = match &task.state {
-        State::Held => ("held", None, None),
-        State::Ready => ("ready", None, None),
-        State::Delayed => ("delayed", None, None),
-        State::Parked => ("parked", None, None),
-        State::Withheld => ("withheld", None, None),
-        State::Following => ("following", None, None),
-        State::Running(request) => ("running", Some(*request), None),
-        State::Acting => ("acting", None, None),
-        State::Ended(ending, at) => (task.state.status().name(), None, Some((ending, *at))),
+    let (state, request, ended) = match task.state() {
+        State::Running(request) => (StateName::Running.into(), Some(*request), None),
+        State::Ended(ending, at) => (task.status().name(), None, Some((ending, *at))),
+        waiting => (StateName::from(waiting).into(), None, None),
     };
     let (answer, code, note) = match ended {
         Some((Ending::Done(answer), _)) => (Some(answer), None, None),
@@ -81,18 +76,39 @@ fn encode(task: &Task) -> [Value<'_>; 21] {
 }
 
 fn decode(row: &mut Row<'_>) -> Task {
-    let mut task =
-        Task { id: row.take(), job: row.take(), priority: row.take(), ..Task::default() };
-    (task.state, task.note) = decode_state(row);
-    (task.size.tokens, task.size.characters) = (row.take(), row.take());
-    let history = &mut task.history;
-    (history.attempts, history.batch_limit) = (row.take(), row.take());
-    (history.allowance, history.bounded) = (row.take(), row.take());
-    (history.troubles, task.crashes) = (row.json().unwrap_or_default(), row.take());
-    (task.due_at, task.expires_at, task.sent_at) = (row.take(), row.take(), row.take());
-    (task.batch_size, task.bill, task.audit) = (row.take(), row.take(), row.json());
+    let (id, job, priority) = (row.take(), row.take(), row.take());
+    let (state, note) = decode_state(row);
+    let mut task = Task::new(id, job, state, 0);
+    task.priority = priority;
+    task.note = note;
+    task.size = Size { tokens: row.take(), characters: row.take() };
+    task.history = History {
+        attempts: row.take(),
+        batch_limit: row.take(),
+        allowance: row.take(),
+        bounded: row.take(),
+        troubles: row.json().unwrap_or_default(),
+    };
+    task.crashes = row.take();
+    task.due_at = row.take();
+    task.expires_at = row.take();
+    task.sent_at = row.take();
+    task.batch_size = row.take();
+    task.bill = row.take();
+    task.audit = row.json();
     task.check = row.json();
-    Task { damaged: row.damaged, ..task }
+    task.damaged = row.damaged;
+    task
+}
+
+/// The SQL condition that a task is in one of these `states`. Partial indexes need them spelt out.
+fn is_in(states: &[StateName]) -> String {
+    let quoted: Vec<String> =
+        states.iter().map(|state| format!("'{}'", <&str>::from(state))).collect();
+    match quoted.as_slice() {
+        [only] => format!("state = {only}"),
+        several => format!("state IN ({})", several.join(", ")),
+    }
 }
 
 /// The state, and the note of a task that has not ended.
@@ -102,16 +118,16 @@ fn decode_state(row: &mut Row<'_>) -> (State, Option<String>) {
     let (code, note, answer): (Option<String>, Option<String>, Option<String>) =
         (row.take(), row.take(), row.take());
     let Some(at) = finished_at else {
-        let state = match (state.as_str(), request) {
-            ("held", _) => State::Held,
-            ("ready", _) => State::Ready,
-            ("delayed", _) => State::Delayed,
-            ("running", Some(request)) => State::Running(request),
-            ("withheld", _) => State::Withheld,
-            ("following", _) => State::Following,
-            ("acting", _) => State::Acting,
+        let state = match (state.parse(), request) {
+            (Ok(StateName::Held), _) => State::Held,
+            (Ok(StateName::Ready), _) => State::Ready,
+            (Ok(StateName::Delayed), _) => State::Delayed,
+            (Ok(StateName::Running), Some(request)) => State::Running(request),
+            (Ok(StateName::Withheld), _) => State::Withheld,
+            (Ok(StateName::Following), _) => State::Following,
+            (Ok(StateName::Acting), _) => State::Acting,
             (other, _) => {
-                row.damaged |= other != "parked";
+                row.damaged |= other != Ok(StateName::Parked);
                 State::Parked
             }
         };
@@ -148,10 +164,10 @@ pub fn insert(
     let Position { lane, sender_queue, group, place, first_task } = position;
     let rows = tasks.iter().map(|(task, new)| {
         // Only `run` looks for a copy of an answer, and other copies would slow the search for the original.
-        let is_copy = task.state.status() == Status::Done;
+        let is_copy = task.status() == Status::Done;
         let (label, memo) =
             (new.label.as_ref(), new.memo.as_ref().filter(|it| !is_copy || memo::is_numbered(it)));
-        let leader = new.repeats.filter(|_| task.state == State::Following);
+        let leader = new.repeats.filter(|_| *task.state() == State::Following);
         let place = place.unwrap_or(leader.map_or(task.id, |index| first_task + index as TaskId));
         let fixed = values![
             task.id,
@@ -175,7 +191,7 @@ pub fn insert(
         ),
         rows,
     )?;
-    let waiting = tasks.iter().filter(|(task, _)| task.state.status() == Status::Queued);
+    let waiting = tasks.iter().filter(|(task, _)| task.status() == Status::Queued);
     let inputs = waiting.map(|(task, new)| values![task.id, &new.input]);
     sql.execute_set("INSERT INTO inputs (task, text) $rows", inputs)
 }
@@ -389,36 +405,37 @@ pub enum Release<'a> {
 /// Puts tasks in line, or parks those whose job is parked. Returns the account of each.
 pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<AccountId>> {
     let (mut params, mut rows) = (vec![Value::from(now)], Vec::new());
-    let condition = match which {
+    let (Transition { from, to }, condition) = match which {
         Release::Window(group) => {
             params.push(group.into());
-            "group_id = ?2 AND state = 'held'"
+            (Transition::CLOSE_WINDOW, "group_id = ?2".into())
         }
         Release::Held(group, lane, last) => {
             params.extend(values![group, lane, last]);
-            "group_id = ?2 AND lane = ?3 AND id <= ?4 AND state = 'held'"
+            (Transition::CLOSE_WINDOW, "group_id = ?2 AND lane = ?3 AND id <= ?4".into())
         }
-        Release::Due => "state = 'delayed' AND due_at <= ?1",
-        Release::Parked(filter) | Release::Withheld(filter) => {
-            let state = if matches!(which, Release::Parked(_)) { "parked" } else { "withheld" };
-            rows = filter.rows();
-            &format!("state = '{state}' AND {}", filter.condition(&mut params))
-        }
+        Release::Due => (Transition::END_DELAY, "due_at <= ?1".into()),
+        Release::Parked(filter) => (Transition::RESUME, filter.condition(&mut params)),
+        Release::Withheld(filter) => (Transition::END_TEST, filter.condition(&mut params)),
     };
+    if let Release::Parked(filter) | Release::Withheld(filter) = which {
+        rows = filter.rows();
+    }
+    let (is_waiting, to): (_, &str) = (is_in(from), to.into());
     let update = format!(
         "UPDATE tasks SET due_at = ?1, state = CASE
-            WHEN EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND parked)
-            THEN 'parked' ELSE 'ready' END
-         WHERE {condition} RETURNING (SELECT account FROM jobs WHERE jobs.id = job)"
-    );
+            WHEN EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND parked) THEN 'parked' ELSE '{to}' END
+         WHERE {is_waiting} AND {condition} RETURNING (SELECT account FROM jobs WHERE jobs.id = job)"
+);
     sql.rows(Statement { sql: &update, params: &params, rows: &rows, width: 1 }, |row| row.take())
 }
 
 /// Parks those of `tasks` that wait.
 pub fn park(sql: Sql<'_>, tasks: RangeInclusive<TaskId>) -> Result<()> {
-    let park = "UPDATE tasks SET state = 'parked'
-                WHERE id BETWEEN ?1 AND ?2 AND state IN ('held', 'ready', 'delayed')";
-    sql.execute(park, &values![*tasks.start(), *tasks.end()])
+    let (is_waiting, to): (_, &str) = (is_in(Transition::PARK.from), Transition::PARK.to.into());
+    let park =
+        format!("UPDATE tasks SET state = '{to}' WHERE id BETWEEN ?1 AND ?2 AND {is_waiting}");
+    sql.execute(&park, &values![*tasks.start(), *tasks.end()])
 }
 
 /// When a window, a delay or a task's time to be sent next ends.

@@ -4,17 +4,19 @@ use std::collections::HashMap;
 
 use llm_batcher_store::values;
 
-use super::decode;
+use super::{decode, is_in};
 use crate::policy::guarantee::Unanswered;
 use crate::queue::job::Job;
-use crate::queue::task::Task;
+use crate::queue::task::{StateName, Task};
 use crate::queue::{LaneId, TaskId};
 use crate::storage::{Result, Sql};
 
 pub fn has_audits_under_way(sql: Sql<'_>, lane: LaneId) -> Result<bool> {
-    let any = "SELECT true FROM tasks
-               WHERE lane = ?1 AND audit IS NOT NULL AND state IN ('running', 'delayed') LIMIT 1";
-    Ok(sql.value::<bool>(any, &values![lane])?.is_some())
+    let is_under_way = is_in(StateName::UNDER_WAY);
+    let any = format!(
+        "SELECT true FROM tasks WHERE lane = ?1 AND audit IS NOT NULL AND {is_under_way} LIMIT 1"
+    );
+    Ok(sql.value::<bool>(&any, &values![lane])?.is_some())
 }
 
 /// Up to `most` tasks of a lane that are ready to be asked again alone.
@@ -38,9 +40,9 @@ pub fn first_fresh(sql: Sql<'_>, ranges: &[(TaskId, TaskId)]) -> Result<Vec<Task
 
 /// Whether any task of `job` is on its way to an answer.
 pub fn is_moving(sql: Sql<'_>, job: &Job) -> Result<bool> {
-    let any = "SELECT true FROM tasks WHERE id BETWEEN ?1 AND ?2
-               AND state IN ('ready', 'running', 'delayed', 'parked') LIMIT 1";
-    Ok(sql.value::<bool>(any, &values![job.first_task, job.last_task()])?.is_some())
+    let is_moving = is_in(StateName::MOVING);
+    let any = format!("SELECT true FROM tasks WHERE id BETWEEN ?1 AND ?2 AND {is_moving} LIMIT 1");
+    Ok(sql.value::<bool>(&any, &values![job.first_task, job.last_task()])?.is_some())
 }
 
 /// The tasks of a job that is not moving, in order.

@@ -2,8 +2,8 @@
 //! change, and reads on the `readers`, so that neither waits for the other.
 
 mod flush;
-mod process;
 mod readers;
+mod shared;
 mod waiting;
 mod watchers;
 mod writer;
@@ -11,16 +11,16 @@ mod writer;
 use std::panic::resume_unwind;
 use std::sync::{Arc, mpsc};
 
-pub(super) use process::{Process, Waits};
 use readers::Readers;
+use shared::Shared;
 use tokio::sync::{Notify, oneshot};
 
 use writer::{Message, Operation, Writer};
 
-use super::lease::Lease;
-use super::listing::Listing;
-use super::query::Query;
-use super::{Transaction, provider_batch, settle, submit};
+use crate::operations::lease::Lease;
+use crate::operations::listing::Listing;
+use crate::operations::query::Query;
+use crate::operations::{Process, Transaction, provider_batch, settle, submit};
 use crate::queue::admit::NewJob;
 use crate::setup::Setup;
 use crate::spec::Spec;
@@ -30,9 +30,9 @@ use crate::task::Error;
 /// An operation's result, or its panic.
 type Reply<T> = oneshot::Receiver<std::thread::Result<Result<T>>>;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Store {
-    process: Arc<Process>,
+    shared: Arc<Shared>,
     writer: mpsc::Sender<Message>,
     readers: Readers,
 }
@@ -41,11 +41,14 @@ impl Store {
     /// Starts the threads. The writer hands `send` each request that this process is to make.
     pub fn start(setup: Arc<Setup>, send: impl Fn(Assignment) + Send + 'static) -> Result<Self> {
         let no_thread = |error| Error::Store(format!("cannot start a thread: {error}"));
-        let (process, (writer, inbox)) = (Arc::new(Process::new(setup)), mpsc::channel());
-        let me = Arc::clone(&process);
+        let shared = Arc::new(Shared::new(Process::new(setup)));
+        let (writer, inbox) = mpsc::channel();
+        let for_writer = Arc::clone(&shared);
         let named = std::thread::Builder::new().name("store".into());
-        named.spawn(move || Writer::new(me, Box::new(send)).run(&inbox)).map_err(no_thread)?;
-        Ok(Self { readers: Readers::start(&process).map_err(no_thread)?, process, writer })
+        named
+            .spawn(move || Writer::new(for_writer, Box::new(send)).run(&inbox))
+            .map_err(no_thread)?;
+        Ok(Self { readers: Readers::start(&shared).map_err(no_thread)?, shared, writer })
     }
 
     /// Runs `op` and commits it. It is queued at once, whether or not the result is awaited. It
@@ -100,27 +103,27 @@ impl Store {
 
     /// Returns once every write that has been awaited would survive a power cut.
     pub async fn flush(&self) -> Result<()> {
-        self.process.flushes.catch_up(&self.process.setup.location).await
+        self.shared.flushes.catch_up(&self.shared.me.setup.location).await
     }
 
     /// Keeps `spec` in this process's memory for as long as the result is held.
     pub fn hold_spec(&self, spec: &Arc<Spec>) -> Arc<Spec> {
-        self.process.cache_spec(spec)
+        self.shared.me.cache_spec(spec)
     }
 
     /// Why nothing can be written, if that is so.
     pub fn trouble(&self) -> Option<Error> {
-        self.process.findings().trouble.clone()
+        self.shared.me.findings().trouble.clone()
     }
 
     /// Notified when this process has added events to the outbox.
     pub fn events(&self) -> &Notify {
-        &self.process.events
+        &self.shared.events
     }
 
     /// Notified when this process has cancelled running tasks.
     pub fn cancellations(&self) -> &Notify {
-        &self.process.cancellations
+        &self.shared.cancellations
     }
 
     /// Sends no more requests.

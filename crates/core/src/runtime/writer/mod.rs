@@ -20,7 +20,7 @@ pub use operation::Operation;
 use tokio::sync::oneshot;
 
 use super::Assignment;
-use super::process::Process;
+use super::shared::Shared;
 use crate::operations::{Transaction, dispatch, upkeep};
 use crate::queue::TaskId;
 use crate::queue::peers::HEARTBEAT_PERIOD;
@@ -50,7 +50,7 @@ pub enum Message {
 }
 
 pub struct Writer {
-    me: Arc<Process>,
+    shared: Arc<Shared>,
     /// Opened on demand, so that a data directory that is mended needs no restart.
     store: Option<Connection>,
     presence: Option<File>,
@@ -69,10 +69,10 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(me: Arc<Process>, send: Box<dyn Fn(Assignment) + Send>) -> Self {
+    pub fn new(shared: Arc<Shared>, send: Box<dyn Fn(Assignment) + Send>) -> Self {
         let now = Instant::now();
         Self {
-            me,
+            shared,
             store: None,
             presence: None,
             in_doubt: None,
@@ -105,13 +105,13 @@ impl Writer {
             let (peers_wrote, is_idle) = (self.poll(), self.waiting.is_empty());
             if peers_wrote || self.time_to_next().is_zero() {
                 self.write();
-                self.me.mark_started();
+                self.shared.mark_started();
             }
             if peers_wrote || is_idle {
-                self.me.watchers().forget_those_who_left();
+                self.shared.watchers.lock().forget_those_who_left();
             }
             if self.in_doubt.is_none() {
-                self.me.watchers().release();
+                self.shared.watchers.lock().release();
             }
             self.wake_watchers(peers_wrote);
         }
@@ -119,7 +119,7 @@ impl Writer {
             let _ = self.transact_alone(upkeep::leave);
         }
         self.give_up_doubt();
-        self.me.close();
+        self.shared.close();
         drop(self);
         drop(closer);
     }
@@ -132,8 +132,8 @@ impl Writer {
     }
 
     fn patience(&self) -> Duration {
-        let is_watched = !self.me.watchers().is_empty();
-        let eager = is_watched || !self.me.findings().waits.is_empty();
+        let is_watched = !self.shared.watchers.lock().is_empty();
+        let eager = is_watched || !self.shared.me.findings().waits.is_empty();
         self.time_to_next().min(if eager { EAGER_POLL } else { IDLE_POLL })
     }
 
@@ -151,17 +151,17 @@ impl Writer {
     fn disconnect_if_replaced(&mut self) {
         let Some(Err(error)) = self.store.as_ref().map(|it| it.db.check_in_place()) else { return };
         tracing::error!("{error}");
-        self.me.findings().replaced = Some(error.into());
+        self.shared.me.findings().replaced = Some(error.into());
         self.give_up_doubt();
         (self.store, self.presence, self.upkeep_at) = (None, None, Instant::now() + RETRY);
-        self.me.start_anew();
+        self.shared.start_anew();
     }
 
     fn write(&mut self) {
         let (mut group, dispatching) = (self.waiting.drain(..).collect(), self.dispatching);
         // After trouble, or a long wait for the lock, peers may have taken this process for dead. It
         // must show that it lives before it takes any work.
-        let mut is_upkeep = self.store.is_none() || self.me.findings().trouble.is_some();
+        let mut is_upkeep = self.store.is_none() || self.shared.me.findings().trouble.is_some();
         let upkeep_at = self.upkeep_at;
         if let Err(abort) = self.resolve_doubt(&mut group) {
             self.waiting.extend(group);
@@ -178,11 +178,11 @@ impl Writer {
                 upkeep::purge(tx)?;
             }
             Operation::run_all(tx, group)?;
-            let mut plan = dispatch::advance(tx, dispatching)?;
+            let mut dispatched = dispatch::advance(tx, dispatching)?;
             if is_upkeep && dispatching {
-                plan.leases.extend(dispatch::recheck::probes(tx)?);
+                dispatched.leases.extend(dispatch::recheck::probes(tx)?);
             }
-            Ok(Some(plan))
+            Ok(Some(dispatched))
         });
         self.waiting.extend(group);
         let written = together.or_else(|abort| match abort.is_general() {
@@ -243,9 +243,9 @@ impl Writer {
         self.waiting.drain(..refused).for_each(|op| op.reply(Ok(Err(error.clone()))));
         let pause = if is_blocked { EAGER_POLL } else { RETRY };
         (self.alarm, self.upkeep_at) = (Millis::MAX, Instant::now() + pause);
-        let mut findings = self.me.findings();
+        let mut findings = self.shared.me.findings();
         // A command that cannot open the store ends, and says why itself.
-        let ends_command = findings.back_at == 0 && !self.me.setup.sends_for_peers;
+        let ends_command = findings.back_at == 0 && !self.shared.me.setup.sends_for_peers;
         // A peer that takes a large job blocks us for a moment too, which is no news.
         if findings.trouble.replace(error.clone()).is_none() && !is_blocked && !ends_command {
             tracing::error!("{error}");
@@ -268,7 +268,7 @@ impl Writer {
 
     /// Wakes those who wait for a task that has ended unseen.
     fn wake_watchers(&mut self, peers_wrote: bool) {
-        let uncertain = self.me.watchers().take_uncertain(peers_wrote);
+        let uncertain = self.shared.watchers.lock().take_uncertain(peers_wrote);
         let Some(store) = self.store.as_mut().filter(|_| !uncertain.is_empty()) else { return };
         let begun = store.begin(Access::Read, |_| Ok(())).map_err(Error::from);
         let unfinished =
@@ -277,7 +277,7 @@ impl Writer {
         // After an error all are woken, and find it out themselves.
         let unfinished: HashSet<TaskId> =
             unfinished.unwrap_or_default().into_iter().map(|(task, _)| task).collect();
-        let mut watchers = self.me.watchers();
+        let mut watchers = self.shared.watchers.lock();
         uncertain
             .into_iter()
             .filter(|task| !unfinished.contains(task))

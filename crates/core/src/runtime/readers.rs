@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Reply;
-use super::process::{Process, READERS};
+use super::shared::{READERS, Shared};
 use crate::operations::Transaction;
 use crate::storage::{Access, Result};
 use crate::task::Error;
@@ -19,21 +19,21 @@ type Work = Box<dyn FnOnce(&Reader<'_>) + Send>;
 pub struct Readers(mpsc::Sender<Work>);
 
 pub struct Reader<'a> {
-    pub me: &'a Process,
+    pub shared: &'a Shared,
     number: usize,
 }
 
 impl Readers {
     /// The threads end when the last clone is dropped.
-    pub fn start(process: &Arc<Process>) -> io::Result<Self> {
+    pub fn start(shared: &Arc<Shared>) -> io::Result<Self> {
         let (sender, inbox) = mpsc::channel::<Work>();
         let inbox = Arc::new(Mutex::new(inbox));
         for number in 0..READERS {
-            let (me, inbox) = (Arc::clone(process), Arc::clone(&inbox));
+            let (shared, inbox) = (Arc::clone(shared), Arc::clone(&inbox));
             std::thread::Builder::new().name("reader".into()).spawn(move || {
-                me.await_start();
+                shared.await_start();
                 let next = || inbox.lock().recv().ok();
-                std::iter::from_fn(next).for_each(|work| work(&Reader { me: &me, number }));
+                std::iter::from_fn(next).for_each(|work| work(&Reader { shared: &shared, number }));
             })?;
         }
         Ok(Self(sender))
@@ -56,11 +56,12 @@ impl Readers {
 impl Reader<'_> {
     /// Runs `op` on a snapshot.
     pub fn read<T>(&self, op: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
-        let mut connection = self.me.reader(self.number).ok_or(Error::Stopped)?;
+        let mut connection = self.shared.reader(self.number).ok_or(Error::Stopped)?;
         let open = connection.take().filter(|it| it.db.check_in_place().is_ok());
-        let mut store = open.map_or_else(|| self.me.connect(Access::Read), Ok)?;
+        let mut store = open.map_or_else(|| self.shared.connect(Access::Read), Ok)?;
         let moment = store.begin(Access::Read, |_| Ok(())).map_err(Error::from);
-        let found = moment.and_then(|it| op(&mut Transaction::new(store.sql(), self.me, it)));
+        let found =
+            moment.and_then(|it| op(&mut Transaction::new(store.sql(), &self.shared.me, it)));
         store.db.rollback();
         *connection = Some(store);
         found

@@ -6,8 +6,8 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use crate::operations::Transaction;
-use crate::operations::runtime::Reply;
 use crate::operations::settle::{self, Outcome};
+use crate::runtime::Reply;
 use crate::storage::{Result, Sql};
 use crate::task::Error;
 

@@ -73,9 +73,9 @@ impl Store {
         loop {
             let (look, writer) = (look.clone(), self.writer.clone());
             let watching = self.readers.run(move |reader| {
-                let news = reader.me.watchers().news();
+                let news = reader.shared.watchers.lock().news();
                 let (unfinished, found) = reader.read(|tx| look(tx))?;
-                let mut watchers = reader.me.watchers();
+                let mut watchers = reader.shared.watchers.lock();
                 let was_empty = watchers.is_empty();
                 let watched: Watched =
                     unfinished.into_iter().map(|task| (task, watchers.add(task, news))).collect();

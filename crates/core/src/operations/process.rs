@@ -1,27 +1,18 @@
-//! This process as one of the store's peers: what its writer and its readers share.
+//! This process as one of the store's peers.
 
 use std::collections::HashMap;
-use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 
 use llm_batcher_base::time::Millis;
-use llm_batcher_store::StoreError;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::Notify;
 
-use super::flush::Flushes;
-use super::watchers::Watchers;
 use crate::digest::{random, random_id};
 use crate::queue::wait::Wait;
 use crate::queue::{AccountId, LaneId, ProcessId};
 use crate::setup::Setup;
 use crate::spec::Spec;
-use crate::storage::{Access, Clock, Connection, Result};
 use crate::task::Error;
-
-/// Two, so that one long read holds up no other. Each has a cache of its own.
-pub const READERS: usize = 2;
 
 const CACHED_SPECS: usize = 512;
 /// Instructions run to megabytes, so those longer than their share of this are weighed too.
@@ -29,22 +20,13 @@ const CACHED_CHARACTERS: usize = 32 << 20;
 
 pub struct Process {
     pub setup: Arc<Setup>,
-    pub flushes: Flushes,
-    pub events: Notify,
-    pub cancellations: Notify,
     id: AtomicI64,
     /// Names this process in the IDs of its events.
     pub event_source: String,
     next_event: AtomicI64,
     next_wire_id: AtomicUsize,
-    clock: Arc<Clock>,
     specs: Mutex<HashMap<String, Arc<Spec>>>,
-    watchers: Mutex<Watchers>,
     findings: Mutex<Findings>,
-    readers: [Mutex<Option<Connection>>; READERS],
-    /// The writer has had its first try. Until then, reads would show what its upkeep is to change.
-    started: OnceLock<()>,
-    closed: AtomicBool,
 }
 
 /// What the writer last found, for readers to tell.
@@ -77,21 +59,12 @@ impl Process {
     pub fn new(setup: Arc<Setup>) -> Self {
         Self {
             setup,
-            events: Notify::new(),
-            cancellations: Notify::new(),
             id: random_id().into(),
             event_source: format!("{:016x}", random()),
             next_event: 1.into(),
             next_wire_id: usize::from(random() as u16).into(),
-            clock: Arc::new(Clock::new()),
             specs: Mutex::default(),
-            flushes: Flushes::default(),
-
-            watchers: Mutex::default(),
             findings: Mutex::default(),
-            readers: Default::default(),
-            started: OnceLock::new(),
-            closed: false.into(),
         }
     }
 
@@ -107,10 +80,6 @@ impl Process {
     /// The first of `count` new numbers for wire IDs.
     pub fn number_wire_ids(&self, count: usize) -> usize {
         self.next_wire_id.fetch_add(count, Relaxed)
-    }
-
-    pub fn watchers(&self) -> MutexGuard<'_, Watchers> {
-        self.watchers.lock()
     }
 
     pub fn findings(&self) -> MutexGuard<'_, Findings> {
@@ -137,44 +106,8 @@ impl Process {
         Arc::clone(spec)
     }
 
-    pub fn connect(&self, access: Access) -> Result<Connection, StoreError> {
-        Connection::open(&self.setup.location, access, Arc::clone(&self.clock))
-    }
-
-    /// A reader's connection, unless the store has been closed. The writer may take it away.
-    pub fn reader(&self, number: usize) -> Option<MutexGuard<'_, Option<Connection>>> {
-        Some(self.readers[number].lock()).filter(|_| !self.closed.load(Relaxed))
-    }
-
-    pub fn await_start(&self) {
-        self.started.wait();
-    }
-
-    pub fn mark_started(&self) {
-        let _ = self.started.set(());
-    }
-
-    /// Lets go of a store that has been replaced. The new one may be a backup that knows this
-    /// process, with requests that it has long ended, so it goes on under another ID.
-    pub fn start_anew(&self) {
+    /// Goes on as a new process.
+    pub fn change_id(&self) {
         self.id.store(random_id(), Relaxed);
-        self.let_go();
-    }
-
-    pub fn close(&self) {
-        self.closed.store(true, Relaxed);
-        self.mark_started();
-        self.let_go();
-    }
-
-    fn let_go(&self) {
-        self.readers.iter().for_each(|reader| *reader.lock() = None);
-        self.watchers().wake_all();
-    }
-}
-
-impl fmt::Debug for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Process").field("id", &self.id).finish_non_exhaustive()
     }
 }

@@ -10,10 +10,10 @@ use std::time::Instant;
 use llm_batcher_store::{LOCK_PATIENCE, StoreError};
 
 use super::{Operation, QUIET_BEFORE_SHRINKING, Writer};
-use crate::operations::dispatch::{self, Plan};
-use crate::operations::lease::{self, Reservation};
-use crate::operations::transaction::Effects;
-use crate::operations::{Assignment, Transaction};
+use crate::operations::dispatch::{self, Dispatched};
+use crate::operations::finish::finish;
+use crate::operations::{Effects, Reservation, Transaction, lease};
+use crate::runtime::Assignment;
 use crate::storage::{Access, Connection, Result, Sql, presence};
 use crate::task::Error;
 
@@ -53,7 +53,7 @@ impl Abort {
 /// What is owed once a transaction is known to be committed.
 pub struct Commit {
     operations: Vec<Operation>,
-    plan: Option<Plan>,
+    dispatched: Option<Dispatched>,
     effects: Effects,
 }
 
@@ -62,7 +62,7 @@ impl Writer {
     pub(super) fn transact(
         &mut self,
         operations: &mut Vec<Operation>,
-        work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Plan>>,
+        work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Dispatched>>,
     ) -> Result<(), Abort> {
         let outcome = self.try_transaction(operations, work);
         if outcome.is_err() {
@@ -75,25 +75,24 @@ impl Writer {
     fn try_transaction(
         &mut self,
         operations: &mut Vec<Operation>,
-        work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Plan>>,
+        work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Dispatched>>,
     ) -> Result<(), Abort> {
         debug_assert!(self.in_doubt.is_none(), "nothing is written past a doubt");
         let store = self.store.take().map_or_else(|| self.connect(), Ok)?;
-        let (store, me) = (self.store.insert(store), &*self.me);
+        let (store, shared) = (self.store.insert(store), &*self.shared);
         let first = |sql: Sql<'_>| match operations.is_empty() {
-            true => dispatch::first_reads(sql, &me.setup),
+            true => dispatch::first_reads(sql, &shared.me.setup),
             false => Operation::first_reads(sql, operations),
         };
         let moment = store.begin(Access::Write, first).map_err(Abort::before_work)?;
-        let mut tx = Transaction::new(store.sql(), me, moment);
-        let done =
-            catch_unwind(AssertUnwindSafe(|| Ok((work(&mut tx, operations)?, tx.finish()?))));
-        let (plan, effects) = done.map_err(Abort::Panicked)?.map_err(Abort::Failed)?;
+        let mut tx = Transaction::new(store.sql(), &shared.me, moment);
+        let done = catch_unwind(AssertUnwindSafe(|| Ok((work(&mut tx, operations)?, finish(tx)?))));
+        let (dispatched, effects) = done.map_err(Abort::Panicked)?.map_err(Abort::Failed)?;
 
         if !effects.after_commit.is_empty() {
-            me.watchers().hold();
+            shared.watchers.lock().hold();
         }
-        let commit = || Commit { operations: std::mem::take(operations), plan, effects };
+        let commit = || Commit { operations: std::mem::take(operations), dispatched, effects };
         match store.db.commit() {
             Ok(()) => self.conclude(commit()),
             Err(doubt @ StoreError::InDoubt { .. }) => {
@@ -109,10 +108,10 @@ impl Writer {
     }
 
     fn connect(&mut self) -> Result<Connection, Abort> {
-        let (me, setup) = (&self.me, &self.me.setup);
-        let store = me.connect(Access::Write).map_err(Abort::before_work)?;
+        let (shared, setup) = (&self.shared, &self.shared.me.setup);
+        let store = shared.connect(Access::Write).map_err(Abort::before_work)?;
         self.presence = None;
-        match presence::announce(&setup.data_dir, me.id()) {
+        match presence::announce(&setup.data_dir, shared.me.id()) {
             Ok(presence) => self.presence = Some(presence),
             // Such a server needs no disk of its own, and its heartbeat speaks for it.
             Err(_) if setup.location.spans_machines() => {}
@@ -151,31 +150,34 @@ impl Writer {
         commit.operations.into_iter().for_each(|it| it.reply(Ok(Err(doubt.clone()))));
     }
 
-    fn conclude(&mut self, Commit { operations, plan, effects }: Commit) {
+    fn conclude(&mut self, Commit { operations, dispatched, effects }: Commit) {
         self.note_delay(effects.reservations);
-        let me = &*self.me;
-        me.flushes.count_commit();
+        let shared = &*self.shared;
+        shared.flushes.count_commit();
         for action in effects.after_commit {
             let _ = catch_unwind(AssertUnwindSafe(action));
         }
-        me.watchers().tell(&effects.ended);
-        effects.dead.into_iter().for_each(|process| presence::forget(&me.setup.data_dir, process));
-        self.owes_shrinking |= effects.purged;
-        if !effects.ended.is_empty() {
+        shared.watchers.lock().tell(&effects.ended_tasks);
+        effects
+            .dead_processes
+            .into_iter()
+            .for_each(|process| presence::forget(&shared.me.setup.data_dir, process));
+        self.owes_shrinking |= effects.has_purged;
+        if !effects.ended_tasks.is_empty() {
             // Their prompts are still in SQLite's log.
             self.owes_shrinking = true;
             self.shrink_at = self.shrink_at.max(Instant::now() + QUIET_BEFORE_SHRINKING);
         }
-        if effects.events {
-            me.events.notify_one();
+        if !effects.events.is_empty() {
+            shared.events.notify_one();
         }
-        if effects.cancellations {
-            me.cancellations.notify_waiters();
+        if effects.has_cancelled_running_task {
+            shared.cancellations.notify_waiters();
         }
-        let Some(Plan { leases, claims, waits, alarm }) = plan else {
+        let Some(Dispatched { leases, claims, waits, alarm }) = dispatched else {
             return operations.into_iter().for_each(|operation| operation.reply(Ok(Ok(()))));
         };
-        let mut findings = me.findings();
+        let mut findings = shared.me.findings();
         if matches!(findings.trouble.take(), Some(Error::Unreachable(_))) {
             tracing::warn!("the database is back");
         }
