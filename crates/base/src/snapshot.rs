@@ -29,21 +29,6 @@ pub struct Snapshot {
     pub warnings: Vec<Warning>,
 }
 
-impl Warning {
-    /// Stands before the provider's words, which may quote a request.
-    pub const OF_SCHEMA: &str = "rejected a schema";
-
-    pub fn is_of_schema(&self) -> bool {
-        self.message.contains(Self::OF_SCHEMA)
-    }
-
-    pub fn drop_quote(&mut self) {
-        if let Some(at) = self.message.find(Self::OF_SCHEMA) {
-            self.message.replace_range(at + Self::OF_SCHEMA.len().., ", so it is not enforced.");
-        }
-    }
-}
-
 impl Snapshot {
     /// Whether a batcher should be at work, so that silence from it means trouble.
     pub fn is_busy(&self) -> bool {
@@ -157,10 +142,23 @@ pub struct Schedule {
     pub error: Option<String>,
 }
 
-/// A verdict of the audit.
+/// That batches have been made smaller, or that a schema is not enforced.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Warning {
     pub company: String,
     pub message: String,
+    /// The name of the provider, if that is what it is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema_rejected_by: Option<String>,
+}
+
+impl Warning {
+    /// Takes out the provider's words, which may quote a request.
+    pub fn drop_quote(&mut self) {
+        if let Some(provider) = &self.schema_rejected_by {
+            self.message =
+                format!("provider `{provider}` rejected a schema, so it is not enforced.");
+        }
+    }
 }

@@ -27,10 +27,11 @@
 
 mod api_call;
 mod batcher;
-mod causes;
+
 mod consolidation;
 mod digest;
 mod engine;
+mod failure;
 mod messages;
 mod operations;
 mod policy;
@@ -76,7 +77,8 @@ pub mod internal {
     pub use crate::storage::routes::bind_to_machine;
 
     pub mod schedules {
-        pub use crate::operations::schedules::{cut_short, task_error};
+        pub use crate::failure::{Code, TaskFailure};
+        pub use crate::operations::schedules::cut_short;
         pub use crate::queue::schedules::*;
     }
 }

@@ -5,48 +5,36 @@ use llm_batcher_base::snapshot::Warning;
 use llm_batcher_base::terminal::dollars;
 use llm_batcher_base::time::{Millis, SECOND, spell};
 
+use crate::failure::{Code, TaskFailure};
 use crate::policy::credits;
 use crate::policy::guarantee::{Guarantee, Reason, Stage};
 use crate::queue::job::CostCap;
 use crate::queue::pricing::TradeOff;
 use crate::queue::profile::{ModelProfile, Profiles};
 use crate::queue::prognosis::{INVALID_ANSWERS, Stop};
+use crate::queue::task::QueueFault;
 use crate::queue::wait::Wait;
 use crate::spec::Spec;
-use crate::task::{Cause, Code, TaskError};
 
-impl From<Cause> for TaskError {
-    fn from(cause: Cause) -> Self {
+impl From<QueueFault> for TaskFailure {
+    fn from(cause: QueueFault) -> Self {
         match cause {
-            Cause::OwnerLost => Code::OwnerLost.because(
-                "only the process that submitted this task could send it, as it streams or has a \
-                 closure, and that process has gone; submit it again",
-            ),
-            Cause::Stalled => Code::RenderFailed.because(
-                "building the prompt outlasted the provider's `timeoutMs` three times; simplify the \
-                 closure or the template, and submit again",
-            ),
-            Cause::Crashed(times) => Code::InternalError.because(format!(
-                "the batcher died {times} times while this task was being sent, so it may be the \
-                 cause; look at the log and at the memory that is free, then submit it again"
-            )),
-            Cause::Panicked => Code::InternalError
-                .because("this task met a bug in the batcher; report it with the log"),
-            Cause::Damaged => Code::InternalError.because(
-                "what the store holds of this task is damaged; run `batcher-mcp check`, and submit \
-                 it again",
-            ),
-            Cause::ActionCutShort => Code::Interrupted.because(
-                "the batcher stopped during the call, which may or may not have taken effect. An \
-                 action is never retried; check, and run the schedule again if it did not",
-            ),
+            QueueFault::OwnerLost => Code::OwnerLost.because("only the process that submitted this task could send it, as it streams or has a closure, and \
+                 that process has gone").remedy("submit it again"),
+            QueueFault::Stalled => Code::RenderFailed.because("building the prompt outlasted the provider's `timeoutMs` three times").remedy("simplify the closure or the template, and submit again"),
+            QueueFault::Crashed(times) => Code::InternalError.because(format!("the batcher died {times} times while this task was being sent, so it may be the cause")).remedy("look at the log and at the memory that is free, then submit it again"),
+            QueueFault::Panicked => Code::InternalError
+                .because("this task met a bug in the batcher").remedy("report it with the log"),
+            QueueFault::Damaged => Code::InternalError.because("what the store holds of this task is damaged").remedy("run `batcher-mcp check`, and submit it again"),
+            QueueFault::ActionCutShort => Code::Interrupted.because("the batcher stopped during the call, which may or may not have taken effect. An action is \
+                 never retried").remedy("check, and run the schedule again if it did not"),
         }
     }
 }
 
-impl From<Stop> for TaskError {
+impl From<Stop> for TaskFailure {
     fn from(stop: Stop) -> Self {
-        let (why, cause) = match stop {
+        let (why, mut cause) = match stop {
             Stop::Account(cause) => ("its requests were all refused".into(), cause),
             Stop::Settings(cause) => ("requests failed whatever their task".into(), cause),
             Stop::InvalidAnswers(cause) => (
@@ -57,7 +45,8 @@ impl From<Stop> for TaskError {
                 (format!("the provider had not answered for {}", spell(span)), cause)
             }
         };
-        Self { message: format!("the job was stopped, as {why}: {}", cause.message), ..cause }
+        cause.parts.stopped_as = why;
+        cause
     }
 }
 
@@ -140,33 +129,44 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
 }
 
 /// What is wrong with provider `name`. Only throttling has no `cause` of its own.
-pub fn trouble(cause: Option<&TaskError>, name: &str) -> String {
+pub fn trouble(cause: Option<&TaskFailure>, name: &str) -> String {
     let throttled = || {
         format!(
             "provider `{name}` refuses every request for its rate limit (HTTP 429); the tasks wait, \
              for up to ten minutes"
         )
     };
-    cause.map_or_else(throttled, |cause| cause.message.clone())
+    cause.map_or_else(throttled, TaskFailure::to_string)
+}
+
+pub const WRONG_FORM: &str = "the answer did not have the form asked for";
+
+/// What a lone retry tells the model of its last answer. Only a lone answer is quoted: any other `failure` is
+/// about a batch, which the new prompt knows nothing of.
+pub fn correction(failure: &TaskFailure) -> String {
+    if failure.parts.quote.is_empty() { WRONG_FORM.into() } else { failure.account() }
 }
 
 /// Why batches of `spec` are smaller than was asked, if they are.
-pub fn batch_warning(profile: &ModelProfile, spec: &Spec) -> Option<String> {
+pub fn batch_warning(profile: &ModelProfile, spec: &Spec) -> Option<Warning> {
     let audited = profile.audit.warning().filter(|_| spec.audits);
     let warning = audited.or_else(|| profile.sizing.warning(spec.max_tasks))?;
-    Some(format!("provider `{}`: {warning}", spec.provider))
+    Some(Warning {
+        message: format!("provider `{}`: {warning}", spec.provider),
+        ..Warning::default()
+    })
 }
 
 /// That the provider does not enforce the schema of `spec`, if it has rejected that.
-pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<String> {
+pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<Warning> {
     let words = profiles.schema_rejection(spec)?;
     let words = if words.is_empty() { "it gave no reason" } else { words };
-    Some(format!(
-        "provider `{}` {} ({words}), so it is not enforced; answers are still \
-         checked against it here, and more may need a retry",
-        spec.provider,
-        Warning::OF_SCHEMA
-    ))
+    let message = format!(
+        "provider `{}` rejected a schema ({words}), so it is not enforced; answers are still checked \
+         against it here, and more may need a retry",
+        spec.provider
+    );
+    Some(Warning { message, schema_rejected_by: Some(spec.provider.clone()), ..Warning::default() })
 }
 
 pub fn cap_reached(CostCap { usd, spent, unconfirmed, .. }: CostCap) -> String {

@@ -94,55 +94,6 @@ pub struct TaskError {
     pub message: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Code {
-    TooLarge,
-    RenderFailed,
-    InvalidAnswer,
-    Refused,
-    RateLimited,
-    QuotaExhausted,
-    BudgetExceeded,
-    ProviderError,
-    Interrupted,
-    OwnerLost,
-    InternalError,
-}
-
-/// Why the queue itself has failed a task.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cause {
-    OwnerLost,
-    Stalled,
-    /// So many processes have died while sending it.
-    Crashed(u32),
-    Panicked,
-    Damaged,
-    ActionCutShort,
-}
-
-impl Code {
-    pub fn because(self, message: impl fmt::Display) -> TaskError {
-        TaskError { code: self.name().into(), message: message.to_string() }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::TooLarge => "too_large",
-            Self::RenderFailed => "render_failed",
-            Self::InvalidAnswer => "invalid_answer",
-            Self::Refused => "refused",
-            Self::RateLimited => "rate_limited",
-            Self::QuotaExhausted => "quota_exhausted",
-            Self::BudgetExceeded => "budget_exceeded",
-            Self::ProviderError => "provider_error",
-            Self::Interrupted => "interrupted",
-            Self::OwnerLost => "owner_lost",
-            Self::InternalError => "internal_error",
-        }
-    }
-}
-
 /// Why a call was refused. Nothing was queued or changed.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]

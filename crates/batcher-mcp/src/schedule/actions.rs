@@ -7,8 +7,8 @@ use std::time::Duration;
 use llm_batcher_base::config::{Config, McpServer, ToolCall};
 use llm_batcher_base::places::STARTED_BY_BATCHER;
 use llm_batcher_base::text::excerpt;
-use llm_batcher_core::TaskError;
-use llm_batcher_core::internal::schedules::task_error;
+
+use llm_batcher_core::internal::schedules::{Code, TaskFailure};
 use llm_batcher_mcp_kit::{CallError, Client};
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -32,27 +32,29 @@ type Slot = Arc<tokio::sync::Mutex<Option<Arc<Client>>>>;
 pub struct Servers(Mutex<HashMap<McpServer, Slot>>);
 
 impl Servers {
-    pub async fn call(&self, action: &Action, config: &Config) -> Result<String, TaskError> {
+    pub async fn call(&self, action: &Action, config: &Config) -> Result<String, TaskFailure> {
         let ToolCall { server, tool, arguments } = &action.call;
         let slot = Arc::clone(self.0.lock().entry(action.server.clone()).or_default());
         let client = connect(&slot, action, config).await.map_err(|cause| {
-            task_error("action_failed", format!("server `{server}` was not called: {cause}"))
+            Code::ActionFailed.because(format!("server `{server}` was not called")).quote(cause)
         })?;
         match client.call(tool, arguments.clone().into(), action.timeout).await {
             Ok(Value::String(text)) => Ok(text),
             Ok(result) => Ok(result.to_string()),
             Err(CallError::Refused(cause)) => {
                 let cause = excerpt(&cause, LONGEST_ERROR);
-                Err(task_error("action_failed", format!("`{tool}` of `{server}` failed: {cause}")))
+                Err(Code::ActionFailed
+                    .because(format!("`{tool}` of `{server}` failed"))
+                    .quote(cause))
             }
             Err(CallError::Lost(cause)) => {
                 // It may be stuck. It ends once its other calls have, and the next starts another.
                 slot.lock().await.take_if(|current| Arc::ptr_eq(current, &client));
-                let message = format!(
-                    "`{tool}` of `{server}` gave no result ({cause}), and may or may not have taken \
-                     effect. An action is never retried; if it needs longer, raise `timeoutMs`"
-                );
-                Err(task_error("interrupted", message))
+                let remedy = "it may or may not have taken effect. An action is never retried; if it \
+                              needs longer, raise `timeoutMs`";
+                let lost =
+                    Code::Interrupted.because(format!("`{tool}` of `{server}` gave no result"));
+                Err(lost.detail(cause).remedy(remedy))
             }
         }
     }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use llm_batcher_base::text::excerpt;
 use llm_batcher_base::time::Millis;
 use llm_batcher_core::TaskError;
-use llm_batcher_core::internal::schedules::{Record, task_error};
+use llm_batcher_core::internal::schedules::Record;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
@@ -72,9 +72,10 @@ impl ScheduleStatus {
             last_run: last.map(|last| timestamp(last.at, &zone)),
             last_task_id: last.map(|last| format!("{}-1", last.job)),
             last_status: last.map(|last| last.status.name().into()),
-            last_error: last
-                .and_then(|last| last.error.as_ref())
-                .map(|error| task_error(&error.code, excerpt(&error.message, LONGEST_ERROR))),
+            last_error: last.and_then(|last| last.error.clone()).map(|mut error| {
+                error.message = excerpt(&error.message, LONGEST_ERROR).into();
+                error
+            }),
             skipped: record.skipped,
             problem,
         }

@@ -18,6 +18,14 @@ pub enum Constraint {
     Schema(Value, Box<Validator>),
 }
 
+/// What is wrong with an answer.
+#[derive(Debug, PartialEq)]
+pub struct Violation {
+    pub rule: &'static str,
+    /// It may quote the answer.
+    pub detail: String,
+}
+
 impl Constraint {
     pub fn new(choices: Option<&[String]>, schema: Option<&Value>) -> Result<Self, Error> {
         let refuse = |name, problem: &str| Err(Error::argument(name, problem));
@@ -71,23 +79,27 @@ impl Constraint {
     }
 
     /// The answer in its proper form, or what is wrong with it.
-    pub fn check(&self, answer: &str) -> Result<String, String> {
+    pub fn check(&self, answer: &str) -> Result<String, Violation> {
         match self {
             Self::Free => Ok(answer.into()),
             Self::Choices(choices) => match choose(choices, answer) {
                 Some(choice) => Ok(choice.clone()),
-                None => Err("is not one of the `choices`".into()),
+                None => {
+                    Err(Violation { rule: "is not one of the `choices`", detail: String::new() })
+                }
             },
             Self::Schema(_, validator) => {
                 let json = unfenced(answer);
-                let value =
-                    serde_json::from_str(json).map_err(|error| format!("is not JSON ({error})"))?;
+                let value = serde_json::from_str(json).map_err(|error| Violation {
+                    rule: "is not JSON",
+                    detail: error.to_string(),
+                })?;
                 match validator.validate(&value) {
                     Ok(()) => Ok(json.into()),
-                    Err(error) => Err(format!(
-                        "does not meet the `schema` ({})",
-                        excerpt(&error.to_string(), 200)
-                    )),
+                    Err(error) => Err(Violation {
+                        rule: "does not meet the `schema`",
+                        detail: excerpt(&error.to_string(), 200).into(),
+                    }),
                 }
             }
         }
@@ -212,8 +224,8 @@ mod tests {
     fn a_schema_forgives_a_code_fence_only() {
         let schema = Constraint::new(None, Some(&json!({"required": ["n"]}))).unwrap();
         assert_eq!(schema.check("```json\n{\"n\": 1}\n```").unwrap(), "{\"n\": 1}");
-        assert!(schema.check("Here: {\"n\": 1}").unwrap_err().contains("not JSON"));
-        assert!(schema.check("{}").unwrap_err().contains("\"n\""));
+        assert!(schema.check("Here: {\"n\": 1}").unwrap_err().rule.contains("not JSON"));
+        assert!(schema.check("{}").unwrap_err().detail.contains("\"n\""));
     }
 
     #[test]

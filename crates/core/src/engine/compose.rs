@@ -9,10 +9,6 @@ use crate::policy::packing::Layout;
 use crate::policy::tokens::Estimate;
 use crate::provider::Call;
 
-/// What a task's note says of an invalid answer from a batch, and what it ends with for a lone one.
-pub(super) const WRONG_FORM: &str = "the answer did not have the form asked for";
-pub(super) const REMEDY: &str = "; make the prompt clearer, or use a stronger model";
-
 /// The call, and the keys or IDs that its answers are to come under.
 pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
     let (spec, request) = (&lease.spec, &lease.request);
@@ -58,8 +54,7 @@ fn lone(lease: &Lease, task: &Leased) -> Prompt {
     let spec = &lease.spec;
     let prompt = Prompt::lone(&spec.system, &spec.constraint, &task.input).after(spec.history());
     match task.rejection.as_deref().filter(|_| spec.choices.is_some() || spec.schema.is_some()) {
-        // Any other note is about a batch or the provider, which this prompt knows nothing of.
-        Some(note) => prompt.corrected(note.strip_suffix(REMEDY).unwrap_or(WRONG_FORM)),
+        Some(correction) => prompt.corrected(correction),
         None => prompt,
     }
 }

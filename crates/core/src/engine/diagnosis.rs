@@ -6,6 +6,7 @@ use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
 use crate::api_call::Refusal;
+use crate::failure::{Code, TaskFailure};
 use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
@@ -13,7 +14,6 @@ use crate::provider::{Call, Class, End, Endpoint, Failure, Objection};
 use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
 use crate::spec::Spec;
-use crate::task::{Code, TaskError};
 
 /// How a prompt's reply ended, given how the whole call did.
 pub(super) fn final_end(own: Option<End>, call: &Result<(), Failure>) -> End {
@@ -35,13 +35,13 @@ pub(super) fn note(settlement: &mut Settlement, failure: &Failure, endpoint: &En
 }
 
 pub(super) fn setback(failure: &Failure, endpoint: &Endpoint) -> Setback {
-    let (error, delay) = (error(failure, endpoint), failure.delay);
+    let (error, delay) = (failure.of_task(endpoint), failure.delay);
     match failure.class {
         _ if failure.settled => Setback::Final(error),
         Class::Throttled => Setback::Throttled { delay },
-        Class::Oversized => Setback::Oversized(error.message),
+        Class::Oversized => Setback::Oversized(error),
         Class::Content | Class::BadRequest => Setback::Rejected(error),
-        _ if failure.is_silence() => Setback::Transient { cause: error.message, delay },
+        _ if failure.is_silence() => Setback::Transient { cause: error, delay },
         _ => Setback::Final(error),
     }
 }
@@ -50,10 +50,10 @@ pub(super) fn signal(failure: &Failure, endpoint: &Endpoint) -> Signal {
     match failure.class {
         _ if failure.settled => Signal::Responded,
         Class::Throttled => Signal::Responded,
-        Class::Oversized | Class::Content => Signal::Declined(error(failure, endpoint)),
-        Class::BadRequest => Signal::Rejected(error(failure, endpoint)),
-        _ if failure.is_silence() => Signal::Silent(error(failure, endpoint)),
-        _ => Signal::Refused(error(failure, endpoint)),
+        Class::Oversized | Class::Content => Signal::Declined(failure.of_task(endpoint)),
+        Class::BadRequest => Signal::Rejected(failure.of_task(endpoint)),
+        _ if failure.is_silence() => Signal::Silent(failure.of_task(endpoint)),
+        _ => Signal::Refused(failure.of_task(endpoint)),
     }
 }
 
@@ -67,8 +67,8 @@ pub(super) fn refusal(failure: &Failure, endpoint: &Endpoint) -> Option<Refusal>
 }
 
 /// The cause without the provider's words, which may quote a task in ways that no search finds.
-pub(super) fn public_cause(failure: &Failure, endpoint: &Endpoint) -> TaskError {
-    error(&Failure { quote: String::new(), ..failure.clone() }, endpoint)
+pub(super) fn public_cause(failure: &Failure, endpoint: &Endpoint) -> TaskFailure {
+    failure.of_task(endpoint).quote("")
 }
 
 /// What to change after `call` was turned down. A probe has no `spec`.
@@ -102,15 +102,4 @@ pub(super) fn lesson(
         Objection::ThisSchema => Some(Lesson::SchemaRejected(words())),
         Objection::SchemaSize => Some(Lesson::SchemaTooLarge(words())),
     }
-}
-
-pub(super) fn error(failure: &Failure, endpoint: &Endpoint) -> TaskError {
-    let code = match failure.class {
-        Class::DailyQuota | Class::Billing => Code::QuotaExhausted,
-        Class::Throttled => Code::RateLimited,
-        Class::Oversized => Code::TooLarge,
-        Class::Content => Code::Refused,
-        _ => Code::ProviderError,
-    };
-    code.because(if failure.settled { failure.relay(endpoint) } else { failure.describe(endpoint) })
 }

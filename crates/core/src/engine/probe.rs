@@ -38,7 +38,7 @@ impl Engine {
             };
             match diagnosis::lesson(&failure, &call, endpoint, None) {
                 Some(Lesson::Omit(part)) => omitted.insert(part),
-                _ => return Err(failure.describe(endpoint)),
+                _ => return Err(failure.of_task(endpoint).to_string()),
             };
         }
     }

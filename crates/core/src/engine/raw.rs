@@ -16,11 +16,11 @@ use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
 
+use crate::failure::Code;
 use crate::policy::tokens::Estimate;
 use crate::provider::{Class, End, Failure, Objection, Piece, RawCall};
 use crate::queue::profile::Lesson;
 use crate::queue::settle::{Settlement, Verdict};
-use crate::task::Code;
 
 /// No stream opens with more events than these before it says anything.
 const OPENING_FRAMES: usize = 4;
@@ -165,12 +165,13 @@ impl<'a> RawReader<'a> {
         };
         settlement.may_be_outage = failure.is_bare_not_found() && !self.is_committed;
         Err(match diagnosis::setback(&failure, endpoint) {
-            _ if self.is_committed => Setback::Final(Code::Interrupted.because(format!(
-                "the reply broke off after it had begun: {}",
-                failure.describe(endpoint)
-            ))),
+            _ if self.is_committed => {
+                let mut broken = failure.of_task(endpoint).with_code(Code::Interrupted);
+                broken.parts.cause.insert_str(0, "the reply broke off after it had begun: ");
+                Setback::Final(broken)
+            }
             // The cap is the caller's, so no smaller one is tried.
-            Setback::Oversized(cause) => Setback::Final(Code::TooLarge.because(cause)),
+            Setback::Oversized(cause) => Setback::Final(cause),
             setback => setback,
         })
     }

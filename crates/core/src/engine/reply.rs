@@ -4,7 +4,7 @@ use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
-use super::compose::{REMEDY, WRONG_FORM, anatomy, compose};
+use super::compose::{anatomy, compose};
 use super::diagnosis::{self, final_end};
 use super::listener::{Notice, Tap};
 use super::output::Output;
@@ -15,8 +15,10 @@ use crate::consolidation::judge::{Doubt, judge};
 use crate::consolidation::keyed;
 use crate::consolidation::lone::LoneReply;
 use crate::consolidation::scanner::{Scan, Scanner};
+use crate::messages::WRONG_FORM;
 use crate::operations::lease::Lease;
 
+use crate::failure::{Code, TaskFailure};
 use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
@@ -28,7 +30,6 @@ use crate::provider::{Call, Class, End, Failure, Piece, redact};
 use crate::queue::TaskId;
 use crate::queue::profile::Lesson;
 use crate::queue::settle::{Settlement, Verdict};
-use crate::task::Code;
 
 /// No choice is this long.
 const RAMBLING: usize = 1_000;
@@ -297,11 +298,11 @@ impl<'a> ReplyReader<'a> {
         let whole = *end == End::Stopped;
         let verdicts = |scan: &Scan| {
             let verdict = |(task, answer): (usize, Result<String, Doubt>)| match answer {
-                Ok(answer) if self.is_too_long(&answer) => {
-                    Err(Setback::CutOff("the answer passed its caller's `max_tokens`".into()))
-                }
+                Ok(answer) if self.is_too_long(&answer) => Err(Setback::CutOff(
+                    Code::InvalidAnswer.because("the answer passed its caller's `max_tokens`"),
+                )),
                 Ok(answer) => self.check(task, &answer),
-                Err(doubt) => Err(self.setback(end, doubt.to_string())),
+                Err(doubt) => Err(self.setback(end, Code::InvalidAnswer.because(doubt))),
             };
             judge(scan, whole).into_iter().enumerate().map(verdict).collect()
         };
@@ -315,9 +316,14 @@ impl<'a> ReplyReader<'a> {
                 let verdict = match lone.answer(&question) {
                     answer if whole && !answer.is_empty() => self.check(at, answer),
                     answer if *end == End::CutOff && self.ends_at_length() => {
-                        let cause = "the answer was cut off; raise `max_tokens`";
-                        (self.lease.spec.constraint.check(answer))
-                            .map_err(|_| Setback::Final(Code::InvalidAnswer.because(cause)))
+                        let cut_off = Code::InvalidAnswer
+                            .because("the answer was cut off")
+                            .remedy("raise `max_tokens`");
+                        self.lease
+                            .spec
+                            .constraint
+                            .check(answer)
+                            .map_err(|_| Setback::Final(cut_off))
                     }
                     // More room would only let it ramble on.
                     answer
@@ -327,7 +333,7 @@ impl<'a> ReplyReader<'a> {
                     {
                         self.check(at, answer)
                     }
-                    _ => Err(self.setback(end, EMPTY_REPLY.into())),
+                    _ => Err(self.setback(end, empty_reply())),
                 };
                 let committed = self.taps[at].as_ref().is_some_and(|tap| tap.committed);
                 vec![verdict.map_err(|setback| {
@@ -366,38 +372,48 @@ impl<'a> ReplyReader<'a> {
             }
             // In a batch, a wrong answer may well be another task's.
             Err(Setback::Doubt(match self.lease.request.layout {
-                Layout::Envelope => WRONG_FORM.into(),
-                _ => format!("the answer {fault}: {:?}{REMEDY}", excerpt(answer, 200)),
+                Layout::Envelope => Code::InvalidAnswer.because(WRONG_FORM),
+                _ => Code::InvalidAnswer
+                    .because(format!("the answer {}", fault.rule))
+                    .detail(fault.detail)
+                    .quote(format!("{:?}", excerpt(answer, 200)))
+                    .remedy("make the prompt clearer, or use a stronger model"),
             }))
         })
     }
 
-    fn setback(&self, end: &End, doubt: String) -> Setback {
-        let cap = self.lease.request.cap;
+    fn setback(&self, end: &End, doubt: TaskFailure) -> Setback {
         match end {
             End::Stopped => Setback::Doubt(doubt),
-            End::CutOff => match self.reasoning.filter(|spent| spent.cut_off) {
-                // The next request leaves more room.
-                Some(_) if cap.can_grow => Setback::Returned,
-                Some(spent) => Setback::CutOff(format!(
-                    "the model's reasoning took {} of the {} output tokens that a request may have, \
-                     and cut off the answer; raise the provider's `maxOutputTokens` or the limit \
-                     that is lower, or lower its `reasoningEffort`",
-                    spent.tokens.round(),
-                    cap.total
-                )),
-                None if self.reasoned_to_another_cap() => Setback::CutOff(
-                    "the model's reasoning cut off the answer, under a cap that was not the batcher's; \
-                     raise it in the provider's `extraBody` or at the server, or lower `reasoningEffort`".into(),
-                ),
-                None => Setback::CutOff(format!(
-                    "the answer was cut off at its allowance of {} tokens; raise `max_tokens`, or \
-                     the provider's `maxOutputTokens`",
-                    cap.answers
-                )),
-            },
+            End::CutOff => self.cut_off(),
             End::Failed(failure) => diagnosis::setback(failure, &self.lease.endpoint),
         }
+    }
+
+    fn cut_off(&self) -> Setback {
+        let cap = self.lease.request.cap;
+        let (cause, remedy) = match self.reasoning.filter(|spent| spent.cut_off) {
+            // The next request leaves more room.
+            Some(_) if cap.can_grow => return Setback::Returned,
+            Some(spent) => (
+                format!(
+                    "the model's reasoning took {} of the {} output tokens that a request may have, and cut off the answer",
+                    spent.tokens.round(),
+                    cap.total
+                ),
+                "raise the provider's `maxOutputTokens` or the limit that is lower, or lower its `reasoningEffort`",
+            ),
+            None if self.reasoned_to_another_cap() => (
+                "the model's reasoning cut off the answer, under a cap that was not the batcher's"
+                    .into(),
+                "raise it in the provider's `extraBody` or at the server, or lower `reasoningEffort`",
+            ),
+            None => (
+                format!("the answer was cut off at its allowance of {} tokens", cap.answers),
+                "raise `max_tokens`, or the provider's `maxOutputTokens`",
+            ),
+        };
+        Setback::CutOff(Code::InvalidAnswer.because(cause).remedy(remedy))
     }
 
     /// Whether reasoning took most of a cap that was lower than the one asked for.
@@ -452,16 +468,16 @@ impl<'a> ReplyReader<'a> {
     }
 }
 
-const EMPTY_REPLY: &str = "the model's reply was empty; if the prompt is long, the model's context \
-    size may be too small for it (see `contextTokens`)";
+fn empty_reply() -> TaskFailure {
+    Code::InvalidAnswer.because("the model's reply was empty").remedy("if the prompt is long, the model's context size may be too small for it (see `contextTokens`)")
+}
 
 /// A task that has emitted a command is never asked again: the command may have been acted on.
 fn final_after_command(setback: Setback, end: &End) -> Setback {
     Setback::Final(match (setback, end) {
-        (Setback::Doubt(cause), End::Stopped) => Code::InvalidAnswer.because(cause),
-        _ => Code::Interrupted.because(
-            "the reply broke off after a command had been emitted, so it was not retried; submit \
-             the task again if the rest is wanted",
-        ),
+        (Setback::Doubt(cause), End::Stopped) => cause,
+        _ => Code::Interrupted
+            .because("the reply broke off after a command had been emitted, so it was not retried")
+            .remedy("submit the task again if the rest is wanted"),
     })
 }

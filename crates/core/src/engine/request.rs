@@ -26,7 +26,8 @@ use crate::queue::RequestId;
 use crate::queue::recover::Interruption;
 use crate::queue::request::Purpose;
 use crate::queue::settle::{Fate, Settlement};
-use crate::task::{Cause, Error};
+use crate::queue::task::QueueFault;
+use crate::task::Error;
 
 /// How often a request checks that a peer has not cancelled all its tasks.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -104,7 +105,7 @@ async fn ask_raw(engine: &Engine, lease: &Arc<Lease>, raw: &Raw) -> (Settlement,
         &request.omitted,
         lease.spec.tenant.as_deref(),
     ) else {
-        let verdicts = vec![Err(Setback::Final(Cause::Damaged.into()))];
+        let verdicts = vec![Err(Setback::Final(QueueFault::Damaged.into()))];
         return (Settlement { verdicts, ..Settlement::default() }, Vec::new());
     };
     let mut reader = RawReader::new(lease, &call, listener(engine, task));
@@ -147,9 +148,8 @@ pub(super) fn log_failure(lease: &Lease, settlement: &Settlement) {
             job,
             tasks,
             status,
-            code = error.code,
-            "request failed: {}",
-            error.message
+            code = <&str>::from(error.code),
+            "request failed: {error}"
         );
     }
 }

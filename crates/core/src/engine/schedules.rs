@@ -3,11 +3,12 @@
 use llm_batcher_base::time::Millis;
 
 use super::{Engine, Submission};
+use crate::failure::TaskFailure;
 use crate::operations::schedules;
 use crate::queue::schedules::{Claim, Finished, Firing, Record, Work};
 use crate::setup::Setup;
 use crate::storage;
-use crate::task::{Error, TaskError};
+use crate::task::Error;
 
 impl Submission {
     /// Checks it, and makes it a firing's work.
@@ -46,7 +47,7 @@ impl Engine {
     pub async fn end_action(
         &self,
         job: String,
-        outcome: Result<String, TaskError>,
+        outcome: Result<String, TaskFailure>,
     ) -> Result<(), Error> {
         self.store.write(move |tx| schedules::end_action(tx, &job, outcome.clone())).await
     }

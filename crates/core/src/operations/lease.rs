@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::task_changes::save_tasks;
 use super::{Reservation, Transaction};
 use crate::digest::random_id;
+use crate::messages;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
 
+use crate::failure::TaskFailure;
 use crate::policy::savings::Tariff;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Accounts;
@@ -22,7 +24,6 @@ use crate::queue::task::Task;
 use crate::queue::{JobId, TaskId, memo, reserve};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
-use crate::task::TaskError;
 
 /// A request that this process is to make.
 #[derive(Debug, Clone)]
@@ -143,7 +144,11 @@ pub(super) fn grant(
     let mut leases = Vec::new();
     for Reserved { request, in_flight, tests_limits, tasks } in &mut reserved {
         let leased = |task: &Task| {
-            let rejection = task.note.clone().filter(|_| task.history.troubles.was_invalid);
+            let rejection = task
+                .note
+                .as_ref()
+                .filter(|_| task.history.troubles.was_invalid)
+                .map(messages::correction);
             Leased {
                 id: task.id,
                 job_id: task.job,
@@ -200,7 +205,7 @@ fn with_sources(
 pub fn refit(
     tx: &mut Transaction<'_>,
     lease: &Lease,
-    rendered: &[Result<Rendered, TaskError>],
+    rendered: &[Result<Rendered, TaskFailure>],
 ) -> Result<Option<Lease>> {
     let Some(before) = requests::take(tx.sql, lease.request.id)? else { return Ok(None) };
     let (mut fitting, mut others) = (Vec::new(), Vec::new());

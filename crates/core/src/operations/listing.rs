@@ -132,7 +132,7 @@ pub(super) fn view(
         status,
         label,
         answer: task.answer().map(String::from),
-        error: task.error().cloned(),
+        error: task.error().map(TaskError::from),
         wait,
         waiting_reason,
     })

@@ -7,15 +7,18 @@ use super::query::Query;
 use super::task_changes::end_tasks;
 use super::{Transaction, control, submit};
 use crate::digest::random_name;
+use crate::failure::Code;
+use crate::failure::TaskFailure;
 use crate::queue::admit::NewTask;
 use crate::queue::job::{Job, Ownership};
 use crate::queue::schedules::{
     CLOCK_CORRECTION, Claim, Finished, Fired, Firing, Occasion, Record, Work,
 };
+use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, Task};
 use crate::storage::tasks::{self, Filter, Position};
 use crate::storage::{Result, jobs, schedules};
-use crate::task::{Cause, DEFAULT_PRIORITY, TaskError};
+use crate::task::DEFAULT_PRIORITY;
 
 /// Returns the time up to which the schedule's firings have been seen to.
 pub fn enrol(tx: &mut Transaction<'_>, schedule: &str, timing: &str) -> Result<Millis> {
@@ -45,7 +48,14 @@ pub fn fire(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Claim> {
         Ok(job) => job,
         Err(cause) => {
             let job = start_action(tx, firing)?;
-            end_action(tx, &job, Err(task_error("not_submitted", cause))).map(|()| job)?
+            end_action(
+                tx,
+                &job,
+                Err(Code::NotSubmitted
+                    .because("the schedule could not make its task")
+                    .quote(cause)),
+            )
+            .map(|()| job)?
         }
     };
     schedules::add_firing(tx.sql, firing, &job, tx.me.setup.machine.as_deref(), tx.wall)
@@ -111,7 +121,7 @@ fn start_action(tx: &mut Transaction<'_>, firing: &Firing) -> Result<String> {
 pub fn end_action(
     tx: &mut Transaction<'_>,
     job: &str,
-    outcome: Result<String, TaskError>,
+    outcome: Result<String, TaskFailure>,
 ) -> Result<()> {
     let Some(job) = jobs::by_key(tx.sql, job)? else { return Ok(()) };
     let ending = outcome.map_or_else(Ending::Failed, Ending::Done);
@@ -140,11 +150,7 @@ fn fired(tx: &mut Transaction<'_>, job: &str, at: Millis) -> Result<Option<Fired
     Ok(task.map(|task| Fired { job: job.into(), at, status: task.status, error: task.error }))
 }
 
-pub fn task_error(code: &str, message: impl Into<String>) -> TaskError {
-    TaskError { code: code.into(), message: message.into() }
-}
-
 /// The error of an action whose batcher stopped before the reply came.
-pub fn cut_short() -> TaskError {
-    Cause::ActionCutShort.into()
+pub fn cut_short() -> TaskFailure {
+    QueueFault::ActionCutShort.into()
 }

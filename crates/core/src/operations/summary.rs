@@ -1,5 +1,8 @@
 //! Sums jobs up, for lists of them and for the monitor.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::job::{Example, Failures, JobState, JobSummary, Score};
@@ -8,7 +11,7 @@ use llm_batcher_base::text::excerpt;
 use super::listing::{self, Listing};
 use super::query::{self, Query};
 use super::{Transaction, revive};
-use crate::causes::Causes;
+use crate::failure::TaskFailure;
 use crate::queue::job::Job;
 use crate::queue::task::Status;
 pub use crate::storage::jobs::JobFilter;
@@ -19,6 +22,8 @@ use crate::storage::{Result, jobs, provider_batches};
 const PROMPT_SHOWN: usize = 200;
 const MESSAGE_SHOWN: usize = 700;
 const BATCHES_SHOWN: usize = 20;
+const EXPIRED: &str = "not sent within its `expires_in_ms`, or paused for longer than `retentionDays`; \
+                       submit it again";
 /// Jobs whose reads are fetched together. The answers of small ones are among those.
 const JOBS_AHEAD: usize = 16;
 
@@ -97,12 +102,15 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
 }
 
 fn by_cause(tx: &Transaction<'_>, job: &Job, examples: usize) -> Result<Vec<Failures>> {
-    let (mut causes, mut shown) = (Causes::default(), Vec::new());
+    // Causes name sizes and spans, which differ from task to task. What to do about them does not.
+    let kind = |it: &TaskFailure| (it.code, it.parts.status, it.parts.remedy.clone());
+    let (mut by_kind, mut shown) = (BTreeMap::new(), Vec::new());
     failures::each(tx.sql, job, |task, label| {
         let error = task.error();
-        let failures = causes.count(error);
+        let failures = by_kind.entry(error.map(kind)).or_insert_with(|| no_failures_like(error));
+        failures.count += 1;
         if let Some(error) = error.filter(|_| failures.examples.len() < examples) {
-            let message = excerpt(&error.message, MESSAGE_SHOWN).into();
+            let message = excerpt(&error.to_string(), MESSAGE_SHOWN).into();
             failures.examples.push(Example {
                 id: job.name_of(task.id),
                 label,
@@ -112,12 +120,24 @@ fn by_cause(tx: &Transaction<'_>, job: &Job, examples: usize) -> Result<Vec<Fail
             shown.push(task.id);
         }
     })?;
-    let (mut found, inputs) = (causes.commonest_first(), tasks::inputs(tx.sql, shown)?);
+    let mut found: Vec<Failures> = by_kind.into_values().collect();
+    found.sort_by_key(|failures| Reverse(failures.count));
+    let inputs = tasks::inputs(tx.sql, shown)?;
     for example in found.iter_mut().flat_map(|failures| &mut failures.examples) {
         let input = inputs.iter().find(|input| job.name_of(input.task) == example.id);
         example.prompt = input.map(|input| excerpt(&input.text, PROMPT_SHOWN).into());
     }
     Ok(found)
+}
+
+/// An empty count of tasks that have this `error`, or else have expired.
+fn no_failures_like(error: Option<&TaskFailure>) -> Failures {
+    Failures {
+        code: error.map_or("expired", |error| error.code.into()).into(),
+        cause: error.map_or(EXPIRED.into(), TaskFailure::summary),
+        of_provider: error.is_some_and(TaskFailure::is_of_provider),
+        ..Failures::default()
+    }
 }
 
 /// Fetches what [`summarise`] reads of `jobs`, in one round trip.

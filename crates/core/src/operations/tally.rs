@@ -229,8 +229,11 @@ impl Census {
         self.fields.extend(fields.into_iter().take(MOST_FIELDS - self.fields.len()));
         if self.warnings.len() < MOST_WARNINGS {
             let profiles = tx.rows.profiles(spec, company)?;
-            self.warnings.extend(messages::batch_warning(&profiles.own, spec));
-            self.warnings.extend(messages::schema_warning(&profiles, spec));
+            let found = [
+                messages::batch_warning(&profiles.own, spec),
+                messages::schema_warning(&profiles, spec),
+            ];
+            self.warnings.extend(found.into_iter().flatten().map(|warning| warning.message));
         }
         Ok(())
     }

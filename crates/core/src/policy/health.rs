@@ -10,7 +10,7 @@ use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::backoff::Backoff;
-use crate::task::TaskError;
+use crate::failure::TaskFailure;
 
 /// A provider that has answered this recently is known to be configured rightly.
 const RECENT: Millis = 10 * MINUTE;
@@ -45,18 +45,18 @@ pub enum Signal {
     /// It is there, and turned this request down for now.
     Responded,
     /// It turned the request down for its size or its content.
-    Declined(TaskError),
+    Declined(TaskFailure),
     /// A refused connection, a 5xx, a timeout or a broken stream.
-    Silent(TaskError),
+    Silent(TaskFailure),
     /// It found the request invalid: because of a task, or of a setting.
-    Rejected(TaskError),
+    Rejected(TaskFailure),
     /// It turned the account down: its key, its credit or its model.
-    Refused(TaskError),
+    Refused(TaskFailure),
 }
 
 impl Signal {
     /// The same with another cause.
-    pub fn because(&self, cause: TaskError) -> Self {
+    pub fn because(&self, cause: TaskFailure) -> Self {
         match self {
             Self::Silent(_) => Self::Silent(cause),
             Self::Rejected(_) => Self::Rejected(cause),
@@ -82,13 +82,13 @@ pub enum Condition {
     /// Only probes are sent.
     Down(Outage),
     /// New work is still tried, since the account may have been mended.
-    Unusable { since: Millis, cause: TaskError },
+    Unusable { since: Millis, cause: TaskFailure },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outage {
     pub since: Millis,
-    pub cause: TaskError,
+    pub cause: TaskFailure,
     /// The provider had answered recently, and so is waited for.
     is_expected_back: bool,
     /// The failures were rejections, so a probe that is rejected too shows that no task is to blame.
@@ -122,7 +122,7 @@ pub struct Health {
     answered_probes: u32,
     /// The cause of the last of `failures_in_a_row`, unless that was a rejection.
     #[serde(skip_serializing_if = "Option::is_none")]
-    silence: Option<TaskError>,
+    silence: Option<TaskFailure>,
     /// Since when it has sent nothing but 429s, and whether that has come to last.
     #[serde(skip_serializing_if = "Option::is_none")]
     throttling: Option<(Millis, bool)>,
@@ -142,7 +142,7 @@ pub enum Course<'a> {
     /// Until the next probe is due.
     Wait(Millis, &'a Outage),
     /// It has been down for this long, and its waiting tasks are to fail.
-    GiveUp(TaskError, Millis),
+    GiveUp(TaskFailure, Millis),
 }
 
 /// What is known of the provider, for judging a task whose request it did not answer.
@@ -201,7 +201,7 @@ impl Health {
 
     /// What is wrong with it and since when, with the cause of all but throttling. The status, the log
     /// and the alerts all read this.
-    pub fn trouble(&self) -> Option<(TroubleKind, Millis, Option<&TaskError>)> {
+    pub fn trouble(&self) -> Option<(TroubleKind, Millis, Option<&TaskFailure>)> {
         match (&self.condition, self.throttling, &self.silence) {
             // Until a probe says otherwise, rejections are their tasks' doing.
             (Condition::Down(outage), ..) if outage.is_confirmed || !outage.is_of_rejections => {
@@ -255,7 +255,7 @@ impl Health {
         signal: &Signal,
         sent_at: Millis,
         now: Millis,
-    ) -> Option<TaskError> {
+    ) -> Option<TaskFailure> {
         let Condition::Down(outage) = &mut self.condition else {
             if *signal == Signal::Answered {
                 self.observe(signal, sent_at, now);
@@ -305,7 +305,7 @@ impl Health {
     }
 
     /// Ends the wait for an outage. Until the provider answers again, its failures are final.
-    pub fn give_up(&mut self, cause: &TaskError, now: Millis) {
+    pub fn give_up(&mut self, cause: &TaskFailure, now: Millis) {
         self.become_unusable(cause, now);
         self.answered_at = None;
     }
@@ -327,7 +327,7 @@ impl Health {
     }
 
     /// Pauses at once, because a task is about to fail and the blame is unclear.
-    pub fn doubt(&mut self, cause: &TaskError, sent_at: Millis, now: Millis) {
+    pub fn doubt(&mut self, cause: &TaskFailure, sent_at: Millis, now: Millis) {
         self.pause(cause, false, sent_at, now);
     }
 
@@ -363,7 +363,7 @@ impl Health {
         }
     }
 
-    fn pause(&mut self, cause: &TaskError, is_of_rejections: bool, sent_at: Millis, now: Millis) {
+    fn pause(&mut self, cause: &TaskFailure, is_of_rejections: bool, sent_at: Millis, now: Millis) {
         if !matches!(self.condition, Condition::Down(_)) {
             self.condition = Condition::Down(Outage {
                 since: *self.failing_since.get_or_insert(now),
@@ -380,7 +380,7 @@ impl Health {
         }
     }
 
-    fn become_unusable(&mut self, cause: &TaskError, now: Millis) {
+    fn become_unusable(&mut self, cause: &TaskFailure, now: Millis) {
         let since = match self.condition {
             Condition::Down(Outage { since, .. }) | Condition::Unusable { since, .. } => since,
             Condition::Healthy => now,

@@ -2,13 +2,14 @@
 
 use std::iter::Sum;
 
+use llm_batcher_base::terminal::dollars;
 use serde::{Deserialize, Serialize};
 
 use super::credits::{CHARACTERS_PER_CREDIT, Cost};
 use super::reasoning::Reasoning;
 use super::spending::{Funds, LONGEST_OUTPUT};
 use super::tokens::Estimate;
-use crate::task::{Code, TaskError};
+use crate::failure::{Code, TaskFailure};
 
 /// Upper estimates of what the chat format, the envelope's instructions and its tags take.
 const CHAT_TOKENS: u32 = 12;
@@ -151,29 +152,16 @@ pub enum Misfit {
     Funds,
 }
 
-impl From<Misfit> for TaskError {
+impl From<Misfit> for TaskFailure {
     fn from(misfit: Misfit) -> Self {
         match misfit {
-            Misfit::Context { needs, limit } => Code::TooLarge.because(format!(
-                "the prompt needs about {needs} tokens but the model's context holds {limit}; \
-                 shorten it, or raise the provider's `contextTokens`"
-            )),
-            Misfit::Rate { needs, limit } => Code::TooLarge.because(format!(
-                "the prompt needs about {needs} tokens but the provider allows {limit} a minute, \
-                 so waiting cannot help; shorten it, or raise the limit (`tokensPerMinute`)"
-            )),
-            Misfit::Budget { needs, left } => Code::BudgetExceeded.because(format!(
-                "the task needs about {needs} tokens but the company has {left} left today; \
-                 lower any `max_tokens`, raise its `dailyTokens`, or submit again after 00:00 UTC"
-            )),
+            Misfit::Context { needs, limit } => Code::TooLarge.because(format!("the prompt needs about {needs} tokens but the model's context holds {limit}")).remedy("shorten it, or raise the provider's `contextTokens`"),
+            Misfit::Rate { needs, limit } => Code::TooLarge.because(format!("the prompt needs about {needs} tokens but the provider allows {limit} a minute, so waiting \
+                 cannot help")).remedy("shorten it, or raise the limit (`tokensPerMinute`)"),
+            Misfit::Budget { needs, left } => Code::BudgetExceeded.because(format!("the task needs about {needs} tokens but the company has {left} left today")).remedy("lower any `max_tokens`, raise its `dailyTokens`, or submit again after 00:00 UTC"),
             Misfit::DailyFunds { left } => Code::BudgetExceeded.because(format!(
-                "the task could cost more than the ${:.4} that the company has left today; raise its \
-                 `dailyUsd`, or submit again after 00:00 UTC",
-                left.max(0.0)
-            )),
-            Misfit::Funds => Code::BudgetExceeded.because(
-                "the job reached its cap on cost while this task's answer was in doubt; submit it again",
-            ),
+                "the task could cost more than the {} that the company has left today", dollars(left.max(0.0)))).remedy("raise its `dailyUsd`, or submit again after 00:00 UTC"),
+            Misfit::Funds => Code::BudgetExceeded.because("the job reached its cap on cost while this task's answer was in doubt").remedy("submit it again"),
         }
     }
 }

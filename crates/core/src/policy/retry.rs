@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::backoff::Backoff;
 use super::credits::PAUSES;
 use super::health::{Blame, Health, Try};
-use crate::task::{Code, TaskError};
+use crate::failure::{Code, TaskFailure};
 
 /// How long a task puts up with nothing but 429s.
 pub const THROTTLE_PATIENCE: Millis = 10 * MINUTE;
@@ -20,29 +20,29 @@ const MOST_PARDONS: u32 = 5;
 const MOST_EXCUSED: u32 = 20;
 const LONGEST_EXCUSED_WAIT: Millis = 8 * SECOND;
 
-/// Why a task has no answer. The texts are fit for its caller to read.
+/// Why a task has no answer.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Setback {
     /// The reply held no answer that can be trusted.
-    Doubt(String),
+    Doubt(TaskFailure),
     /// The reply reached its output cap before this answer ended.
-    CutOff(String),
+    CutOff(TaskFailure),
     /// A refused connection, a 5xx, a timeout or a broken stream.
     Transient {
-        cause: String,
+        cause: TaskFailure,
         delay: Option<Millis>,
     },
     Throttled {
         delay: Option<Millis>,
     },
     /// Refused for its size.
-    Oversized(String),
+    Oversized(TaskFailure),
     /// Refused for its content or form, which may be the fault of one task.
-    Rejected(TaskError),
+    Rejected(TaskFailure),
     /// Rejected for no cause that was given, which may be its enforced schema.
     SchemaDoubted,
     /// Asking again cannot help.
-    Final(TaskError),
+    Final(TaskFailure),
     /// It was not sent, or its sender went away. No fault of the task's.
     Returned,
 }
@@ -107,12 +107,12 @@ pub struct Attempt {
 pub enum Next {
     Retry {
         after: Millis,
-        note: Option<String>,
+        note: Option<TaskFailure>,
     },
-    Fail(TaskError),
+    Fail(TaskFailure),
     /// It would fail, but a probe must first show that the provider is not down.
     AwaitProbe {
-        note: String,
+        note: TaskFailure,
     },
 }
 
@@ -148,7 +148,7 @@ impl History {
                     (Some((attempt.output_cap / 4).max(SMALLEST_CAP)), true);
                 at_once
             }
-            Setback::Oversized(cause) => self.fail(Code::TooLarge.because(cause)),
+            Setback::Oversized(cause) => self.fail(cause),
             Setback::Rejected(error) | Setback::Final(error) => self.fail(error),
             Setback::Doubt(cause) => self.doubt(cause, attempt),
             Setback::CutOff(cause) => {
@@ -209,15 +209,15 @@ impl History {
         true
     }
 
-    fn fail(&mut self, error: TaskError) -> Next {
+    fn fail(&mut self, error: TaskFailure) -> Next {
         self.attempts += 1;
         Next::Fail(error)
     }
 
-    fn doubt(&mut self, cause: String, attempt: &Attempt) -> Next {
+    fn doubt(&mut self, cause: TaskFailure, attempt: &Attempt) -> Next {
         // No task fails for what happened in company, even with a single attempt allowed.
         if !attempt.consolidated && self.attempts + 1 >= attempt.max_attempts {
-            return self.fail(Code::InvalidAnswer.because(cause));
+            return self.fail(cause);
         }
         self.attempts += 1;
         let last = self.attempts + 1 >= attempt.max_attempts;
@@ -225,7 +225,7 @@ impl History {
         Next::Retry { after: 0, note: Some(cause) }
     }
 
-    fn back_off(&mut self, cause: String, asked: Option<Millis>, attempt: &Attempt) -> Next {
+    fn back_off(&mut self, cause: TaskFailure, asked: Option<Millis>, attempt: &Attempt) -> Next {
         let has_failed_before = self.troubles.failed_at.replace(attempt.now).is_some();
         self.troubles.failed_among = attempt.tasks;
         if self.attempts + 1 >= attempt.max_attempts {
@@ -237,7 +237,7 @@ impl History {
                 return Next::AwaitProbe { note: cause };
             }
             if !is_owed_a_try_alone {
-                return self.fail(Code::ProviderError.because(cause));
+                return self.fail(cause);
             }
             self.batch_limit = Some(1);
             return Next::Retry { after: 0, note: Some(cause) };
@@ -252,7 +252,7 @@ fn backoff(earlier_failures: u32, attempt: &Attempt) -> Millis {
     (RETRIES.after(earlier_failures) as f64 * (1.0 - attempt.jitter / 4.0)) as Millis
 }
 
-fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<TaskError> {
+fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<TaskFailure> {
     let cause = match delay {
         Some(delay) if delay > THROTTLE_PATIENCE => format!("asked for a wait of {}", spell(delay)),
         _ if throttled_for >= THROTTLE_PATIENCE => {
@@ -260,10 +260,11 @@ fn give_up_throttled(delay: Option<Millis>, throttled_for: Millis) -> Option<Tas
         }
         _ => return None,
     };
-    Some(Code::RateLimited.because(format!(
-        "the provider is limiting requests (HTTP 429) and {cause}; submit again later, or raise \
-         the account's limit"
-    )))
+    Some(
+        Code::RateLimited
+            .because(format!("the provider is limiting requests (HTTP 429) and {cause}"))
+            .remedy("submit again later, or raise the account's limit"),
+    )
 }
 
 #[cfg(test)]
@@ -273,7 +274,7 @@ mod tests {
     use super::*;
 
     /// The size of each request of a task that always meets `setback`, and its error code.
-    fn course(setback: Setback, max_attempts: u32) -> (Vec<u32>, String) {
+    fn course(setback: Setback, max_attempts: u32) -> (Vec<u32>, Code) {
         let (mut history, mut sizes) = (History::default(), vec![]);
         loop {
             let tasks = history.batch_limit.unwrap_or(10);
@@ -297,29 +298,29 @@ mod tests {
 
     #[test]
     fn doubt_means_smaller_batches_and_a_last_attempt_alone() {
-        let doubt = || Setback::Doubt(String::new());
-        assert_eq!(course(doubt(), 4), (vec![10, 5, 2, 1], "invalid_answer".into()));
+        let doubt = || Setback::Doubt(Code::InvalidAnswer.because(""));
+        assert_eq!(course(doubt(), 4), (vec![10, 5, 2, 1], Code::InvalidAnswer));
         assert_eq!(course(doubt(), 2).0, [10, 1]);
         assert_eq!(course(doubt(), 1).0, [10, 1]);
     }
 
     #[test]
     fn splitting_costs_no_attempt() {
-        let course = course(Setback::Oversized(String::new()), 1);
-        assert_eq!(course, (vec![10, 5, 3, 2, 1], "too_large".into()));
+        let course = course(Setback::Oversized(Code::TooLarge.because("")), 1);
+        assert_eq!(course, (vec![10, 5, 3, 2, 1], Code::TooLarge));
     }
 
     #[test]
     fn server_errors_are_retried_whole_and_then_alone() {
-        let setback = Setback::Transient { cause: String::new(), delay: None };
-        assert_eq!(course(setback, 4), (vec![10, 10, 10, 1], "provider_error".into()));
+        let setback = Setback::Transient { cause: Code::ProviderError.because(""), delay: None };
+        assert_eq!(course(setback, 4), (vec![10, 10, 10, 1], Code::ProviderError));
     }
 
     #[test]
     fn throttling_fails_a_task_after_ten_waking_minutes_or_when_asked_for_longer() {
         assert_eq!(
             course(Setback::Throttled { delay: None }, 1),
-            (vec![10; 11], "rate_limited".into())
+            (vec![10; 11], Code::RateLimited)
         );
         assert_eq!(course(Setback::Throttled { delay: Some(86_400_000) }, 4).0, [10]);
     }

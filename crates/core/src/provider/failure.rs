@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Endpoint, redact};
 use crate::api_call::Refusal;
+use crate::failure::{Code, Parts, TaskFailure};
 use crate::policy::dialect::Optional;
 
 /// Of a provider's words: what is kept to sort them by, and what is shown.
@@ -264,15 +265,35 @@ impl Failure {
         matches!(self.report.as_deref(), Some((Some(404), Value::String(text))) if !text.contains("model"))
     }
 
-    /// The verdict of the batcher that has [settled](Self::settled) it.
-    pub fn relay(&self, endpoint: &Endpoint) -> String {
-        let quote = endpoint.redact(&self.quote);
-        format!("provider `{}` reports: {}", endpoint.name, excerpt(&quote, 800))
+    /// What it means for a task, with the provider's words less any key.
+    pub fn of_task(&self, endpoint: &Endpoint) -> TaskFailure {
+        let code = match self.class {
+            Class::DailyQuota | Class::Billing => Code::QuotaExhausted,
+            Class::Throttled => Code::RateLimited,
+            Class::Oversized => Code::TooLarge,
+            Class::Content => Code::Refused,
+            _ => Code::ProviderError,
+        };
+        let (name, quote) = (&endpoint.name, endpoint.redact(&self.quote));
+        if self.settled {
+            return code.because(format!("provider `{name}` reports")).quote(excerpt(&quote, 800));
+        }
+        let (what, remedy) = self.explain(endpoint);
+        let parts = Parts {
+            cause: format!("provider `{name}` {what}"),
+            detail: self.summary.clone(),
+            quote: excerpt(&quote, LONGEST_SHOWN).into(),
+            remedy,
+            status: self.status().filter(|status| (300..600).contains(status)),
+            is_rejection: self.class == Class::BadRequest,
+            ..Parts::default()
+        };
+        TaskFailure { code, parts: parts.into() }
     }
 
-    /// The cause, with the provider's words less any key, and the remedy.
-    pub fn describe(&self, endpoint: &Endpoint) -> String {
-        let Endpoint { name, model, key_source, .. } = endpoint;
+    /// What the provider did, and the remedy.
+    fn explain(&self, endpoint: &Endpoint) -> (String, String) {
+        let Endpoint { model, key_source, .. } = endpoint;
         let address = endpoint.address();
         let proxy = PROXY_VARIABLES.into_iter().find(|name| places::variable(name).is_some());
         let (what, remedy): (&str, &str) = match self.class {
@@ -332,13 +353,7 @@ impl Failure {
                 ("rejected the request", "check the provider's settings and the prompt")
             }
         };
-        let quote = endpoint.redact(&self.quote);
-        let gap = if quote.is_empty() { "" } else { ": " };
-        format!(
-            "provider `{name}` {what} ({}{gap}{}); {remedy}",
-            self.summary,
-            excerpt(&quote, LONGEST_SHOWN)
-        )
+        (what.into(), remedy.into())
     }
 }
 
@@ -436,9 +451,23 @@ fn classify(status: Option<u64>, error: &Value, prose: &str) -> Class {
 
 #[cfg(test)]
 mod tests {
+    use llm_batcher_base::config::Config;
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
+    use crate::provider::Endpoints;
+
+    proptest! {
+        #[test]
+        fn no_summary_quotes_a_provider(status in 400..600u16, quote in "(SECRET|\\); |: | \\(){1,12}", settled: bool) {
+            let config = Config::parse(r#"{"providers": {"p": {"model": "m"}}}"#, "c".as_ref()).unwrap();
+            let endpoints = Endpoints::resolve(&config, "", &|_| None);
+            let failure = Failure { settled, ..Failure::reported(Some(status), &json!(quote)) };
+            let failure = failure.of_task(endpoints.get(None).unwrap());
+            prop_assert!(!failure.summary().contains("SECRET") && failure.to_string().contains(&quote), "{failure}");
+        }
+    }
 
     #[test]
     fn failures_are_sorted_by_their_remedy() {

@@ -4,12 +4,12 @@ use llm_batcher_base::time::Millis;
 
 use super::request::{Purpose, Request};
 use super::task::{Ending, PendingAudit, Task};
+use crate::failure::TaskFailure;
 use crate::policy::agreement::Check;
 use crate::policy::audit::{Audit, Finding};
 use crate::policy::packing::Layout;
 use crate::policy::savings::Bill;
 use crate::spec::Spec;
-use crate::task::TaskError;
 
 /// Which of so many `answers` to `request` are to be audited.
 pub fn sample(answers: usize, request: &Request, spec: &Spec, findings: &mut Audit) -> Vec<bool> {
@@ -82,7 +82,13 @@ pub fn compare(
 /// Ends a task that will not be asked again. If only its audit failed, its batched answer is not
 /// lost, unless a lone answer or the audits of others have spoken against it, or a guarantee has yet
 /// to speak for it.
-pub fn give_up(task: &mut Task, error: TaskError, spec: &Spec, findings: &mut Audit, now: Millis) {
+pub fn give_up(
+    task: &mut Task,
+    error: TaskFailure,
+    spec: &Spec,
+    findings: &mut Audit,
+    now: Millis,
+) {
     let Some(PendingAudit { batched, batch_size, first_lone, .. }) = task.audit.take() else {
         return task.fail(error, now);
     };

@@ -12,7 +12,7 @@ use super::profile::Profiles;
 use super::prognosis::Stop;
 use super::recover;
 use super::request::{InFlight, Phase, Purpose, slots_taken};
-use super::task::Task;
+use super::task::{QueueFault, Task};
 use super::wait::Wait;
 use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::Cost;
@@ -21,8 +21,8 @@ use crate::policy::packing::{Layout, Misfit, Packed};
 use crate::policy::spending::Amount;
 use crate::policy::terms::Terms;
 
+use crate::failure::Code;
 use crate::spec::Spec;
-use crate::task::Code;
 
 const MOST_SLOW_RENDERINGS: usize = 2;
 /// A batch that is expected to cost more than this share of asking alone may turn out a loss.
@@ -114,7 +114,7 @@ impl Planner<'_> {
             Course::Wait(next_probe_at, Outage { since, cause, .. }) => {
                 Recourse::Wait(Wait::Outage {
                     since: *since,
-                    cause: cause.message.as_str().into(),
+                    cause: cause.to_string().into(),
                     next_probe_at,
                 })
             }
@@ -145,7 +145,7 @@ impl Planner<'_> {
         let mut failed: Vec<Task> =
             tasks.extract_if(.., |task| !task.history.review(health)).collect();
         for task in &mut failed {
-            let error = Code::ProviderError.because(task.note.take().unwrap_or_default());
+            let error = task.note.take().unwrap_or_else(|| QueueFault::Damaged.into());
             audit::give_up(task, error, self.spec, &mut self.profiles.own.audit.clone(), self.now);
         }
         failed

@@ -11,11 +11,11 @@ use strum::{EnumString, IntoStaticStr};
 use super::prognosis::{Prognosis, Stop};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
+use crate::failure::TaskFailure;
 use crate::policy::agreement::{Check, Checks};
 use crate::policy::guarantee::{Guarantee, Reason, Step, Unanswered};
 use crate::policy::savings::Bill;
 use crate::spec::Spec;
-use crate::task::TaskError;
 
 /// How a job's inputs become prompts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ pub struct Job {
     pub counts: Option<Counts>,
     pub prognosis: Prognosis,
     /// What its tasks fail with, in place of being sent.
-    pub stopped: Option<TaskError>,
+    pub stopped: Option<TaskFailure>,
     pub assurance: Option<Assurance>,
     pub cap: Option<CostCap>,
     /// Some of its tasks wait for the answers of equal ones.
@@ -263,7 +263,7 @@ impl Job {
 
     /// The first cause stands.
     pub fn stop(&mut self, why: Option<Stop>) {
-        self.stopped = self.stopped.take().or_else(|| why.map(TaskError::from));
+        self.stopped = self.stopped.take().or_else(|| why.map(TaskFailure::from));
     }
 
     /// Counts what has happened to one of its tasks since that was loaded.

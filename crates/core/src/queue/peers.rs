@@ -9,7 +9,7 @@ use strum::{EnumString, IntoStaticStr};
 use super::ProcessId;
 use super::job::{Job, Ownership};
 use super::task::Ending;
-use crate::task::Cause;
+use crate::queue::task::QueueFault;
 
 pub const HEARTBEAT_PERIOD: Millis = 2 * SECOND;
 /// Five heartbeats, so that a busy machine is not taken for a stuck one.
@@ -58,8 +58,8 @@ impl Peer {
 pub fn ending_without_submitter(job: &Job) -> Option<Ending> {
     match job.ownership {
         // It may have taken effect, so it is not tried again.
-        _ if job.spec.is_none() => Some(Ending::Failed(Cause::ActionCutShort.into())),
-        Ownership::Attended => Some(Ending::Failed(Cause::OwnerLost.into())),
+        _ if job.spec.is_none() => Some(Ending::Failed(QueueFault::ActionCutShort.into())),
+        Ownership::Attended => Some(Ending::Failed(QueueFault::OwnerLost.into())),
         Ownership::Private => Some(Ending::Cancelled),
         Ownership::Shared | Ownership::Foreground => None,
     }

@@ -10,8 +10,8 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
 use super::TaskId;
+use crate::failure::{Code, TaskFailure};
 use crate::policy::health::Signal;
-use crate::task::{Code, TaskError};
 
 /// Refusals of the account in a row. One may be a gateway's slip.
 const REFUSALS: u32 = 3;
@@ -42,11 +42,11 @@ pub struct Prognosis {
 /// Why the unsent tasks of a job fail, with the failure that showed it.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Stop {
-    Account(TaskError),
-    Settings(TaskError),
-    InvalidAnswers(TaskError),
+    Account(TaskFailure),
+    Settings(TaskFailure),
+    InvalidAnswers(TaskFailure),
     /// The provider has been down for so long.
-    Outage(TaskError, Millis),
+    Outage(TaskFailure, Millis),
 }
 
 impl Prognosis {
@@ -86,14 +86,14 @@ impl Prognosis {
     }
 
     /// Takes in the failure of a task that has been sent.
-    pub fn observe_failure(&mut self, error: &TaskError) -> Option<Stop> {
-        if error.code == Code::InvalidAnswer.name() {
+    pub fn observe_failure(&mut self, error: &TaskFailure) -> Option<Stop> {
+        if error.code == Code::InvalidAnswer {
             self.invalid += u32::from(!self.has_answer);
             return (self.invalid >= INVALID_ANSWERS).then(|| Stop::InvalidAnswers(error.clone()));
         }
         self.failed_tasks += 1;
         let is_hopeless =
-            self.failed_tasks >= UNANSWERED_TASKS && error.code == Code::ProviderError.name();
+            self.failed_tasks >= UNANSWERED_TASKS && error.code == Code::ProviderError;
         is_hopeless.then(|| Stop::Settings(error.clone()))
     }
 

@@ -14,7 +14,7 @@ use super::request::Request;
 use super::task::Task;
 use crate::policy::savings::Bill;
 use crate::policy::tiers::DISCOUNT;
-use crate::task::Cause;
+use crate::queue::task::QueueFault;
 
 /// Hosts kill their servers without notice, so one crash means nothing.
 const CRASHES_TO_GO_ALONE: u32 = 2;
@@ -54,12 +54,14 @@ pub fn take_back(
     let is_unrepeatable = ownership == Ownership::Attended && !request.rendering;
     match why {
         Interruption::Panicked if request.tasks.len() == 1 || is_unrepeatable => {
-            task.fail(Cause::Panicked, now);
+            task.fail(QueueFault::Panicked, now);
         }
-        _ if is_unrepeatable => task.fail(Cause::OwnerLost, now),
-        Interruption::Stalled if task.crashes >= STALLS_TO_FAIL => task.fail(Cause::Stalled, now),
+        _ if is_unrepeatable => task.fail(QueueFault::OwnerLost, now),
+        Interruption::Stalled if task.crashes >= STALLS_TO_FAIL => {
+            task.fail(QueueFault::Stalled, now)
+        }
         _ if counts && task.crashes >= CRASHES_TO_FAIL.max(max_attempts) => {
-            task.fail(Cause::Crashed(task.crashes), now);
+            task.fail(QueueFault::Crashed(task.crashes), now);
         }
         _ => {
             let is_doubted = matches!(why, Interruption::Stalled | Interruption::Panicked);

@@ -15,6 +15,7 @@ use super::profile::{Lesson, Profiles};
 use super::prognosis::Stop;
 use super::request::{Purpose, Request};
 use super::task::{Ending, State, Task};
+use crate::failure::TaskFailure;
 use crate::policy::baseline::Anatomy;
 use crate::policy::credits::{Cost, Report};
 use crate::policy::health::{Blame, Signal, Try};
@@ -24,7 +25,6 @@ use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
 use crate::policy::savings::{Bill, Tariff, Usage};
 use crate::policy::spending::Amount;
 use crate::spec::Spec;
-use crate::task::TaskError;
 
 pub type Verdict = Result<String, Setback>;
 
@@ -58,7 +58,7 @@ pub struct Settlement {
     pub report: Report,
     pub signal: Signal,
     /// The cause of `signal` for other companies to read, if that could quote a task.
-    pub public_cause: Option<TaskError>,
+    pub public_cause: Option<TaskFailure>,
     /// The provider's, if it refused the request.
     pub status: Option<u64>,
     /// The refusal is an outage if the provider was working until now.
@@ -79,7 +79,7 @@ impl Settlement {
     /// The same, with its refusal taken for an outage.
     pub fn as_outage(&self) -> Self {
         let Signal::Refused(cause) = &self.signal else { return self.clone() };
-        let verdict = Err(Setback::Transient { cause: cause.message.clone(), delay: None });
+        let verdict = Err(Setback::Transient { cause: cause.clone(), delay: None });
         Self {
             signal: Signal::Silent(cause.clone()),
             verdicts: vec![verdict; self.verdicts.len()],

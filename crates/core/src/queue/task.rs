@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumDiscriminants, EnumString, IntoStaticStr, VariantArray};
 
 use super::{JobId, RequestId, TaskId};
+use crate::failure::TaskFailure;
 use crate::policy::agreement::Check;
 use crate::policy::packing::{Candidate, Size};
 use crate::policy::retry::History;
 use crate::policy::savings::Bill;
-use crate::task::TaskError;
 
 #[derive(Debug, Clone, Default, PartialEq, EnumDiscriminants)]
 #[strum_discriminants(
@@ -65,11 +65,23 @@ impl StateName {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Ending {
     Done(String),
-    Failed(TaskError),
+    Failed(TaskFailure),
     Cancelled,
     Expired,
     /// Its row had nothing to ask about.
     Skipped,
+}
+
+/// Why the queue itself has failed a task.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum QueueFault {
+    OwnerLost,
+    Stalled,
+    /// So many processes have died while sending it.
+    Crashed(u32),
+    Panicked,
+    Damaged,
+    ActionCutShort,
 }
 
 /// A [`State`], as callers tell them apart.
@@ -165,7 +177,7 @@ pub struct Task {
     /// What its audit found.
     pub check: Option<Check>,
     /// Why its last attempt failed.
-    pub note: Option<String>,
+    pub note: Option<TaskFailure>,
     /// Part of its row could not be read, so it must not be sent.
     pub damaged: bool,
     pub news: News,
@@ -202,7 +214,7 @@ impl Task {
         if let State::Ended(Ending::Done(answer), _) = &self.state { Some(answer) } else { None }
     }
 
-    pub fn error(&self) -> Option<&TaskError> {
+    pub fn error(&self) -> Option<&TaskFailure> {
         if let State::Ended(Ending::Failed(error), _) = &self.state { Some(error) } else { None }
     }
 
@@ -256,7 +268,7 @@ impl Task {
         self.state = State::Ended(ending, now);
     }
 
-    pub fn fail(&mut self, error: impl Into<TaskError>, now: Millis) {
+    pub fn fail(&mut self, error: impl Into<TaskFailure>, now: Millis) {
         self.end(Ending::Failed(error.into()), now);
     }
 

@@ -7,12 +7,12 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, ids, values};
 
 use super::{Result, Row, Sql};
+use crate::failure::TaskFailure;
 use crate::queue::admit::Idempotency;
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::prognosis::Prognosis;
 use crate::queue::{JobId, ProcessId, TaskId};
 use crate::spec::{Spec, SpecBody};
-use crate::task::TaskError;
 
 macro_rules! select {
     ($rest:literal) => {
@@ -226,7 +226,7 @@ fn prognosis(job: &Job) -> Option<Json<&Prognosis>> {
 }
 
 /// Stops the jobs that wait for `pool`, or those of one `spec`.
-pub fn stop_all(sql: Sql<'_>, pool: &str, spec: Option<&str>, error: &TaskError) -> Result<()> {
+pub fn stop_all(sql: Sql<'_>, pool: &str, spec: Option<&str>, error: &TaskFailure) -> Result<()> {
     let stop = "UPDATE jobs SET stopped = ?2
         WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL AND spec = coalesce(?3, spec)
             AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";

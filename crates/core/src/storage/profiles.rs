@@ -12,7 +12,7 @@ pub struct StoredProfile {
     pub profile: ModelProfile,
     /// The last to use it, who is shown the warning.
     pub company: String,
-    pub warning: Option<String>,
+    pub warning: Option<Warning>,
     pub used_at: Millis,
 }
 
@@ -28,7 +28,7 @@ pub fn load(sql: Sql<'_>, keys: &[String; 3]) -> Result<Vec<(String, StoredProfi
             StoredProfile {
                 profile,
                 company: row.take(),
-                warning: row.take(),
+                warning: row.json(),
                 used_at: row.take(),
             },
         )
@@ -44,7 +44,7 @@ pub fn save<'a>(
          ON CONFLICT (key) DO UPDATE SET body = excluded.body, company = excluded.company,
             warning = excluded.warning, used_at = excluded.used_at",
         profiles.map(|(key, it)| {
-            values![key, Json(&it.profile), &it.company, it.warning.as_ref(), it.used_at]
+            values![key, Json(&it.profile), &it.company, it.warning.as_ref().map(Json), it.used_at]
         }),
     )
 }
@@ -64,6 +64,6 @@ pub fn warnings(
         WHERE used_at > ?1 AND warning IS NOT NULL AND company = coalesce(?2, company) LIMIT ?3";
     sql.query(warnings, &values![since, company, most], |row| Warning {
         company: row.take(),
-        message: row.take(),
+        ..row.json().unwrap_or_default()
     })
 }

@@ -155,8 +155,8 @@ fn spent_budgets(budget: &Budget, jobs: &[JobSummary]) -> impl Iterator<Item = A
     })
 }
 
-fn of_answers(warning @ Warning { company, message }: &Warning) -> Alert {
-    if warning.is_of_schema() {
+fn of_answers(Warning { company, message, schema_rejected_by }: &Warning) -> Alert {
+    if schema_rejected_by.is_some() {
         let remedy = "Answers are still checked against it. `get_status` has the provider's reason; change \
             the schema, or set the provider's `structuredOutput` to false.";
         return Alert::warning("schema_unenforced", message.clone(), remedy).of(company);

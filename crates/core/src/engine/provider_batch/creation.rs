@@ -119,9 +119,8 @@ impl Collector<'_> {
         tracing::info!(
             provider,
             status,
-            code = cause.code,
-            "a provider's batch failed: {}",
-            cause.message
+            code = <&str>::from(cause.code),
+            "a provider's batch failed: {cause}"
         );
         let is_of_account = matches!(failure.class, Class::Billing | Class::Unauthorised);
         if self.batch.fallback_at.is_some() && !is_of_account {

@@ -12,6 +12,7 @@ use futures_util::future::join_all;
 use super::compose::compose;
 use super::request::persist;
 use super::{Engine, diagnosis};
+use crate::failure::TaskFailure;
 use crate::operations::Transaction;
 use crate::operations::lease::Lease;
 use crate::operations::provider_batch::{self, Claim, step};
@@ -19,7 +20,7 @@ use crate::provider::batch_api::{self, BatchApi};
 use crate::provider::{Class, Failure};
 use crate::queue::RequestId;
 use crate::queue::provider_batch::{ProviderBatch, Stage};
-use crate::task::{Error, TaskError};
+use crate::task::Error;
 
 /// Requests that are read from the store, or settled, at a time.
 const GROUP: usize = 100;
@@ -67,7 +68,7 @@ pub(super) async fn advance(engine: Arc<Engine>, claim: Claim) {
         Collector { engine: &engine, api, claim: &claim, batch: claim.batch.clone() };
     let cause = match AssertUnwindSafe(collector.step()).catch_unwind().await {
         Ok(Ok(())) => return,
-        Ok(Err(Break::Failed(failure))) => Some(collector.public_cause(&failure).message),
+        Ok(Err(Break::Failed(failure))) => Some(collector.public_cause(&failure).to_string()),
         Ok(Err(Break::Lost)) | Err(_) => None,
     };
     if let Some(cause) = &cause {
@@ -182,24 +183,25 @@ impl Collector<'_> {
         self.claim.endpoint.pool != self.batch.origin.pool
     }
 
-    fn public_cause(&self, failure: &Failure) -> TaskError {
-        self.error(&Failure { quote: String::new(), ..failure.clone() })
+    fn public_cause(&self, failure: &Failure) -> TaskFailure {
+        self.error(failure).quote("")
     }
 
-    fn error(&self, failure: &Failure) -> TaskError {
-        let (endpoint, summary) = (&self.claim.endpoint, &failure.summary);
-        let (mut error, name) = (diagnosis::error(failure, endpoint), &endpoint.name);
+    fn error(&self, failure: &Failure) -> TaskFailure {
+        let mut error = failure.of_task(&self.claim.endpoint);
         let is_of_model =
             failure.report.as_ref().is_some_and(|it| it.1["code"] == "model_not_found");
-        if failure.class == Class::NotFound && !is_of_model {
-            error.message = match self.batch.stage {
-                Stage::Running(_) => format!(
-                    "provider `{name}` does not know the batch ({summary}); use a key of the project \
-                     that it was made in, or cancel the job twice to give it up"
-                ),
-                _ => format!("provider `{name}` has no Batch API ({summary}); use another `tier`"),
-            };
+        if failure.class != Class::NotFound || is_of_model {
+            return error;
         }
-        error
+        let (what, remedy) = match self.batch.stage {
+            Stage::Running(_) => (
+                "does not know the batch",
+                "use a key of the project that it was made in, or cancel the job twice to give it up",
+            ),
+            _ => ("has no Batch API", "use another `tier`"),
+        };
+        error.parts.cause = format!("provider `{}` {what}", self.claim.endpoint.name);
+        error.quote("").remedy(remedy)
     }
 }

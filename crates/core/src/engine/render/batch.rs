@@ -14,13 +14,14 @@ use super::wire::Wanted;
 use crate::consolidation::envelope::mentions_envelope;
 use crate::engine::Engine;
 use crate::engine::submission::UNRENDERED;
+use crate::failure::{Code, TaskFailure};
 use crate::operations::lease::{Lease, Leased, Rendered};
 use crate::operations::settle;
 use crate::policy::packing::Size;
 use crate::queue::TaskId;
 use crate::queue::job::PromptSource;
 use crate::queue::request::Request;
-use crate::task::{Cause, Code, TaskError};
+use crate::queue::task::QueueFault;
 
 /// Once a request's templates have made this many bytes, the others are put off. No model takes more.
 const MOST_BYTES: usize = 16 << 20;
@@ -33,7 +34,7 @@ pub type PromptFn = Arc<dyn Fn() -> Result<String, String> + Send + Sync>;
 /// A lease whose inputs have become prompts.
 pub struct Built {
     pub lease: Lease,
-    pub sizes: Vec<Result<Rendered, TaskError>>,
+    pub sizes: Vec<Result<Rendered, TaskFailure>>,
     /// These have no prompt yet. They are marked to go alone, which keeps them out of this batch.
     pub put_off: Vec<TaskId>,
 }
@@ -100,7 +101,7 @@ fn finish(engine: &Engine, mut lease: Lease, rendered: Vec<Option<Outcome>>) -> 
     let (enveloped, mut put_off) = (lease.spec.mode != Mode::Separate, Vec::new());
     let measure = |(task, rendered): (&mut Leased, Option<Outcome>)| {
         let prompt = match (task.source.as_deref(), rendered) {
-            (None, _) => return Err(Cause::Damaged.into()),
+            (None, _) => return Err(QueueFault::Damaged.into()),
             (_, Some(outcome)) => outcome,
             (Some(PromptSource::Prompts), _) => Ok(std::mem::take(&mut task.input)),
             (Some(PromptSource::Closure), _) => call_closure(engine, task),
@@ -110,7 +111,10 @@ fn finish(engine: &Engine, mut lease: Lease, rendered: Vec<Option<Outcome>>) -> 
             }
         };
         task.input = prompt.map_err(|cause| {
-            Code::RenderFailed.because(format!("the prompt could not be built: {cause}"))
+            Code::RenderFailed
+                .because("the prompt could not be built")
+                .quote(cause)
+                .remedy("correct the template or the row")
         })?;
         let alone = enveloped && mentions_envelope(&task.input);
         Ok(Rendered { size: Size::of(&task.input), alone })

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Company, Dispatch, Step};
+use crate::failure::TaskFailure;
 use crate::operations::lease::{self, Reserved};
 use crate::operations::task_changes::{end_tasks, save_tasks};
 use crate::operations::{Transaction, control};
@@ -11,6 +12,7 @@ use crate::policy::packing::Layout;
 use crate::queue::choose::{Batch, Choice, Planner, Recourse, take_members};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::Purpose;
+use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::turn::{Head, Turn};
 use crate::queue::wait::Wait;
@@ -18,7 +20,6 @@ use crate::queue::{TaskId, audit};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter, sampling};
 use crate::storage::{MOST_ROWS, Result, Sql, jobs};
-use crate::task::{Cause, TaskError};
 
 impl Dispatch<'_, '_> {
     pub(super) fn send_from(&mut self, company: Company, turn: Turn) -> Result<Step> {
@@ -223,7 +224,7 @@ fn fail_stopped(
     job: &Job,
     spec: &Spec,
     head: &Head,
-    error: &TaskError,
+    error: &TaskFailure,
 ) -> Result<Step> {
     let mut tasks = Filter::of(job).starting_at(head.task).unfinished().first(tx.sql, MOST_ROWS)?;
     tasks.retain(|task| *task.state() == State::Ready);
@@ -238,5 +239,5 @@ fn fail_stopped(
 }
 
 fn fail_damaged(tx: &mut Transaction<'_>, tasks: Filter) -> Result<Step> {
-    end_tasks(tx, tasks, &Ending::Failed(Cause::Damaged.into())).map(|_| Step::Moved)
+    end_tasks(tx, tasks, &Ending::Failed(QueueFault::Damaged.into())).map(|_| Step::Moved)
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::{Claim, is_alone};
 use crate::digest::random_id;
+use crate::failure::TaskFailure;
 use crate::operations::lease::{Lease, Leased};
 use crate::operations::task_changes::save_tasks;
 use crate::operations::{Transaction, settle};
@@ -17,7 +18,6 @@ use crate::queue::request::Request;
 use crate::queue::settle::Settlement;
 use crate::queue::task::{Ending, Task};
 use crate::storage::{Result, jobs, provider_batches, tasks};
-use crate::task::TaskError;
 
 /// Gives `change` the batch as it is now, and saves it. `None` if another has taken the `claim` over.
 pub fn change(
@@ -151,7 +151,7 @@ pub fn release(
     tx: &mut Transaction<'_>,
     batch: &mut ProviderBatch,
     id: RequestId,
-    error: Option<&TaskError>,
+    error: Option<&TaskFailure>,
 ) -> Result<()> {
     let Some(request) = take(tx, batch, id)? else { return Ok(()) };
     let mut tasks = settle::tasks_held_by(tx, &request)?;
@@ -167,7 +167,7 @@ pub fn release(
 pub fn release_all(
     tx: &mut Transaction<'_>,
     batch: &mut ProviderBatch,
-    error: Option<&TaskError>,
+    error: Option<&TaskFailure>,
 ) -> Result<()> {
     request_ids(tx, batch.id)?.into_iter().try_for_each(|id| release(tx, batch, id, error))
 }

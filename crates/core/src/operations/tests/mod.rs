@@ -26,6 +26,7 @@ use super::settle::Outcome;
 use super::tally::Tally;
 use super::{Process, Transaction, dispatch, finish, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
+use crate::failure::Code;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
 use crate::policy::savings::Usage;
@@ -34,7 +35,7 @@ use crate::queue::job::PromptSource;
 use crate::queue::settle::{Settlement, Verdict};
 use crate::setup::Setup;
 use crate::storage::{Access, Moment, Result, Sql};
-use crate::task::{Code, Options};
+use crate::task::Options;
 
 const START: Millis = 20_000 * DAY + 9 * HOUR;
 
@@ -217,7 +218,7 @@ fn outcome(lease: Lease, verdict: Verdict) -> Arc<Outcome> {
     let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
     let signal = match &verdict {
         Ok(_) => Signal::Answered,
-        Err(Setback::Transient { cause, .. }) => Signal::Silent(Code::ProviderError.because(cause)),
+        Err(Setback::Transient { cause, .. }) => Signal::Silent(cause.clone()),
         Err(_) => Signal::Responded,
     };
     let settlement = Settlement {

@@ -9,7 +9,7 @@ use crate::queue::request::Purpose;
 use crate::queue::task::Status;
 
 fn unanswered(_: &Lease) -> Verdict {
-    Err(Setback::Transient { cause: "HTTP 503".into(), delay: None })
+    Err(Setback::Transient { cause: Code::ProviderError.because("HTTP 503"), delay: None })
 }
 
 /// A job of 5,000 tasks that has been under way for two seconds.

@@ -48,10 +48,13 @@ fn under_random_faults_credits_hold_and_every_task_ends_once() {
             World::new(provider, json!({"b": {"weight": 3}, "c": {"dailyTokens": 30_000}}), 3);
         let mut faults = rng.fork();
         let mut verdict = |_: &Lease| match faults.u8(..20) {
-            0 => Err(Setback::Doubt("doubt".into())),
-            1 => Err(Setback::Transient { cause: "broken".into(), delay: None }),
+            0 => Err(Setback::Doubt(Code::InvalidAnswer.because("doubt"))),
+            1 => Err(Setback::Transient {
+                cause: Code::ProviderError.because("broken"),
+                delay: None,
+            }),
             2 => Err(Setback::Throttled { delay: Some(faults.i64(0..3 * SECOND)) }),
-            3 => Err(Setback::Oversized("large".into())),
+            3 => Err(Setback::Oversized(Code::TooLarge.because("large"))),
             _ => Ok("answer".into()),
         };
 

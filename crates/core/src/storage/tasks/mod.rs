@@ -13,14 +13,15 @@ use crate::policy::retry::{History, Troubles};
 use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::job::Job;
 
+use crate::failure::TaskFailure;
+use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, StateName, Status, Task, Transition};
 use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId, memo};
-use crate::task::{Cause, TaskError};
 
 /// The columns that can change, in the order of [`encode`] and [`decode`].
 macro_rules! changing {
     () => {
-        "state, request, finished_at, error_code, note, answer, tokens, characters, attempts,
+        "state, request, finished_at, failure, answer, tokens, characters, attempts,
          batch_limit, allowance, bounded, troubles, crashes, due_at, expires_at, sent_at,
          batch_size, bill, audit, checked"
     };
@@ -39,24 +40,18 @@ mod filter;
 pub mod followers;
 pub mod sampling;
 
-fn encode(task: &Task) -> [Value<'_>; 21] {
-    let (state, request, ended) = match task.state() {
+fn encode(task: &Task) -> [Value<'_>; 20] {
+    let (state, request, finished_at) = match task.state() {
         State::Running(request) => (StateName::Running.into(), Some(*request), None),
-        State::Ended(ending, at) => (task.status().name(), None, Some((ending, *at))),
+        State::Ended(_, at) => (task.status().name(), None, Some(*at)),
         waiting => (StateName::from(waiting).into(), None, None),
-    };
-    let (answer, code, note) = match ended {
-        Some((Ending::Done(answer), _)) => (Some(answer), None, None),
-        Some((Ending::Failed(error), _)) => (None, Some(&error.code), Some(&error.message)),
-        _ => (None, None, task.note.as_ref()),
     };
     values![
         state,
         request,
-        ended.map(|(_, at)| at),
-        code,
-        note,
-        answer,
+        finished_at,
+        task.error().or(task.note.as_ref()).map(Json),
+        task.answer(),
         task.size.tokens,
         task.size.characters,
         task.history.attempts,
@@ -112,11 +107,10 @@ fn is_in(states: &[StateName]) -> String {
 }
 
 /// The state, and the note of a task that has not ended.
-fn decode_state(row: &mut Row<'_>) -> (State, Option<String>) {
+fn decode_state(row: &mut Row<'_>) -> (State, Option<TaskFailure>) {
     let (state, request, finished_at): (String, Option<RequestId>, Option<Millis>) =
         (row.take(), row.take(), row.take());
-    let (code, note, answer): (Option<String>, Option<String>, Option<String>) =
-        (row.take(), row.take(), row.take());
+    let (note, answer): (Option<TaskFailure>, Option<String>) = (row.json(), row.take());
     let Some(at) = finished_at else {
         let state = match (state.parse(), request) {
             (Ok(StateName::Held), _) => State::Held,
@@ -133,13 +127,13 @@ fn decode_state(row: &mut Row<'_>) -> (State, Option<String>) {
         };
         return (state, note);
     };
-    let ending = match (state.as_str(), answer, code.zip(note)) {
+    let ending = match (state.as_str(), answer, note) {
         ("done", Some(answer), _) => Ending::Done(answer),
-        ("failed", _, Some((code, message))) => Ending::Failed(TaskError { code, message }),
+        ("failed", _, Some(failure)) => Ending::Failed(failure),
         ("cancelled", ..) => Ending::Cancelled,
         ("expired", ..) => Ending::Expired,
         ("skipped", ..) => Ending::Skipped,
-        _ => Ending::Failed(Cause::Damaged.into()),
+        _ => Ending::Failed(QueueFault::Damaged.into()),
     };
     (State::Ended(ending, at), None)
 }
@@ -181,7 +175,7 @@ pub fn insert(
             task.priority,
             place
         ];
-        after::<10, 31>(fixed, task)
+        after::<10, 30>(fixed, task)
     });
     sql.execute_set(
         concat!(
@@ -200,7 +194,7 @@ pub fn insert(
 pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
     let rows = tasks
         .iter()
-        .map(|task| after::<4, 25>(values![task.id, task.job, task.priority, 0u8], task));
+        .map(|task| after::<4, 24>(values![task.id, task.job, task.priority, 0u8], task));
     // An insert that always meets its row. For a joined update SQLite would first build a table.
     sql.execute_set(
         concat!(
@@ -208,7 +202,7 @@ pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
             changing!(),
             ") $rows ON CONFLICT (id) DO UPDATE SET state = excluded.state,
             request = excluded.request, finished_at = excluded.finished_at,
-            error_code = excluded.error_code, note = excluded.note, answer = excluded.answer,
+            failure = excluded.failure, answer = excluded.answer,
             tokens = excluded.tokens, characters = excluded.characters,
             attempts = excluded.attempts, batch_limit = excluded.batch_limit,
             allowance = excluded.allowance, bounded = excluded.bounded,
