@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use llm_batcher_base::config::Config;
+use llm_batcher_base::config::{Config, JobSettings};
 use llm_batcher_base::files;
 
 use crate::engine::{Engine, Entry, Listener, Submission};
@@ -44,7 +44,7 @@ impl Batcher {
     {
         let listener = Arc::new(Listener::default());
         let stream = options.stream;
-        let mut submission = Submission::single(options, PromptSource::Closure, Entry::default());
+        let mut submission = submission(options);
         submission.closure = Some(Arc::new(move || prompt().map_err(|error| error.to_string())));
         let job = self.engine.submit(submission, stream.then_some(&listener)).await?;
         Ok(TaskHandle { engine: Arc::clone(&self.engine), query: Query::job(&job), listener })
@@ -61,6 +61,32 @@ impl Batcher {
     pub async fn shutdown(&self, grace: Duration) {
         self.engine.drain(grace).await;
         self.engine.stop().await;
+    }
+}
+
+fn submission(options: Options) -> Submission {
+    let millis = |span: Duration| span.as_millis().try_into().unwrap_or(u64::MAX);
+    let settings = JobSettings {
+        company: options.company,
+        group: options.group,
+        provider: options.provider,
+        mode: options.mode,
+        tier: options.tier,
+        fallback_after_ms: options.fallback_after.map(millis),
+        system: options.system,
+        max_tokens: options.max_tokens,
+        choices: options.choices,
+        schema: options.schema,
+        priority: options.priority,
+        expires_in_ms: options.expires_in.map(millis),
+        ..JobSettings::default()
+    };
+    Submission {
+        label: options.label,
+        agent: options.agent,
+        supersede: options.supersede,
+        is_listed: false,
+        ..Submission::new(settings, PromptSource::Closure, "prompt", vec![Entry::default()])
     }
 }
 

@@ -152,7 +152,7 @@ pub fn batch_warning(profile: &ModelProfile, spec: &Spec) -> Option<Warning> {
     let audited = profile.audit.warning().filter(|_| spec.audits);
     let warning = audited.or_else(|| profile.sizing.warning(spec.max_tasks))?;
     Some(Warning {
-        message: format!("provider `{}`: {warning}", spec.provider),
+        message: format!("provider `{}`: {warning}", spec.destination.provider),
         ..Warning::default()
     })
 }
@@ -164,9 +164,13 @@ pub fn schema_warning(profiles: &Profiles, spec: &Spec) -> Option<Warning> {
     let message = format!(
         "provider `{}` rejected a schema ({words}), so it is not enforced; answers are still checked \
          against it here, and more may need a retry",
-        spec.provider
+        spec.destination.provider
     );
-    Some(Warning { message, schema_rejected_by: Some(spec.provider.clone()), ..Warning::default() })
+    Some(Warning {
+        message,
+        schema_rejected_by: Some(spec.destination.provider.clone()),
+        ..Warning::default()
+    })
 }
 
 pub fn cap_reached(CostCap { usd, spent, unconfirmed, .. }: CostCap) -> String {

@@ -13,6 +13,7 @@ use crate::digest::digest;
 use crate::provider::{Endpoint, Endpoints};
 use crate::queue::job::PromptSource;
 use crate::roots::Roots;
+use crate::spec::Destination;
 use crate::task::Error;
 
 pub const DEFAULT_COMPANY: &str = "default";
@@ -103,9 +104,20 @@ impl Setup {
         Self { endpoints, model: Some(model.into()), ..self }
     }
 
+    /// Where tasks of `source` go, if they are for `endpoint`.
+    pub(crate) fn destination(&self, endpoint: &Endpoint, source: &PromptSource) -> Destination {
+        Destination {
+            provider: endpoint.name.clone(),
+            pool: endpoint.pool.clone(),
+            route: self.route(endpoint, source),
+            model: endpoint.model_key(),
+            chosen_model: None,
+        }
+    }
+
     /// Who may send tasks of `source` to `endpoint`. On one machine, that is whoever has the same roots.
     /// Among several, files are this machine's alone, and a task that reads none can go from anywhere.
-    pub(crate) fn route(&self, endpoint: &Endpoint, source: &PromptSource) -> String {
+    fn route(&self, endpoint: &Endpoint, source: &PromptSource) -> String {
         match &self.machine {
             None => endpoint.route.clone(),
             Some(machine) if source.may_read_files() => format!("{}@{machine}", endpoint.route),

@@ -8,6 +8,7 @@ use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_with::skip_serializing_none;
 
 use crate::api_call::{ApiCall, Context, Raw};
 use crate::consolidation::constraint::Constraint;
@@ -30,18 +31,42 @@ const USUAL_ALLOWANCE: u32 = 256;
 /// Room around a choice, for quotes and a full stop.
 const CHOICE_MARGIN: u32 = 8;
 
-/// Instructions and settings. They travel with the job, so that any peer sends it the same way.
+/// What is asked of each task, whichever model answers.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct SpecBody {
-    pub provider: String,
-    pub pool: String,
-    pub route: String,
-    /// Names the model, whatever the key.
-    pub model: String,
-    pub mode: Mode,
+pub struct Instructions {
     pub system: String,
     pub choices: Option<Vec<String>>,
     pub schema: Option<Value>,
+    pub call: Option<ApiCall>,
+}
+
+/// The model that is asked, and who can reach it.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Destination {
+    /// The provider's name in the configuration.
+    pub provider: String,
+    /// Names its account: the URL, the model and the key.
+    pub pool: String,
+    /// Names that account together with the folders that templates may read.
+    pub route: String,
+    /// Names the model, whatever the key.
+    pub model: String,
+    /// The model's name, if the submitter chose that in place of the provider's own.
+    pub chosen_model: Option<String>,
+}
+
+/// All that decides how tasks are sent. It is stored with their job, so that any process sends them the same way,
+/// and only tasks with equal ones share a request.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SpecBody {
+    #[serde(flatten)]
+    pub instructions: Instructions,
+    #[serde(flatten)]
+    pub destination: Destination,
+    pub mode: Mode,
     pub max_tasks: u32,
     pub max_attempts: u32,
     pub audit_every: u32,
@@ -50,33 +75,30 @@ pub struct SpecBody {
     pub is_comparison: bool,
     pub weight: f64,
     pub daily_tokens: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub daily_usd: Option<f64>,
     /// The company whose token it came with. Its templates see only that company's folder of each
     /// root, and what its answers teach is not shared with other companies.
     pub tenant: Option<String>,
     /// The share of a job's answers that must equal asking alone.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guarantee: Option<f64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub call: Option<ApiCall>,
     #[serde(default, skip_serializing_if = "Tier::is_standard")]
     pub tier: Tier,
-    /// The model's name, if its submitter chose that in place of the provider's own.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub chosen_model: Option<String>,
-    /// From a job's submission.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+
+    /// How long after its submission a job falls back to the standard tier.
     pub fallback_after: Option<Millis>,
 }
 
 impl SpecBody {
     pub fn raw(&self) -> Option<&Raw> {
-        if let Some(ApiCall::Raw(raw)) = &self.call { Some(raw) } else { None }
+        if let Some(ApiCall::Raw(raw)) = &self.instructions.call { Some(raw) } else { None }
     }
 
     pub fn context(&self) -> Option<&Context> {
-        if let Some(ApiCall::Text(context)) = &self.call { Some(context) } else { None }
+        if let Some(ApiCall::Text(context)) = &self.instructions.call {
+            Some(context)
+        } else {
+            None
+        }
     }
 
     pub fn history(&self) -> &[Message] {
@@ -88,11 +110,12 @@ impl SpecBody {
     pub fn for_store(&self) -> Cow<'_, Self> {
         let Some(context) = self.context() else { return Cow::Borrowed(self) };
         let context = Context { history: Vec::new(), is_blanked: true, ..context.clone() };
-        Cow::Owned(Self {
+        let instructions = Instructions {
             system: String::new(),
             call: Some(ApiCall::Text(context)),
-            ..self.clone()
-        })
+            ..self.instructions.clone()
+        };
+        Cow::Owned(Self { instructions, ..self.clone() })
     }
 
     pub fn is_blanked(&self) -> bool {
@@ -136,14 +159,20 @@ impl Spec {
 
     /// A spec keeps its first `hash`, although the store's copy of its body may differ.
     pub fn stored_as(hash: String, body: SpecBody) -> Result<Self, Error> {
-        let constraint = Constraint::new(body.choices.as_deref(), body.schema.as_ref())?;
+        let constraint = Constraint::new(
+            body.instructions.choices.as_deref(),
+            body.instructions.schema.as_ref(),
+        )?;
         let turns = || body.history().iter().map(|turn| turn.content.as_str());
-        let instructions = [body.system.as_str(), &constraint.guidance("Each")].concat();
+        let instructions =
+            [body.instructions.system.as_str(), &constraint.guidance("Each")].concat();
         let shared = turns().chain([instructions.as_str()]).map(Size::of).sum();
 
-        let form = serde_json::json!([body.choices, body.schema, body.tenant]).to_string();
+        let form =
+            serde_json::json!([body.instructions.choices, body.instructions.schema, body.tenant])
+                .to_string();
         let (system_size, answer_schema) =
-            (Estimate::of(&body.system), AnswerSchema::of(&constraint));
+            (Estimate::of(&body.instructions.system), AnswerSchema::of(&constraint));
         let batch_frame = |keyed| {
             let prompt = Prompt::batch("", &constraint, keyed, []);
             prompt.batch_after(body.history(), keyed).size_with(system_size)
@@ -160,7 +189,10 @@ impl Spec {
             reminder_tokens: Size::of(&reminder(&constraint)).tokens,
             system_size,
             profile: digest(
-                [&*body.model, &body.system, &form].into_iter().chain(turns()).chain(raw),
+                [&*body.destination.model, &body.instructions.system, &form]
+                    .into_iter()
+                    .chain(turns())
+                    .chain(raw),
             ),
             answer_schema,
             form: digest([form.as_str()]),
@@ -174,7 +206,11 @@ impl Spec {
 
     /// The keys of what is learnt of its model: under its instructions, under any, and from `company`.
     pub fn profile_keys(&self, company: &str) -> [String; 3] {
-        [self.profile.clone(), self.model.clone(), format!("{}/{company}", self.model)]
+        [
+            self.profile.clone(),
+            self.destination.model.clone(),
+            format!("{}/{company}", self.destination.model),
+        ]
     }
 
     /// Whether its batched answers may be asked for again alone.
@@ -255,10 +291,14 @@ impl Spec {
             budget: None,
             funds: None,
             daily_funds: None,
-            terse: self.choices.is_some(),
+            terse: self.instructions.choices.is_some(),
             answer: self.answer_limit(),
             // A call of an API expects the model's whole cap, and should not pay twice to reach it.
-            open_cap: if self.call.is_some() { terms.max_output_tokens } else { OPEN_CAP },
+            open_cap: if self.instructions.call.is_some() {
+                terms.max_output_tokens
+            } else {
+                OPEN_CAP
+            },
             reasoning: Reasoning::NONE,
         }
     }

@@ -3,6 +3,7 @@
 mod database;
 mod file;
 mod header;
+mod job_settings;
 mod price;
 mod schedules;
 mod sections;
@@ -16,6 +17,7 @@ use serde::de::IgnoredAny;
 pub use database::{DATABASE_URL, Database};
 pub use file::ConfigError;
 pub use header::HeaderValue;
+pub use job_settings::JobSettings;
 pub use price::{Price, PriceStep};
 pub use schedules::{Definition, McpServer, Scheduled, ToolCall};
 pub use sections::*;

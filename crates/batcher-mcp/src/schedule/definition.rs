@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::config::{Config, ConfigError, Definition, Scheduled};
 use llm_batcher_base::time::now;
+use llm_batcher_core::Error;
 use llm_batcher_core::internal::schedules::{Firing, Occasion, Work};
 use llm_batcher_core::internal::{Engine, Entry, PromptSource, Submission, digest};
-use llm_batcher_core::{Error, Options};
 use serde_json::json;
 
 use super::actions::Action;
@@ -157,18 +158,20 @@ impl Schedule {
             }
             _ => return Ok(Work::Action),
         };
-        let mut options = Options::default();
-        options.label = Some(definition.id);
-        options.company = definition.company;
-        options.group = definition.batching_group;
-        options.system = definition.system;
-        options.priority = definition.priority;
-        options.provider = definition.provider;
-        options.tier = definition.tier;
-        options.fallback_after = definition.fallback_after_ms.map(Duration::from_millis);
-        options.choices = definition.choices;
-        options.max_tokens = definition.max_tokens.map(u32::from);
-        Submission::single(options, form, Entry::new(input)).into_work(&engine.setup)
+        let settings = JobSettings {
+            company: definition.company,
+            group: definition.batching_group,
+            system: definition.system,
+            priority: definition.priority,
+            provider: definition.provider,
+            tier: definition.tier,
+            fallback_after_ms: definition.fallback_after_ms,
+            choices: definition.choices,
+            max_tokens: definition.max_tokens.map(u32::from),
+            ..JobSettings::default()
+        };
+        let entry = Entry { label: Some(definition.id), ..Entry::new(input) };
+        Submission::single(settings, form, entry).into_work(&engine.setup)
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use llm_batcher_base::config::JobSettings;
+use llm_batcher_core::Error;
 use llm_batcher_core::internal::{Engine, Entry, ItemUse, PromptSource, Submission};
-use llm_batcher_core::{Error, Options};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::input::options::{JobOptions, named};
+use crate::input::options::{RowOptions, named};
 use crate::input::selection::taken;
 use crate::input::sheet::Sheet;
 use crate::input::{self, glob, misspelling};
@@ -34,8 +35,8 @@ pub struct Sources {
 /// Finds the entries of one call.
 struct Gathering<'a> {
     engine: &'a Arc<Engine>,
-    options: &'a Options,
-    job: &'a JobOptions,
+    settings: &'a JobSettings,
+    rows: &'a RowOptions,
     warnings: Vec<String>,
 }
 
@@ -44,11 +45,11 @@ impl Sources {
     pub async fn submission(
         self,
         engine: &Arc<Engine>,
-        options: Options,
-        job: &JobOptions,
+        settings: JobSettings,
+        rows: &RowOptions,
     ) -> Result<(Submission, Vec<String>), Failure> {
         let (template, vars) = (named(&self.template), input::vars(self.vars));
-        let mut gathering = Gathering { engine, options: &options, job, warnings: Vec::new() };
+        let mut gathering = Gathering { engine, settings: &settings, rows, warnings: Vec::new() };
         let (argument, form, entries) = match (
             template,
             self.prompts,
@@ -80,21 +81,21 @@ impl Sources {
             }
         };
         let warnings = gathering.warnings;
-        Ok((Submission::new(options, form, argument, entries), warnings))
+        Ok((Submission::new(settings, form, argument, entries), warnings))
     }
 }
 
 impl Gathering<'_> {
     fn select(&self, entries: Vec<Entry>) -> Result<Vec<Entry>, Failure> {
         let eligible: Vec<bool> = entries.iter().map(|entry| !entry.is_skipped).collect();
-        Ok(taken(entries, &self.job.selection.of(&eligible)?).collect())
+        Ok(taken(entries, &self.rows.selection.of(&eligible)?).collect())
     }
 
     /// What the template of `form` reads of its item, with a warning if it was meant to read more of
     /// these `columns`. `None` if it is broken, which its tasks will say.
     async fn uses(&mut self, form: &PromptSource, columns: &[String]) -> Option<ItemUse> {
         let uses =
-            input::compile(self.engine, self.options.company.as_deref(), form).await.ok()??.uses;
+            input::compile(self.engine, self.settings.company.as_deref(), form).await.ok()??.uses;
         self.warn_of_spelling(form, &uses, columns);
         Some(uses)
     }
@@ -143,11 +144,11 @@ impl Gathering<'_> {
 
     /// The file is refused if the template cannot render one of its rows.
     async fn rows(&mut self, form: &PromptSource, path: String) -> Result<Vec<Entry>, Failure> {
-        let template = input::compile(self.engine, self.options.company.as_deref(), form).await?;
+        let template = input::compile(self.engine, self.settings.company.as_deref(), form).await?;
         let uses = template.as_ref().map(|template| template.uses.clone());
-        let (options, selection) = (self.job.sheet.clone(), self.job.selection);
+        let (settings, selection) = (self.rows.sheet.clone(), self.rows.selection);
         let read = move |engine: &Engine| {
-            let mut sheet = Sheet::read(engine, &engine.setup.roots.file(&path)?, uses, &options)?;
+            let mut sheet = Sheet::read(engine, &engine.setup.roots.file(&path)?, uses, &settings)?;
             Ok((sheet.entries(selection, &[])?, sheet))
         };
         let unusable =
@@ -162,7 +163,7 @@ impl Gathering<'_> {
     }
 
     fn path_and_text(&self) -> Result<String, Error> {
-        let Options { system, choices, schema, group, .. } = self.options;
+        let JobSettings { system, choices, schema, group, .. } = self.settings;
         let usual_system = self.engine.setup.config.batching_for(group.as_deref()).system;
         let has_question = system.iter().chain(&usual_system).any(|it| !it.trim().is_empty());
         match has_question || choices.is_some() || schema.is_some() {

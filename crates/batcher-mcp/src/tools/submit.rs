@@ -4,12 +4,13 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
+use llm_batcher_base::config::JobSettings;
+use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
     Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission,
 };
-use llm_batcher_core::{Error, Options};
 use llm_batcher_mcp_kit::{Call, Refusal};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -17,7 +18,7 @@ use super::sources::Sources;
 use super::{Reply, results, wait};
 use crate::failure::Failure;
 use crate::input;
-use crate::input::options::{JobOptions, SharedOptions, named};
+use crate::input::options::{RowOptions, named, tidied};
 use crate::results::page;
 
 /// A larger job's answers would crowd the caller's context.
@@ -26,6 +27,7 @@ const MOST_INLINE: usize = 100;
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(transform = without_settings_for_many)]
 pub struct One {
     prompt: Option<String>,
     /// In place of `prompt`: Jinja, rendered when sent. Sees `vars`, `state` and file(path)
@@ -48,7 +50,7 @@ pub struct Many {
     /// Send nothing; return the requests, tokens and cost to expect
     dry_run: Option<bool>,
     #[serde(flatten)]
-    job: JobOptions,
+    rows: RowOptions,
     #[serde(flatten)]
     common: Common,
 }
@@ -56,21 +58,23 @@ pub struct Many {
 #[derive(Deserialize, JsonSchema)]
 struct Common {
     #[serde(flatten)]
-    options: SharedOptions,
+    settings: JobSettings,
     /// How long to wait for answers. Default 45000, or 0 with `group`. Tasks go on afterwards
     wait_ms: Option<u64>,
     /// Makes the call safe to repeat: the same key returns the first call's tasks
     idempotency_key: Option<String>,
-    /// Ask equal prompts once, and reuse the company's kept answers
-    dedupe: Option<bool>,
+
     /// Send deltas and JSON commands as progress notifications
     stream: Option<bool>,
 }
 
+fn without_settings_for_many(schema: &mut Schema) {
+    if let Some(Value::Object(properties)) = schema.get_mut("properties") {
+        properties.retain(|name, _| !JobSettings::ONLY_FOR_MANY.contains(&name.as_str()));
+    }
+}
+
 pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
-    let mut options = Options::from(&args.common.options);
-    (options.label, options.agent) = (named(&args.label), named(&args.agent));
-    options.supersede = args.supersede.unwrap_or(false);
     let (form, input) = match (args.prompt, named(&args.template)) {
         (Some(prompt), None) => (PromptSource::Prompts, prompt),
         (prompt, Some(source)) if named(&prompt).is_none() => {
@@ -85,8 +89,12 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
             );
         }
     };
-    let mut submission = Submission::single(options, form, Entry::new(input));
-    submission.dedupe = args.common.dedupe.unwrap_or(false);
+    let submission = Submission {
+        label: named(&args.label),
+        agent: named(&args.agent),
+        supersede: args.supersede.unwrap_or(false),
+        ..Submission::single(tidied(args.common.settings.clone())?, form, Entry::new(input))
+    };
     let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
     let query = submit(engine, submission, &args.common, call).await?;
     let task = results::single(engine, query.clone()).await;
@@ -94,12 +102,9 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
 }
 
 pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
-    let mut options = Options::from(&args.common.options);
-    args.job.add_fields(&mut options)?;
+    let settings = tidied(args.common.settings.clone())?;
     let (submission, warnings) =
-        while_wanted(call, args.sources.submission(engine, options, &args.job)).await?;
-    let submission =
-        Submission { dedupe: args.common.dedupe.unwrap_or(false), ..args.job.apply(submission) };
+        while_wanted(call, args.sources.submission(engine, settings, &args.rows)).await?;
     if args.dry_run.unwrap_or(false) {
         let mut forecast =
             serde_json::to_value(while_wanted(call, forecast(engine, submission)).await?)?;
@@ -160,7 +165,7 @@ async fn submit(
     let stream = common.stream.unwrap_or(false);
     // A host that calls one tool at a time could never fill a group while it waited.
     let usual_wait =
-        if submission.options.group.is_some() && !stream { 0 } else { wait::USUAL_WAIT_MS };
+        if submission.settings.group.is_some() && !stream { 0 } else { wait::USUAL_WAIT_MS };
     let wait_ms = common.wait_ms.unwrap_or(usual_wait);
     submission.idempotency_key = named(&common.idempotency_key);
     if !stream {
@@ -168,12 +173,12 @@ async fn submit(
         let waited = wait::until_done(engine, &query, wait_ms, call).await;
         return waited.map_err(|error| unread(&query, error)).map(|()| query);
     }
-    if submission.dedupe || submission.guarantee.is_some() {
+    if submission.settings.dedupe || submission.settings.guarantee.is_some() {
         let problem = "cannot go with `dedupe` or `guarantee`, whose answers do not all come as they \
                        are written; leave one out";
         return Err(Error::argument("stream", problem).into());
     }
-    let label = |entry: &Entry| entry.label.clone().or_else(|| submission.options.label.clone());
+    let label = |entry: &Entry| entry.label.clone().or_else(|| submission.label.clone());
     let labels: Vec<_> = submission.entries.iter().map(label).collect();
     let listener = Arc::new(Listener::default());
     let job = engine.submit(submission, Some(&listener)).await?;
@@ -184,7 +189,7 @@ async fn submit(
 
 /// What `submission` would take, with the prompts that its template makes now.
 async fn forecast(engine: &Arc<Engine>, submission: Submission) -> Result<Forecast, Failure> {
-    let company = submission.options.company.as_deref();
+    let company = submission.settings.company.as_deref();
     let Some(template) = input::compile(engine, company, &submission.prompt_source).await? else {
         return Ok(engine.forecast(submission).await?);
     };
@@ -198,8 +203,8 @@ async fn ready_to_compare(
     engine: &Arc<Engine>,
     mut submission: Submission,
 ) -> Result<Submission, Failure> {
-    let (company, entries) = (submission.options.company.as_deref(), &mut submission.entries);
-    if submission.dedupe
+    let (company, entries) = (submission.settings.company.as_deref(), &mut submission.entries);
+    if submission.settings.dedupe
         && let Some(template) = input::compile(engine, company, &submission.prompt_source).await?
     {
         let applied =

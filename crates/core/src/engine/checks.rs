@@ -18,43 +18,43 @@ const LIST_EXTENSIONS: [&str; 9] =
 const DEEPEST_JSON: usize = 64;
 
 impl Submission {
-    pub(super) fn check_options(&self, setup: &Setup) -> Result<(), Error> {
-        let options = &self.options;
+    pub(super) fn check_settings(&self, setup: &Setup) -> Result<(), Error> {
+        let settings = &self.settings;
         for (argument, name) in [
-            ("company", &options.company),
-            ("group", &options.group),
-            ("label", &options.label),
-            ("agent", &options.agent),
+            ("company", &settings.company),
+            ("group", &settings.group),
+            ("label", &self.label),
+            ("agent", &self.agent),
             ("idempotency_key", &self.idempotency_key),
         ] {
             check_name(argument, name.as_deref())?;
         }
-        check_size("system", options.system.as_deref().unwrap_or_default(), setup)?;
+        check_size("system", settings.system.as_deref().unwrap_or_default(), setup)?;
         if let Some(ApiCall::Text(context)) = &self.call {
             let history: String = context.history.iter().map(|turn| &*turn.content).collect();
             check_size(self.argument, &history, setup)?;
         }
-        options.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
-        options
+        settings.schema.iter().try_for_each(|schema| check_depth("schema", schema))?;
+        settings
             .choices
             .as_deref()
-            .filter(|_| options.schema.is_none())
+            .filter(|_| settings.schema.is_none())
             .map_or(Ok(()), check_choices)?;
-        self.max_cost_usd.map_or(Ok(()), check_cap)?;
-        let unplaced = options.agent.is_none() || options.group.is_none();
+        settings.max_cost_usd.map_or(Ok(()), check_cap)?;
+        let unplaced = self.agent.is_none() || settings.group.is_none();
         match () {
-            () if options.priority > Some(10) => {
+            () if settings.priority > Some(10) => {
                 Err(Error::argument("priority", "must be from 0 to 10"))
             }
-            () if options.max_tokens == Some(0) => {
+            () if settings.max_tokens == Some(0) => {
                 Err(Error::argument("max_tokens", "must be 1 or more; or leave it out"))
             }
-            () if self.guarantee.is_some_and(|share| !(share > 0.0 && share < 1.0)) => {
+            () if settings.guarantee.is_some_and(|share| !(share > 0.0 && share < 1.0)) => {
                 let problem = "must be a share above 0 and below 1, such as 0.95; for all answers \
                                to be lone ones, use mode `separate`";
                 Err(Error::argument("guarantee", problem))
             }
-            () if options.supersede && unplaced => Err(Error::argument(
+            () if self.supersede && unplaced => Err(Error::argument(
                 "supersede",
                 "replaces an agent's task in a group; give `agent` and `group` too",
             )),
@@ -155,10 +155,10 @@ fn check_choices(choices: &[String]) -> Result<(), Error> {
 }
 
 pub(super) fn check_cap(usd: f64) -> Result<(), Error> {
-    let problem = "must be an amount of dollars above 0, such as 2.50";
-    (usd > 0.0 && usd.is_finite())
-        .then_some(())
-        .ok_or_else(|| Error::argument("max_cost_usd", problem))
+    if usd > 0.0 && usd.is_finite() {
+        return Ok(());
+    }
+    Err(Error::argument("max_cost_usd", "must be an amount of dollars above 0, such as 2.50"))
 }
 
 fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {
@@ -169,8 +169,10 @@ fn check_depth(argument: &'static str, value: &Value) -> Result<(), Error> {
             _ => true,
         }
     }
-    let too_deep = || format!("is nested over {DEEPEST_JSON} levels deep; flatten it");
-    fits(value, DEEPEST_JSON).then_some(()).ok_or_else(|| Error::argument(argument, too_deep()))
+    if fits(value, DEEPEST_JSON) {
+        return Ok(());
+    }
+    Err(Error::argument(argument, format!("is nested over {DEEPEST_JSON} levels deep; flatten it")))
 }
 
 pub(super) fn check_name(argument: &'static str, name: Option<&str>) -> Result<(), Error> {

@@ -16,7 +16,8 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
     let (ids, prompts): (Vec<String>, Vec<Prompt>) = if request.layout == Layout::Envelope {
         let texts = lease.tasks.iter().map(|task| task.input.as_str());
         let tasks = request.wire_ids.iter().map(String::as_str).zip(texts);
-        let prompt = Prompt::batch(&spec.system, &spec.constraint, request.enforced, tasks);
+        let prompt =
+            Prompt::batch(&spec.instructions.system, &spec.constraint, request.enforced, tasks);
         (request.wire_ids.clone(), vec![prompt.batch_after(spec.history(), request.enforced)])
     } else {
         // Vendors enforce only objects, so any other lone answer gets a key too.
@@ -29,7 +30,7 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
     if omitted.contains(&Optional::Store) {
         settings.shift_remove("store");
     }
-    let temperature = match spec.call {
+    let temperature = match spec.instructions.call {
         None => lease.endpoint.temperature,
         Some(_) if omitted.contains(&Optional::Temperature) => None,
         Some(_) => lease.endpoint.temperature_beside(|name| settings.get(name).cloned()),
@@ -52,8 +53,13 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
 
 fn lone(lease: &Lease, task: &Leased) -> Prompt {
     let spec = &lease.spec;
-    let prompt = Prompt::lone(&spec.system, &spec.constraint, &task.input).after(spec.history());
-    match task.rejection.as_deref().filter(|_| spec.choices.is_some() || spec.schema.is_some()) {
+    let prompt = Prompt::lone(&spec.instructions.system, &spec.constraint, &task.input)
+        .after(spec.history());
+    match task
+        .rejection
+        .as_deref()
+        .filter(|_| spec.instructions.choices.is_some() || spec.instructions.schema.is_some())
+    {
         Some(correction) => prompt.corrected(correction),
         None => prompt,
     }

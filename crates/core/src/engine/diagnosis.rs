@@ -6,7 +6,7 @@ use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
 use crate::api_call::Refusal;
-use crate::failure::{Code, TaskFailure};
+use crate::failure::TaskFailure;
 use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
@@ -86,8 +86,9 @@ pub(super) fn lesson(
     }
     match failure.objection? {
         // A job is never answered at another temperature than was configured.
-        Objection::Field(Optional::Temperature) => omit(Optional::Temperature)
-            .filter(|_| call.temperature.is_some() && spec.is_some_and(|spec| spec.call.is_some())),
+        Objection::Field(Optional::Temperature) => omit(Optional::Temperature).filter(|_| {
+            call.temperature.is_some() && spec.is_some_and(|spec| spec.instructions.call.is_some())
+        }),
         Objection::Field(Optional::Store) => {
             omit(Optional::Store).filter(|_| call.settings.contains_key("store"))
         }

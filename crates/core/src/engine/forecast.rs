@@ -77,11 +77,11 @@ pub(super) fn forecast(
         let bill = Bill { repeats: repeats as f64, repeat_tokens, repeat_usd, ..Bill::default() };
         Savings::from(bill).dedupe
     });
-    let run = deduped.filter(|_| job.dedupes).unwrap_or(whole);
+    let run = deduped.filter(|_| job.settings.dedupe).unwrap_or(whole);
     let discount = |tier| endpoint.discount(tier) * run.discounted_share(tier);
     let at = |tier, bill: Bill| Savings::from(bill.discounted(discount(tier)));
     let savings = at(job.spec.tier, run.bill);
-    let Length { least, usual, most } = pricing.answer(job.max_tokens);
+    let Length { least, usual, most } = pricing.answer(job.settings.max_tokens);
     let range = (least < most && run.answers > 0.0).then(|| {
         [least, most].map(|length| {
             let more = Usage { output: run.answers * (length - usual), ..Usage::default() };
@@ -107,12 +107,12 @@ pub(super) fn forecast(
         tokens_range: range.map(|range| range.map(|savings| savings.total_tokens)),
         estimated_cost_range_usd: range
             .and_then(|[low, high]| Some([low.estimated_cost_usd?, high.estimated_cost_usd?])),
-        dedupe: dedupe.filter(|_| job.dedupes),
-        dedupe_would_save: dedupe.filter(|_| !job.dedupes),
+        dedupe: dedupe.filter(|_| job.settings.dedupe),
+        dedupe_would_save: dedupe.filter(|_| !job.settings.dedupe),
         guarantee: run.guarantee.as_ref().map(messages::guarantee_plan),
         consolidate: pricing
             .trade_off(run.sent_alone, credits)
-            .filter(|_| job.group.is_none())
+            .filter(|_| job.settings.group.is_none())
             .map(messages::trade_off),
         prompt: (job.tasks.iter().find(|task| !task.is_skipped))
             .map_or_else(String::new, |task| excerpt(&task.input, SHOWN_CHARACTERS).into()),
@@ -176,22 +176,22 @@ impl<'a> DryRun<'a> {
         }
         let candidate = |index: &usize| Candidate {
             size: job.tasks[*index].size,
-            allowance: job.max_tokens.unwrap_or(self.pricing.profiles.own.allowance(spec)),
-            bounded: job.max_tokens.is_some(),
+            allowance: job.settings.max_tokens.unwrap_or(self.pricing.profiles.own.allowance(spec)),
+            bounded: job.settings.max_tokens.is_some(),
             batch_limit: job.goes_alone(*index).then_some(1),
         };
         let mut candidates: Vec<Candidate> = queue.iter().map(candidate).collect();
         let mut start = 0;
         // A backlog drains the request limit's burst, unless it all fits into that.
         let worth_a_loss = |_| {
-            spec.trades_cost_for_time(terms, job.group.is_some())
+            spec.trades_cost_for_time(terms, job.settings.group.is_some())
                 && credits.is_short_of(terms.quota, tasks, 0)
         };
         while start < tasks {
             let front = start..tasks.min(start + spec.max_tasks as usize);
             let work =
                 |packed: &Packed| self.work(packed.members.iter().map(|at| queue[start + at]));
-            let to_come = job.group.is_none().then_some(tasks - start);
+            let to_come = job.settings.group.is_none().then_some(tasks - start);
             let horizon = Horizon { tasks: to_come, has_trial: self.has_trial };
             let pricing = Pricing { profiles: &self.profiles, ..self.pricing };
             let pays = |packed: &Packed| pricing.ratio(work(packed), horizon) < 1.0;
@@ -216,7 +216,7 @@ impl<'a> DryRun<'a> {
             let task = &self.job.tasks[index];
             task.estimate.unwrap_or_else(|| Estimate::of(&task.input).total())
         };
-        self.pricing.work(indexes.len(), indexes.map(tokens).sum(), self.job.max_tokens)
+        self.pricing.work(indexes.len(), indexes.map(tokens).sum(), self.job.settings.max_tokens)
     }
 
     /// Bills one request, and the checks that it leads to.

@@ -48,7 +48,7 @@ impl Engine {
     }
 
     pub fn check_run(&self, mut submission: Submission) -> Result<CheckedRun, Error> {
-        submission.options.company = self.confine(submission.options.company)?;
+        submission.settings.company = self.confine(submission.settings.company)?;
         submission.check(&self.setup).map(CheckedRun)
     }
 

@@ -15,6 +15,7 @@ mod receipt;
 mod render;
 mod reply;
 mod request;
+mod resolve;
 mod schedules;
 mod submission;
 mod tenancy;
@@ -153,7 +154,7 @@ impl Engine {
         mut submission: Submission,
         listener: Option<&Arc<Listener>>,
     ) -> Result<String, Error> {
-        submission.options.company = self.confine(submission.options.company)?;
+        submission.settings.company = self.confine(submission.settings.company)?;
         let closure = submission.closure.clone();
         let is_local = closure.is_some() || listener.is_some();
         // Without a closure, nothing is left to keep once the listener has gone.
@@ -189,24 +190,24 @@ impl Engine {
 
     /// What `submission`, whose entries must be prompts, would take. Nothing is sent.
     pub async fn forecast(&self, mut submission: Submission) -> Result<Forecast, Error> {
-        submission.options.company = self.confine(submission.options.company)?;
+        submission.settings.company = self.confine(submission.settings.company)?;
         self.forecast_job(submission.check(&self.setup)?).await
     }
 
     async fn forecast_job(&self, mut job: NewJob) -> Result<Forecast, Error> {
-        let endpoint = Arc::clone(self.setup.endpoints.get(Some(&job.spec.provider))?);
+        let endpoint = Arc::clone(self.setup.endpoints.get(Some(&job.spec.destination.provider))?);
         let terms = endpoint.terms_at(now());
         let forecast = self.store.read(move |tx| {
             let profiles = tx.rows.profiles(&job.spec, &job.company)?;
-            let (spec, dedupes) = (Arc::clone(&job.spec), job.dedupes);
+            let (spec, dedupes) = (Arc::clone(&job.spec), job.settings.dedupe);
             let pricing = Pricing { spec: &spec, terms: &terms, profiles: &profiles, now: tx.now };
             // Both ways, to say what `dedupe` saves or would save.
             let mut sources = |dedupes| {
-                job.dedupes = dedupes;
+                job.settings.dedupe = dedupes;
                 submit::sources(tx, &job)
             };
             let (all, distinct) = (sources(false)?, sources(true)?);
-            job.dedupes = dedupes;
+            job.settings.dedupe = dedupes;
             let credits = status::credits(tx, &endpoint.pool)?;
             Ok(forecast::forecast(&job, &all, &distinct, pricing, &endpoint, &credits))
         });

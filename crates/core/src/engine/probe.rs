@@ -48,7 +48,7 @@ impl Engine {
         let endpoint = &*lease.endpoint;
         let mut call = Call::probe(endpoint, lease.request.omitted.clone());
         // A call of an API may go without it.
-        call.temperature = call.temperature.filter(|_| lease.spec.call.is_none());
+        call.temperature = call.temperature.filter(|_| lease.spec.instructions.call.is_none());
         let mut receipt = Receipt::default();
         let result =
             tokio::time::timeout(PATIENCE, self.call_probe(endpoint, &call, &mut receipt)).await;

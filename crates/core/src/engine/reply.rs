@@ -102,7 +102,7 @@ impl<'a> ReplyReader<'a> {
                 // The caller of an API must wait for its share of the usage.
                 let early = self.lease.request.layout == Layout::Multiplexed
                     && end == End::Stopped
-                    && self.lease.spec.call.is_none();
+                    && self.lease.spec.instructions.call.is_none();
                 self.replies[at].end = Some(end);
                 if early {
                     let answer = self.verdicts_of(at, &End::Stopped).pop()?.ok()?;
@@ -200,7 +200,7 @@ impl<'a> ReplyReader<'a> {
             reasoning: self.reasoning,
             ..billed
         };
-        let notices = match self.lease.spec.call {
+        let notices = match self.lease.spec.instructions.call {
             Some(_) => self.updates(&settlement, &ends[0]).into_iter().map(Notice::Call).collect(),
             None => self.taps.into_iter().map(Notice::Stream).collect(),
         };
@@ -244,7 +244,9 @@ impl<'a> ReplyReader<'a> {
             }
             if let End::Failed(failure @ Failure { settled: false, .. }) = &mut end {
                 let history = self.lease.spec.history().iter().map(|turn| turn.content.as_str());
-                failure.discount(self.prompts().chain(history).chain([&*self.lease.spec.system]));
+                failure.discount(
+                    self.prompts().chain(history).chain([&*self.lease.spec.instructions.system]),
+                );
                 if is_shared {
                     failure.quote = redact::prompts(&failure.quote, self.prompts(), redact::TRACE);
                 }
@@ -312,7 +314,8 @@ impl<'a> ReplyReader<'a> {
         match &self.replies[at].parser {
             Parser::Envelope(scanner) => verdicts(scanner.scan()),
             Parser::Lone(lone) => {
-                let question = [self.lease.spec.system.as_str(), &self.lease.tasks[at].input];
+                let question =
+                    [self.lease.spec.instructions.system.as_str(), &self.lease.tasks[at].input];
                 let verdict = match lone.answer(&question) {
                     answer if whole && !answer.is_empty() => self.check(at, answer),
                     answer if *end == End::CutOff && self.ends_at_length() => {
@@ -328,7 +331,7 @@ impl<'a> ReplyReader<'a> {
                     // More room would only let it ramble on.
                     answer
                         if *end == End::CutOff
-                            && self.lease.spec.choices.is_some()
+                            && self.lease.spec.instructions.choices.is_some()
                             && answer.len() > RAMBLING =>
                     {
                         self.check(at, answer)
@@ -353,7 +356,9 @@ impl<'a> ReplyReader<'a> {
     fn ends_at_length(&self) -> bool {
         let cap = self.lease.request.cap;
         let needs_room = cap.can_grow && self.reasoning.is_some_and(|spent| spent.cut_off);
-        self.lease.spec.call.is_some() && (cap.is_bound || !cap.can_grow) && !needs_room
+        self.lease.spec.instructions.call.is_some()
+            && (cap.is_bound || !cap.can_grow)
+            && !needs_room
     }
 
     /// Holds an answer to the job's `choices` or `schema`.

@@ -70,7 +70,7 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
 async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
     // An API's caller cannot take back what it has read, so it gets an answer once that is judged.
     let tap = |task: &Leased| {
-        let listener = listener(engine, task).filter(|_| lease.spec.call.is_none())?;
+        let listener = listener(engine, task).filter(|_| lease.spec.instructions.call.is_none())?;
         Some(Tap::new(listener, task.index))
     };
     let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(tap).collect());
@@ -279,7 +279,7 @@ mod tests {
     use crate::queue::job::PromptSource;
     use crate::runtime::{Assignment, Store};
     use crate::setup::Setup;
-    use crate::task::Options;
+    use llm_batcher_base::config::JobSettings;
 
     #[tokio::test]
     async fn a_panic_while_sending_or_settling_frees_the_slot_and_fails_only_its_own_task() {
@@ -297,7 +297,8 @@ mod tests {
         });
         let engine = Arc::new(Engine::new(setup, store.unwrap()));
         let entries = ["a", "b"].map(|input| Entry::new(input.into()));
-        let both = Submission::new(Options::default(), PromptSource::Prompts, "", entries.into());
+        let both =
+            Submission::new(JobSettings::default(), PromptSource::Prompts, "", entries.into());
         let job = engine.submit(both, None).await.unwrap();
 
         let together = leased.recv().await.unwrap();

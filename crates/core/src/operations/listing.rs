@@ -152,12 +152,14 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
         (State::Parked, _) => Wait::Parked,
         (State::Withheld | State::Following, _) if job.parked => Wait::Parked,
         (_, None) => Wait::NextInLine,
-        (_, Some(spec)) if tx.me.setup.on_route(&spec.route, "").is_none() => Wait::NoRoute,
+        (_, Some(spec)) if tx.me.setup.on_route(&spec.destination.route, "").is_none() => {
+            Wait::NoRoute
+        }
         (_, Some(spec)) => {
             let waits = &findings.waits;
             let own = job.lane.and_then(|lane| waits.lanes.get(&lane));
             let company = job.account.and_then(|account| waits.accounts.get(&account));
-            let wait = own.or(company).or(waits.pools.get(&spec.pool)).cloned();
+            let wait = own.or(company).or(waits.pools.get(&spec.destination.pool)).cloned();
             match (task.state(), wait) {
                 // It holds up the tasks that they wait for.
                 (_, Some(outage @ Wait::Outage { .. })) => outage,
@@ -169,15 +171,16 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
     };
     let mut reason = messages::waiting(
         &wait,
-        spec.as_ref().map_or("", |spec| &spec.provider),
+        spec.as_ref().map_or("", |spec| &spec.destination.provider),
         tx.now,
         tx.skew(),
     );
     // A process that sends nothing has met no wait of its own.
     if let Some(spec) = spec.filter(|_| wait == Wait::NextInLine)
-        && let Some((_, _, cause)) = accounts::pool(tx.sql, &spec.pool)?.health.trouble()
+        && let Some((_, _, cause)) =
+            accounts::pool(tx.sql, &spec.destination.pool)?.health.trouble()
     {
-        reason = format!("{reason}, but {}", messages::trouble(cause, &spec.provider));
+        reason = format!("{reason}, but {}", messages::trouble(cause, &spec.destination.provider));
     }
     Ok(match (&findings.trouble, &task.note) {
         (Some(trouble), _) => (Wait::NextInLine, trouble.to_string()),

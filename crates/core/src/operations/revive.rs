@@ -13,7 +13,7 @@ use crate::queue::TaskId;
 use crate::queue::job::{Counts, Job, Ownership, PromptSource};
 use crate::queue::prognosis::Prognosis;
 use crate::queue::task::{State, Status};
-use crate::spec::{Spec, SpecBody};
+use crate::spec::{Destination, Spec, SpecBody};
 use crate::storage::tasks::failures::{self, Retriable};
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, accounts, jobs, lanes};
@@ -82,7 +82,7 @@ fn count_tasks(tx: &Transaction<'_>, job: &Job) -> Result<Counts> {
 pub(super) fn is_retriable(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
     let has_closure =
         jobs::sources(tx.sql, [job.id])?.iter().any(|it| it.1 == PromptSource::Closure);
-    Ok(!has_closure && tx.spec_of(job)?.is_some_and(|spec| spec.call.is_none()))
+    Ok(!has_closure && tx.spec_of(job)?.is_some_and(|spec| spec.instructions.call.is_none()))
 }
 
 fn refuse_retry(tx: &Transaction<'_>, job: &Job) -> Result<Option<String>> {
@@ -153,7 +153,7 @@ pub fn is_idle(tx: &mut Transaction<'_>, key: &str) -> Result<bool> {
 fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> Result<()> {
     let Some(old) = tx.spec_of(job)? else { return Ok(()) };
     let source = jobs::sources(tx.sql, [job.id])?.pop().map_or(PromptSource::Prompts, |it| it.1);
-    let is_foreign = source.may_read_files() && !tx.me.setup.is_here(&old.route);
+    let is_foreign = source.may_read_files() && !tx.me.setup.is_here(&old.destination.route);
     if (job.pending > 0 || is_foreign) && jobs::is_attended(tx.sql, job)? {
         return Ok(());
     }
@@ -161,27 +161,26 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
         let problem = "names a job that reads the files of another machine; go on with it there";
         return Err(Error::argument("job_id", problem));
     }
-    let endpoint = tx.me.setup.endpoints.get(Some(&old.provider))?;
-    if let Some(model) = old.chosen_model.as_ref().filter(|model| **model != endpoint.model) {
+    let endpoint = tx.me.setup.endpoints.get(Some(&old.destination.provider))?;
+    if let Some(model) =
+        old.destination.chosen_model.as_ref().filter(|model| **model != endpoint.model)
+    {
         let problem =
             format!("names a job of `run --model {model}`; go on with it by `batcher-mcp jobs`");
         return Err(Error::argument("job_id", problem));
     }
-    let spec = Spec::new(SpecBody {
-        pool: endpoint.pool.clone(),
-        route: tx.me.setup.route(endpoint, &source),
-        model: endpoint.model_key(),
-        ..old.body.clone()
-    })?;
+    let chosen_model = old.destination.chosen_model.clone();
+    let destination = Destination { chosen_model, ..tx.me.setup.destination(endpoint, &source) };
+    let spec = Spec::new(SpecBody { destination, ..old.body.clone() })?;
     if !tx.rows.next_ids("", Some(&spec.hash))?.has_spec {
         jobs::insert_spec(tx.sql, &spec)?;
     }
-    if spec.model != old.model {
+    if spec.destination.model != old.destination.model {
         // Or a later job would take this model's answers for the other's.
         tasks::forget_unanswered_memos(tx.sql, job)?;
         job.question = None;
     }
-    let account = accounts::find_or_open(tx.sql, &spec.pool, &job.company)?;
+    let account = accounts::find_or_open(tx.sql, &spec.destination.pool, &job.company)?;
     if let Some(before) = job.account.replace(account) {
         tx.rows.count_unfinished(before, -i64::from(job.pending))?;
         tx.rows.count_unfinished(account, job.pending.into())?;
@@ -189,7 +188,7 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
     job.spec = Some(spec.hash.clone());
     job.ownership = ownership;
     job.submitter = tx.me.id();
-    move_to_own_lane(tx, job, &spec.route)?;
+    move_to_own_lane(tx, job, &spec.destination.route)?;
     jobs::delete_spec_if_unused(tx.sql, &old.hash)?;
     tx.rows.set_busy(account, true)
 }

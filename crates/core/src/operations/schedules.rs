@@ -94,7 +94,9 @@ fn obstacle(tx: &mut Transaction<'_>, firing: &Firing) -> Result<Option<String>>
 }
 
 fn can_send(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
-    Ok(tx.spec_of(job)?.is_some_and(|spec| tx.me.setup.on_route(&spec.route, "").is_some()))
+    Ok(tx
+        .spec_of(job)?
+        .is_some_and(|spec| tx.me.setup.on_route(&spec.destination.route, "").is_some()))
 }
 
 /// Adds a job with no spec, whose one task this process is carrying out.

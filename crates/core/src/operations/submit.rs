@@ -24,7 +24,7 @@ pub fn first_reads(sql: Sql<'_>, new: &NewJob) -> Result<()> {
         jobs::by_idempotency(sql, &new.company, &idempotency.key)?;
     }
     jobs::next_ids(sql, &new.key, Some(&new.spec.hash))?;
-    accounts::find(sql, &new.spec.pool, &new.company)?;
+    accounts::find(sql, &new.spec.destination.pool, &new.company)?;
     profiles::load(sql, &new.spec.profile_keys(&new.company)).map(drop)
 }
 
@@ -61,12 +61,14 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
     }
     tx.me.cache_spec(&new.spec);
 
-    let (me, account) = (tx.me.id(), accounts::find_or_open(tx.sql, &new.spec.pool, &new.company)?);
+    let (me, account) =
+        (tx.me.id(), accounts::find_or_open(tx.sql, &new.spec.destination.pool, &new.company)?);
     tx.sql.prefetch(|sql| accounts::load(sql, account, tx.today()).map(drop));
-    let queue = lanes::sender_queue(tx.sql, account, &new.spec.route, new.owner(me), me)?;
+    let queue =
+        lanes::sender_queue(tx.sql, account, &new.spec.destination.route, new.owner(me), me)?;
     // Before the first write, which drops what has been prefetched.
     tx.rows.load_accounts(account)?;
-    if new.group.is_none() {
+    if new.settings.group.is_none() {
         tx.rows.profiles(&new.spec, &new.company)?;
     }
     let (terms, profiles) = (tx.terms(&new.spec), priced_profiles(tx, new)?);
@@ -78,7 +80,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
     });
     let guarantee = pricing.and_then(|pricing| new.guarantee(&sources, pricing));
     let own_lane = Entry { group: None, lane: -next.job, place: None, ready: asked };
-    let entry = match &new.group.as_ref().map(|group| new.window_name(group)) {
+    let entry = match &new.settings.group.as_ref().map(|group| new.window_name(group)) {
         None => own_lane,
         Some(name) if !new.can_share() => {
             let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;
@@ -90,7 +92,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         id: next.job,
         key: new.key.clone(),
         company: new.company.clone(),
-        group: new.group.clone(),
+        group: new.settings.group.clone(),
         spec: Some(new.spec.hash.clone()),
         account: Some(account),
         lane: Some(entry.lane),
@@ -107,7 +109,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         assurance: guarantee.map(Assurance::new),
         has_followers: asked < pending,
         question: (new.source != PromptSource::Prompts).then(|| new.question.clone()),
-        cap: new.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
+        cap: new.settings.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
         ..Job::default()
     };
     let position = Position {
@@ -118,7 +120,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         first_task: job.first_task,
     };
     insert_tasks(tx, new, &mut job, &sources, position, entry.ready, pricing)?;
-    jobs::insert(tx.sql, &job, new.priority, new.idempotency.as_ref())?;
+    jobs::insert(tx.sql, &job, new.priority(), new.idempotency.as_ref())?;
     if new.source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.source)?;
     }
@@ -174,7 +176,7 @@ pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
 
 /// The profiles of a job whose admission depends on prices.
 fn priced_profiles(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Option<Profiles>> {
-    let is_priced = new.dedupes || new.spec.guarantee.is_some();
+    let is_priced = new.settings.dedupe || new.spec.guarantee.is_some();
     is_priced.then(|| tx.rows.profiles(&new.spec, &new.company)).transpose()
 }
 
@@ -206,7 +208,7 @@ fn enter_group(
     superseded.iter_mut().for_each(|task| task.end(Ending::Cancelled, tx.now));
     save_tasks(tx, superseded)?;
 
-    let (held, less_urgent_leave) = lanes::occupancy(tx.sql, group, lane, new.priority)?;
+    let (held, less_urgent_leave) = lanes::occupancy(tx.sql, group, lane, new.priority())?;
     let window = Window { held, overtakes: was_leaving || less_urgent_leave };
     let (held_leave, ready) = window.release(arriving, new.spec.max_tasks);
     if held_leave {
@@ -261,7 +263,9 @@ fn release_full_by_size(
     group: GroupId,
     lane: LaneId,
 ) -> Result<()> {
-    let Some(endpoint) = tx.me.setup.on_route(&new.spec.route, &new.spec.provider) else {
+    let Some(endpoint) =
+        tx.me.setup.on_route(&new.spec.destination.route, &new.spec.destination.provider)
+    else {
         return Ok(());
     };
     let mut held = tasks::held(tx.sql, group, lane)?;

@@ -66,7 +66,7 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
         if tier == Tier::Batch { provider_batches::of_job(tx.sql, job.id)? } else { Vec::new() };
     Ok(JobSummary {
         tier,
-        model: tx.spec_of(job)?.and_then(|spec| spec.chosen_model.clone()),
+        model: tx.spec_of(job)?.and_then(|spec| spec.destination.chosen_model.clone()),
         provider_batches: batches
             .iter()
             .filter_map(|batch| batch.progress())
@@ -75,7 +75,10 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
         job_id: job.key.clone(),
         company: job.company.clone(),
         group: job.group.clone(),
-        provider: tx.spec_of(job)?.map(|spec| spec.provider.clone()).unwrap_or_default(),
+        provider: tx
+            .spec_of(job)?
+            .map(|spec| spec.destination.provider.clone())
+            .unwrap_or_default(),
         state: match job.pending {
             0 => JobState::Finished,
             _ if job.parked => JobState::Paused,

@@ -224,7 +224,7 @@ impl Census {
         if !self.profiles.insert(spec.profile.clone()) {
             return Ok(());
         }
-        let mut fields = spec.schema.as_ref().map(form::fields).unwrap_or_default();
+        let mut fields = spec.instructions.schema.as_ref().map(form::fields).unwrap_or_default();
         fields.retain(|field| !self.fields.contains(field));
         self.fields.extend(fields.into_iter().take(MOST_FIELDS - self.fields.len()));
         if self.warnings.len() < MOST_WARNINGS {
@@ -244,7 +244,7 @@ fn trade_off(tx: &mut Transaction<'_>, job: &Job) -> Result<Option<String>> {
     let is_weighed =
         |spec: &Arc<Spec>| spec.mode == Mode::Auto && job.group.is_none() && job.total > 1;
     let Some(spec) = tx.spec_of(job)?.filter(is_weighed) else { return Ok(None) };
-    let credits = status::credits(tx, &spec.pool)?;
+    let credits = status::credits(tx, &spec.destination.pool)?;
     let found = tx.price(job, |pricing| {
         let seen = Some(pricing.profiles.own.calibration.lone).filter(|it| !it.is_empty())?;
         pricing.trade_off(seen.work.of_one() * f64::from(job.total), &credits)

@@ -57,7 +57,7 @@ fn note_change(tx: &mut Transaction<'_>, job: &Job, task: &mut Task) -> Result<(
     if !spec.as_ref().is_some_and(|spec| spec.is_comparison) {
         tx.effects.count_task(job, task, tx.now);
     }
-    let can_be_retried = spec.is_some_and(|spec| spec.call.is_none());
+    let can_be_retried = spec.is_some_and(|spec| spec.instructions.call.is_none());
     task.news.keeps_input = can_be_retried && task.status() == Status::Failed;
 
     let Some(account) = job.account else { return Ok(()) };

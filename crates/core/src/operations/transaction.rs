@@ -54,7 +54,8 @@ impl<'a> Transaction<'a> {
 
     /// The terms of the provider of `spec`, if this process has it.
     pub(super) fn terms(&self, spec: &Spec) -> Option<Terms> {
-        let endpoint = self.me.setup.on_route(&spec.route, &spec.provider)?;
+        let endpoint =
+            self.me.setup.on_route(&spec.destination.route, &spec.destination.provider)?;
         Some(endpoint.terms_at(self.wall))
     }
 

@@ -74,7 +74,7 @@ fn come_back(tx: &mut Transaction<'_>) -> Result<()> {
     for mut job in jobs::taken_from(tx.sql, me, NOBODY)? {
         let Some(spec) = tx.spec_of(&job)? else { continue };
         (job.ownership, job.submitter) = (Ownership::Foreground, me);
-        revive::move_to_own_lane(tx, &mut job, &spec.route)?;
+        revive::move_to_own_lane(tx, &mut job, &spec.destination.route)?;
         if let Some(account) = job.account {
             tx.rows.set_busy(account, true)?;
         }
@@ -122,7 +122,7 @@ fn end_jobs_of(tx: &mut Transaction<'_>, process: ProcessId) -> Result<()> {
         match (ending_without_submitter(&job), tx.spec_of(&job)?) {
             (None, Some(spec)) => {
                 (job.ownership, job.submitter) = (Ownership::Shared, NOBODY);
-                revive::move_to_own_lane(tx, &mut job, &spec.route)?;
+                revive::move_to_own_lane(tx, &mut job, &spec.destination.route)?;
                 park(tx, &job, tx.now)?;
                 // One on another machine may only be cut off, and then comes back for it.
                 jobs::adopt(

@@ -69,9 +69,8 @@ impl Tariff {
 }
 
 /// What some tasks took, and what batching saved them. Savings can be negative.
-#[derive(
-    Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, AddAssign, Sub, Mul, Sum,
-)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Serialize, Deserialize, Add, AddAssign, Sub, Mul, Sum)]
 #[serde(default)]
 pub struct Bill {
     pub requests: f64,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::time::Millis;
 
 use super::job::{Job, Ownership, PromptSource, seed_of};
@@ -17,6 +18,7 @@ use crate::policy::retry::History;
 use crate::policy::savings::Bill;
 use crate::policy::terms::Terms;
 use crate::spec::Spec;
+use crate::task::DEFAULT_PRIORITY;
 
 /// A smaller job is counted task by task when it is read, which costs less than keeping count.
 pub const COUNTED_JOB: usize = 200;
@@ -40,30 +42,27 @@ pub fn is_calibrated(tasks: usize, spec: &Spec, terms: &Terms) -> bool {
 pub struct NewJob {
     pub key: String,
     pub company: String,
-    pub group: Option<String>,
+    pub settings: JobSettings,
+    /// How long its tasks wait for others of their group.
     pub window: Millis,
     pub spec: Arc<Spec>,
     pub source: PromptSource,
     pub ownership: Ownership,
     pub is_listed: bool,
-    pub priority: u8,
-    pub max_tokens: Option<u32>,
-    pub expires_in: Option<Millis>,
+
     pub agent: Option<String>,
     pub supersede: bool,
     pub idempotency: Option<Idempotency>,
     /// Take the answers of earlier tasks with the same memos.
     pub reuses_answers: bool,
-    /// Ask equal prompts once.
-    pub dedupes: bool,
-    /// Also take the answers that any earlier task has had to them.
+
+    /// With `dedupe`, also take the answers that any earlier task has had to its prompts.
     pub reuses_any_answer: bool,
     /// How old an answer that it takes may be.
     pub freshness: Freshness,
     /// A digest of what decides its answers besides the prompts.
     pub question: String,
-    /// The most that it may spend.
-    pub max_cost_usd: Option<f64>,
+
     /// So many of its first tasks go alone, to show what that costs.
     pub calibrating: usize,
     pub tasks: Arc<Vec<NewTask>>,
@@ -162,7 +161,11 @@ impl NewJob {
     /// The name of the window that it waits in, as one of `group`. Calls of an API have their own,
     /// since they should neither wait for the group's other tasks nor hurry them.
     pub fn window_name(&self, group: &str) -> String {
-        if self.spec.call.is_some() { format!("{group}\n/v1") } else { group.into() }
+        if self.spec.instructions.call.is_some() { format!("{group}\n/v1") } else { group.into() }
+    }
+
+    pub fn priority(&self) -> u8 {
+        self.settings.priority.unwrap_or(DEFAULT_PRIORITY)
     }
 
     /// The one process that may send its tasks, unless any may.
@@ -184,8 +187,8 @@ impl NewJob {
                 self.kept_memos(task).find_map(|memo| earlier.get(&memo).filter(is_fresh));
             let recalled = self.own_memos(task).find_map(|memo| earlier.get(memo));
             let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
-            let kept = original.filter(|_| self.dedupes);
-            sources.push(match (recalled, task.repeats.filter(|_| self.dedupes)) {
+            let kept = original.filter(|_| self.settings.dedupe);
+            sources.push(match (recalled, task.repeats.filter(|_| self.settings.dedupe)) {
                 _ if task.is_skipped => Source::Nowhere,
                 (Some(answer), _) => Source::Recalled(answer.clone()),
                 (None, Some(first)) => match &sources[first] {
@@ -213,8 +216,8 @@ impl NewJob {
     }
 
     fn kept_memos(&self, task: &NewTask) -> impl Iterator<Item = String> {
-        let is_wanted =
-            self.reuses_any_answer && (self.dedupes || self.freshness == Freshness::Retained);
+        let is_wanted = self.reuses_any_answer
+            && (self.settings.dedupe || self.freshness == Freshness::Retained);
         let memos = task.memo.iter().filter(move |_| is_wanted);
         memos.flat_map(|memo| memo::of_any_job(memo))
     }
@@ -222,7 +225,7 @@ impl NewJob {
     /// Whether its tasks may share a request with those of its group's other jobs. A guarantee's test
     /// would not hold for such a batch, and a cap could not be held to.
     pub fn can_share(&self) -> bool {
-        self.spec.guarantee.is_none() && self.max_cost_usd.is_none()
+        self.spec.guarantee.is_none() && self.settings.max_cost_usd.is_none()
     }
 
     /// The task at `index` of `job`. If it is to be asked, it starts in this `state`. `saving`
@@ -243,16 +246,19 @@ impl NewJob {
             Source::Recalled(earlier) => State::Ended(Ending::Done(earlier.answer.clone()), now),
         };
         let mut task = Task::new(job.first_task + index as TaskId, job.id, state, now);
-        task.priority = self.priority;
+        task.priority = self.priority();
         task.size = self.tasks[index].size;
         task.history = History {
-            allowance: self.max_tokens,
-            bounded: self.max_tokens.is_some(),
+            allowance: self.settings.max_tokens,
+            bounded: self.settings.max_tokens.is_some(),
             batch_limit: self.goes_alone(index).then_some(1),
             ..History::default()
         };
         match source {
-            Source::Provider => task.expires_at = self.expires_in.map(|it| now.saturating_add(it)),
+            Source::Provider => {
+                task.expires_at =
+                    self.settings.expires_in_ms.map(|it| now.saturating_add_unsigned(it))
+            }
             Source::Nowhere | Source::Leader(_) => {}
             Source::Recalled(earlier) => task.batch_size = earlier.batch_size,
             Source::Kept(earlier) => {

@@ -21,7 +21,6 @@ use crate::policy::packing::{Layout, Misfit, Packed};
 use crate::policy::spending::Amount;
 use crate::policy::terms::Terms;
 
-use crate::failure::Code;
 use crate::spec::Spec;
 
 const MOST_SLOW_RENDERINGS: usize = 2;

@@ -86,7 +86,9 @@ impl Planner<'_> {
     pub(super) fn at_most(&self, job: &Job, packed: &Packed) -> Amount {
         let (pricing, worst) = (self.pricing(), self.pricing().worst_case());
         let unknown = match worst.demands.unknown {
-            Unknown::Nothing if self.spec.call.is_none() && pricing.seen_frame().is_some() => {
+            Unknown::Nothing
+                if self.spec.instructions.call.is_none() && pricing.seen_frame().is_some() =>
+            {
                 return Amount::default();
             }
             Unknown::Nothing => 0.0,

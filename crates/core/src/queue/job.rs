@@ -172,9 +172,13 @@ pub struct Counts {
 impl Counts {
     /// Empty ones for tasks of `spec`.
     pub fn of(spec: Option<&Spec>) -> Self {
-        let has_form = |spec: &&Spec| spec.choices.is_some() || spec.schema.is_some();
+        let has_form = |spec: &&Spec| {
+            spec.instructions.choices.is_some() || spec.instructions.schema.is_some()
+        };
         Self {
-            choices: spec.filter(|spec| spec.choices.is_some()).map(|_| BTreeMap::new()),
+            choices: spec
+                .filter(|spec| spec.instructions.choices.is_some())
+                .map(|_| BTreeMap::new()),
             checks: spec.filter(has_form).map(|_| Checks::default()),
             ..Self::default()
         }

@@ -131,7 +131,8 @@ impl Profiles {
     /// Whether a request of this `layout` usually has its schema enforced.
     pub fn enforces(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
         // The caller of an API has asked for it.
-        let is_wanted = layout == Layout::Envelope || self.own.needs_schema || spec.call.is_some();
+        let is_wanted =
+            layout == Layout::Envelope || self.own.needs_schema || spec.instructions.call.is_some();
         is_wanted && self.can_enforce(spec, terms, layout)
     }
 

@@ -200,7 +200,7 @@ impl Settling<'_> {
             outcome: settlement.outcome,
             retried: fates.iter().filter(|fate| **fate == Fate::Retried).count() as u32,
             latency_ms: self.now - self.request.ticket.at,
-            has_system: !spec.system.is_empty(),
+            has_system: !spec.instructions.system.is_empty(),
             is_apart: spec.mode != Mode::Consolidate
                 && request.layout != Layout::Envelope
                 && request.purpose == Purpose::Answer,

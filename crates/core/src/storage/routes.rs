@@ -14,7 +14,7 @@ pub fn bind_to_machine(sql: Sql<'_>, machine: &str) -> Result<()> {
         FROM sources JOIN jobs ON jobs.id = job JOIN specs ON hash = spec";
     let routes = sql.query(templated, &[], |row| {
         let (source, spec): (PromptSource, SpecBody) = (row.json()?, row.json()?);
-        source.may_read_files().then_some(spec.route)
+        source.may_read_files().then_some(spec.destination.route)
     })?;
     for route in routes.into_iter().flatten().collect::<BTreeSet<_>>() {
         let change = values![&route, format!("{route}@{machine}")];

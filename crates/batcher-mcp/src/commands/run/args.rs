@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::{files, text};
-use llm_batcher_core::Options;
 use llm_batcher_core::internal::{PromptSource, Setup, form};
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::input::options::{JobOptions, SharedOptions, json_object, named};
+use crate::input::options::{RowOptions, json_object, named, tidied};
 use crate::{input, rows};
 
 #[derive(clap::Args)]
@@ -28,9 +28,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with = "system")]
     system_file: Option<PathBuf>,
     #[command(flatten)]
-    options: SharedOptions,
+    settings: JobSettings,
     #[command(flatten)]
-    pub job: JobOptions,
+    pub rows: RowOptions,
     /// Asks this model, in place of the provider's own
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -46,9 +46,6 @@ pub struct Args {
     /// Asks everything again, even what an earlier run answered
     #[arg(long)]
     pub fresh: bool,
-    /// Asks equal prompts once, and reuses the answers that the company has had to them
-    #[arg(long)]
-    pub dedupe: bool,
     /// Afterwards asks N batched rows again alone, and shows both answers on stderr
     #[arg(long, value_name = "N", conflicts_with = "max_cost_usd")]
     pub audit: Option<usize>,
@@ -58,24 +55,23 @@ impl Args {
     /// `setup`, with the model that was asked for.
     pub fn setup(&self, setup: Setup) -> Setup {
         let Some(model) = named(&self.model) else { return setup };
-        let usual = setup.config.batching_for(self.options.group.as_deref()).provider;
-        setup.with_model(named(&self.options.provider).or(usual).as_deref(), &model)
+        let usual = setup.config.batching_for(self.settings.group.as_deref()).provider;
+        setup.with_model(named(&self.settings.provider).or(usual).as_deref(), &model)
     }
 
-    pub fn options(&self) -> Result<Options, Failure> {
-        let mut options = Options::from(&self.options);
-        options.system = options.system.or(read_text(self.system_file.as_ref())?);
-        if let Some(lists) = &self.options.choices {
+    pub fn settings(&self) -> Result<JobSettings, Failure> {
+        let mut settings = self.settings.clone();
+        settings.system = settings.system.or(read_text(self.system_file.as_ref())?);
+        if let Some(lists) = &self.settings.choices {
             let lists: Result<Vec<_>, _> =
                 lists.iter().map(|list| rows::split_list(list)).collect();
-            options.choices =
+            settings.choices =
                 Some(lists.map_err(|problem| format!("--choices {problem}"))?.concat());
         }
-        if let Some(given) = self.options.schema.as_ref().and_then(Value::as_str) {
-            options.schema = Some(form::unwrap(&json_object("--schema", given)?)?);
+        if let Some(given) = self.settings.schema.as_ref().and_then(Value::as_str) {
+            settings.schema = Some(form::unwrap(&json_object("--schema", given)?)?);
         }
-        self.job.add_fields(&mut options)?;
-        Ok(options)
+        Ok(tidied(settings)?)
     }
 
     pub fn prompt_source(&self) -> Result<PromptSource, Failure> {

@@ -3,25 +3,26 @@
 
 use std::sync::Arc;
 
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::terminal::printable;
 use llm_batcher_base::text::excerpt;
 use llm_batcher_core::internal::{
     Engine, Entry, Ownership, PromptSource, Query, Submission, TaskView,
 };
-use llm_batcher_core::{Error, Mode, Options};
+use llm_batcher_core::{Error, Mode};
 
 use crate::commands::tell;
 use crate::results::page::{self, Cursor};
 
 pub struct Comparison {
     pub count: usize,
-    pub options: Options,
+    pub settings: JobSettings,
     /// The job's prompts, in order.
     pub entries: Vec<Entry>,
 }
 
 impl Comparison {
-    pub async fn show(mut self, engine: &Arc<Engine>, job: &str) -> Result<(), Error> {
+    pub async fn show(self, engine: &Arc<Engine>, job: &str) -> Result<(), Error> {
         let tasks = all_tasks(engine, job).await?;
         let was_batched =
             |(task, _): &(&TaskView, &Entry)| task.answer.is_some() && task.batch_size > Some(1);
@@ -36,16 +37,17 @@ impl Comparison {
         let sample: Vec<_> =
             (0..count).map(|at| batched[at * stride + (stride - 1 + at * 3) % stride]).collect();
 
-        (self.options.mode, self.options.expires_in) = (Some(Mode::Separate), None);
-        self.options.system = self
-            .options
-            .system
-            .or_else(|| engine.setup.config.batching_for(self.options.group.as_deref()).system);
-        let provider =
-            engine.setup.config.batching_for(self.options.group.take().as_deref()).provider;
-        self.options.provider = self.options.provider.or(provider);
+        let batching = engine.setup.config.batching_for(self.settings.group.as_deref());
+        let settings = JobSettings {
+            mode: Some(Mode::Separate),
+            group: None,
+            expires_in_ms: None,
+            dedupe: false,
+            guarantee: None,
+            ..self.settings.or(&batching)
+        };
         let entries = sample.iter().map(|(_, entry)| (*entry).clone()).collect();
-        let submission = Submission::new(self.options, PromptSource::Prompts, "FILE", entries);
+        let submission = Submission::new(settings, PromptSource::Prompts, "FILE", entries);
         let again = engine
             .submit(
                 Submission { ownership: Ownership::Private, is_comparison: true, ..submission },

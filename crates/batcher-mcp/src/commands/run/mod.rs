@@ -47,10 +47,10 @@ pub async fn run(setup: Setup, args: Args) -> Result<ExitCode, Failure> {
 }
 
 async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Failure> {
-    let (options, source) = (args.options()?, args.prompt_source()?);
-    let template = input::compile(engine, options.company.as_deref(), &source).await?;
+    let (settings, source) = (args.settings()?, args.prompt_source()?);
+    let template = input::compile(engine, settings.company.as_deref(), &source).await?;
     let mut sheet = read_sheet(engine, args, &source, template.as_ref())?;
-    let scores = args.expect.iter().map(|given| Score::new(given, &sheet.table, &options));
+    let scores = args.expect.iter().map(|given| Score::new(given, &sheet.table, &settings));
     let scores: Vec<Score> = scores.collect::<Result<_, _>>()?;
     let labels: Vec<usize> = scores.iter().map(|score| score.column).collect();
     if labels.iter().any(|column| sheet.may_send(*column)) {
@@ -58,13 +58,12 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
             "Warning: the template sends the column of --expect to the model, so its score means little",
         );
     }
-    let entries = sheet.entries(args.job.selection, &labels)?;
+    let entries = sheet.entries(args.rows.selection, &labels)?;
 
     let mut submission = Submission {
         ownership: Ownership::Foreground,
         reuse: if args.fresh { Reuse::Remember } else { Reuse::Recall },
-        dedupe: args.dedupe,
-        ..args.job.apply(Submission::new(options.clone(), PromptSource::Prompts, "FILE", entries))
+        ..Submission::new(settings.clone(), PromptSource::Prompts, "FILE", entries)
     };
     if args.dry_run {
         // It only measures the prompts.
@@ -84,13 +83,13 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     let output = destination.begin(Layout {
         columns: Some(sheet.table.columns.clone()),
         sheet: sheet.table.sheet.clone(),
-        fields: options.schema.as_ref().map(form::fields).unwrap_or_default(),
+        fields: settings.schema.as_ref().map(form::fields).unwrap_or_default(),
     })?;
     let entries = &submission.entries;
     let repeats = repeats(entries);
     let comparison = args.audit.map(|count| Comparison {
         count,
-        options: options.clone(),
+        settings: settings.clone(),
         entries: entries.clone(),
     });
     // Before the first request can leave.
@@ -98,15 +97,15 @@ async fn answer_file(engine: &Arc<Engine>, args: &Args) -> Result<ExitCode, Fail
     let Some(job) = earlier::submit_after_others(engine, submission, &interrupt).await? else {
         return Ok(INTERRUPTED.into());
     };
-    if let Some(group) = options.group {
+    if let Some(group) = settings.group {
         // Nothing more will come, so there is nothing to wait for.
-        engine.close_window(input::company(options.company.as_deref()), group).await?;
+        engine.close_window(input::company(settings.company.as_deref()), group).await?;
     }
 
     // Money has been spent from here on, so no failure may pass for bad input.
     let finished = async {
         let code =
-            Following { engine, job: &job, repeats, dedupes: args.dedupe, scores, interrupt }
+            Following { engine, job: &job, repeats, dedupes: settings.dedupe, scores, interrupt }
                 .finish(&mut sheet, output)
                 .await?;
         if let Some(comparison) = comparison.filter(|_| code != INTERRUPTED) {
@@ -139,7 +138,7 @@ fn read_sheet(
     template: Option<&Template>,
 ) -> Result<Sheet, Failure> {
     let uses = template.map(|template| template.uses.clone());
-    let mut sheet = Sheet::read(engine, &args.file, uses, &args.job.sheet)?;
+    let mut sheet = Sheet::read(engine, &args.file, uses, &args.rows.sheet)?;
     if let (PromptSource::Template { source, .. }, Some(template)) = (source, template) {
         let columns = &sheet.table.columns.names;
         misspelling::unused_item(source, &template.uses, columns).map_or(Ok(()), Err)?;

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::job;
 use llm_batcher_base::terminal::printable;
-use llm_batcher_core::Options;
 use llm_batcher_core::internal::{Status, TaskView, form};
 use serde_json::Value;
 
@@ -32,13 +32,13 @@ pub struct Score {
 
 impl Score {
     /// `given` is `COLUMN` or `FIELD=COLUMN`.
-    pub fn new(given: &str, table: &Table, options: &Options) -> Result<Self, Failure> {
+    pub fn new(given: &str, table: &Table, settings: &JobSettings) -> Result<Self, Failure> {
         let (field, name) = match given.split_once('=').filter(|_| !table.columns.has(given)) {
             Some((field, name)) => (Some(field), name),
             None => (None, given),
         };
         let column = table.column(name).map_err(|error| format!("--expect: {error}"))?;
-        let field = match &options.schema {
+        let field = match &settings.schema {
             Some(schema) => scored_field(schema, field, name)?,
             None if field.is_some() => return Err(
                 "--expect names a field, but there is no --field or --schema; give only the column"

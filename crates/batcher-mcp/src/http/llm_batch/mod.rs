@@ -14,10 +14,11 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::join_all;
 use futures_util::stream::{self, StreamExt};
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_core::internal::{
     Engine, Entry, PromptSource, Query, Status, Submission, TaskView, Update,
 };
-use llm_batcher_core::{Error, Event, Mode, Options};
+use llm_batcher_core::{Error, Event, Mode};
 use llm_batcher_mcp_kit::http::refusal;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -159,10 +160,14 @@ impl Batch {
         Settings { system, max_tokens, stream }: Settings,
         open: &mut [Option<Open>],
     ) -> Result<Option<i64>, Error> {
-        let mut options = Options::default();
-        (options.mode, options.priority) = (Some(Mode::Separate), self.priority);
-        (options.system, options.max_tokens) = (system.as_deref().map(String::from), max_tokens);
-        let submission = Submission::new(options, PromptSource::Prompts, "requests", entries);
+        let settings = JobSettings {
+            mode: Some(Mode::Separate),
+            priority: self.priority,
+            system: system.as_deref().map(String::from),
+            max_tokens,
+            ..JobSettings::default()
+        };
+        let submission = Submission::new(settings, PromptSource::Prompts, "requests", entries);
         let mut relay = Relay::submit(&self.engine, submission, stream).await?;
 
         let followed = tokio::select! {

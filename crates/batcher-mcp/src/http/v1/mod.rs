@@ -64,7 +64,7 @@ fn start(
     let request = Request::parse(api, body)?;
     let priority = relay::priority(headers).map_err(ApiError::invalid)?.unwrap_or(PRIORITY);
     let Plan { mut submission, writer } = Plan::new(&engine.setup, request, headers)?;
-    submission.options.priority = Some(priority);
+    submission.settings.priority = Some(priority);
 
     let (transcript, reading) = Transcript::open(api, writer.streams, retry.unwrap_or(0));
     let entry = retries.add(key, transcript.clone());

@@ -2,12 +2,13 @@
 
 use axum::http::HeaderMap;
 use llm_batcher_base::api::Api;
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::config::ProviderKind;
+use llm_batcher_core::Mode;
 use llm_batcher_core::internal::{
     ApiCall, Context, Endpoint, Entry, PromptSource, Raw, Setup, Submission, digest,
     is_usable_schema,
 };
-use llm_batcher_core::{Mode, Options};
 use serde_json::Value;
 
 use super::errors::ApiError;
@@ -26,8 +27,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(setup: &Setup, mut request: Request, headers: &HeaderMap) -> Result<Self, ApiError> {
         let Target { endpoint, group } = models::find(setup, &request.model)?;
-        let mut options = Options::default();
-        options.provider = Some(endpoint.name.clone());
+
         let allows_stored_objects =
             |company| setup.companies.now().get(company).is_some_and(|it| it.allow_stored_objects);
         if setup.tenant.as_ref().is_some_and(|company| !allows_stored_objects(company)) {
@@ -38,9 +38,10 @@ impl Plan {
             request.default_system(system);
         }
         let user = request.end_user().filter(|_| batching.mix_users != Some(true));
-        options.group = group;
-        let planner = Planner { request, endpoint, options, headers, user };
-        match planner.options.group.as_ref().and_then(|_| planner.conversation().ok()) {
+        let settings =
+            JobSettings { provider: Some(endpoint.name.clone()), group, ..JobSettings::default() };
+        let planner = Planner { request, endpoint, settings, headers, user };
+        match planner.settings.group.as_ref().and_then(|_| planner.conversation().ok()) {
             Some(conversation) if conversation.can_share() => Ok(planner.text(conversation)),
             _ => planner.alone(),
         }
@@ -50,7 +51,7 @@ impl Plan {
 struct Planner<'a> {
     request: Request,
     endpoint: &'a Endpoint,
-    options: Options,
+    settings: JobSettings,
     headers: &'a HeaderMap,
     /// Its prompt is shared only with this end user's.
     user: Option<String>,
@@ -58,7 +59,7 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn alone(mut self) -> Result<Plan, ApiError> {
-        self.options.mode = Some(Mode::Separate);
+        self.settings.mode = Some(Mode::Separate);
         let Endpoint { kind, responses_api, .. } = *self.endpoint;
         match (self.request.api, kind) {
             (Api::Chat | Api::Embeddings, ProviderKind::Openai)
@@ -118,16 +119,16 @@ impl Planner<'_> {
     }
 
     fn text(mut self, conversation: Conversation) -> Plan {
-        let Conversation { system, history, prompt, mut settings, format } = conversation;
+        let Conversation { system, history, prompt, settings: mut sampling, format } = conversation;
         if self.request.forbids_storing() && self.endpoint.kind == ProviderKind::Openai {
-            settings.insert("store".into(), false.into());
+            sampling.insert("store".into(), false.into());
         }
         let (schema, tool) = format.map(|format| (format.schema, format.tool)).unzip();
-        (self.options.system, self.options.schema) = (Some(system), schema);
+        (self.settings.system, self.settings.schema) = (Some(system), schema);
         let context = Context {
             history,
             max_tokens: self.request.max_tokens,
-            settings,
+            settings: sampling,
             user: self.user.as_deref().map(|user| digest([user])),
             ..Context::default()
         };
@@ -138,7 +139,7 @@ impl Planner<'_> {
 
     fn translated(mut self, api: Api, mut body: Value) -> Plan {
         // The engine writes it, under the name that the provider takes.
-        self.options.max_tokens = self.request.max_tokens;
+        self.settings.max_tokens = self.request.max_tokens;
         body["stream"] = self.request.streams.into();
         self.plan(ApiCall::Raw(Raw::new(api, Default::default())), body.to_string())
     }
@@ -151,7 +152,7 @@ impl Planner<'_> {
         };
         let (api, headers) =
             (self.request.api, PASSED_HEADERS.into_iter().filter_map(header).collect());
-        self.options.max_tokens = self.request.output_cap();
+        self.settings.max_tokens = self.request.output_cap();
         let body = self.request.take_body();
         let mut plan = self.plan(ApiCall::Raw(Raw::new(api, headers)), body);
         plan.writer.passes_frames = true;
@@ -160,7 +161,7 @@ impl Planner<'_> {
 
     fn plan(self, call: ApiCall, input: String) -> Plan {
         let (field, entries) = (self.request.input_field(), vec![Entry::new(input)]);
-        let mut submission = Submission::new(self.options, PromptSource::Prompts, field, entries);
+        let mut submission = Submission::new(self.settings, PromptSource::Prompts, field, entries);
         submission.call = Some(call);
         Plan { submission, writer: Writer::new(&self.request) }
     }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
+use super::Engine;
 use super::compose::compose;
 use super::request::persist;
-use super::{Engine, diagnosis};
 use crate::failure::TaskFailure;
 use crate::operations::Transaction;
 use crate::operations::lease::Lease;

@@ -68,7 +68,7 @@ impl Template {
         &self,
         mut submission: Submission,
     ) -> Result<Result<Forecast, Flaw>, Error> {
-        submission.options.company = self.engine.confine(submission.options.company)?;
+        submission.settings.company = self.engine.confine(submission.settings.company)?;
         let (job, entries, mut memos) = submission.outline(&self.engine.setup)?;
         let consolidates = job.spec.mode != Mode::Separate;
         let wanted = Wanted::Measures { question: job.question.clone() };

@@ -32,7 +32,9 @@ impl Dispatch<'_, '_> {
         if let Some(error) = &job.stopped {
             return fail_stopped(tx, &job, &spec, &head, error);
         }
-        let Some(endpoint) = tx.me.setup.on_route(&spec.route, &spec.provider) else {
+        let Some(endpoint) =
+            tx.me.setup.on_route(&spec.destination.route, &spec.destination.provider)
+        else {
             return Ok(Step::Wait(Wait::NoRoute));
         };
         let mut planner = Planner {

@@ -51,6 +51,7 @@ fn collector(tx: &mut Transaction<'_>, batch: &ProviderBatch) -> Result<Option<A
     let may_try_another =
         same_key.is_none() && is_own && !matches!(batch.stage, Stage::Creating(_));
     let spec = if may_try_another { tx.spec(&batch.origin.spec)? } else { None };
-    let other_key = spec.and_then(|spec| setup.endpoints.get(Some(&spec.provider)).ok());
+    let other_key =
+        spec.and_then(|spec| setup.endpoints.get(Some(&spec.destination.provider)).ok());
     Ok(same_key.or(other_key).cloned())
 }

@@ -48,7 +48,7 @@ fn settling_and_leasing_a_batch_takes_at_most_25_statements_whatever_its_size() 
         let mut world = batching_by(size);
         world.submit(
             0,
-            Options { choices: Some(vec!["answer".into(), "other".into()]), ..of("a") },
+            JobSettings { choices: Some(vec!["answer".into(), "other".into()]), ..of("a") },
             3 * size,
             5,
         );
@@ -101,10 +101,11 @@ fn a_backlog_makes_no_operation_dearer() {
     let [short, long] = [200, 10_000].map(|backlog| {
         let mut world = batching_by(10);
         world.submit(0, in_group("g"), backlog, 5);
-        let agent = Options { agent: Some("x".into()), supersede: true, ..in_group("g") };
+        let agent =
+            Submission { agent: Some("x".into()), supersede: true, ..words(in_group("g"), 1, 5) };
         [
             settle_and_lease(&mut world, 10),
-            effort_of(&mut world, |world| drop(world.submit(0, agent, 1, 5))),
+            effort_of(&mut world, |world| drop(world.submit_as(0, agent))),
             effort_of(&mut world, |world| world.upkeep(0)),
         ]
         .map(|effort| effort.steps)

@@ -85,7 +85,7 @@ fn a_task_that_two_requests_list_gets_the_answer_of_the_one_that_holds_it() {
 #[test]
 fn failures_on_either_side_of_an_answer_are_not_in_a_row_though_settled_together() {
     let mut world = World::new(json!({"maxConcurrent": 101}), json!({}), 1);
-    let job = world.submit(0, Options { mode: Some(Mode::Separate), ..of("a") }, 300, 5);
+    let job = world.submit(0, JobSettings { mode: Some(Mode::Separate), ..of("a") }, 300, 5);
     while world.in_flight.len() < 101 {
         assert!(world.step(START + MINUTE, answered));
     }
@@ -116,7 +116,8 @@ fn a_row_that_cannot_be_decoded_fails_only_the_work_that_needs_it() {
     let mistyped = mistyped.into_iter().filter(|_| scratch::server().is_none());
     for (damage, failed) in anywhere.into_iter().chain(mistyped) {
         let mut world = World { dispatching: false, ..World::plain(2) };
-        let doomed = world.submit(1, Options { system: Some("doomed".into()), ..of("a") }, 30, 5);
+        let doomed =
+            world.submit(1, JobSettings { system: Some("doomed".into()), ..of("a") }, 30, 5);
         let sound = world.submit(1, of("a"), 30, 5);
         world.sql(damage);
         (world.dispatching, world.alarm) = (true, START);

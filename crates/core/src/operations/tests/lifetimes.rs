@@ -118,7 +118,7 @@ fn a_job_goes_after_seven_days_with_all_that_only_it_used_even_if_the_queue_is_n
     let mut world = World::plain(1);
     for half_hours in 0..10 * 48 {
         let name = half_hours.to_string();
-        world.submit(0, Options { system: Some(name.clone()), ..in_group(&name) }, 1, 5);
+        world.submit(0, JobSettings { system: Some(name.clone()), ..in_group(&name) }, 1, 5);
         world.submit(0, in_group("steady"), 1, 5);
         world.run_until(world.now + HOUR / 2, answered);
         world.upkeep(0);

@@ -35,7 +35,7 @@ use crate::queue::job::PromptSource;
 use crate::queue::settle::{Settlement, Verdict};
 use crate::setup::Setup;
 use crate::storage::{Access, Moment, Result, Sql};
-use crate::task::Options;
+use llm_batcher_base::config::JobSettings;
 
 const START: Millis = 20_000 * DAY + 9 * HOUR;
 
@@ -126,9 +126,14 @@ impl World {
         self.act(process, |tx| upkeep::tend_peers(tx).and_then(|()| upkeep::purge(tx)));
     }
 
-    fn submit(&mut self, process: usize, options: Options, tasks: usize, words: usize) -> String {
-        let entries = vec![Entry::new("word ".repeat(words)); tasks];
-        self.submit_as(process, Submission::new(options, PromptSource::Prompts, "prompts", entries))
+    fn submit(
+        &mut self,
+        process: usize,
+        settings: JobSettings,
+        tasks: usize,
+        length: usize,
+    ) -> String {
+        self.submit_as(process, words(settings, tasks, length))
     }
 
     fn submit_as(&mut self, process: usize, submission: Submission) -> String {
@@ -213,6 +218,11 @@ impl World {
     }
 }
 
+fn words(settings: JobSettings, tasks: usize, length: usize) -> Submission {
+    let entries = vec![Entry::new("word ".repeat(length)); tasks];
+    Submission::new(settings, PromptSource::Prompts, "prompts", entries)
+}
+
 fn outcome(lease: Lease, verdict: Verdict) -> Arc<Outcome> {
     let cost = lease.request.ticket.cost;
     let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
@@ -236,10 +246,10 @@ fn answered(_: &Lease) -> Verdict {
     Ok("answer".into())
 }
 
-fn of(company: &str) -> Options {
-    Options { company: Some(company.into()), max_tokens: Some(20), ..Options::default() }
+fn of(company: &str) -> JobSettings {
+    JobSettings { company: Some(company.into()), max_tokens: Some(20), ..JobSettings::default() }
 }
 
-fn in_group(name: &str) -> Options {
-    Options { group: Some(name.into()), ..of("a") }
+fn in_group(name: &str) -> JobSettings {
+    JobSettings { group: Some(name.into()), ..of("a") }
 }

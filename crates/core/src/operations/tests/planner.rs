@@ -62,21 +62,17 @@ fn under_random_faults_credits_hold_and_every_task_ends_once() {
         for _ in 0..60 {
             let process = rng.usize(..3);
             let group = rng.bool().then(|| format!("group {}", rng.u8(..3)));
-            let options = Options {
-                supersede: group.is_some() && rng.u8(..4) == 0,
-                agent: Some(format!("agent {}", rng.u8(..3))),
+            let supersede = group.is_some() && rng.u8(..4) == 0;
+            let agent = Some(format!("agent {}", rng.u8(..3)));
+            let settings = JobSettings {
                 priority: Some(rng.u8(..=10)),
-                expires_in: (rng.u8(..5) == 0)
-                    .then(|| std::time::Duration::from_millis(rng.u64(..3_000))),
+                expires_in_ms: (rng.u8(..5) == 0).then(|| rng.u64(..3_000)),
                 group,
                 ..of(["a", "b", "c"][rng.usize(..3)])
             };
-            jobs.push(world.submit(
-                process,
-                options,
-                if rng.u8(..20) == 0 { 200 } else { rng.usize(1..25) },
-                rng.usize(1..400),
-            ));
+            let tasks = if rng.u8(..20) == 0 { 200 } else { rng.usize(1..25) };
+            let submission = words(settings, tasks, rng.usize(1..400));
+            jobs.push(world.submit_as(process, Submission { agent, supersede, ..submission }));
             match rng.u8(..12) {
                 0 => world.act(process, |tx| {
                     control::cancel(tx, &Query::job(&jobs[rng.usize(..jobs.len())])).map(drop)
@@ -118,12 +114,12 @@ fn the_gap_in_service_between_busy_companies_stays_bounded() {
         let companies = json!({"0": {}, "1": {"weight": weights[1]}, "2": {"weight": weights[2]}});
         let mut world = World::new(json!({"tokensPerMinute": 120_000}), companies, 2);
         // The first company has had the provider to itself, and floods at the top priority.
-        world.submit(0, Options { priority: Some(10), ..of("0") }, 3_000, 200);
+        world.submit(0, JobSettings { priority: Some(10), ..of("0") }, 3_000, 200);
         world.run_until(START + 20 * SECOND, answered);
         for company in ["1", "2"] {
             world.submit(
                 1,
-                Options { priority: Some(0), ..of(company) },
+                JobSettings { priority: Some(0), ..of(company) },
                 3_000,
                 rng.usize(100..300),
             );
@@ -149,7 +145,7 @@ fn the_gap_in_service_between_busy_companies_stays_bounded() {
 #[test]
 fn a_lane_that_waits_for_its_trial_holds_up_no_other_of_its_company() {
     let mut world = World::plain(1);
-    let choosing = Options {
+    let choosing = JobSettings {
         choices: Some(vec!["answer".into(), "other".into()]),
         priority: Some(9),
         ..of("a")
@@ -157,8 +153,9 @@ fn a_lane_that_waits_for_its_trial_holds_up_no_other_of_its_company() {
     let on_trial = world.submit(0, choosing, 500, 5);
     // The trial batch never ends.
     world.in_flight.clear();
-    let others = [9, 5]
-        .map(|priority| world.submit(0, Options { priority: Some(priority), ..of("a") }, 30, 5));
+    let others = [9, 5].map(|priority| {
+        world.submit(0, JobSettings { priority: Some(priority), ..of("a") }, 30, 5)
+    });
     world.run_until(START + MINUTE, answered);
 
     assert_eq!(others.map(|job| world.tally(&job).count(Status::Done)), [30, 30]);

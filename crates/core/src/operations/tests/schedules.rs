@@ -42,7 +42,7 @@ impl World {
         let entries =
             vec![Entry { label: Some("job".into()), ..Entry::new("Good morning".into()) }];
         let submission =
-            Submission::new(Options::default(), PromptSource::Prompts, "prompt", entries);
+            Submission::new(JobSettings::default(), PromptSource::Prompts, "prompt", entries);
         let firing = firing(now, submission.into_work(&self.processes[me].setup).unwrap());
         self.now = now;
         self.act(me, |tx| schedules::fire(tx, &firing))
