@@ -3,7 +3,7 @@
 #![no_main]
 
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::ProviderKind;
+
 use llm_batcher_fuzz::requests::Request;
 use serde_json::{Map, Value, json};
 
@@ -47,9 +47,9 @@ fn check(api: Api, body: &[u8]) {
         assert!(chat["messages"].is_array() && !conversation.prompt.trim().is_empty());
     }
     // What is written for a vendor reads back as the same conversation.
-    for (kind, to) in [(ProviderKind::Openai, Api::Chat), (ProviderKind::Anthropic, Api::Messages)]
+    for to in [Api::Chat, Api::Messages]
     {
-        let Ok(adapted) = request.conversation().and_then(|it| it.adapted_to(kind)) else {
+        let Ok(adapted) = request.conversation().and_then(|it| it.adapted_to(Some(to))) else {
             continue;
         };
         let mut written = adapted.into_body(to, false);

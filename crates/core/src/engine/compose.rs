@@ -4,7 +4,7 @@ use crate::consolidation::envelope::Prompt;
 use crate::consolidation::keyed::LONE_KEY;
 use crate::operations::lease::{Lease, Leased};
 use crate::policy::baseline::Anatomy;
-use crate::policy::dialect::Optional;
+use crate::policy::optional::Optional;
 use crate::policy::packing::Layout;
 use crate::policy::tokens::Estimate;
 use crate::provider::Call;

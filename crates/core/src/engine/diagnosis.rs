@@ -7,8 +7,8 @@ use llm_batcher_base::text::excerpt;
 
 use crate::api_call::Refusal;
 use crate::failure::TaskFailure;
-use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
+use crate::policy::optional::Optional;
 use crate::policy::retry::Setback;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Objection};
 use crate::queue::profile::Lesson;

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::time::{Millis, local};
 use serde_json::json;
 
@@ -13,8 +12,8 @@ use super::{Engine, diagnosis};
 use crate::api_call::Raw;
 use crate::operations::dispatch::recheck;
 use crate::operations::lease::Lease;
-use crate::policy::dialect::Omitted;
 use crate::policy::health::Signal;
+use crate::policy::optional::Omitted;
 
 use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall};
 use crate::queue::profile::Lesson;
@@ -86,8 +85,7 @@ impl Engine {
         };
         let byte_limit = self.setup.config.limits.max_event_bytes.get();
         // An embedding model would reject a chat, and only its name shows that it is one.
-        if endpoint.kind == ProviderKind::Openai && endpoint.model.to_lowercase().contains("embed")
-        {
+        if endpoint.may_serve(Api::Embeddings) && endpoint.model.to_lowercase().contains("embed") {
             let raw = Raw::new(Api::Embeddings, Default::default());
             let body = json!({"model": endpoint.model, "input": call.prompts[0].user}).to_string();
             let call = RawCall { raw: &raw, body, streams: false, added: Omitted::new() };

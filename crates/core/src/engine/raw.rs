@@ -12,8 +12,8 @@ use super::receipt::{self, Receipt, Seen};
 use crate::api_call::{Finish, Frame, Part, Refusal, Update};
 use crate::operations::lease::Lease;
 
-use crate::policy::dialect::Optional;
 use crate::policy::health::Signal;
+use crate::policy::optional::Optional;
 use crate::policy::retry::Setback;
 
 use crate::failure::Code;
@@ -151,7 +151,7 @@ impl<'a> RawReader<'a> {
         let is_of_setup = failure.is_bare_not_found() || failure.names_model(endpoint);
         let refusal = match failure.class {
             Class::NotFound | Class::Forbidden
-                if self.call.raw.api != endpoint.api() || !is_of_setup =>
+                if Some(self.call.raw.api) != endpoint.api() || !is_of_setup =>
             {
                 failure.as_invalid(endpoint)
             }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Call, Endpoint};
-use crate::policy::dialect::Optional;
+use crate::policy::optional::Optional;
 use crate::policy::tokens::Estimate;
 
 /// The shortest prefix that most models cache, in tokens.

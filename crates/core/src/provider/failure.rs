@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Endpoint, redact};
 use crate::api_call::Refusal;
 use crate::failure::{Code, Parts, TaskFailure};
-use crate::policy::dialect::Optional;
+use crate::policy::optional::Optional;
 
 /// Of a provider's words: what is kept to sort them by, and what is shown.
 const LONGEST_QUOTE: usize = 4_000;

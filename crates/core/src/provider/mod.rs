@@ -1,8 +1,8 @@
 //! Calls providers over HTTP, and turns each kind's stream into the same [`Piece`]s.
 
-mod anthropic;
 pub mod batch_api;
 mod cache;
+mod dialects;
 mod ending;
 mod endpoint;
 mod extras;
@@ -10,34 +10,33 @@ mod failure;
 mod idle;
 mod key_owner;
 mod limits;
-mod llm_batch;
+
 pub mod measure;
-mod openai;
+
 mod prices;
 mod raw;
 pub mod redact;
-mod responses;
+
 mod sse;
 
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use dialects::{Decoder, Flow, decoder_of};
 pub use endpoint::{Endpoint, Endpoints};
 pub use extras::{Extras, ModelRun};
 pub use failure::{Class, Failure, Objection};
-use llm_batcher_base::api::Api;
-use llm_batcher_base::config::{ProviderKind, Tier};
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::time::{now, spell};
 pub use raw::RawCall;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Client, RequestBuilder, Response, Url};
-use secrecy::ExposeSecret;
+use reqwest::{Client, Response, Url};
 use serde_json::{Map, Value};
 
 use crate::api_call::ToolCall;
 use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
-use crate::policy::dialect::{Omitted, Optional};
+use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::PROBE_CAP;
 use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
@@ -119,18 +118,6 @@ pub enum End {
     Failed(Failure),
 }
 
-/// Whether a stream has more to say.
-#[derive(Debug, PartialEq)]
-enum Flow {
-    More,
-    Done,
-}
-
-/// Reads the events of one kind of provider.
-trait Decoder: Send {
-    fn decode(&mut self, event: &[u8], piece: &mut dyn FnMut(Piece)) -> Result<Flow, Failure>;
-}
-
 /// A request that is ready to be signed and sent.
 struct Outgoing {
     url: Url,
@@ -159,10 +146,7 @@ impl Http {
         byte_limit: usize,
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
-        let decoder = match endpoint.kind {
-            ProviderKind::LlmBatch => Box::new(llm_batch::Stream::new(call)),
-            _ => decoder(endpoint.api()),
-        };
+        let decoder = endpoint.dialect.decoder(call);
         let (url, headers, body) =
             (endpoint.url.clone(), HeaderMap::new(), body(endpoint, call).to_string());
         let outgoing = Outgoing {
@@ -189,10 +173,10 @@ impl Http {
             HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok())
         };
         let outgoing = Outgoing {
-            url: endpoint.url_of(call.raw.api),
+            url: endpoint.url_of(call.raw.api.path()),
             headers: call.raw.headers.iter().filter_map(header).collect(),
             body: call.body.clone(),
-            decoder: decoder(call.raw.api),
+            decoder: decoder_of(call.raw.api),
             streams: call.streams,
             is_raw: true,
             is_flex: false,
@@ -207,7 +191,7 @@ impl Http {
         byte_limit: usize,
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
-        let request = sign(self.client(endpoint)?.post(url), endpoint);
+        let request = endpoint.dialect.sign(self.client(endpoint)?.post(url), endpoint);
         let request = (request.header(CONTENT_TYPE, "application/json"))
             .header(ACCEPT, if streams { "text/event-stream" } else { "application/json" });
         let request = request.headers(headers).headers(endpoint.headers.clone()).body(body);
@@ -255,38 +239,13 @@ impl Http {
 }
 
 fn body(endpoint: &Endpoint, call: &Call) -> Value {
-    let mut body = match endpoint.kind {
-        ProviderKind::Openai => openai::body(endpoint, call),
-        ProviderKind::Anthropic => anthropic::body(endpoint, call),
-        ProviderKind::LlmBatch => llm_batch::body(call),
-    };
-    if let Some(temperature) = call.temperature.filter(|_| endpoint.kind != ProviderKind::LlmBatch)
-    {
-        body["temperature"] = temperature.into();
-    }
+    let mut body = endpoint.dialect.body(endpoint, call);
     merge(&mut body, &call.settings);
     merge(&mut body, &endpoint.extra_body);
     if call.tier == Tier::Flex {
         body["service_tier"] = "flex".into();
     }
     body
-}
-
-fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
-    match endpoint.kind {
-        ProviderKind::Openai => openai::sign(request, endpoint),
-        ProviderKind::Anthropic => anthropic::sign(request, endpoint),
-        ProviderKind::LlmBatch => bearer(request, endpoint),
-    }
-}
-
-fn decoder(api: Api) -> Box<dyn Decoder> {
-    match api {
-        // An embedding's reply reads as a chat's that has only usage.
-        Api::Chat | Api::Embeddings => Box::new(openai::Stream::default()),
-        Api::Messages => Box::new(anthropic::Stream::default()),
-        Api::Responses => Box::new(responses::Stream),
-    }
 }
 
 async fn read(
@@ -392,29 +351,6 @@ async fn refusal(mut response: Response) -> Failure {
         (class, _) => class,
     };
     failure
-}
-
-fn bearer(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
-    match &endpoint.key {
-        Some(key) => request.bearer_auth(key.expose_secret()),
-        None => request,
-    }
-}
-
-fn key_header(request: RequestBuilder, name: &'static str, endpoint: &Endpoint) -> RequestBuilder {
-    match endpoint.key.as_ref().and_then(|key| HeaderValue::from_str(key.expose_secret()).ok()) {
-        Some(mut value) => {
-            value.set_sensitive(true);
-            request.header(name, value)
-        }
-        None => request,
-    }
-}
-
-/// An event that cannot be read may have held text, so the reply ends there.
-fn parse<'a, T: serde::Deserialize<'a>>(event: &'a [u8]) -> Result<T, Failure> {
-    serde_json::from_slice(event)
-        .map_err(|_| Failure::new(Class::Broken, "an event could not be read"))
 }
 
 /// A string, or else nothing.

@@ -7,10 +7,11 @@ use llm_batcher_base::api::Api;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
-use super::{Endpoint, merge, openai};
+use super::dialects::openai;
+use super::{Endpoint, merge};
 use crate::api_call::Raw;
 use crate::digest::digest;
-use crate::policy::dialect::{Omitted, Optional};
+use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::Cap;
 
 /// The first version of Anthropic's API that refuses a `temperature`.
@@ -61,7 +62,7 @@ impl<'a> RawCall<'a> {
             patch["prompt_cache_key"] = digest([tenant, &key]).into();
         }
         // The provider's settings are written for its own API.
-        if api == endpoint.api() {
+        if Some(api) == endpoint.api() {
             let version = raw.headers.get("anthropic-version").filter(|_| api == Api::Messages);
             let takes_temperature = version
                 .is_none_or(|version| version.as_str() < NO_TEMPERATURE_FROM)
@@ -82,7 +83,7 @@ impl<'a> RawCall<'a> {
             }
         }
         apply(&mut fields, patch.as_object()?)?;
-        if api == endpoint.api() {
+        if Some(api) == endpoint.api() {
             apply(&mut fields, &endpoint.extra_body)?;
         }
         Some(Self { raw, body: serde_json::to_string(&fields).ok()?, streams, added })

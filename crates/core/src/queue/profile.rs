@@ -11,7 +11,7 @@ use crate::policy::audit::Audit;
 use crate::policy::cache::PromptCache;
 use crate::policy::calibration::Calibration;
 use crate::policy::credits::Credits;
-use crate::policy::dialect::{Omitted, Optional};
+use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::{BatchLimits, Layout};
 use crate::policy::reasoning::Reasoning;
 use crate::policy::sizing::Sizing;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{AccountId, JobId, RequestId, TaskId};
 use crate::policy::cache::{Prefix, PromptCache};
 use crate::policy::credits::{Quota, Ticket};
-use crate::policy::dialect::Omitted;
+use crate::policy::optional::Omitted;
 use crate::policy::packing::{Cap, Layout};
 use crate::policy::savings::{Bill, Usage};
 use crate::policy::spending::Amount;

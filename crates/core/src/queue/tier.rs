@@ -7,7 +7,7 @@ use super::choose::Planner;
 use super::job::Job;
 use super::request::{Phase, Purpose};
 use super::wait::Wait;
-use crate::policy::dialect::Optional;
+use crate::policy::optional::Optional;
 use crate::policy::tiers::flex_slots;
 
 impl Planner<'_> {

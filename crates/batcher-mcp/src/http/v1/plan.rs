@@ -3,7 +3,6 @@
 use axum::http::HeaderMap;
 use llm_batcher_base::api::Api;
 use llm_batcher_base::config::JobSettings;
-use llm_batcher_base::config::ProviderKind;
 use llm_batcher_core::Mode;
 use llm_batcher_core::internal::{
     ApiCall, Context, Endpoint, Entry, PromptSource, Raw, Setup, Submission, digest,
@@ -60,41 +59,42 @@ struct Planner<'a> {
 impl Planner<'_> {
     fn alone(mut self) -> Result<Plan, ApiError> {
         self.settings.mode = Some(Mode::Separate);
-        let Endpoint { kind, responses_api, .. } = *self.endpoint;
-        match (self.request.api, kind) {
-            (Api::Chat | Api::Embeddings, ProviderKind::Openai)
-            | (Api::Messages, ProviderKind::Anthropic) => Ok(self.whole()),
-            (Api::Responses, ProviderKind::Openai) if responses_api == Some(true) => {
-                Ok(self.whole())
+        let (api, responses_api) = (self.request.api, self.endpoint.responses_api);
+        if !self.endpoint.may_serve(api) {
+            return self.as_conversation();
+        }
+        if api != Api::Responses || responses_api == Some(true) {
+            return Ok(self.whole());
+        }
+        // Every such server has chat completions, so the other API is only a last resort.
+        match self.request.to_chat() {
+            Ok(body) => Ok(self.translated(Api::Chat, body.into())),
+            Err(obstacle) if responses_api.is_some() => Err(self.refusal(obstacle)),
+            Err(obstacle) => {
+                let refusal = self.refusal(obstacle);
+                let mut plan = self.whole();
+                plan.writer.unless_served = Some(refusal);
+                Ok(plan)
             }
-            // Every such server has chat completions, so the other API is only a last resort.
-            (Api::Responses, ProviderKind::Openai) => match self.request.to_chat() {
-                Ok(body) => Ok(self.translated(Api::Chat, body.into())),
-                Err(obstacle) if responses_api.is_some() => Err(self.refusal(obstacle)),
-                Err(obstacle) => {
-                    let refusal = self.refusal(obstacle);
-                    let mut plan = self.whole();
-                    plan.writer.unless_served = Some(refusal);
-                    Ok(plan)
-                }
-            },
-            _ => match self.conversation().map_err(|obstacle| self.refusal(obstacle))? {
-                // Its answer is checked against the schema, whether or not the provider can enforce one.
-                text if text.format.is_some() || kind == ProviderKind::LlmBatch => {
-                    Ok(self.text(text))
-                }
-                text => {
-                    let api = self.endpoint.api();
-                    let body = text.into_body(api, self.request.has_cache_marks());
-                    Ok(self.translated(api, body))
-                }
-            },
+        }
+    }
+
+    /// For a provider that does not have the caller's API.
+    fn as_conversation(self) -> Result<Plan, ApiError> {
+        let conversation = self.conversation().map_err(|obstacle| self.refusal(obstacle))?;
+        match self.endpoint.api() {
+            Some(api) if conversation.format.is_none() => {
+                let body = conversation.into_body(api, self.request.has_cache_marks());
+                Ok(self.translated(api, body))
+            }
+            // Its answer is checked against the schema, whether or not the provider can enforce one.
+            _ => Ok(self.text(conversation)),
         }
     }
 
     /// The call as plain text that the provider can be sent.
     fn conversation(&self) -> Result<Conversation, Obstacle> {
-        let conversation = self.request.conversation()?.adapted_to(self.endpoint.kind)?;
+        let conversation = self.request.conversation()?.adapted_to(self.endpoint.api())?;
         match &conversation.format {
             Some(format) if !is_usable_schema(&format.schema) => {
                 Err(Obstacle("a schema that is not valid by itself, or is too large".into()))
@@ -105,12 +105,12 @@ impl Planner<'_> {
 
     fn refusal(&self, Obstacle(what): Obstacle) -> ApiError {
         let (name, path) = (&self.endpoint.name, self.request.api.path());
-        let remedy = match self.endpoint.kind {
+        let remedy = match self.endpoint.api() {
             _ if self.request.api == Api::Embeddings => "name a provider that has them".into(),
-            ProviderKind::LlmBatch => "leave that out, or name another provider".into(),
-            _ => format!(
+            None => "leave that out, or name another provider".into(),
+            Some(api) => format!(
                 "leave that out, or call /v1{}, which passes everything through",
-                self.endpoint.api().path()
+                api.path()
             ),
         };
         ApiError::invalid(format!(
@@ -120,7 +120,7 @@ impl Planner<'_> {
 
     fn text(mut self, conversation: Conversation) -> Plan {
         let Conversation { system, history, prompt, settings: mut sampling, format } = conversation;
-        if self.request.forbids_storing() && self.endpoint.kind == ProviderKind::Openai {
+        if self.request.forbids_storing() && self.endpoint.may_serve(Api::Chat) {
             sampling.insert("store".into(), false.into());
         }
         let (schema, tool) = format.map(|format| (format.schema, format.tool)).unzip();

@@ -173,7 +173,7 @@ impl Collector<'_> {
 
 fn judge(lease: &Lease, outcome: &Outcome) -> Settlement {
     let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(|_| None).collect());
-    let result = outcome.replay(lease.endpoint.api(), &mut |piece| drop(reader.take(piece)));
+    let result = outcome.replay(&lease.endpoint, &call, &mut |piece| drop(reader.take(piece)));
     let (settlement, _) = reader.conclude(&call, Some(result));
     log_failure(lease, &settlement);
     settlement

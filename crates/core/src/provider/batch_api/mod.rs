@@ -2,7 +2,6 @@
 
 mod results;
 
-use llm_batcher_base::config::ProviderKind;
 use llm_batcher_base::text::excerpt;
 use reqwest::header::CONTENT_TYPE;
 use reqwest::multipart::{Form, Part};
@@ -11,7 +10,7 @@ pub use results::{Line, Lines, Outcome};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Call, Class, Endpoint, Failure, Http, body, late, refusal, sign, text};
+use super::{Call, Class, Endpoint, Failure, Http, body, late, refusal, text};
 use crate::queue::RequestId;
 
 const TAG: &str = "llm_batcher";
@@ -72,9 +71,9 @@ pub fn line(endpoint: &Endpoint, call: &Call, tag: &str, id: RequestId) -> Strin
     if let Some(model) = &endpoint.batch_model {
         body["model"] = model.as_str().into();
     }
-    let line = match endpoint.kind {
-        ProviderKind::Anthropic => json!({"custom_id": custom_id, "params": body}),
-        _ => json!({"custom_id": custom_id, "method": "POST", "url": LINE_URL, "body": body}),
+    let line = match endpoint.dialect.uploads_batches() {
+        false => json!({"custom_id": custom_id, "params": body}),
+        true => json!({"custom_id": custom_id, "method": "POST", "url": LINE_URL, "body": body}),
     };
     line.to_string()
 }
@@ -82,7 +81,7 @@ pub fn line(endpoint: &Endpoint, call: &Call, tag: &str, id: RequestId) -> Strin
 impl BatchApi<'_> {
     /// Whether lines go in a file, and a batch can be marked as ours.
     pub fn has_files(&self) -> bool {
-        self.endpoint.kind != ProviderKind::Anthropic
+        self.endpoint.dialect.uploads_batches()
     }
 
     /// Returns the file's ID.
@@ -216,15 +215,12 @@ impl BatchApi<'_> {
     /// `path` starts at the base URL.
     fn request(&self, method: Method, path: &str) -> Result<RequestBuilder, Failure> {
         let (endpoint, (path, query)) = (self.endpoint, path.split_once('?').unwrap_or((path, "")));
-        let mut url = endpoint.url.clone();
-        url.set_path(&format!(
-            "{}/{path}",
-            endpoint.url.path().trim_end_matches(endpoint.api().path())
-        ));
+        let mut url = endpoint.url_of(&format!("/{path}"));
         for (name, value) in query.split('&').filter_map(|pair| pair.split_once('=')) {
             url.query_pairs_mut().append_pair(name, value);
         }
-        let request = sign(self.http.client(endpoint)?.request(method, url), endpoint);
+        let request =
+            endpoint.dialect.sign(self.http.client(endpoint)?.request(method, url), endpoint);
         Ok(request.headers(endpoint.headers.clone()))
     }
 

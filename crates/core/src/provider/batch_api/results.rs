@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use llm_batcher_base::api::Api;
 use reqwest::Response;
 use serde_json::Value;
 
-use crate::provider::{Class, Failure, Piece, decoder, silent};
+use crate::provider::{Call, Class, Endpoint, Failure, Piece, silent};
 use crate::queue::RequestId;
 
 /// Within Anthropic's 64 characters.
@@ -81,12 +80,17 @@ impl Outcome {
         Self::Failed(Failure { class, ..failure })
     }
 
-    /// Gives `piece` what a live request to `api` would have read.
-    pub fn replay(&self, api: Api, piece: &mut dyn FnMut(Piece)) -> Result<(), Failure> {
+    /// Gives `piece` what it would have read, had `call` been a live request.
+    pub fn replay(
+        &self,
+        endpoint: &Endpoint,
+        call: &Call,
+        piece: &mut dyn FnMut(Piece),
+    ) -> Result<(), Failure> {
         match self {
             Self::Reply(body) => {
                 piece(Piece::Accepted);
-                decoder(api).decode(body.as_bytes(), piece).map(drop)
+                endpoint.dialect.decoder(call).decode(body.as_bytes(), piece).map(drop)
             }
             Self::Unreadable => {
                 piece(Piece::Accepted);

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use llm_batcher_base::api::Api;
-use llm_batcher_base::config::{Price, ProviderKind, Tier};
+use llm_batcher_base::config::{Price, Tier};
 use llm_batcher_base::time::Millis;
 use reqwest::Url;
 use reqwest::header::HeaderMap;
@@ -14,9 +14,10 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 
 pub use self::resolve::Endpoints;
+use super::dialects::Dialect;
 use super::idle::Activity;
 use super::prices::{self, Listing};
-use super::{openai, redact};
+use super::redact;
 use crate::consolidation::schema::Keywords;
 use crate::digest::digest;
 use crate::policy::savings::Tariff;
@@ -28,7 +29,7 @@ const OLLAMA_PORT: u16 = 11_434;
 #[derive(Debug)]
 pub struct Endpoint {
     pub name: String,
-    pub kind: ProviderKind,
+    pub(super) dialect: &'static dyn Dialect,
     pub url: Url,
     pub vendor: Vendor,
     pub model: String,
@@ -106,14 +107,20 @@ impl Endpoint {
         digest([self.address().as_str(), &self.model])
     }
 
-    /// The API that tasks are sent to, unless it speaks `llm-batch`.
-    pub fn api(&self) -> Api {
-        if self.kind == ProviderKind::Anthropic { Api::Messages } else { Api::Chat }
+    /// The API that tasks are sent to, if that is a vendor's.
+    pub fn api(&self) -> Option<Api> {
+        self.dialect.apis().first().copied()
     }
 
-    pub(super) fn url_of(&self, api: Api) -> Url {
-        let mut url = self.url.clone();
-        url.set_path(&[self.url.path().trim_end_matches(self.api().path()), api.path()].concat());
+    /// Whether a provider of its kind can have `api`.
+    pub fn may_serve(&self, api: Api) -> bool {
+        self.dialect.apis().contains(&api)
+    }
+
+    /// `path` starts at the base URL, with a slash.
+    pub(super) fn url_of(&self, path: &str) -> Url {
+        let (mut url, (_, own_path)) = (self.url.clone(), self.dialect.home());
+        url.set_path(&[self.url.path().trim_end_matches(own_path), path].concat());
         url
     }
 
@@ -125,32 +132,20 @@ impl Endpoint {
 
     /// Whether it might answer a prompt that is too long by ignoring part of it, as Ollama does.
     pub fn may_drop_input(&self) -> bool {
-        self.kind != ProviderKind::LlmBatch && self.vendor == Vendor::Other
+        !self.terms.multiplexes && self.vendor == Vendor::Other
     }
 
     /// Its `temperature`, for a caller who gave none, unless that would be refused beside the caller's `field`s.
     pub fn temperature_beside(&self, field: impl Fn(&str) -> Option<Value>) -> Option<f64> {
-        let field = |name| field(name).unwrap_or_default();
+        let field = |name: &str| field(name).unwrap_or_default();
         let thinks = field("thinking")["type"].as_str().is_some_and(|kind| kind != "disabled");
-        let is_refused = match self.kind {
-            ProviderKind::Anthropic => thinks || !field("top_p").is_null(),
-            _ => {
-                thinks
-                    || openai::reasons(&self.model)
-                        && field("reasoning_effort").as_str().is_some_and(|effort| effort != "none")
-            }
-        };
+        let is_refused = thinks || self.dialect.refuses_temperature(&self.model, &field);
         self.temperature.filter(|_| field("temperature").is_null() && !is_refused)
     }
 
-    /// How much of a schema it can enforce. Claude is Claude behind any gateway.
+    /// How much of a schema it can enforce.
     pub fn keywords(&self) -> Keywords {
-        let is_claude = self.kind == ProviderKind::Anthropic || self.model.contains("claude");
-        if is_claude || self.vendor == Vendor::Azure {
-            Keywords::Structure
-        } else {
-            Keywords::Bounds
-        }
+        self.dialect.keywords(self)
     }
 
     /// Its terms, with the price that holds at this time of the wall clock.

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use llm_batcher_base::api::Api;
 use llm_batcher_base::config::{Config, Provider, ProviderKind, Tier};
 use llm_batcher_base::time::{HOUR, MINUTE, Millis};
 use llm_batcher_base::{files, places, text};
@@ -19,7 +18,7 @@ use crate::policy::savings::Tariff;
 use crate::policy::terms::Terms;
 use crate::provider::idle::Activity;
 use crate::provider::prices::{self};
-use crate::provider::{cache, key_owner, measure};
+use crate::provider::{cache, dialects, key_owner, measure};
 use crate::task::Error;
 
 /// Both as in Anthropic's SDK. A model that hides its reasoning is silent for as long as that takes.
@@ -47,11 +46,8 @@ impl Endpoint {
         roots: &str,
         env: Environment<'_>,
     ) -> Result<Self, String> {
-        let (home, path) = match provider.kind {
-            ProviderKind::Openai => ("https://api.openai.com/v1", Api::Chat.path()),
-            ProviderKind::Anthropic => ("https://api.anthropic.com/v1", Api::Messages.path()),
-            ProviderKind::LlmBatch => ("", "/llm/batch"),
-        };
+        let dialect = dialects::of(provider.kind);
+        let (home, path) = dialect.home();
         let mut url = Url::parse(provider.base_url.as_deref().unwrap_or(home))
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"))
@@ -61,7 +57,7 @@ impl Endpoint {
 
         let model = match provider.model.clone().filter(|model| places::is_set(model)) {
             Some(model) => model,
-            None if provider.kind == ProviderKind::LlmBatch => String::new(),
+            None if dialect.multiplexes() => String::new(),
             None => {
                 env("BATCHER_MODEL").ok_or("it names no `model`; add one, or set BATCHER_MODEL")?
             }
@@ -87,7 +83,7 @@ impl Endpoint {
             knows_context: provider.context_tokens.is_some() || listing.is_some(),
             listing_lag: provider.listing_lag_ms.map_or(MINUTE, Millis::from),
             name: name.into(),
-            kind: provider.kind,
+            dialect,
             vendor,
             key: key.map(SecretString::from),
             key_source,
@@ -103,12 +99,12 @@ impl Endpoint {
                     .or(listing.as_ref().and_then(|listing| listing.context_tokens))
                     .unwrap_or(128_000),
                 max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
-                structured_output: provider.kind != ProviderKind::LlmBatch
+                structured_output: !dialect.multiplexes()
                     && provider.structured_output.unwrap_or(enforces),
                 outage_ms: provider.outage_ms.map_or(HOUR, Millis::from),
                 tariff: Tariff { price: provider.price, cache_minimum: cache::minimum(&model) },
                 demands: measure::provider(&model, &provider.extra_body),
-                multiplexes: provider.kind == ProviderKind::LlmBatch,
+                multiplexes: dialect.multiplexes(),
             },
             listing,
             headers,
@@ -135,11 +131,7 @@ impl Endpoint {
 
 /// A server that is not known is taken at its word that it is compatible.
 fn tiers(provider: &Provider, vendor: Vendor, url: &Url, model_lacks_flex: bool) -> BTreeSet<Tier> {
-    let possible: &[Tier] = match provider.kind {
-        ProviderKind::Openai => &[Tier::Flex, Tier::Batch],
-        ProviderKind::Anthropic => &[Tier::Batch],
-        ProviderKind::LlmBatch => &[],
-    };
+    let possible = dialects::of(provider.kind).tiers();
     let by_host = TIERS_BY_HOST.iter().find(|(host, _)| url.host_str() == Some(host));
     let is_offered = |tier: &Tier| match (&provider.tiers, vendor) {
         (Some(listed), _) => listed.contains(tier),

@@ -1,7 +1,7 @@
 //! A call that holds nothing but text, and so can share a prompt or go to any vendor.
 
 use llm_batcher_base::api::{Api, Message, Role};
-use llm_batcher_base::config::ProviderKind;
+
 use serde_json::{Value, json};
 
 use super::{Fields, Obstacle, is_instruction, list, set_fields, text_of};
@@ -85,16 +85,17 @@ impl Conversation {
         !["stop", "stop_sequences"].iter().any(|name| self.settings.contains_key(*name))
     }
 
-    /// The same with its settings as a provider of this `kind` names them.
-    pub fn adapted_to(mut self, kind: ProviderKind) -> Result<Self, Obstacle> {
-        if kind == ProviderKind::LlmBatch && !self.history.is_empty() {
+    /// The same with its settings as `api` names them. Without one, only a system text and a prompt can be sent.
+    pub fn adapted_to(mut self, api: Option<Api>) -> Result<Self, Obstacle> {
+        if api.is_none() && !self.history.is_empty() {
             return Err(Obstacle("a history of `messages`".into()));
         }
-        let adapt = |(name, value): (String, Value)| match (kind, name.as_str()) {
-            (ProviderKind::Openai, _)
-            | (ProviderKind::Anthropic, "temperature" | "top_p" | "top_k") => Ok((name, value)),
-            (ProviderKind::Anthropic, "stop") => Ok(("stop_sequences".into(), value)),
-            (ProviderKind::Anthropic, "reasoning_effort") => {
+        let adapt = |(name, value): (String, Value)| match (api, name.as_str()) {
+            (Some(Api::Chat), _) | (Some(Api::Messages), "temperature" | "top_p" | "top_k") => {
+                Ok((name, value))
+            }
+            (Some(Api::Messages), "stop") => Ok(("stop_sequences".into(), value)),
+            (Some(Api::Messages), "reasoning_effort") => {
                 Ok(("output_config".into(), json!({"effort": value})))
             }
             _ => Err(Obstacle::field(&name)),

@@ -1,41 +1,73 @@
 //! Anthropic's messages.
 
+use llm_batcher_base::api::Api;
+use llm_batcher_base::config::Tier;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use super::extras::{Extras, ModelRun};
-use super::{Call, Decoder, Endpoint, Failure, Flow, Piece, cache, count, ending, text};
+use super::{Decoder, Dialect, Flow};
 use crate::api_call::ToolCall;
-use crate::policy::dialect::Optional;
+use crate::policy::optional::Optional;
 use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
+use crate::provider::{
+    Call, Endpoint, Extras, Failure, ModelRun, Piece, cache, count, ending, text,
+};
 
 /// The version that imitators know too, and under which `temperature` is still accepted.
 const VERSION: &str = "2023-06-01";
 
-pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
-    super::key_header(request, "x-api-key", endpoint).header("anthropic-version", VERSION)
-}
+#[derive(Debug)]
+pub struct Anthropic;
 
-pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
-    let (system, turns) = cache::marked(endpoint, call, Some(cache::Mark::anthropic()));
-    let mut body = json!({
-        "model": endpoint.model,
-        "max_tokens": call.output_cap,
-        "stream": call.has(Optional::Streaming),
-        "messages": turns,
-    });
-    if let Some(system) = system {
-        body["system"] = system;
-    }
-    if let Some(schema) = &call.schema {
-        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
+impl Dialect for Anthropic {
+    fn home(&self) -> (&'static str, &'static str) {
+        ("https://api.anthropic.com/v1", Api::Messages.path())
     }
 
-    if let Some(effort) = &endpoint.reasoning_effort {
-        body["output_config"]["effort"] = effort.as_str().into();
+    fn sign(&self, request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
+        super::key_header(request, "x-api-key", endpoint).header("anthropic-version", VERSION)
     }
-    body
+
+    fn body(&self, endpoint: &Endpoint, call: &Call) -> Value {
+        let (system, turns) = cache::marked(endpoint, call, Some(cache::Mark::anthropic()));
+        let mut body = json!({
+            "model": endpoint.model,
+            "max_tokens": call.output_cap,
+            "stream": call.has(Optional::Streaming),
+            "messages": turns,
+        });
+        if let Some(system) = system {
+            body["system"] = system;
+        }
+        if let Some(schema) = &call.schema {
+            body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
+        }
+
+        if let Some(effort) = &endpoint.reasoning_effort {
+            body["output_config"]["effort"] = effort.as_str().into();
+        }
+        if let Some(temperature) = call.temperature {
+            body["temperature"] = temperature.into();
+        }
+        body
+    }
+
+    fn decoder(&self, _: &Call) -> Box<dyn Decoder> {
+        Box::new(Stream::default())
+    }
+
+    fn apis(&self) -> &'static [Api] {
+        &[Api::Messages]
+    }
+
+    fn tiers(&self) -> &'static [Tier] {
+        &[Tier::Batch]
+    }
+
+    fn refuses_temperature(&self, _: &str, field: &dyn Fn(&str) -> Value) -> bool {
+        !field("top_p").is_null()
+    }
 }
 
 #[derive(Default)]

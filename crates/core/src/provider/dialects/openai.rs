@@ -1,62 +1,106 @@
 //! OpenAI's chat completions, and the servers that imitate them.
 
+use llm_batcher_base::api::Api;
+use llm_batcher_base::config::Tier;
 use reqwest::RequestBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::cache::Mark;
-use super::endpoint::Vendor;
-use super::{
-    Call, Decoder, End, Endpoint, Extras, Failure, Flow, Piece, cache, count, ending, text,
-};
+use super::{Decoder, Dialect, Flow};
 use crate::api_call::ToolCall;
-use crate::consolidation::schema::is_strict;
-use crate::policy::dialect::{Omitted, Optional};
+use crate::consolidation::schema::{Keywords, is_strict};
+use crate::policy::optional::{Omitted, Optional};
 use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
+use crate::provider::cache::Mark;
+use crate::provider::endpoint::Vendor;
+use crate::provider::{Call, End, Endpoint, Extras, Failure, Piece, cache, count, ending, text};
 
-pub fn sign(request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
-    match endpoint.vendor {
-        Vendor::Azure => super::key_header(request, "api-key", endpoint),
-        _ => super::bearer(request, endpoint),
-    }
-}
+#[derive(Debug)]
+pub struct OpenAi;
 
-pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
-    let is_azure_v1 = endpoint.url.path().contains("/openai/v1/");
-    let marks_cache = (endpoint.vendor == Vendor::OpenAi || is_azure_v1)
-        && call.has(Optional::CacheMarks)
-        && pays_for_cache_writes(&endpoint.model);
-    let mark = match endpoint.vendor {
-        _ if marks_cache => Some(Mark::openai()),
-        Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => Some(Mark::anthropic()),
-        _ => None,
-    };
-    let (system, turns) = cache::marked(endpoint, call, mark);
-    let system = system.map(|content| json!({"role": "system", "content": content}));
-    let messages: Vec<Value> = system.into_iter().chain(turns).collect();
-    let mut body = json!({"model": endpoint.model});
-    if call.has(Optional::Streaming) {
-        body["stream"] = true.into();
-    }
-    if call.has(Optional::Streaming) && call.has(Optional::StreamUsage) {
-        body["stream_options"] = json!({"include_usage": true});
-    }
-    body["messages"] = messages.into();
-    body[cap_field(endpoint, &call.omitted)] = call.output_cap.into();
-    if marks_cache {
-        // Otherwise tasks that never recur would be written to the cache, at a premium.
-        body["prompt_cache_options"] = json!({"mode": "explicit"});
-    }
-    if let Some(schema) = &call.schema {
-        let format = json!({"name": "answers", "strict": is_strict(schema), "schema": schema});
-        body["response_format"] = json!({"type": "json_schema", "json_schema": format});
+impl Dialect for OpenAi {
+    fn home(&self) -> (&'static str, &'static str) {
+        ("https://api.openai.com/v1", Api::Chat.path())
     }
 
-    if let Some(effort) = &endpoint.reasoning_effort {
-        body["reasoning_effort"] = effort.as_str().into();
+    fn sign(&self, request: RequestBuilder, endpoint: &Endpoint) -> RequestBuilder {
+        match endpoint.vendor {
+            Vendor::Azure => super::key_header(request, "api-key", endpoint),
+            _ => super::bearer(request, endpoint),
+        }
     }
-    body
+
+    fn body(&self, endpoint: &Endpoint, call: &Call) -> Value {
+        let is_azure_v1 = endpoint.url.path().contains("/openai/v1/");
+        let marks_cache = (endpoint.vendor == Vendor::OpenAi || is_azure_v1)
+            && call.has(Optional::CacheMarks)
+            && pays_for_cache_writes(&endpoint.model);
+        let mark = match endpoint.vendor {
+            _ if marks_cache => Some(Mark::openai()),
+            Vendor::OpenRouter if endpoint.model.starts_with("anthropic/") => {
+                Some(Mark::anthropic())
+            }
+            _ => None,
+        };
+        let (system, turns) = cache::marked(endpoint, call, mark);
+        let system = system.map(|content| json!({"role": "system", "content": content}));
+        let messages: Vec<Value> = system.into_iter().chain(turns).collect();
+        let mut body = json!({"model": endpoint.model});
+        if call.has(Optional::Streaming) {
+            body["stream"] = true.into();
+        }
+        if call.has(Optional::Streaming) && call.has(Optional::StreamUsage) {
+            body["stream_options"] = json!({"include_usage": true});
+        }
+        body["messages"] = messages.into();
+        body[cap_field(endpoint, &call.omitted)] = call.output_cap.into();
+        if marks_cache {
+            // Otherwise tasks that never recur would be written to the cache, at a premium.
+            body["prompt_cache_options"] = json!({"mode": "explicit"});
+        }
+        if let Some(schema) = &call.schema {
+            let format = json!({"name": "answers", "strict": is_strict(schema), "schema": schema});
+            body["response_format"] = json!({"type": "json_schema", "json_schema": format});
+        }
+
+        if let Some(effort) = &endpoint.reasoning_effort {
+            body["reasoning_effort"] = effort.as_str().into();
+        }
+        if let Some(temperature) = call.temperature {
+            body["temperature"] = temperature.into();
+        }
+        body
+    }
+
+    fn decoder(&self, _: &Call) -> Box<dyn Decoder> {
+        Box::new(Stream::default())
+    }
+
+    fn apis(&self) -> &'static [Api] {
+        &[Api::Chat, Api::Responses, Api::Embeddings]
+    }
+
+    fn tiers(&self) -> &'static [Tier] {
+        &[Tier::Flex, Tier::Batch]
+    }
+
+    fn uploads_batches(&self) -> bool {
+        true
+    }
+
+    fn keywords(&self, endpoint: &Endpoint) -> Keywords {
+        // Claude is Claude behind any gateway.
+        if endpoint.model.contains("claude") || endpoint.vendor == Vendor::Azure {
+            Keywords::Structure
+        } else {
+            Keywords::Bounds
+        }
+    }
+
+    fn refuses_temperature(&self, model: &str, field: &dyn Fn(&str) -> Value) -> bool {
+        reasons(model) && field("reasoning_effort").as_str().is_some_and(|effort| effort != "none")
+    }
 }
 
 /// From gpt-5.6 on.
@@ -68,7 +112,7 @@ fn pays_for_cache_writes(model: &str) -> bool {
 }
 
 /// Whether it is one of OpenAI's reasoning models.
-pub fn reasons(model: &str) -> bool {
+fn reasons(model: &str) -> bool {
     matches!(model.as_bytes(), [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..])
 }
 

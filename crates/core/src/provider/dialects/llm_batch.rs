@@ -3,26 +3,40 @@
 use llm_batcher_base::time::{DAY, Millis, now};
 use serde_json::{Value, json};
 
-use super::{Call, Decoder, End, Failure, Flow, Piece, count};
+use super::{Decoder, Dialect, Flow};
+use crate::consolidation::envelope::Prompt;
 use crate::digest::random_name;
 use crate::policy::credits::{Meter, MeterReport};
+use crate::provider::{Call, End, Endpoint, Failure, Piece, count};
 
-pub fn body(call: &Call) -> Value {
-    let request = |(at, prompt): (usize, String)| json!({"request_id": format!("r{}", at + 1), "prompt": prompt, "stream": true});
-    let requests: Vec<Value> =
-        call.prompts.iter().map(|prompt| prompt.whole()).enumerate().map(request).collect();
-    json!({"batch_id": random_name(), "requests": requests})
+#[derive(Debug)]
+pub struct LlmBatch;
+
+impl Dialect for LlmBatch {
+    fn home(&self) -> (&'static str, &'static str) {
+        ("", "/llm/batch")
+    }
+
+    fn body(&self, _: &Endpoint, call: &Call) -> Value {
+        let request = |(prompt, number): (&Prompt, usize)| json!({"request_id": format!("r{number}"), "prompt": prompt.whole(), "stream": true});
+        let requests: Vec<Value> = call.prompts.iter().zip(1..).map(request).collect();
+        json!({"batch_id": random_name(), "requests": requests})
+    }
+
+    fn decoder(&self, call: &Call) -> Box<dyn Decoder> {
+        Box::new(Stream { ended: vec![false; call.prompts.len()] })
+    }
+
+    fn multiplexes(&self) -> bool {
+        true
+    }
 }
 
-pub struct Stream {
+struct Stream {
     ended: Vec<bool>,
 }
 
 impl Stream {
-    pub fn new(call: &Call) -> Self {
-        Self { ended: vec![false; call.prompts.len()] }
-    }
-
     /// The prompt that `event` is about, if it is ours and still open.
     fn prompt(&self, event: &Value) -> Option<usize> {
         let number: usize = event["request_id"].as_str()?.strip_prefix('r')?.parse().ok()?;

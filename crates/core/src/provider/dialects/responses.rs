@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::extras::{Extras, ModelRun};
-use super::{Decoder, End, Failure, Flow, Piece, count, ending, text};
+use super::{Decoder, Flow};
 use crate::api_call::ToolCall;
 use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
+use crate::provider::{End, Extras, Failure, ModelRun, Piece, count, ending, text};
 
 /// What the tool `image_generation` uses unless it names a model.
 const USUAL_IMAGE_MODEL: &str = "gpt-image-1";
