@@ -11,9 +11,8 @@
 pub mod consolidation;
 #[path = "../../crates/core/src/policy"]
 pub mod policy {
-    pub mod savings;
-    pub mod spending;
     pub mod tokens;
+pub mod usage;
 }
 #[path = "../../crates/batcher-mcp/src/http/v1/requests/mod.rs"]
 pub mod requests;

@@ -7,8 +7,8 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::policy::savings::Usage;
 use crate::policy::spending::Demands;
+use crate::policy::usage::Usage;
 use crate::task::Event;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

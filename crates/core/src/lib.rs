@@ -29,12 +29,14 @@ mod api_call;
 mod batcher;
 
 mod consolidation;
+mod cost;
 mod digest;
 mod engine;
 mod failure;
 mod messages;
 mod operations;
 mod policy;
+mod profile;
 mod provider;
 mod queue;
 mod roots;
@@ -62,10 +64,10 @@ pub mod internal {
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::operations::summary::JobFilter;
-    pub use crate::operations::tally::{Census, GuaranteeView, Tally};
+    pub use crate::operations::tally::{GuaranteeView, Tally, TallyCache};
     pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
-    pub use crate::policy::savings::{DedupeSavings, Savings, Usage};
+    pub use crate::policy::usage::Usage;
     pub use crate::provider::Endpoint;
     pub use crate::queue::TaskId;
     pub use crate::queue::job::{Ownership, PromptSource};
@@ -75,6 +77,7 @@ pub mod internal {
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
     pub use crate::storage::presence::any_exists as is_in_use;
     pub use crate::storage::routes::bind_to_machine;
+    pub use llm_batcher_base::job::{DedupeSavings, Savings};
 
     pub mod schedules {
         pub use crate::failure::{Code, TaskFailure};

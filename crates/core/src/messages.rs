@@ -5,13 +5,13 @@ use llm_batcher_base::snapshot::Warning;
 use llm_batcher_base::terminal::dollars;
 use llm_batcher_base::time::{Millis, SECOND, spell};
 
+use crate::cost::TradeOff;
 use crate::failure::{Code, TaskFailure};
 use crate::policy::credits;
 use crate::policy::guarantee::{Guarantee, Reason, Stage};
+use crate::profile::{ModelProfile, Profiles};
 use crate::queue::job::CostCap;
-use crate::queue::pricing::TradeOff;
-use crate::queue::profile::{ModelProfile, Profiles};
-use crate::queue::prognosis::{INVALID_ANSWERS, Stop};
+use crate::queue::job_health::{INVALID_ANSWERS, Stop};
 use crate::queue::task::QueueFault;
 use crate::queue::wait::Wait;
 use crate::spec::Spec;

@@ -22,7 +22,7 @@ use crate::policy::packing::{
 };
 use crate::policy::reasoning::Reasoning;
 use crate::policy::spending::Demands;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
 use crate::policy::tokens::Estimate;
 use crate::task::Error;
 
@@ -219,7 +219,7 @@ impl Spec {
     }
 
     /// How its tasks are laid out when several go together.
-    pub fn layout(&self, terms: &Terms) -> Layout {
+    pub fn layout(&self, terms: &ProviderTerms) -> Layout {
         if self.mode == Mode::Separate { layout_apart(terms) } else { Layout::Envelope }
     }
 
@@ -235,14 +235,14 @@ impl Spec {
     }
 
     /// What its requests ask for that adds to their cost.
-    pub fn demands(&self, terms: &Terms) -> Demands {
+    pub fn demands(&self, terms: &ProviderTerms) -> Demands {
         self.raw().map_or(terms.demands, |raw| raw.demands.and(terms.demands))
     }
 
     /// Whether its batches are sent at a loss if that spares them a wait for the request limit. Where there is a
     /// price, only a group's are.
-    pub fn trades_cost_for_time(&self, terms: &Terms, is_in_group: bool) -> bool {
-        is_in_group || terms.tariff.price.is_none_or(|price| price.is_free())
+    pub fn trades_cost_for_time(&self, terms: &ProviderTerms, is_in_group: bool) -> bool {
+        is_in_group || terms.prices.price.is_none_or(|price| price.is_free())
     }
 
     /// Packs `candidates` as the mode wants. In `auto`, a batch is consolidated if it `pays`, or if it is
@@ -251,7 +251,7 @@ impl Spec {
         &self,
         candidates: &[Candidate],
         limits: &BatchLimits,
-        terms: &Terms,
+        terms: &ProviderTerms,
         pays: impl Fn(&Packed) -> bool,
         worth_a_loss: impl Fn(usize) -> bool,
     ) -> Result<Packed, Misfit> {
@@ -273,7 +273,7 @@ impl Spec {
     }
 
     /// The bounds on a request of these tasks.
-    pub fn limits(&self, terms: &Terms, credits: &Credits, now: Millis) -> BatchLimits {
+    pub fn limits(&self, terms: &ProviderTerms, credits: &Credits, now: Millis) -> BatchLimits {
         let ceiling = |meter| credits.ceiling(terms.quota, meter, now).map(|limit| limit as u32);
         BatchLimits {
             layout: self.layout(terms),
@@ -305,7 +305,7 @@ impl Spec {
 }
 
 /// The layout of tasks that keep a prompt each.
-fn layout_apart(terms: &Terms) -> Layout {
+fn layout_apart(terms: &ProviderTerms) -> Layout {
     if terms.multiplexes { Layout::Multiplexed } else { Layout::Alone }
 }
 

@@ -57,7 +57,7 @@ pub async fn check(setup: Setup) -> Result<ExitCode, Failure> {
                             endpoint.model,
                             endpoint.address(),
                             spell(took),
-                            if endpoint.terms_at(now()).tariff.price.is_none() {
+                            if endpoint.terms_at(now()).prices.price.is_none() {
                                 UNPRICED
                             } else {
                                 ""

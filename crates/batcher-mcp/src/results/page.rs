@@ -6,7 +6,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
-    Agreement, Census, Engine, GuaranteeView, Listing, Query, Savings, Status, Tally, TaskId,
+    Agreement, Engine, GuaranteeView, Listing, Query, Savings, Status, Tally, TallyCache, TaskId,
     TaskView, Wait,
 };
 use parking_lot::Mutex;
@@ -23,7 +23,7 @@ const KEPT_CENSUSES: usize = 16;
 const RAISE_CAP: &str = "; get_results with a higher `max_cost_usd` goes on";
 
 /// Of long lists, so that their later pages need not count them again.
-static CENSUSES: Mutex<VecDeque<(Query, Census)>> = Mutex::new(VecDeque::new());
+static TALLY_CACHES: Mutex<VecDeque<(Query, TallyCache)>> = Mutex::new(VecDeque::new());
 
 /// A place in a list.
 #[skip_serializing_none]
@@ -112,7 +112,7 @@ pub async fn list_with(
     inline: bool,
     mut warnings: Vec<String>,
 ) -> Result<List, Error> {
-    // The key of a kept census, which must not reach another company.
+    // The key of a kept cache, which must not reach another company.
     let company = engine.tenant().map(String::from).or(cursor.query.company.clone());
     let key = Query { company, ..cursor.query.clone() };
     let list = engine.list(cursor.query.clone(), move |tasks| {
@@ -163,13 +163,13 @@ pub async fn read(
 }
 
 fn tally(tasks: &mut Listing<'_, '_>, key: Query, is_later_page: bool) -> Result<Tally, Error> {
-    let kept = || CENSUSES.lock();
+    let kept = || TALLY_CACHES.lock();
     let earlier = kept().iter().find(|(query, _)| is_later_page && *query == key).cloned();
-    let (tally, census) = tasks.tally_after(earlier.map(|(_, census)| census))?;
-    if census.is_worth_keeping() {
+    let (tally, cache) = tasks.tally_after(earlier.map(|(_, cache)| cache))?;
+    if cache.is_worth_keeping() {
         let mut kept = kept();
         kept.retain(|(query, _)| *query != key);
-        kept.push_front((key, census));
+        kept.push_front((key, cache));
         kept.truncate(KEPT_CENSUSES);
     }
     Ok(tally)

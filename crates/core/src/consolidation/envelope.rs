@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::constraint::Constraint;
 pub use super::tag::mentions_envelope;
-use crate::policy::savings::MESSAGE_FRAME;
 use crate::policy::tokens::Estimate;
+use crate::policy::usage::MESSAGE_FRAME;
 
 // No worked example: models copy an example's answers, IDs and count.
 const TASKS: &str = "The user's message holds several independent tasks, each in a task element \

@@ -2,8 +2,8 @@
 
 use crate::consolidation::envelope::Prompt;
 use crate::consolidation::keyed::LONE_KEY;
+use crate::cost::baseline::TokenEstimates;
 use crate::operations::lease::{Lease, Leased};
-use crate::policy::baseline::Anatomy;
 use crate::policy::optional::Optional;
 use crate::policy::packing::Layout;
 use crate::policy::tokens::Estimate;
@@ -65,8 +65,8 @@ fn lone(lease: &Lease, task: &Leased) -> Prompt {
     }
 }
 
-pub(super) fn anatomy(lease: &Lease, call: &Call, reply: Estimate) -> Anatomy {
-    Anatomy {
+pub(super) fn estimates(lease: &Lease, call: &Call, reply: Estimate) -> TokenEstimates {
+    TokenEstimates {
         messages: call.prompts.iter().map(|prompt| prompt.size_with(lease.spec.system_size)).sum(),
         schema: call.schema.as_ref().map(|schema| Estimate::of(&schema.to_string())),
         reply,

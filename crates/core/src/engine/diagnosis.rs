@@ -10,8 +10,8 @@ use crate::failure::TaskFailure;
 use crate::policy::health::Signal;
 use crate::policy::optional::Optional;
 use crate::policy::retry::Setback;
+use crate::profile::Lesson;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Objection};
-use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
 use crate::spec::Spec;
 

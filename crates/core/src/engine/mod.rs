@@ -38,6 +38,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::cost::CostModel;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
@@ -46,7 +47,6 @@ use crate::policy::credits::{Allowance, Cost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
-use crate::queue::pricing::Pricing;
 use crate::runtime::{Assignment, Store};
 use crate::setup::Setup;
 use crate::spec::Spec;
@@ -200,7 +200,8 @@ impl Engine {
         let forecast = self.store.read(move |tx| {
             let profiles = tx.rows.profiles(&job.spec, &job.company)?;
             let (spec, dedupes) = (Arc::clone(&job.spec), job.settings.dedupe);
-            let pricing = Pricing { spec: &spec, terms: &terms, profiles: &profiles, now: tx.now };
+            let cost_model =
+                CostModel { spec: &spec, terms: &terms, profiles: &profiles, now: tx.now };
             // Both ways, to say what `dedupe` saves or would save.
             let mut sources = |dedupes| {
                 job.settings.dedupe = dedupes;
@@ -209,7 +210,7 @@ impl Engine {
             let (all, distinct) = (sources(false)?, sources(true)?);
             job.settings.dedupe = dedupes;
             let credits = status::credits(tx, &endpoint.pool)?;
-            Ok(forecast::forecast(&job, &all, &distinct, pricing, &endpoint, &credits))
+            Ok(forecast::forecast(&job, &all, &distinct, cost_model, &endpoint, &credits))
         });
         forecast.await
     }

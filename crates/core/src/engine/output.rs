@@ -2,8 +2,8 @@
 
 use crate::policy::packing::Cap;
 use crate::policy::reasoning::Spent;
-use crate::policy::savings::Usage;
 use crate::policy::tokens::Estimate;
+use crate::policy::usage::Usage;
 
 /// Output beyond this many times the answer's estimate, and this much more, cannot be the answer's.
 const HIDDEN_FACTOR: f64 = 3.0;

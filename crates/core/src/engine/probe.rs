@@ -15,8 +15,8 @@ use crate::operations::lease::Lease;
 use crate::policy::health::Signal;
 use crate::policy::optional::Omitted;
 
+use crate::profile::Lesson;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall};
-use crate::queue::profile::Lesson;
 use crate::queue::settle::Settlement;
 
 /// Long enough for a local model to load. Later probes do not wait for this one.

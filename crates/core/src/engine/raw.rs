@@ -18,8 +18,8 @@ use crate::policy::retry::Setback;
 
 use crate::failure::Code;
 use crate::policy::tokens::Estimate;
+use crate::profile::Lesson;
 use crate::provider::{Class, End, Failure, Objection, Piece, RawCall};
-use crate::queue::profile::Lesson;
 use crate::queue::settle::{Settlement, Verdict};
 
 /// No stream opens with more events than these before it says anything.
@@ -112,7 +112,7 @@ impl<'a> RawReader<'a> {
         let mut settlement = self.receipt.settlement(self.lease, seen);
         let used = settlement.used.unwrap_or_default();
         // Calls differ too much for one's input to correct the estimate of the next.
-        settlement.anatomy.texts = vec![Estimate::exactly(used.input)];
+        settlement.estimates.texts = vec![Estimate::exactly(used.input)];
         let mut updates = vec![Update::Usage(used)];
         let Some(result) = result else {
             settlement.outcome = RequestOutcome::Abandoned;

@@ -5,8 +5,8 @@ use llm_batcher_base::time::now;
 
 use crate::operations::lease::Lease;
 use crate::policy::credits::Report;
-use crate::policy::savings::{Tariff, Usage};
 use crate::policy::spending::Service;
+use crate::policy::usage::{PriceList, Usage};
 use crate::provider::{Class, Extras, Failure, ModelRun, Piece};
 use crate::queue::settle::Settlement;
 
@@ -69,7 +69,7 @@ impl Receipt {
             used,
             reported: self.usage.is_some() && !is_presumed,
             is_presumed,
-            tariff: lease.tariff,
+            prices: lease.prices,
             discount: lease.endpoint.discount(tier),
             report: self.report.clone(),
             jitter: fastrand::f64(),
@@ -101,7 +101,7 @@ impl Receipt {
             let tokens: f64 = runs.iter().map(|run| run.usage.tokens()).sum();
             settlement.extra.tokens = (tokens - used.tokens()).max(0.0);
         }
-        let mut listed = lease.tariff.price.filter(|price| used.usd(*price) > 0.0);
+        let mut listed = lease.prices.price.filter(|price| used.usd(*price) > 0.0);
         if lease.request.tier == Tier::Batch && !endpoint.discounts_cache_in_batches() {
             listed = listed.map(|price| Price { cached_input: None, ..price });
         }
@@ -131,7 +131,7 @@ impl Receipt {
             }
             (None, None) => return,
         };
-        settlement.tariff = Tariff { price: Some(price.times(factor)), ..lease.tariff };
+        settlement.prices = PriceList { price: Some(price.times(factor)), ..lease.prices };
         // What a caller asked for itself says nothing of other requests.
         let is_typical =
             lease.spec.raw().is_none_or(|raw| raw.demands.is_plain()) && settlement.discount == 0.0;

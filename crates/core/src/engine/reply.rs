@@ -4,7 +4,7 @@ use llm_batcher_base::config::Tier;
 use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::text::excerpt;
 
-use super::compose::{anatomy, compose};
+use super::compose::{compose, estimates};
 use super::diagnosis::{self, final_end};
 use super::listener::{Notice, Tap};
 use super::output::Output;
@@ -18,17 +18,17 @@ use crate::consolidation::scanner::{Scan, Scanner};
 use crate::messages::WRONG_FORM;
 use crate::operations::lease::Lease;
 
+use crate::cost::shares;
 use crate::failure::{Code, TaskFailure};
 use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::Setback;
-use crate::policy::savings::Usage;
-use crate::policy::shares;
 use crate::policy::tokens::Estimate;
+use crate::policy::usage::Usage;
+use crate::profile::Lesson;
 use crate::provider::{Call, Class, End, Failure, Piece, redact};
 use crate::queue::TaskId;
-use crate::queue::profile::Lesson;
 use crate::queue::settle::{Settlement, Verdict};
 
 /// No choice is this long.
@@ -145,9 +145,9 @@ impl<'a> ReplyReader<'a> {
     ) -> (Settlement, Vec<Notice>) {
         let mut ends = self.ends(call, result.as_ref().unwrap_or(&Ok(())));
         let reply = self.replies.iter().map(|reply| Estimate::of(&reply.text)).sum();
-        let anatomy = anatomy(self.lease, call, reply);
+        let estimates = estimates(self.lease, call, reply);
         let seen = Seen {
-            sent: (anatomy.messages + anatomy.schema.unwrap_or_default()).total(),
+            sent: (estimates.messages + estimates.schema.unwrap_or_default()).total(),
             received: reply.total(),
             has_ended: self.replies[0].end.is_some(),
             hung_up: receipt::hung_up(result.as_ref()),
@@ -185,7 +185,7 @@ impl<'a> ReplyReader<'a> {
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
         let settlement = Settlement {
-            anatomy,
+            estimates,
             shortage: shortage.map(|failure| failure.delay),
             verdicts,
             outcome,
@@ -211,7 +211,7 @@ impl<'a> ReplyReader<'a> {
     fn updates(&self, settlement: &Settlement, end: &End) -> Vec<Vec<Update>> {
         let answer =
             |verdict: &Verdict| verdict.as_deref().map_or(0.0, |it| Estimate::of(it).total());
-        let texts = settlement.anatomy.texts.iter().map(|text| text.total());
+        let texts = settlement.estimates.texts.iter().map(|text| text.total());
         let own: Vec<_> = texts.zip(settlement.verdicts.iter().map(answer)).collect();
         let is_own = self.lease.tasks.len() == 1 && !self.lease.is_audit();
         let more = match (end, &self.replies[0].parser) {

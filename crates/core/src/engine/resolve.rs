@@ -23,7 +23,7 @@ pub fn spec(
 ) -> Result<Spec, Error> {
     let companies = setup.companies.now();
     let company = companies.get(settings.company.as_deref().unwrap_or(DEFAULT_COMPANY));
-    let has_price = endpoint.terms_at(now()).tariff.price.is_some();
+    let has_price = endpoint.terms_at(now()).prices.price.is_some();
     let mode = settings.mode.unwrap_or(usual_mode(endpoint, has_price && settings.group.is_none()));
     // A batch of one is full at once, so its caller waits for no window.
     let is_lone_call = submission.call.is_some() && mode == Mode::Separate;

@@ -18,8 +18,8 @@ use crate::provider::measure;
 use crate::queue::admit::{
     CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, is_calibrated,
 };
+use crate::queue::cache_key::{self, CacheKeys};
 use crate::queue::job::{Ownership, PromptSource};
-use crate::queue::memo::{self, Memos};
 use crate::setup::{DEFAULT_COMPANY, Setup};
 use crate::task::Error;
 
@@ -113,7 +113,7 @@ impl Submission {
         self.check_count(setup)?;
         self.check_entries(setup)?;
         let (usual_label, raw_size) = (self.label.clone(), self.measure_raw(setup)?);
-        let (job, entries, mut memos) = self.into_parts(setup)?;
+        let (job, entries, mut cache_keys) = self.into_parts(setup)?;
         if let Some(size) = raw_size {
             let task = |Entry { input, .. }| NewTask { size, input, ..NewTask::default() };
             return Ok(NewJob { tasks: Arc::new(entries.into_iter().map(task).collect()), ..job });
@@ -123,7 +123,7 @@ impl Submission {
         let task = |(index, Entry { input, label, is_skipped })| {
             // A call's answer also depends on its earlier turns, its settings and its cap, so nobody reuses it.
             let named = (is_plain && !is_skipped && job.spec.instructions.call.is_none())
-                .then(|| memos.name(index, memo::of(&job.question, &input)));
+                .then(|| cache_keys.name(index, cache_key::of(&job.question, &input)));
             NewTask {
                 size: if is_plain { Size::of(&input) } else { UNRENDERED },
                 alone: consolidates && is_plain && mentions_envelope(&input),
@@ -147,13 +147,13 @@ impl Submission {
     }
 
     /// The job without its tasks, for a forecast that makes those from the entries.
-    pub(super) fn outline(self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, Memos), Error> {
+    pub(super) fn outline(self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, CacheKeys), Error> {
         self.check_settings(setup)?;
         self.check_count(setup)?;
         self.into_parts(setup)
     }
 
-    fn into_parts(mut self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, Memos), Error> {
+    fn into_parts(mut self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, CacheKeys), Error> {
         let key = self.idempotency_key.take();
         let idempotency = key.map(|key| Idempotency { key, fingerprint: self.fingerprint() });
         let batching = setup.config.batching_for(self.settings.group.as_deref());
@@ -186,7 +186,7 @@ impl Submission {
             settings,
             spec,
         };
-        Ok((job, self.entries, Memos::new(self.reuse != Reuse::Never)))
+        Ok((job, self.entries, CacheKeys::new(self.reuse != Reuse::Never)))
     }
 
     fn resolved_settings(&self, batching: &Batching) -> JobSettings {

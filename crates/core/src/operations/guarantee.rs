@@ -32,8 +32,8 @@ fn step(tx: &mut Transaction<'_>, mut job: Job) -> Result<()> {
         None => 1,
     };
     let (unanswered, now) = (sampling::unanswered(tx.sql, &job)?, tx.now);
-    let Some(assurance) = &mut job.assurance else { return Ok(()) };
-    let next = assurance.next_step(&unanswered, largest, job.stopped.is_some());
+    let Some(guarantee_test) = &mut job.guarantee_test else { return Ok(()) };
+    let next = guarantee_test.next_step(&unanswered, largest, job.stopped.is_some());
     jobs::save_progress(tx.sql, [&job])?;
     match next {
         Step::Batch(ids) => change(tx, &ids, |task| task.requeue(0, now)),

@@ -14,14 +14,14 @@ use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
 
 use crate::failure::TaskFailure;
-use crate::policy::savings::Tariff;
+use crate::policy::usage::PriceList;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Accounts;
 use crate::queue::choose::{Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
-use crate::queue::{JobId, TaskId, memo, reserve};
+use crate::queue::{JobId, TaskId, cache_key, reserve};
 use crate::spec::Spec;
 use crate::storage::{Result, jobs, requests, tasks};
 
@@ -37,7 +37,7 @@ pub struct Lease {
     /// It may not be sent before [`take_slot`] says so.
     pub awaits_slot: bool,
     /// As it was when the request left.
-    pub tariff: Tariff,
+    pub prices: PriceList,
     pub tasks: Vec<Leased>,
 }
 
@@ -125,7 +125,7 @@ pub(super) fn planner<'a>(
 
 /// Saves what `planner` has changed.
 pub(super) fn save_plans(tx: &mut Transaction<'_>, planner: Planner<'_>) {
-    if planner.terms.tariff.may_discount(planner.spec.shared.tokens.into()) {
+    if planner.terms.prices.may_discount(planner.spec.shared.tokens.into()) {
         tx.rows.save_profiles(planner.spec, &planner.accounts.company.company, planner.profiles);
     }
     tx.rows.save_accounts(planner.accounts);
@@ -170,7 +170,7 @@ pub(super) fn grant(
             spec: Arc::clone(spec),
             tests_limits: *tests_limits,
             awaits_slot: false,
-            tariff: endpoint.terms_at(tx.wall).tariff,
+            prices: endpoint.terms_at(tx.wall).prices,
             tasks,
         });
     }
@@ -246,7 +246,7 @@ pub fn refit(
     }
     let going = lease.tasks.iter().filter(|task| reserved.request.tasks.contains(&task.id));
     let tasks: Vec<Leased> = going.cloned().collect();
-    save_memos(tx, &reserved.tasks, &tasks)?;
+    save_cache_keys(tx, &reserved.tasks, &tasks)?;
     if lease.spec.is_checked() && tasks.len() > 1 {
         tasks::save_rendered(tx.sql, tasks.iter().map(|task| (task.id, task.input.as_str())))?;
     }
@@ -257,21 +257,22 @@ pub fn refit(
         spec: Arc::clone(&lease.spec),
         tests_limits: reserved.tests_limits,
         awaits_slot: !has_slot,
-        tariff: lease.tariff,
+        prices: lease.prices,
         tasks,
     };
     store(tx, vec![reserved]).map(|()| Some(refitted))
 }
 
 /// Names the `rendered` prompts of `tasks`, so that `dedupe` can find their answers.
-fn save_memos(tx: &mut Transaction<'_>, tasks: &[Task], rendered: &[Leased]) -> Result<()> {
+fn save_cache_keys(tx: &mut Transaction<'_>, tasks: &[Task], rendered: &[Leased]) -> Result<()> {
     let jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
-    let mut memos = Vec::new();
+    let mut cache_keys = Vec::new();
     for (task, rendered) in tasks.iter().zip(rendered) {
         let question = jobs.get(&task.job).and_then(|job| job.question.as_deref());
-        memos.extend(question.map(|question| (task.id, memo::of(question, &rendered.input))));
+        cache_keys
+            .extend(question.map(|question| (task.id, cache_key::of(question, &rendered.input))));
     }
-    tasks::save_memos(tx.sql, &memos)
+    tasks::save_cache_keys(tx.sql, &cache_keys)
 }
 
 /// Gives a slot to a request that awaits one, if one is free. `None` if it has been taken over.

@@ -81,7 +81,7 @@ impl<'a, 'tx> Listing<'a, 'tx> {
         let Some(task) = first else { return Ok(None) };
         let job = load_job(self.tx, &task)?;
         let is_batched = task.batch_size > Some(1);
-        Ok(self.tx.price(&job, |pricing| pricing.usual_usd(is_batched))?.flatten())
+        Ok(self.tx.price(&job, |cost_model| cost_model.usual_usd(is_batched))?.flatten())
     }
 
     /// How many tasks took the answers of an earlier run.

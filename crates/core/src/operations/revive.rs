@@ -11,7 +11,7 @@ use crate::consolidation::envelope::mentions_envelope;
 use crate::policy::guarantee::Reason;
 use crate::queue::TaskId;
 use crate::queue::job::{Counts, Job, Ownership, PromptSource};
-use crate::queue::prognosis::Prognosis;
+use crate::queue::job_health::JobHealth;
 use crate::queue::task::{State, Status};
 use crate::spec::{Destination, Spec, SpecBody};
 use crate::storage::tasks::failures::{self, Retriable};
@@ -45,10 +45,11 @@ pub fn retry(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     job.pending += count;
     job.finished_at = None;
     job.stopped = None;
-    job.prognosis = Prognosis::new(counts.statuses.contains_key(&Status::Done));
+    job.health = JobHealth::new(counts.statuses.contains_key(&Status::Done));
     job.counts = job.counts.is_some().then(|| count_tasks(tx, &job)).transpose()?;
-    if let Some(assurance) = job.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
-        assurance.guarantee.give_up(Reason::Cut);
+    if let Some(guarantee_test) = job.guarantee_test.as_mut().filter(|it| it.guarantee.is_testing())
+    {
+        guarantee_test.guarantee.give_up(Reason::Cut);
     }
     jobs::save_progress(tx.sql, [&job])?;
     jobs::set_scores(tx.sql, job.id, &[])?;
@@ -117,7 +118,7 @@ fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> 
                 *reopened.entry((at - tx.skew()) / MINUTE * MINUTE).or_default() += 1;
             }
             // A lone answer keeps any guarantee, whose test is over.
-            task.reopen(job.assurance.is_some() || mentions_envelope(&input), tx.now);
+            task.reopen(job.guarantee_test.is_some() || mentions_envelope(&input), tx.now);
             if job.has_followers && !places.insert(place) {
                 task.follow_leader();
             }
@@ -177,7 +178,7 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
     }
     if spec.destination.model != old.destination.model {
         // Or a later job would take this model's answers for the other's.
-        tasks::forget_unanswered_memos(tx.sql, job)?;
+        tasks::forget_unanswered_cache_keys(tx.sql, job)?;
         job.question = None;
     }
     let account = accounts::find_or_open(tx.sql, &spec.destination.pool, &job.company)?;

@@ -9,11 +9,11 @@ use std::hash::Hash;
 use llm_batcher_base::snapshot::TroubleKind;
 use llm_batcher_base::time::{DAY, MINUTE, Millis};
 
+use crate::cost::bill::Bill;
 use crate::messages;
-use crate::policy::savings::Bill;
+use crate::profile::Profiles;
 use crate::queue::AccountId;
 use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
-use crate::queue::profile::Profiles;
 use crate::spec::Spec;
 use crate::storage::jobs::NextIds;
 use crate::storage::lanes::Contender;

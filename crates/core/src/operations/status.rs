@@ -8,14 +8,15 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Transaction;
+use crate::cost::bill::rounded;
 use crate::messages;
 use crate::policy::credits::{Allowance, Cost, Credits, Meter};
-use crate::policy::savings::{Savings, rounded};
 use crate::provider::Endpoint;
 use crate::queue::accounts::Pool;
 use crate::queue::request::{Phase, slots_taken};
 use crate::queue::wait::Wait;
 use crate::storage::{Result, accounts, jobs, lanes, profiles, provider_batches, requests};
+use llm_batcher_base::job::Savings;
 
 /// The longest queues are shown; the rest count only in `pending`.
 const MOST_QUEUES: usize = 50;

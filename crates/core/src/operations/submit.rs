@@ -4,11 +4,11 @@ use super::query::Query;
 use super::task_changes::{end_tasks, release_tasks, save_tasks};
 
 use super::{Transaction, control, quota};
+use crate::cost::CostModel;
+use crate::profile::Profiles;
 use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Source, Window};
-use crate::queue::job::{Assurance, CostCap, Counts, Job, Ownership, PromptSource};
-use crate::queue::pricing::Pricing;
-use crate::queue::profile::Profiles;
-use crate::queue::prognosis::Prognosis;
+use crate::queue::job::{CostCap, Counts, GuaranteeTest, Job, Ownership, PromptSource};
+use crate::queue::job_health::JobHealth;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
 use crate::storage::tasks::{self, Filter, Position, Release};
@@ -72,13 +72,13 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         tx.rows.profiles(&new.spec, &new.company)?;
     }
     let (terms, profiles) = (tx.terms(&new.spec), priced_profiles(tx, new)?);
-    let pricing = (terms.as_ref().zip(profiles.as_ref())).map(|(terms, profiles)| Pricing {
+    let cost_model = (terms.as_ref().zip(profiles.as_ref())).map(|(terms, profiles)| CostModel {
         spec: &new.spec,
         terms,
         profiles,
         now: tx.now,
     });
-    let guarantee = pricing.and_then(|pricing| new.guarantee(&sources, pricing));
+    let guarantee = cost_model.and_then(|cost_model| new.guarantee(&sources, cost_model));
     let own_lane = Entry { group: None, lane: -next.job, place: None, ready: asked };
     let entry = match &new.settings.group.as_ref().map(|group| new.window_name(group)) {
         None => own_lane,
@@ -105,8 +105,8 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         submitted_at: tx.now,
         finished_at: (pending == 0).then_some(tx.now),
         counts: (new.tasks.len() >= COUNTED_JOB).then(|| Counts::of(Some(&new.spec))),
-        prognosis: Prognosis::new(sources.iter().any(Source::has_answer)),
-        assurance: guarantee.map(Assurance::new),
+        health: JobHealth::new(sources.iter().any(Source::has_answer)),
+        guarantee_test: guarantee.map(GuaranteeTest::new),
         has_followers: asked < pending,
         question: (new.source != PromptSource::Prompts).then(|| new.question.clone()),
         cap: new.settings.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
@@ -119,7 +119,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         place: entry.place,
         first_task: job.first_task,
     };
-    insert_tasks(tx, new, &mut job, &sources, position, entry.ready, pricing)?;
+    insert_tasks(tx, new, &mut job, &sources, position, entry.ready, cost_model)?;
     jobs::insert(tx.sql, &job, new.priority(), new.idempotency.as_ref())?;
     if new.source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.source)?;
@@ -140,8 +140,8 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
 /// transaction, so of two runs that start together, one finds the other.
 pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String, Job>> {
     if tx.rows.next_ids("", None)?.unfinished > 0 {
-        let memos = new.tasks.iter().filter_map(|task| task.memo.as_ref());
-        let asking = jobs::load(tx.sql, tasks::jobs_asking(tx.sql, memos)?)?.into_iter();
+        let cache_keys = new.tasks.iter().filter_map(|task| task.cache_key.as_ref());
+        let asking = jobs::load(tx.sql, tasks::jobs_asking(tx.sql, cache_keys)?)?.into_iter();
         if let Some(other) =
             asking.filter(|job| !job.parked && job.key != new.key).min_by_key(|job| job.id)
         {
@@ -157,7 +157,7 @@ fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
         return Ok(());
     }
     let paused =
-        tasks::parked_with(tx.sql, new.tasks.iter().filter_map(|task| task.memo.as_ref()))?;
+        tasks::parked_with(tx.sql, new.tasks.iter().filter_map(|task| task.cache_key.as_ref()))?;
     paused.chunks(MOST_ROWS).try_for_each(|ids| {
         let filter = Filter { ids: Some(ids.into()), ..Filter::range(0..=TaskId::MAX) };
         end_tasks(tx, filter, &Ending::Cancelled).map(drop)
@@ -171,7 +171,7 @@ pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
         Freshness::Retained => Some(tx.now - tx.me.setup.config.limits.retention()),
         Freshness::Since(time) => Some(time),
     };
-    Ok(job.sources(&tasks::earlier_answers(tx.sql, job.wanted_memos())?, since))
+    Ok(job.sources(&tasks::earlier_answers(tx.sql, job.wanted_cache_keys())?, since))
 }
 
 /// The profiles of a job whose admission depends on prices.
@@ -226,11 +226,11 @@ fn insert_tasks(
     sources: &[Source],
     position: Position,
     mut ready: usize,
-    pricing: Option<Pricing<'_>>,
+    cost_model: Option<CostModel<'_>>,
 ) -> Result<()> {
     let saving = |task: &Task, kept: &EarlierAnswer| {
-        let repeat = |it: Pricing<'_>| it.repeat(task.size.tokens, &kept.answer, kept.batch_size);
-        pricing.map(repeat).unwrap_or_default()
+        let repeat = |it: CostModel<'_>| it.repeat(task.size.tokens, &kept.answer, kept.batch_size);
+        cost_model.map(repeat).unwrap_or_default()
     };
     let mut part = Vec::new();
     for (index, source) in sources.iter().enumerate() {

@@ -14,13 +14,13 @@ use crate::consolidation::form;
 use crate::messages;
 use crate::policy::agreement::Agreement;
 use crate::policy::guarantee::{Reason, Stage};
-use crate::policy::savings::Savings;
-use crate::queue::job::{Assurance, Counts, Job};
+use crate::queue::job::{Counts, GuaranteeTest, Job};
 use crate::queue::task::Status;
 use crate::queue::{ProcessId, TaskId};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, requests};
+use llm_batcher_base::job::Savings;
 
 /// A group can hold any number of instructions, and a result must stay short.
 const MOST_WARNINGS: usize = 5;
@@ -62,8 +62,8 @@ pub struct GuaranteeView {
     pub message: String,
 }
 
-impl From<&Assurance> for GuaranteeView {
-    fn from(Assurance { guarantee, cost, .. }: &Assurance) -> Self {
+impl From<&GuaranteeTest> for GuaranteeView {
+    fn from(GuaranteeTest { guarantee, cost, .. }: &GuaranteeTest) -> Self {
         let cost = Savings::from(*cost);
         Self {
             target: guarantee.target,
@@ -96,30 +96,31 @@ impl Listing<'_, '_> {
         Ok(self.tally_after(None)?.0)
     }
 
-    /// The tally, and the census to make the next from. With an `earlier` census of the same query,
+    /// The tally, and the cache to make the next from. With an `earlier` cache of the same query,
     /// only the tasks that were unfinished then are read.
-    pub fn tally_after(&mut self, earlier: Option<Census>) -> Result<(Tally, Census)> {
+    pub fn tally_after(&mut self, earlier: Option<TallyCache>) -> Result<(Tally, TallyCache)> {
         let process = self.tx.me.id();
-        let whole = || Census { process, unfinished: vec![0..=TaskId::MAX], ..Census::default() };
-        let mut census = earlier.filter(|it| it.process == process).unwrap_or_else(whole);
+        let whole =
+            || TallyCache { process, unfinished: vec![0..=TaskId::MAX], ..TallyCache::default() };
+        let mut cache = earlier.filter(|it| it.process == process).unwrap_or_else(whole);
         let mut all = Counts::default();
-        for range in std::mem::take(&mut census.unfinished) {
-            self.count(range, &mut census, &mut all)?;
+        for range in std::mem::take(&mut cache.unfinished) {
+            self.count(range, &mut cache, &mut all)?;
         }
-        all.add(census.ended.clone());
+        all.add(cache.ended.clone());
         let Counts { mut statuses, choices, checks, bill, batched, end_times } = all;
         statuses.retain(|_, count| *count > 0);
-        let mut warnings = census.warnings.clone();
+        let mut warnings = cache.warnings.clone();
         if statuses.is_empty() {
             warnings.extend(self.tx.me.findings().replaced.as_ref().map(ToString::to_string));
         }
         let mut audit = checks.map(|checks| checks.agreement());
-        let job = census.job.as_ref().filter(|_| !census.has_more_jobs);
+        let job = cache.job.as_ref().filter(|_| !cache.has_more_jobs);
         if let Some(job) = job.filter(|_| batched == 0) {
             warnings.extend(trade_off(self.tx, job)?);
         }
-        let assurance = job.and_then(|job| job.assurance.as_ref());
-        if let Some((job, Assurance { guarantee, .. })) = job.zip(assurance) {
+        let guarantee_test = job.and_then(|job| job.guarantee_test.as_ref());
+        if let Some((job, GuaranteeTest { guarantee, .. })) = job.zip(guarantee_test) {
             let is_whole =
                 job.pending == 0 && statuses.values().sum::<u64>() == u64::from(job.total);
             match (guarantee.stage, &mut audit) {
@@ -140,20 +141,20 @@ impl Listing<'_, '_> {
             choices: choices.unwrap_or_default(),
             savings: (bill.requests + bill.repeats > 0.0).then(|| bill.into()),
             audit,
-            guarantee: assurance.map(GuaranteeView::from),
+            guarantee: guarantee_test.map(GuaranteeView::from),
             cap_reached: job.and_then(Job::reached_cap).map(messages::cap_reached),
-            fields: census.fields.clone(),
+            fields: cache.fields.clone(),
             warnings,
         };
-        Ok((tally, census))
+        Ok((tally, cache))
     }
 
-    /// Counts the ended tasks of `range` into `census`, and the others into `unfinished`. A large job
+    /// Counts the ended tasks of `range` into `cache`, and the others into `unfinished`. A large job
     /// that is wholly in the list is not read, since it keeps count itself.
     fn count(
         &mut self,
         range: RangeInclusive<TaskId>,
-        census: &mut Census,
+        cache: &mut TallyCache,
         unfinished: &mut Counts,
     ) -> Result<()> {
         let (sql, tx) = (self.tx.sql, &mut *self.tx);
@@ -166,24 +167,24 @@ impl Listing<'_, '_> {
                 if std::mem::replace(&mut job_id, task.job) != task.job {
                     let job = load_job(tx, &task)?;
                     spec = tx.spec_of(&job)?;
-                    census.note_job(&job);
-                    spec.iter().try_for_each(|spec| census.note_spec(tx, spec, &job.company))?;
+                    cache.note_job(&job);
+                    spec.iter().try_for_each(|spec| cache.note_spec(tx, spec, &job.company))?;
                     if job.counts.is_some() && covers(&filter, &job) {
                         (last, next) = (job.last_task(), Some(job.last_task() + 1));
                         whole = Some((job.pending > 0, counts_of(tx, job)?));
                     }
                 }
                 let is_pending = whole.as_ref().map_or(task.status().is_pending(), |it| it.0);
-                let counts = if is_pending { &mut *unfinished } else { &mut census.ended };
+                let counts = if is_pending { &mut *unfinished } else { &mut cache.ended };
                 match whole {
                     Some((_, job)) => counts.add(job),
                     None => counts.add_task(&task, spec.as_deref()),
                 }
-                match census.unfinished.last_mut().filter(|_| follows_unfinished) {
+                match cache.unfinished.last_mut().filter(|_| follows_unfinished) {
                     Some(run) if is_pending => *run = *run.start()..=last,
-                    _ => census.unfinished.extend(is_pending.then_some(task.id..=last)),
+                    _ => cache.unfinished.extend(is_pending.then_some(task.id..=last)),
                 }
-                (follows_unfinished, census.tasks_read) = (is_pending, census.tasks_read + 1);
+                (follows_unfinished, cache.tasks_read) = (is_pending, cache.tasks_read + 1);
                 Ok(next.is_none())
             })?;
         }
@@ -193,7 +194,7 @@ impl Listing<'_, '_> {
 
 /// What a tally has found that cannot change, and where the rest is.
 #[derive(Debug, Clone, Default)]
-pub struct Census {
+pub struct TallyCache {
     /// Which is another once the store has been replaced, and its IDs mean other tasks.
     process: ProcessId,
     ended: Counts,
@@ -207,7 +208,7 @@ pub struct Census {
     has_more_jobs: bool,
 }
 
-impl Census {
+impl TallyCache {
     /// Whether the next tally would cost much less with it than without.
     pub fn is_worth_keeping(&self) -> bool {
         self.tasks_read > COSTLY_TALLY && self.unfinished.len() < self.tasks_read / 10
@@ -245,9 +246,9 @@ fn trade_off(tx: &mut Transaction<'_>, job: &Job) -> Result<Option<String>> {
         |spec: &Arc<Spec>| spec.mode == Mode::Auto && job.group.is_none() && job.total > 1;
     let Some(spec) = tx.spec_of(job)?.filter(is_weighed) else { return Ok(None) };
     let credits = status::credits(tx, &spec.destination.pool)?;
-    let found = tx.price(job, |pricing| {
-        let seen = Some(pricing.profiles.own.calibration.lone).filter(|it| !it.is_empty())?;
-        pricing.trade_off(seen.work.of_one() * f64::from(job.total), &credits)
+    let found = tx.price(job, |cost_model| {
+        let seen = Some(cost_model.profiles.own.calibration.lone).filter(|it| !it.is_empty())?;
+        cost_model.trade_off(seen.work.of_one() * f64::from(job.total), &credits)
     })?;
     Ok(found.flatten().map(messages::trade_off))
 }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Transaction;
-use crate::policy::savings::Bill;
+use crate::cost::bill::Bill;
 use crate::queue::job::Job;
 use crate::queue::task::{Ending, State, Status, Task};
 use crate::queue::{JobId, TaskId};

@@ -7,9 +7,9 @@ use llm_batcher_base::time::{DAY, Millis};
 use super::effects::Effects;
 use super::process::Process;
 use super::rows::Rows;
-use crate::policy::terms::Terms;
+use crate::cost::CostModel;
+use crate::policy::terms::ProviderTerms;
 use crate::queue::job::Job;
-use crate::queue::pricing::Pricing;
 use crate::spec::Spec;
 use crate::storage::{self, Moment, Result, Sql};
 
@@ -53,7 +53,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// The terms of the provider of `spec`, if this process has it.
-    pub(super) fn terms(&self, spec: &Spec) -> Option<Terms> {
+    pub(super) fn terms(&self, spec: &Spec) -> Option<ProviderTerms> {
         let endpoint =
             self.me.setup.on_route(&spec.destination.route, &spec.destination.provider)?;
         Some(endpoint.terms_at(self.wall))
@@ -63,11 +63,11 @@ impl<'a> Transaction<'a> {
     pub(super) fn price<T>(
         &mut self,
         job: &Job,
-        ask: impl FnOnce(Pricing<'_>) -> T,
+        ask: impl FnOnce(CostModel<'_>) -> T,
     ) -> Result<Option<T>> {
         let Some(spec) = self.spec_of(job)? else { return Ok(None) };
         let Some(terms) = self.terms(&spec) else { return Ok(None) };
         let profiles = self.rows.profiles(&spec, &job.company)?;
-        Ok(Some(ask(Pricing { spec: &spec, terms: &terms, profiles: &profiles, now: self.now })))
+        Ok(Some(ask(CostModel { spec: &spec, terms: &terms, profiles: &profiles, now: self.now })))
     }
 }

@@ -3,8 +3,8 @@
 use derive_more::{Add, Mul};
 use serde::{Deserialize, Serialize};
 
-use super::savings::Usage;
 use super::tokens::Estimate;
+use super::usage::Usage;
 
 /// About so many requests make the mean, and older ones fade.
 const MEMORY: u32 = 16;

@@ -136,7 +136,7 @@ pub struct Health {
 
 /// What may be sent.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Course<'a> {
+pub enum Sendable<'a> {
     Work,
     Probe,
     /// Until the next probe is due.
@@ -282,16 +282,16 @@ impl Health {
     }
 
     /// What to do now that there is work, where an outage is waited out for `patience`.
-    pub fn course(&self, patience: Millis, now: Millis) -> Course<'_> {
-        let Condition::Down(outage) = &self.condition else { return Course::Work };
+    pub fn sendable(&self, patience: Millis, now: Millis) -> Sendable<'_> {
+        let Condition::Down(outage) = &self.condition else { return Sendable::Work };
         let patience = if outage.is_expected_back { patience } else { patience.min(COLD_PATIENCE) };
         let next_probe_at = outage.last_probe_at + outage.gap();
         match () {
             () if outage.is_confirmed && outage.lasted >= patience => {
-                Course::GiveUp(outage.cause.clone(), now - outage.since)
+                Sendable::GiveUp(outage.cause.clone(), now - outage.since)
             }
-            () if next_probe_at <= now => Course::Probe,
-            () => Course::Wait(next_probe_at, outage),
+            () if next_probe_at <= now => Sendable::Probe,
+            () => Sendable::Wait(next_probe_at, outage),
         }
     }
 

@@ -3,7 +3,7 @@
 pub mod agreement;
 pub mod audit;
 pub mod backoff;
-pub mod baseline;
+
 pub mod cache;
 pub mod calibration;
 pub mod credits;
@@ -11,12 +11,12 @@ pub mod fairness;
 pub mod guarantee;
 pub mod health;
 pub mod optional;
-pub mod outlook;
+
 pub mod packing;
 pub mod reasoning;
 pub mod retry;
-pub mod savings;
-pub mod shares;
+pub mod usage;
+
 pub mod sizing;
 pub mod spending;
 pub mod terms;

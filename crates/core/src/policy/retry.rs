@@ -15,10 +15,10 @@ const RETRIES: Backoff = Backoff { first: SECOND / 2, factor: 2.0, longest: 32 *
 const SMALLEST_CAP: u32 = 256;
 /// Outages after which a task gets its attempts back. More may be its own doing, if it crashes a
 /// server that restarts.
-const MOST_PARDONS: u32 = 5;
+const MOST_OUTAGES: u32 = 5;
 /// Failures of a flaky provider that cost a task no attempt, and the longest wait after one.
-const MOST_EXCUSED: u32 = 20;
-const LONGEST_EXCUSED_WAIT: Millis = 8 * SECOND;
+const MOST_FREE_RETRIES: u32 = 20;
+const LONGEST_FREE_WAIT: Millis = 8 * SECOND;
 
 /// Why a task has no answer.
 #[derive(Debug, Clone, PartialEq)]
@@ -68,10 +68,13 @@ pub struct Troubles {
     pub failed_at: Option<Millis>,
     /// The size of that request.
     failed_among: u32,
-    /// Failures that cost no attempt.
-    excused: u32,
-    pardons: u32,
-    unless_outage: Option<Sequel>,
+    /// Retries that cost no attempt, since the provider was failing others too.
+    #[serde(rename = "excused")]
+    free_retries: u32,
+    /// Outages after which it got its attempts back.
+    #[serde(rename = "pardons")]
+    outages: u32,
+    unless_outage: Option<AfterProbe>,
     /// It goes without an enforced schema, to see whether that is what was rejected.
     pub tests_schema: bool,
     /// Its last reply held no valid answer, which a lone retry tells the model.
@@ -80,7 +83,7 @@ pub struct Troubles {
 
 /// What follows a task's last attempt, if a probe shows that the provider was not down.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-enum Sequel {
+enum AfterProbe {
     TryAlone,
     Fail,
 }
@@ -159,12 +162,13 @@ impl History {
                 self.doubt(cause, attempt)
             }
             Setback::Transient { cause, delay }
-                if attempt.blame == Blame::Provider && self.troubles.excused < MOST_EXCUSED =>
+                if attempt.blame == Blame::Provider
+                    && self.troubles.free_retries < MOST_FREE_RETRIES =>
             {
                 (self.troubles.failed_at, self.troubles.failed_among) =
                     (Some(attempt.now), attempt.tasks);
-                let wait = backoff(self.troubles.excused, attempt).min(LONGEST_EXCUSED_WAIT);
-                self.troubles.excused += 1;
+                let wait = backoff(self.troubles.free_retries, attempt).min(LONGEST_FREE_WAIT);
+                self.troubles.free_retries += 1;
                 Next::Retry {
                     after: delay.unwrap_or(0).clamp(wait, THROTTLE_PATIENCE),
                     note: Some(cause),
@@ -195,12 +199,12 @@ impl History {
         let troubles = &mut self.troubles;
         let was_outage = troubles.failed_at.is_some_and(|at| health.was_down_at(at));
         match troubles.unless_outage.take() {
-            _ if was_outage && troubles.pardons < MOST_PARDONS => {
+            _ if was_outage && troubles.outages < MOST_OUTAGES => {
                 (self.attempts, troubles.failed_at) = (0, None);
-                troubles.pardons += 1;
+                troubles.outages += 1;
             }
-            Some(Sequel::TryAlone) => self.batch_limit = Some(1),
-            Some(Sequel::Fail) => {
+            Some(AfterProbe::TryAlone) => self.batch_limit = Some(1),
+            Some(AfterProbe::Fail) => {
                 self.attempts += 1;
                 return false;
             }
@@ -231,9 +235,9 @@ impl History {
         if self.attempts + 1 >= attempt.max_attempts {
             // It stayed in its batch while the provider was in doubt.
             let is_owed_a_try_alone = has_failed_before && attempt.tasks > 1;
-            if attempt.blame == Blame::Unclear && self.troubles.pardons < MOST_PARDONS {
+            if attempt.blame == Blame::Unclear && self.troubles.outages < MOST_OUTAGES {
                 self.troubles.unless_outage =
-                    Some(if is_owed_a_try_alone { Sequel::TryAlone } else { Sequel::Fail });
+                    Some(if is_owed_a_try_alone { AfterProbe::TryAlone } else { AfterProbe::Fail });
                 return Next::AwaitProbe { note: cause };
             }
             if !is_owed_a_try_alone {

@@ -64,7 +64,7 @@ pub fn marked(endpoint: &Endpoint, call: &Call, mark: Option<Mark>) -> (Option<V
         return (plain(), turns);
     };
     let is_long = |texts: &[&str]| {
-        let minimum = endpoint.terms.tariff.cache_minimum;
+        let minimum = endpoint.terms.prices.cache_minimum;
         texts.iter().map(|text| text.len()).sum::<usize>() as f64 >= minimum
             && f64::from(texts.iter().copied().map(Estimate::of).sum::<Estimate>().at_most())
                 >= minimum

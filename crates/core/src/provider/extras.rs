@@ -2,8 +2,8 @@
 
 use llm_batcher_base::config::Price;
 
-use crate::policy::savings::Usage;
 use crate::policy::spending::HOUR_CACHE_FACTOR;
+use crate::policy::usage::Usage;
 
 /// In dollars for 1,000.
 const USUAL_WEB_SEARCHES: f64 = 10.0;

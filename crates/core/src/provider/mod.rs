@@ -38,8 +38,8 @@ use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
 use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::PROBE_CAP;
-use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
+use crate::policy::usage::Usage;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Twice what OpenAI advises, since a request that is hung up on may be paid for.

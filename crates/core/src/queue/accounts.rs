@@ -1,10 +1,10 @@
 //! What a request draws on: a provider's credits, a company's turn, and the company's day.
 
 use super::AccountId;
+use crate::cost::bill::Bill;
 use crate::policy::credits::Credits;
 use crate::policy::fairness::Turns;
 use crate::policy::health::Health;
-use crate::policy::savings::Bill;
 
 /// One account at a provider: a URL, a model and a key.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::time::Millis;
 
+use super::cache_key;
 use super::job::{Job, Ownership, PromptSource, seed_of};
-use super::memo;
-use super::pricing::Pricing;
 use super::task::{Ending, State, Task};
 use super::{ProcessId, TaskId};
+use crate::cost::CostModel;
+use crate::cost::bill::Bill;
 use crate::policy::credits::Credits;
 use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Layout, Size, pack};
 use crate::policy::retry::History;
-use crate::policy::savings::Bill;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
 use crate::spec::Spec;
 use crate::task::DEFAULT_PRIORITY;
 
@@ -29,9 +29,9 @@ const CALIBRATED_FRAME: f64 = 300.0;
 
 /// Whether a job of so many `tasks` sends its first few alone. Without audits nothing else shows what
 /// a lone request costs, and for a short one an estimate can be off by a fifth.
-pub fn is_calibrated(tasks: usize, spec: &Spec, terms: &Terms) -> bool {
+pub fn is_calibrated(tasks: usize, spec: &Spec, terms: &ProviderTerms) -> bool {
     tasks >= CALIBRATED_JOB
-        && terms.tariff.price.is_some()
+        && terms.prices.price.is_some()
         && spec.layout(terms) == Layout::Envelope
         && spec.lone_frame.total() < CALIBRATED_FRAME
         && !spec.is_checked()
@@ -53,7 +53,7 @@ pub struct NewJob {
     pub agent: Option<String>,
     pub supersede: bool,
     pub idempotency: Option<Idempotency>,
-    /// Take the answers of earlier tasks with the same memos.
+    /// Take the answers of earlier tasks with the same cache keys.
     pub reuses_answers: bool,
 
     /// With `dedupe`, also take the answers that any earlier task has had to its prompts.
@@ -89,7 +89,7 @@ pub struct NewTask {
     pub input: String,
     pub label: Option<String>,
     /// Names its question, so that a later run can reuse the answer.
-    pub memo: Option<String>,
+    pub cache_key: Option<String>,
 
     /// It has nothing to ask.
     pub is_skipped: bool,
@@ -106,7 +106,7 @@ pub struct NewTask {
 pub struct EarlierAnswer {
     pub answer: String,
     pub batch_size: Option<u32>,
-    /// When the model last answered under this memo, if that task is still kept.
+    /// When the model last answered under this cache key, if that task is still kept.
     pub asked_at: Option<Millis>,
 }
 
@@ -173,7 +173,7 @@ impl NewJob {
         (self.ownership != Ownership::Shared).then_some(submitter)
     }
 
-    /// The source of each task's answer, given the `earlier` answers by their memos. With `since`, none
+    /// The source of each task's answer, given the `earlier` answers by their cache keys. With `since`, none
     /// that the model gave before then is taken.
     pub fn sources(
         &self,
@@ -183,9 +183,10 @@ impl NewJob {
         let mut sources: Vec<Source> = Vec::with_capacity(self.tasks.len());
         let is_fresh = |answer: &&EarlierAnswer| answer.asked_at >= since;
         for task in self.tasks.iter() {
-            let original =
-                self.kept_memos(task).find_map(|memo| earlier.get(&memo).filter(is_fresh));
-            let recalled = self.own_memos(task).find_map(|memo| earlier.get(memo));
+            let original = self
+                .kept_cache_keys(task)
+                .find_map(|cache_key| earlier.get(&cache_key).filter(is_fresh));
+            let recalled = self.own_cache_keys(task).find_map(|cache_key| earlier.get(cache_key));
             let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
             let kept = original.filter(|_| self.settings.dedupe);
             sources.push(match (recalled, task.repeats.filter(|_| self.settings.dedupe)) {
@@ -201,25 +202,25 @@ impl NewJob {
         sources
     }
 
-    /// The memos under which earlier answers may serve it.
-    pub fn wanted_memos(&self) -> impl Iterator<Item = String> {
+    /// The cache keys under which earlier answers may serve it.
+    pub fn wanted_cache_keys(&self) -> impl Iterator<Item = String> {
         (self.tasks.iter()).flat_map(|task| {
             // A repeat's are those of the task that it repeats.
-            let kept = self.kept_memos(task).filter(|_| task.repeats.is_none());
-            kept.chain(self.own_memos(task).cloned())
+            let kept = self.kept_cache_keys(task).filter(|_| task.repeats.is_none());
+            kept.chain(self.own_cache_keys(task).cloned())
         })
     }
 
-    fn own_memos<'a>(&self, task: &'a NewTask) -> impl Iterator<Item = &'a String> {
+    fn own_cache_keys<'a>(&self, task: &'a NewTask) -> impl Iterator<Item = &'a String> {
         let is_wanted = self.reuses_answers;
-        task.memo.iter().filter(move |_| is_wanted)
+        task.cache_key.iter().filter(move |_| is_wanted)
     }
 
-    fn kept_memos(&self, task: &NewTask) -> impl Iterator<Item = String> {
+    fn kept_cache_keys(&self, task: &NewTask) -> impl Iterator<Item = String> {
         let is_wanted = self.reuses_any_answer
             && (self.settings.dedupe || self.freshness == Freshness::Retained);
-        let memos = task.memo.iter().filter(move |_| is_wanted);
-        memos.flat_map(|memo| memo::of_any_job(memo))
+        let cache_keys = task.cache_key.iter().filter(move |_| is_wanted);
+        cache_keys.flat_map(|cache_key| cache_key::of_any_job(cache_key))
     }
 
     /// Whether its tasks may share a request with those of its group's other jobs. A guarantee's test
@@ -273,20 +274,25 @@ impl NewJob {
     }
 
     /// The guarantee that it starts with, if it has one and anything is left to ask.
-    pub fn guarantee(&self, sources: &[Source], pricing: Pricing<'_>) -> Option<Guarantee> {
+    pub fn guarantee(&self, sources: &[Source], cost_model: CostModel<'_>) -> Option<Guarantee> {
         let asked = self.tasks.iter().zip(sources).filter(|(_, source)| source.is_asked());
         let (distinct, tokens) = asked.fold((0, 0.0), |(count, sum), (task, _)| {
             (count + 1, sum + f64::from(task.size.tokens))
         });
         let target = self.spec.guarantee.filter(|_| distinct > 0)?;
         let answers = sources.iter().filter(|source| source.is_pending()).count();
-        let plans = pricing.plans(distinct, tokens / distinct as f64);
+        let plans = cost_model.plans(distinct, tokens / distinct as f64);
         Some(Guarantee::new(target, answers as u32, distinct as u32, plans, seed_of(&self.key)))
     }
 }
 
 /// The last of the `held` tasks that make batches so large that the next would not fit the model.
-pub fn full_by_size(held: &[Task], spec: &Spec, terms: &Terms, now: Millis) -> Option<TaskId> {
+pub fn full_by_size(
+    held: &[Task],
+    spec: &Spec,
+    terms: &ProviderTerms,
+    now: Millis,
+) -> Option<TaskId> {
     let limits = spec.limits(terms, &Credits::default(), now);
     let candidates: Vec<_> = held.iter().map(|task| task.candidate(spec.allowance())).collect();
     let mut start = 0;

@@ -4,11 +4,11 @@ use llm_batcher_base::time::Millis;
 
 use super::request::{Purpose, Request};
 use super::task::{Ending, PendingAudit, Task};
+use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
 use crate::policy::agreement::Check;
 use crate::policy::audit::{Audit, Finding};
 use crate::policy::packing::Layout;
-use crate::policy::savings::Bill;
 use crate::spec::Spec;
 
 /// Which of so many `answers` to `request` are to be audited.

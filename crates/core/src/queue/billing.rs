@@ -2,15 +2,16 @@
 
 use llm_batcher_base::config::Mode;
 
-use super::profile::Profiles;
 use super::request::Request;
 use super::settle::Settlement;
 use super::task::Task;
-use crate::policy::baseline::Lone;
+use crate::cost::baseline::Lone;
+use crate::cost::bill::Bill;
 use crate::policy::calibration::Work;
 use crate::policy::packing::Layout;
-use crate::policy::savings::{Bill, Usage};
 use crate::policy::tokens::Estimate;
+use crate::policy::usage::Usage;
+use crate::profile::Profiles;
 use crate::spec::Spec;
 
 /// A request that has ended, with its tasks as they were when it left.
@@ -24,8 +25,8 @@ pub struct Billing<'a> {
 impl Billing<'_> {
     /// The request's bill, and what each of its withheld answers will save if it is kept.
     pub fn bill(&self, profiles: &mut Profiles) -> (Bill, Bill) {
-        let Settlement { anatomy, tariff, discount, .. } = self.settlement;
-        let (used, price) = (self.settlement.used.unwrap_or_default(), tariff.price);
+        let Settlement { estimates, prices, discount, .. } = self.settlement;
+        let (used, price) = (self.settlement.used.unwrap_or_default(), prices.price);
         let new = self.answered(|task| !is_answered_before(task));
         let mut bill = match self.request.layout {
             // Without batching there would have been no audit, and no probe.
@@ -35,7 +36,7 @@ impl Billing<'_> {
             Layout::Alone => Bill::new(used, used, 1.0, price),
             Layout::Multiplexed => Bill::new(used, used, new.tasks, price),
             Layout::Envelope => {
-                let fit = anatomy.fit(used);
+                let fit = estimates.fit(used);
                 if self.request.enforced && self.settlement.reported && new.tasks > 0.0 {
                     profiles.model.schema_is_free = fit.schema_is_free;
                 }
@@ -43,9 +44,9 @@ impl Billing<'_> {
                     frame: self.spec.lone_frame,
                     sample: &profiles.own.calibration.lone,
                     starts_cold: self.request.starts_cold,
-                    tariff: *tariff,
+                    prices: *prices,
                 };
-                Bill::new(used, anatomy.alone(new, used, fit, lone), new.tasks, price)
+                Bill::new(used, estimates.alone(new, used, fit, lone), new.tasks, price)
             }
         };
         self.calibrate(used, profiles);
@@ -64,9 +65,9 @@ impl Billing<'_> {
 
     /// The tasks that have an answer now, of those that are `wanted`.
     fn answered(&self, wanted: impl Fn(&Option<Task>) -> bool) -> Work {
-        let Settlement { verdicts, anatomy, .. } = self.settlement;
+        let Settlement { verdicts, estimates, .. } = self.settlement;
         let mut work = Work::default();
-        for ((task, verdict), text) in self.tasks.iter().zip(verdicts).zip(&anatomy.texts) {
+        for ((task, verdict), text) in self.tasks.iter().zip(verdicts).zip(&estimates.texts) {
             let (Ok(answer), true) = (verdict, wanted(task)) else { continue };
             // The baseline will be worked out from batched answers, which may be shorter.
             let audit = task.as_ref().and_then(|task| task.audit.as_ref());

@@ -7,19 +7,19 @@ use super::accounts::Accounts;
 use super::admit::is_calibrated;
 use super::audit;
 use super::job::Job;
-use super::pricing::{Horizon, Pricing};
-use super::profile::Profiles;
-use super::prognosis::Stop;
+use super::job_health::Stop;
 use super::recover;
 use super::request::{InFlight, Phase, Purpose, slots_taken};
 use super::task::{QueueFault, Task};
 use super::wait::Wait;
+use crate::cost::{CostModel, TasksAhead};
 use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::Cost;
-use crate::policy::health::{Course, Outage};
+use crate::policy::health::{Outage, Sendable};
 use crate::policy::packing::{Layout, Misfit, Packed};
 use crate::policy::spending::Amount;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
+use crate::profile::Profiles;
 
 use crate::spec::Spec;
 
@@ -63,7 +63,7 @@ impl Batch {
 
 /// What is done in place of sending tasks to a provider that is down.
 #[derive(Debug)]
-pub enum Recourse {
+pub enum OutageAction {
     Probe(Batch),
     Wait(Wait),
     GiveUp(Stop),
@@ -73,7 +73,7 @@ pub enum Recourse {
 #[derive(Debug)]
 pub struct Planner<'a> {
     pub spec: &'a Spec,
-    pub terms: Terms,
+    pub terms: ProviderTerms,
     pub accounts: Accounts,
     pub profiles: Profiles,
     pub in_flight: &'a mut Vec<InFlight>,
@@ -85,6 +85,15 @@ pub struct Planner<'a> {
 }
 
 impl Planner<'_> {
+    /// How many of a lane's first tasks a batch is chosen from: twice a batch, since retries and fresh tasks do not mix.
+    pub fn reach(&self) -> usize {
+        if self.spec.layout(&self.terms) == Layout::Alone {
+            1
+        } else {
+            2 * self.spec.max_tasks as usize
+        }
+    }
+
     /// How many more requests may be in flight.
     pub fn free_slots(&self) -> Result<usize, Wait> {
         let (pool, max_concurrent) = (&self.accounts.pool, self.terms.max_concurrent);
@@ -106,30 +115,30 @@ impl Planner<'_> {
     }
 
     /// What to do about a provider that is down, if it is.
-    pub fn face_outage(&mut self) -> Option<Recourse> {
+    pub fn face_outage(&mut self) -> Option<OutageAction> {
         let (health, now) = (&self.accounts.pool.health, self.now);
-        let recourse = match health.course(self.terms.outage_ms, now) {
-            Course::Work => return None,
-            Course::Wait(next_probe_at, Outage { since, cause, .. }) => {
-                Recourse::Wait(Wait::Outage {
+        let action = match health.sendable(self.terms.outage_ms, now) {
+            Sendable::Work => return None,
+            Sendable::Wait(next_probe_at, Outage { since, cause, .. }) => {
+                OutageAction::Wait(Wait::Outage {
                     since: *since,
                     cause: cause.to_string().into(),
                     next_probe_at,
                 })
             }
-            Course::GiveUp(cause, span) => {
+            Sendable::GiveUp(cause, span) => {
                 self.accounts.pool.health.give_up(&cause, now);
-                Recourse::GiveUp(Stop::Outage(cause, span))
+                OutageAction::GiveUp(Stop::Outage(cause, span))
             }
-            Course::Probe => match self.lacks_credits(Packed::probe().cost) {
-                Some(wait) => Recourse::Wait(wait),
+            Sendable::Probe => match self.lacks_credits(Packed::probe().cost) {
+                Some(wait) => OutageAction::Wait(wait),
                 None => {
                     self.accounts.pool.health.start_probe(now);
-                    Recourse::Probe(Batch::probe())
+                    OutageAction::Probe(Batch::probe())
                 }
             },
         };
-        Some(recourse)
+        Some(action)
     }
 
     /// A probe of a provider in trouble that no work is asking, if one is due.
@@ -172,12 +181,7 @@ impl Planner<'_> {
             Err(wait) => return Choice::Wait(wait),
         };
         let consolidated = packed.layout == Layout::Envelope;
-        let purpose = match tasks[0].audit {
-            Some(_) => Purpose::Audit,
-            None if consolidated && self.is_on_trial(job) => Purpose::Trial,
-            None if job.is_under_test() => Purpose::Provisional,
-            None => Purpose::Answer,
-        };
+        let purpose = self.purpose(job, &tasks[0], packed.layout);
         match self.tier(job, purpose) {
             Tier::Batch
                 if purpose == Purpose::Trial
@@ -211,7 +215,7 @@ impl Planner<'_> {
         }
         let is_in_flight =
             || self.in_flight.iter().any(|it| it.job == job.id && it.phase != Phase::Deferred);
-        if job.prognosis.is_doubtful() && is_in_flight() {
+        if job.health.is_doubtful() && is_in_flight() {
             return Choice::Wait(Wait::Rejections);
         }
         // The first reply shows how the provider counts.
@@ -227,7 +231,17 @@ impl Planner<'_> {
         }
     }
 
-    fn batch(&self, job: &Job, packed: Packed, purpose: Purpose) -> Batch {
+    /// What a request of this `layout` is for, if this is its `first` task.
+    pub(super) fn purpose(&self, job: &Job, first: &Task, layout: Layout) -> Purpose {
+        match first.audit {
+            Some(_) => Purpose::Audit,
+            None if layout == Layout::Envelope && self.is_on_trial(job) => Purpose::Trial,
+            None if job.is_under_test() => Purpose::Provisional,
+            None => Purpose::Answer,
+        }
+    }
+
+    pub(super) fn batch(&self, job: &Job, packed: Packed, purpose: Purpose) -> Batch {
         let tier = self.tier(job, purpose);
         Batch {
             reserved: self.reservation(job, &packed, tier),
@@ -256,37 +270,37 @@ impl Planner<'_> {
     }
 
     fn is_free(&self) -> bool {
-        self.terms.tariff.price.is_some_and(|price| price.is_free())
+        self.terms.prices.price.is_some_and(|price| price.is_free())
     }
 
-    pub(super) fn pricing(&self) -> Pricing<'_> {
-        Pricing { spec: self.spec, terms: &self.terms, profiles: &self.profiles, now: self.now }
+    pub(super) fn cost_model(&self) -> CostModel<'_> {
+        CostModel { spec: self.spec, terms: &self.terms, profiles: &self.profiles, now: self.now }
     }
 
     /// What consolidating the `packed` ones of `tasks` would cost, as a share of asking alone.
     fn ratio(&self, job: &Job, tasks: &[Task], packed: &Packed) -> f64 {
-        let (pricing, size) = (self.pricing(), packed.members.len());
+        let (cost_model, size) = (self.cost_model(), packed.members.len());
         let text = packed.members.iter().map(|&at| f64::from(tasks[at].size.tokens)).sum();
         // What is left over at the end, or is retried, has a size that will not come again.
         let recurs = tasks[0].history.batch_limit.is_none()
             && (size < tasks.len() || size >= self.profiles.batch_limit(self.spec) as usize);
         let to_come = if recurs { job.pending as usize } else { size };
-        let horizon = Horizon {
+        let ahead = TasksAhead {
             tasks: job.group.is_none().then_some(to_come),
             has_trial: self.is_on_trial(job),
         };
-        pricing.ratio(pricing.work(size, text, tasks[0].history.allowance), horizon)
+        cost_model.ratio(cost_model.work(size, text, tasks[0].history.allowance), ahead)
     }
 
     /// Whether a request whose `first` task is this one is to have its schema enforced.
     pub(super) fn enforces(&self, layout: Layout, first: &Task) -> bool {
-        self.pricing().enforces(layout)
+        self.cost_model().enforces(layout)
             || first.history.troubles.was_invalid
                 && self.profiles.can_enforce(self.spec, &self.terms, layout)
     }
 
     fn prefix(&self, layout: Layout, first: &Task, tasks: usize) -> Option<Prefix> {
-        self.pricing().prefix(self.enforces(layout, first), tasks)
+        self.cost_model().prefix(self.enforces(layout, first), tasks)
     }
 
     /// Packs `tasks`, of which the first is of `job`, unless the outcome depends on requests that are
@@ -295,7 +309,7 @@ impl Planner<'_> {
         let (spec, profile, credits) = (self.spec, &self.profiles.own, &self.accounts.pool.credits);
         let allowance = profile.allowance(spec);
         let candidates: Vec<_> = tasks.iter().map(|task| task.candidate(allowance)).collect();
-        let mut limits = self.profiles.limits(spec, &self.terms, credits, self.now);
+        let mut limits = self.cost_model().limits(credits);
         if limits.layout == Layout::Envelope {
             limits.tasks = limits.tasks.min(job.batch_limit());
         }

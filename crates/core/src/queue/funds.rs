@@ -4,9 +4,9 @@ use llm_batcher_base::config::Tier;
 
 use super::choose::Planner;
 use super::job::Job;
-use super::pricing::TOKENIZER_MARGIN;
 use super::request::InFlight;
 use super::wait::Wait;
+use crate::cost::TOKENIZER_MARGIN;
 use crate::policy::packing::{BatchLimits, Packed};
 use crate::policy::spending::{Amount, Funds, Service, Unit, Unknown};
 use crate::policy::tiers::DISCOUNT;
@@ -17,7 +17,7 @@ const UNKNOWN_INPUT: f64 = 128_000.0;
 impl Planner<'_> {
     /// `limits` with what is left for `job`, if nothing in flight took any of it.
     pub(super) fn with_funds(&self, job: &Job, limits: BatchLimits) -> BatchLimits {
-        let (worst, today) = (self.pricing().worst_case(), self.accounts.today);
+        let (worst, today) = (self.cost_model().worst_case(), self.accounts.today);
         let funds = |unit, left| Funds { unit, left, reserved: 0.0, worst };
         BatchLimits {
             budget: self.daily_tokens.map(|all| {
@@ -64,16 +64,16 @@ impl Planner<'_> {
     /// What a request holds while it is in flight. It allows for all that we may have misjudged, so that
     /// only the last request to leave can pass a limit. Holding too much merely makes others wait.
     pub(super) fn reservation(&self, job: &Job, packed: &Packed, tier: Tier) -> Amount {
-        let (pricing, worst) = (self.pricing(), self.pricing().worst_case());
+        let (cost_model, worst) = (self.cost_model(), self.cost_model().worst_case());
         // A provider's batch holds it for a day, so there we trust a count that has been seen.
-        let is_trusted = tier == Tier::Batch && pricing.seen_frame().is_some();
+        let is_trusted = tier == Tier::Batch && cost_model.seen_frame().is_some();
         let input = packed.cost.input * if is_trusted { 1.0 } else { TOKENIZER_MARGIN };
         let most = worst.with_unknown(input, packed.cap.total, self.terms.context_tokens);
-        let factor = match (tier, self.terms.tariff.price) {
-            (Tier::Batch, _) => (1.0 - DISCOUNT) / pricing.premium(Tier::Standard),
+        let factor = match (tier, self.terms.prices.price) {
+            (Tier::Batch, _) => (1.0 - DISCOUNT) / cost_model.premium(Tier::Standard),
             // Only a reply shows the project's default tier.
             (Tier::Standard, Some(price)) if self.profiles.model.premium.is_none() => {
-                (Service::Priority.premium(price) / pricing.premium(Tier::Standard)).max(1.0)
+                (Service::Priority.premium(price) / cost_model.premium(Tier::Standard)).max(1.0)
             }
             // A flex request may be served, and billed, as a standard one.
             _ => 1.0,
@@ -84,10 +84,10 @@ impl Planner<'_> {
     /// What a request takes of the funds if it is hung up on, or a caller who always does that could spend
     /// without end. Nothing if others like it have shown what it will use: then its estimate is enough.
     pub(super) fn at_most(&self, job: &Job, packed: &Packed) -> Amount {
-        let (pricing, worst) = (self.pricing(), self.pricing().worst_case());
+        let (cost_model, worst) = (self.cost_model(), self.cost_model().worst_case());
         let unknown = match worst.demands.unknown {
             Unknown::Nothing
-                if self.spec.instructions.call.is_none() && pricing.seen_frame().is_some() =>
+                if self.spec.instructions.call.is_none() && cost_model.seen_frame().is_some() =>
             {
                 return Amount::default();
             }

@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::{EnumString, IntoStaticStr};
 
-use super::prognosis::{Prognosis, Stop};
+use super::job_health::{JobHealth, Stop};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
+use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
 use crate::policy::agreement::{Check, Checks};
 use crate::policy::guarantee::{Guarantee, Reason, Step, Unanswered};
-use crate::policy::savings::Bill;
 use crate::spec::Spec;
 
 /// How a job's inputs become prompts.
@@ -82,10 +82,10 @@ pub struct Job {
     pub finished_at: Option<Millis>,
     /// Kept up to date for a job that is too large to count for every page of results.
     pub counts: Option<Counts>,
-    pub prognosis: Prognosis,
+    pub health: JobHealth,
     /// What its tasks fail with, in place of being sent.
     pub stopped: Option<TaskFailure>,
-    pub assurance: Option<Assurance>,
+    pub guarantee_test: Option<GuaranteeTest>,
     pub cap: Option<CostCap>,
     /// Some of its tasks wait for the answers of equal ones.
     pub has_followers: bool,
@@ -107,7 +107,7 @@ pub struct CostCap {
 
 /// A job's guarantee, and what testing it has cost.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Assurance {
+pub struct GuaranteeTest {
     pub guarantee: Guarantee,
     /// Checks, and batches whose answers were discarded.
     pub cost: Bill,
@@ -115,7 +115,7 @@ pub struct Assurance {
     pub at_stake: Bill,
 }
 
-impl Assurance {
+impl GuaranteeTest {
     pub fn new(guarantee: Guarantee) -> Self {
         Self { guarantee, cost: Bill::default(), at_stake: Bill::default() }
     }
@@ -252,7 +252,7 @@ impl Job {
     }
 
     pub fn is_under_test(&self) -> bool {
-        self.assurance.as_ref().is_some_and(|it| it.guarantee.is_testing())
+        self.guarantee_test.as_ref().is_some_and(|it| it.guarantee.is_testing())
     }
 
     /// Its cap, if it is paused for having reached that.
@@ -262,7 +262,7 @@ impl Job {
 
     /// The largest batch that its guarantee allows.
     pub fn batch_limit(&self) -> u32 {
-        self.assurance.as_ref().map_or(u32::MAX, |it| it.guarantee.size)
+        self.guarantee_test.as_ref().map_or(u32::MAX, |it| it.guarantee.size)
     }
 
     /// The first cause stands.
@@ -283,8 +283,10 @@ impl Job {
             cap.spent += task.news.billed.usd;
             cap.unconfirmed += task.news.billed.unconfirmed_usd;
         }
-        if let Some(assurance) = self.assurance.as_mut().filter(|it| it.guarantee.is_testing()) {
-            assurance.note_change(task);
+        if let Some(guarantee_test) =
+            self.guarantee_test.as_mut().filter(|it| it.guarantee.is_testing())
+        {
+            guarantee_test.note_change(task);
         }
         if task.news.ended_from.is_some() {
             if let Some(counts) = &mut self.counts {
@@ -296,7 +298,7 @@ impl Job {
             if let (State::Ended(Ending::Failed(error), _), 1..) =
                 (task.state(), task.history.attempts)
             {
-                let why = self.prognosis.observe_failure(error);
+                let why = self.health.observe_failure(error);
                 self.stop(why);
             }
         }

@@ -7,14 +7,14 @@ pub mod accounts;
 pub mod admit;
 pub mod audit;
 pub mod billing;
+pub mod cache_key;
 pub mod choose;
 mod funds;
 pub mod job;
-pub mod memo;
 pub mod peers;
-pub mod pricing;
-pub mod profile;
-pub mod prognosis;
+
+pub mod dry_run;
+pub mod job_health;
 pub mod provider_batch;
 pub mod recover;
 pub mod request;

@@ -12,7 +12,7 @@ use llm_batcher_base::time::Millis;
 use super::job::Ownership;
 use super::request::Request;
 use super::task::Task;
-use crate::policy::savings::Bill;
+use crate::cost::bill::Bill;
 use crate::policy::tiers::DISCOUNT;
 use crate::queue::task::QueueFault;
 

@@ -6,12 +6,13 @@ use llm_batcher_base::time::{Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::{AccountId, JobId, RequestId, TaskId};
+use crate::cost::bill::Bill;
 use crate::policy::cache::{Prefix, PromptCache};
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::optional::Omitted;
 use crate::policy::packing::{Cap, Layout};
-use crate::policy::savings::{Bill, Usage};
 use crate::policy::spending::Amount;
+use crate::policy::usage::Usage;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

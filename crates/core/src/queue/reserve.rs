@@ -38,14 +38,15 @@ impl Planner<'_> {
         let tests_schema =
             can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
         let enforced = can_enforce && !tests_schema;
-        let prefix = self.pricing().prefix(enforced, tasks.len()).filter(|_| is_live);
+        let prefix = self.cost_model().prefix(enforced, tasks.len()).filter(|_| is_live);
         let cache = &mut self.profiles.own.cache;
         let starts_cold = prefix.is_some() && cache.is_idle(self.now);
         let warms = prefix.is_some_and(|prefix| cache.on_sent(prefix, self.now));
 
-        let expected = self.pricing().expected(&batch.packed, tasks);
+        let text = tasks.iter().map(|task| f64::from(task.size.tokens)).sum();
+        let expected = self.cost_model().expected(&batch.packed, text);
         let expected = if warms { expected.cold() } else { expected };
-        let premium = self.pricing().premium(tier);
+        let premium = self.cost_model().premium(tier);
 
         let (spec, terms, now) = (self.spec, &self.terms, self.now);
         let Accounts { pool, company, .. } = &mut self.accounts;
@@ -104,7 +105,7 @@ impl Planner<'_> {
             service: worth / spec.weight,
             capacity: if alone { count as u32 } else { spec.max_tasks },
             expected,
-            price: terms.tariff.price,
+            price: terms.prices.price,
             premium,
             at_most,
             reserved,

@@ -11,19 +11,20 @@ use super::accounts::Accounts;
 use super::audit;
 use super::billing::Billing;
 use super::job::Job;
-use super::profile::{Lesson, Profiles};
-use super::prognosis::Stop;
+use super::job_health::Stop;
 use super::request::{Purpose, Request};
 use super::task::{Ending, State, Task};
+use crate::cost::baseline::TokenEstimates;
+use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
-use crate::policy::baseline::Anatomy;
 use crate::policy::credits::{Cost, Report};
 use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
-use crate::policy::savings::{Bill, Tariff, Usage};
 use crate::policy::spending::Amount;
+use crate::policy::usage::{PriceList, Usage};
+use crate::profile::{Lesson, Profiles};
 use crate::spec::Spec;
 
 pub type Verdict = Result<String, Setback>;
@@ -42,9 +43,9 @@ pub struct Settlement {
     pub reported: bool,
     /// We hung up before the model had written anything, so `used` is only what was expected.
     pub is_presumed: bool,
-    pub anatomy: Anatomy,
+    pub estimates: TokenEstimates,
     /// With the price at which it was served.
-    pub tariff: Tariff,
+    pub prices: PriceList,
     /// How many times the list price that was, if later requests can expect the same.
     pub premium: Option<f64>,
     /// What it was billed besides `used`.
@@ -228,8 +229,8 @@ impl Settling<'_> {
         }
         for (id, has_answer) in has_answer {
             let Some(job) = jobs.get_mut(&id) else { continue };
-            job.prognosis.is_tier_refused |= settlement.lesson == Some(Lesson::TierRefused);
-            let why = job.prognosis.observe(
+            job.health.is_tier_refused |= settlement.lesson == Some(Lesson::TierRefused);
+            let why = job.health.observe(
                 &settlement.signal,
                 has_answer,
                 self.request.ticket.at,

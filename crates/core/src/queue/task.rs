@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumDiscriminants, EnumString, IntoStaticStr, VariantArray};
 
 use super::{JobId, RequestId, TaskId};
+use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
 use crate::policy::agreement::Check;
 use crate::policy::packing::{Candidate, Size};
 use crate::policy::retry::History;
-use crate::policy::savings::Bill;
 
 #[derive(Debug, Clone, Default, PartialEq, EnumDiscriminants)]
 #[strum_discriminants(

@@ -28,7 +28,7 @@ impl Planner<'_> {
 
     pub(super) fn fallback_at(&self, job: &Job) -> Option<Millis> {
         let span = self.spec.fallback_after.filter(|_| !self.has_only_batch_api())?;
-        Some(job.submitted_at.saturating_add(if job.prognosis.is_tier_refused { 0 } else { span }))
+        Some(job.submitted_at.saturating_add(if job.health.is_tier_refused { 0 } else { span }))
     }
 
     fn has_only_batch_api(&self) -> bool {

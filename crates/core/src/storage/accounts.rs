@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use llm_batcher_store::{Column, Json, Kind, Param, Value, values};
 
 use super::{Result, Row, Sql};
-use crate::policy::savings::Bill;
+use crate::cost::bill::Bill;
 use crate::queue::AccountId;
 use crate::queue::accounts::{Accounts, CompanyAccount, Pool};
 

@@ -10,7 +10,7 @@ use super::{Result, Row, Sql};
 use crate::failure::TaskFailure;
 use crate::queue::admit::Idempotency;
 use crate::queue::job::{Job, PromptSource};
-use crate::queue::prognosis::Prognosis;
+use crate::queue::job_health::JobHealth;
 use crate::queue::{JobId, ProcessId, TaskId};
 use crate::spec::{Spec, SpecBody};
 
@@ -19,7 +19,7 @@ macro_rules! select {
         concat!(
             "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter,
                 parked, first_task, total, pending, submitted_at, finished_at, counts,
-                prognosis, stopped, assurance, cap, has_followers, question, listed FROM jobs WHERE ",
+                health, stopped, guarantee_test, cap, has_followers, question, listed FROM jobs WHERE ",
             $rest
         )
     };
@@ -43,9 +43,9 @@ fn decode(row: &mut Row<'_>) -> Job {
         submitted_at: row.take(),
         finished_at: row.take(),
         counts: row.json(),
-        prognosis: row.json().unwrap_or_default(),
+        health: row.json().unwrap_or_default(),
         stopped: row.json(),
-        assurance: row.json(),
+        guarantee_test: row.json(),
         cap: row.json(),
         has_followers: row.take(),
         question: row.take(),
@@ -105,8 +105,8 @@ pub fn insert(
         job.submitted_at,
         job.finished_at,
         job.counts.as_ref().map(Json),
-        prognosis(job),
-        job.assurance.as_ref().map(Json),
+        health(job),
+        job.guarantee_test.as_ref().map(Json),
         job.cap.as_ref().map(Json),
         job.has_followers,
         job.question.as_ref(),
@@ -115,30 +115,30 @@ pub fn insert(
     sql.execute_set(
         "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
             submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
-            finished_at, counts, prognosis, assurance, cap, has_followers, question, listed) $rows",
+            finished_at, counts, health, guarantee_test, cap, has_followers, question, listed) $rows",
         [row],
     )
 }
 
 pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl IntoIterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
-        "WITH new (id, pending, finished_at, counts, prognosis, stopped, assurance, cap, listed) AS ($rows)
+        "WITH new (id, pending, finished_at, counts, health, stopped, guarantee_test, cap, listed) AS ($rows)
          UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
-            prognosis = new.prognosis, stopped = new.stopped, assurance = new.assurance,
+            health = new.health, stopped = new.stopped, guarantee_test = new.guarantee_test,
             cap = new.cap, listed = jobs.listed OR new.listed
          FROM new WHERE jobs.id = new.id",
         jobs.into_iter().map(|job| {
 let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
-            let (prognosis, assurance) = (prognosis(job), job.assurance.as_ref().map(Json));
+            let (health, guarantee_test) = (health(job), job.guarantee_test.as_ref().map(Json));
             let cap = job.cap.as_ref().map(Json);
             values![
                 job.id,
                 job.pending,
                 job.finished_at,
                 counts,
-                prognosis,
+                health,
                 stopped,
-                assurance,
+                guarantee_test,
                 cap,
                 job.is_listed
             ]
@@ -221,8 +221,8 @@ pub fn any_parked(sql: Sql<'_>) -> Result<bool> {
 }
 
 /// Most jobs never have one that is worth storing.
-fn prognosis(job: &Job) -> Option<Json<&Prognosis>> {
-    (job.pending > 0 && job.prognosis != Prognosis::default()).then_some(Json(&job.prognosis))
+fn health(job: &Job) -> Option<Json<&JobHealth>> {
+    (job.pending > 0 && job.health != JobHealth::default()).then_some(Json(&job.health))
 }
 
 /// Stops the jobs that wait for `pool`, or those of one `spec`.

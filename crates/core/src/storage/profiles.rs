@@ -5,7 +5,7 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, values};
 
 use super::{Result, Sql};
-use crate::queue::profile::ModelProfile;
+use crate::profile::ModelProfile;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct StoredProfile {

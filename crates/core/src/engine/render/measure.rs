@@ -8,7 +8,7 @@ use crate::engine::forecast::SHOWN_CHARACTERS;
 use crate::policy::packing::Size;
 use crate::policy::tokens::Estimate;
 use crate::queue::admit::NewTask;
-use crate::queue::memo::{self, Memos};
+use crate::queue::cache_key::{self, CacheKeys};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Measure {
@@ -16,7 +16,7 @@ pub struct Measure {
     characters: u32,
     estimate: f64,
     mentions_envelope: bool,
-    memo: String,
+    cache_key: String,
     excerpt: String,
 }
 
@@ -28,7 +28,7 @@ impl Measure {
             characters,
             estimate: Estimate::of(prompt).total(),
             mentions_envelope: mentions_envelope(prompt),
-            memo: memo::of(question, prompt),
+            cache_key: cache_key::of(question, prompt),
             excerpt: if is_shown {
                 excerpt(prompt, SHOWN_CHARACTERS).into()
             } else {
@@ -38,13 +38,18 @@ impl Measure {
     }
 
     /// A task that stands for the prompt in a forecast.
-    pub fn into_task(self, index: usize, consolidates: bool, memos: &mut Memos) -> NewTask {
+    pub fn into_task(
+        self,
+        index: usize,
+        consolidates: bool,
+        cache_keys: &mut CacheKeys,
+    ) -> NewTask {
         NewTask {
             input: self.excerpt,
             size: Size { tokens: self.tokens, characters: self.characters },
             alone: consolidates && self.mentions_envelope,
             estimate: Some(self.estimate),
-            ..memos.name(index, self.memo)
+            ..cache_keys.name(index, self.cache_key)
         }
     }
 }

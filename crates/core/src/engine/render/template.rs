@@ -69,7 +69,7 @@ impl Template {
         mut submission: Submission,
     ) -> Result<Result<Forecast, Flaw>, Error> {
         submission.settings.company = self.engine.confine(submission.settings.company)?;
-        let (job, entries, mut memos) = submission.outline(&self.engine.setup)?;
+        let (job, entries, mut cache_keys) = submission.outline(&self.engine.setup)?;
         let consolidates = job.spec.mode != Mode::Separate;
         let wanted = Wanted::Measures { question: job.question.clone() };
         let unasked = |_| NewTask { is_skipped: true, ..NewTask::default() };
@@ -77,7 +77,7 @@ impl Template {
             (entries.iter().map(unasked).collect(), true);
         let keep = |index, json: String| {
             let measure: Measure = serde_json::from_str(&json).map_err(|it| it.to_string())?;
-            tasks[index] = measure.into_task(index, consolidates, &mut memos);
+            tasks[index] = measure.into_task(index, consolidates, &mut cache_keys);
             if !std::mem::take(&mut is_first) {
                 tasks[index].input = String::new();
             }

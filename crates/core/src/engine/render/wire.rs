@@ -63,7 +63,7 @@ pub enum Wanted {
     Prompts,
     /// Only whether they can be rendered.
     Verdicts,
-    /// With their memos, which are made from this.
+    /// With their cache keys, which are made from this.
     Measures {
         question: String,
     },

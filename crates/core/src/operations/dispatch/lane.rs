@@ -9,7 +9,7 @@ use crate::operations::lease::{self, Reserved};
 use crate::operations::task_changes::{end_tasks, save_tasks};
 use crate::operations::{Transaction, control};
 use crate::policy::packing::Layout;
-use crate::queue::choose::{Batch, Choice, Planner, Recourse, take_members};
+use crate::queue::choose::{Batch, Choice, OutageAction, Planner, take_members};
 use crate::queue::job::{Job, PromptSource};
 use crate::queue::request::Purpose;
 use crate::queue::task::QueueFault;
@@ -41,12 +41,12 @@ impl Dispatch<'_, '_> {
             behind: company.behind || turn.outranked,
             ..lease::planner(tx, &spec, endpoint, accounts, self.in_flight)?
         };
-        if let Some(recourse) = planner.face_outage() {
+        if let Some(action) = planner.face_outage() {
             let mut probes = Vec::new();
-            match recourse {
-                Recourse::Wait(wait) => return Ok(Step::Wait(wait)),
-                Recourse::GiveUp(why) => jobs::stop_all(tx.sql, self.pool, None, &why.into())?,
-                Recourse::Probe(probe) => {
+            match action {
+                OutageAction::Wait(wait) => return Ok(Step::Wait(wait)),
+                OutageAction::GiveUp(why) => jobs::stop_all(tx.sql, self.pool, None, &why.into())?,
+                OutageAction::Probe(probe) => {
                     probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
                 }
             }
@@ -63,16 +63,15 @@ impl Dispatch<'_, '_> {
             Ok(_) => 1,
             Err(wait) => return Ok(Step::Wait(wait)),
         };
-        // Twice a batch, since retries and fresh tasks do not mix.
+
         let alone = spec.layout(&planner.terms) == Layout::Alone;
-        let (batch, reach) =
-            if alone { (1, 1) } else { (spec.max_tasks as usize, 2 * spec.max_tasks as usize) };
+        let (batch, reach) = (if alone { 1 } else { spec.max_tasks as usize }, planner.reach());
         let wanted = match reach + ((batches - 1) * batch).min(MOST_ROWS) {
             // One more shows that these are all.
             most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
             most => most,
         };
-        let (mut front, is_whole) = match job.prognosis.sample(head.task..=job.last_task()) {
+        let (mut front, is_whole) = match job.health.sample(head.task..=job.last_task()) {
             Some(place) => (sample(tx, &head, place)?, true),
             None => {
                 let (front, is_whole) = front_of_lane(tx, &job, &head, wanted, alone)?;

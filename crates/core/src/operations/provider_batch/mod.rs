@@ -58,7 +58,7 @@ pub fn defer(tx: &mut Transaction<'_>, lease: &Lease, bytes: usize) -> Result<()
         )?;
     }
     let mut batch = filling.unwrap_or_else(|| ProviderBatch::open(random_id(), origin, tx.now));
-    batch.price = batch.price.or(lease.tariff.price);
+    batch.price = batch.price.or(lease.prices.price);
     batch.add(load, request.fallback_at, tx.now);
     provider_batches::save(tx.sql, &batch)?;
     provider_batches::insert_request(tx.sql, batch.id, &request, load, &lease.tasks)

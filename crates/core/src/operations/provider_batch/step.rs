@@ -11,7 +11,7 @@ use crate::operations::lease::{Lease, Leased};
 use crate::operations::task_changes::save_tasks;
 use crate::operations::{Transaction, settle};
 use crate::policy::health::Signal;
-use crate::policy::savings::Tariff;
+use crate::policy::usage::PriceList;
 use crate::queue::RequestId;
 use crate::queue::provider_batch::{Halt, Load, ProviderBatch, Stage};
 use crate::queue::request::Request;
@@ -56,7 +56,7 @@ pub fn lease(tx: &mut Transaction<'_>, claim: &Claim, id: RequestId) -> Result<O
     let found =
         found.filter(|(request, tasks)| !tasks.is_empty() && tasks.len() == request.tasks.len());
     Ok(found.zip(tx.spec(&claim.batch.origin.spec)?).map(|((request, tasks), spec)| Lease {
-        tariff: Tariff { price: claim.batch.price, ..claim.endpoint.terms.tariff },
+        prices: PriceList { price: claim.batch.price, ..claim.endpoint.terms.prices },
         request,
         company: claim.batch.origin.company.clone(),
         endpoint: Arc::clone(&claim.endpoint),
@@ -177,7 +177,7 @@ pub fn fall_back(tx: &mut Transaction<'_>, batch: &mut ProviderBatch) -> Result<
     for (request, _) in provider_batches::requests(tx.sql, batch.id)? {
         let tasks = settle::tasks_held_by(tx, &request)?;
         let mut jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
-        jobs.values_mut().for_each(|job| job.prognosis.is_tier_refused = true);
+        jobs.values_mut().for_each(|job| job.health.is_tier_refused = true);
         jobs::save_progress(tx.sql, jobs.values())?;
     }
     release_all(tx, batch, None)

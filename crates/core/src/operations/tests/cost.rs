@@ -145,14 +145,14 @@ fn a_later_tally_reads_only_what_was_unfinished_and_comes_to_the_same() {
         world.submit(0, in_group("g"), if job == 29 { 300 } else { 95 }, 5);
     }
     let query = Query { company: Some("a".into()), group: Some("g".into()), ..Query::default() };
-    let (mut census, mut steps) = (None, Vec::new());
+    let (mut cache, mut steps) = (None, Vec::new());
     while steps.len() < 2 || world.step(START + HOUR, answered) {
         (0..20).for_each(|_| _ = world.step(START + HOUR, answered));
         let before = world.db.borrow().effort().steps;
-        let (later, next) = world.read(&query, |tasks| tasks.tally_after(census.take()));
+        let (later, next) = world.read(&query, |tasks| tasks.tally_after(cache.take()));
         steps.push(world.db.borrow().effort().steps - before);
         assert_eq!(later.statuses, world.read(&query, |tasks| tasks.tally()).statuses);
-        census = Some(next);
+        cache = Some(next);
     }
     assert!(steps[steps.len() - 1] * 20 < steps[0], "{steps:?}");
 }

@@ -29,7 +29,7 @@ use crate::engine::{Entry, Submission};
 use crate::failure::Code;
 use crate::policy::health::Signal;
 use crate::policy::retry::Setback;
-use crate::policy::savings::Usage;
+use crate::policy::usage::Usage;
 use crate::queue::TaskId;
 use crate::queue::job::PromptSource;
 use crate::queue::settle::{Settlement, Verdict};

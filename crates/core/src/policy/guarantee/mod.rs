@@ -145,6 +145,11 @@ impl Guarantee {
         guarantee
     }
 
+    /// The same as if its test, if it has one, had passed at the present size.
+    pub fn passed(self) -> Self {
+        Self { stage: if self.is_testing() { Stage::Certified } else { self.stage }, ..self }
+    }
+
     pub fn is_testing(&self) -> bool {
         self.stage == Stage::Testing
     }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::{Decoder, Dialect, Flow};
 use crate::api_call::ToolCall;
 use crate::policy::optional::Optional;
-use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
+use crate::policy::usage::Usage;
 use crate::provider::{
     Call, Endpoint, Extras, Failure, ModelRun, Piece, cache, count, ending, text,
 };

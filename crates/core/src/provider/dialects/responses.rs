@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::{Decoder, Flow};
 use crate::api_call::ToolCall;
-use crate::policy::savings::Usage;
 use crate::policy::spending::Service;
+use crate::policy::usage::Usage;
 use crate::provider::{End, Extras, Failure, ModelRun, Piece, count, ending, text};
 
 /// What the tool `image_generation` uses unless it names a model.

@@ -20,9 +20,9 @@ use super::prices::{self, Listing};
 use super::redact;
 use crate::consolidation::schema::Keywords;
 use crate::digest::digest;
-use crate::policy::savings::Tariff;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
 use crate::policy::tiers::DISCOUNT;
+use crate::policy::usage::PriceList;
 
 const OLLAMA_PORT: u16 = 11_434;
 
@@ -41,7 +41,7 @@ pub struct Endpoint {
     /// The values of the variables in `headers`.
     header_secrets: Vec<SecretString>,
     /// With a price only if one is configured; see [`Self::terms_at`].
-    pub terms: Terms,
+    pub terms: ProviderTerms,
     listing: Option<Listing>,
     /// Its context is stated or listed, and not a guess.
     pub knows_context: bool,
@@ -149,10 +149,10 @@ impl Endpoint {
     }
 
     /// Its terms, with the price that holds at this time of the wall clock.
-    pub fn terms_at(&self, time: Millis) -> Terms {
-        let tariff = self.terms.tariff;
-        let price = tariff.price.or_else(|| self.listing.as_ref()?.price_at(time));
-        Terms { tariff: Tariff { price, ..tariff }, ..self.terms }
+    pub fn terms_at(&self, time: Millis) -> ProviderTerms {
+        let prices = self.terms.prices;
+        let price = prices.price.or_else(|| self.listing.as_ref()?.price_at(time));
+        ProviderTerms { prices: PriceList { price, ..prices }, ..self.terms }
     }
 
     /// The listed price of a `model` that a reply names, unless that is this endpoint's own.

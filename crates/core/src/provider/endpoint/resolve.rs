@@ -14,8 +14,8 @@ use secrecy::SecretString;
 use super::{Endpoint, OLLAMA_PORT, Vendor};
 use crate::digest::digest;
 use crate::policy::credits::Quota;
-use crate::policy::savings::Tariff;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
+use crate::policy::usage::PriceList;
 use crate::provider::idle::Activity;
 use crate::provider::prices::{self};
 use crate::provider::{cache, dialects, key_owner, measure};
@@ -87,7 +87,7 @@ impl Endpoint {
             vendor,
             key: key.map(SecretString::from),
             key_source,
-            terms: Terms {
+            terms: ProviderTerms {
                 quota: Quota {
                     requests_per_minute: provider.requests_per_minute,
                     tokens_per_minute: provider.tokens_per_minute,
@@ -102,7 +102,7 @@ impl Endpoint {
                 structured_output: !dialect.multiplexes()
                     && provider.structured_output.unwrap_or(enforces),
                 outage_ms: provider.outage_ms.map_or(HOUR, Millis::from),
-                tariff: Tariff { price: provider.price, cache_minimum: cache::minimum(&model) },
+                prices: PriceList { price: provider.price, cache_minimum: cache::minimum(&model) },
                 demands: measure::provider(&model, &provider.extra_body),
                 multiplexes: dialect.multiplexes(),
             },

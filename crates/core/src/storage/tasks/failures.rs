@@ -34,8 +34,8 @@ pub fn retriable(sql: Sql<'_>, job: &Job, first: TaskId) -> Result<Vec<Retriable
         "SELECT id, job, priority, ",
         changing!(),
         ", place, text FROM inputs JOIN tasks ON id = task
-         WHERE task BETWEEN ?1 AND ?2 AND state = 'failed' AND NOT (length(coalesce(memo, '')) > ?4 AND EXISTS (
-            SELECT 1 FROM tasks AS later WHERE later.memo = tasks.memo AND later.state = 'done' AND later.id > tasks.id))
+         WHERE task BETWEEN ?1 AND ?2 AND state = 'failed' AND NOT (length(coalesce(cache_key, '')) > ?4 AND EXISTS (
+            SELECT 1 FROM tasks AS later WHERE later.cache_key = tasks.cache_key AND later.state = 'done' AND later.id > tasks.id))
          ORDER BY task LIMIT ?3"
     );
     sql.query(retriable, &values![first, job.last_task(), STEP, DIGEST_LENGTH], |row| Retriable {

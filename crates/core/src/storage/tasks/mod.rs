@@ -16,7 +16,9 @@ use crate::queue::job::Job;
 use crate::failure::TaskFailure;
 use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, StateName, Status, Task, Transition};
-use crate::queue::{AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId, memo};
+use crate::queue::{
+    AccountId, GroupId, JobId, LaneId, RequestId, SenderQueueId, TaskId, cache_key,
+};
 
 /// The columns that can change, in the order of [`encode`] and [`decode`].
 macro_rules! changing {
@@ -159,8 +161,10 @@ pub fn insert(
     let rows = tasks.iter().map(|(task, new)| {
         // Only `run` looks for a copy of an answer, and other copies would slow the search for the original.
         let is_copy = task.status() == Status::Done;
-        let (label, memo) =
-            (new.label.as_ref(), new.memo.as_ref().filter(|it| !is_copy || memo::is_numbered(it)));
+        let (label, cache_key) = (
+            new.label.as_ref(),
+            new.cache_key.as_ref().filter(|it| !is_copy || cache_key::is_numbered(it)),
+        );
         let leader = new.repeats.filter(|_| *task.state() == State::Following);
         let place = place.unwrap_or(leader.map_or(task.id, |index| first_task + index as TaskId));
         let fixed = values![
@@ -171,7 +175,7 @@ pub fn insert(
             group,
             label,
             agent,
-            memo,
+            cache_key,
             task.priority,
             place
         ];
@@ -179,7 +183,7 @@ pub fn insert(
     });
     sql.execute_set(
         concat!(
-            "INSERT INTO tasks (id, job, lane, sender_queue, group_id, label, agent, memo, priority, place, ",
+            "INSERT INTO tasks (id, job, lane, sender_queue, group_id, label, agent, cache_key, priority, place, ",
             changing!(),
             ") $rows"
         ),
@@ -284,49 +288,50 @@ pub fn unfinished_among(
     sql.query_set(unfinished, &[], ids(tasks), |row| (row.take(), row.take()))
 }
 
-/// The latest answer to each of `memos` that has one.
+/// The latest answer to each of `cache keys` that has one.
 pub fn earlier_answers(
     sql: Sql<'_>,
-    memos: impl Iterator<Item = String>,
+    cache_keys: impl Iterator<Item = String>,
 ) -> Result<HashMap<String, EarlierAnswer>> {
-    let latest = "WITH wanted (memo) AS ($rows) SELECT wanted.memo, answer, batch_size,
-            (SELECT finished_at FROM tasks WHERE memo = wanted.memo AND state = 'done' AND attempts > 0
+    let latest = "WITH wanted (cache_key) AS ($rows) SELECT wanted.cache_key, answer, batch_size,
+            (SELECT finished_at FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done' AND attempts > 0
                 ORDER BY id DESC LIMIT 1)
         FROM wanted JOIN tasks ON id = (
-            SELECT max(id) FROM tasks WHERE memo = wanted.memo AND state = 'done')";
-    let found = sql.query_set(latest, &[], memos.map(|memo| values![memo]), |row| {
-        let found = (
-            row.take(),
-            EarlierAnswer { answer: row.take(), batch_size: row.take(), asked_at: row.take() },
-        );
-        (!row.damaged).then_some(found)
-    })?;
+            SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done')";
+    let found =
+        sql.query_set(latest, &[], cache_keys.map(|cache_key| values![cache_key]), |row| {
+            let found = (
+                row.take(),
+                EarlierAnswer { answer: row.take(), batch_size: row.take(), asked_at: row.take() },
+            );
+            (!row.damaged).then_some(found)
+        })?;
     Ok(found.into_iter().flatten().collect())
 }
 
-pub fn forget_unanswered_memos(sql: Sql<'_>, job: &Job) -> Result<()> {
-    let forget = "UPDATE tasks SET memo = NULL WHERE id BETWEEN ?1 AND ?2 AND state != 'done'";
+pub fn forget_unanswered_cache_keys(sql: Sql<'_>, job: &Job) -> Result<()> {
+    let forget = "UPDATE tasks SET cache_key = NULL WHERE id BETWEEN ?1 AND ?2 AND state != 'done'";
     sql.execute(forget, &values![job.first_task, job.last_task()])
 }
 
-/// The unfinished tasks with these `memos`, of jobs that are parked.
+/// The unfinished tasks with these `cache keys`, of jobs that are parked.
 pub fn parked_with<'a>(
     sql: Sql<'_>,
-    memos: impl Iterator<Item = &'a String>,
+    cache_keys: impl Iterator<Item = &'a String>,
 ) -> Result<Vec<TaskId>> {
-    let parked = "SELECT id FROM tasks WHERE memo IN ($rows) AND finished_at IS NULL
+    let parked = "SELECT id FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL
         AND (SELECT parked FROM jobs WHERE jobs.id = job)";
-    sql.query_set(parked, &[], memos.map(|it| values![it]), |row| row.take())
+    sql.query_set(parked, &[], cache_keys.map(|it| values![it]), |row| row.take())
 }
 
-/// The jobs of the unfinished tasks with these `memos`.
+/// The jobs of the unfinished tasks with these `cache keys`.
 pub fn jobs_asking<'a>(
     sql: Sql<'_>,
-    memos: impl Iterator<Item = &'a String>,
+    cache_keys: impl Iterator<Item = &'a String>,
 ) -> Result<BTreeSet<JobId>> {
-    let jobs = "SELECT DISTINCT job FROM tasks WHERE memo IN ($rows) AND finished_at IS NULL";
+    let jobs = "SELECT DISTINCT job FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL";
     Ok(sql
-        .query_set(jobs, &[], memos.map(|it| values![it]), |row| row.take())?
+        .query_set(jobs, &[], cache_keys.map(|it| values![it]), |row| row.take())?
         .into_iter()
         .collect())
 }
@@ -338,10 +343,10 @@ pub fn move_unanswered(sql: Sql<'_>, job: &Job, queue: SenderQueueId) -> Result<
     sql.execute(update, &values![job.first_task, job.last_task(), job.lane, queue])
 }
 
-pub fn save_memos(sql: Sql<'_>, memos: &[(TaskId, String)]) -> Result<()> {
+pub fn save_cache_keys(sql: Sql<'_>, cache_keys: &[(TaskId, String)]) -> Result<()> {
     sql.execute_set(
-        "WITH new (task, name) AS ($rows) UPDATE tasks SET memo = name FROM new WHERE id = task",
-        memos.iter().map(|(task, memo)| values![*task, memo]),
+        "WITH new (task, name) AS ($rows) UPDATE tasks SET cache_key = name FROM new WHERE id = task",
+        cache_keys.iter().map(|(task, cache_key)| values![*task, cache_key]),
     )
 }
 

@@ -49,3 +49,7 @@ ALTER TABLE tasks DROP COLUMN error_code;
 
 -- A warning becomes a record too. Each is written again when its instructions are next used.
 UPDATE model_profiles SET warning = NULL;
+
+ALTER TABLE tasks RENAME COLUMN memo TO cache_key;
+ALTER TABLE jobs RENAME COLUMN prognosis TO health;
+ALTER TABLE jobs RENAME COLUMN assurance TO guarantee_test;

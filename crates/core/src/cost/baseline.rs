@@ -3,9 +3,9 @@
 //! Real lone requests are the measure where there have been any. Otherwise the parts of the request
 //! are estimated, and scaled to the usage that the provider reported.
 
-use super::calibration::{Sample, Work};
-use super::savings::{Tariff, Usage};
-use super::tokens::Estimate;
+use crate::policy::calibration::{Sample, Work};
+use crate::policy::tokens::Estimate;
+use crate::policy::usage::{PriceList, Usage};
 
 const END_OF_REPLY: Estimate = Estimate::special(1.0);
 /// How much more an estimate errs outside ASCII, where tokenizers differ severalfold.
@@ -15,7 +15,7 @@ const MOST_SCALE_WITHOUT_SCHEMA: f64 = 1.05;
 
 /// Estimates of the parts of a request and its reply.
 #[derive(Debug, Clone, Default)]
-pub struct Anatomy {
+pub struct TokenEstimates {
     pub messages: Estimate,
     /// The one that the provider was to enforce.
     pub schema: Option<Estimate>,
@@ -41,10 +41,10 @@ pub struct Lone<'a> {
     pub sample: &'a Sample,
     /// The first would have found the cache empty.
     pub starts_cold: bool,
-    pub tariff: Tariff,
+    pub prices: PriceList,
 }
 
-impl Anatomy {
+impl TokenEstimates {
     /// A request is mostly prose and its reply mostly tags, and the two ways of counting differ on
     /// those. So the provider's way is the blend that explains both totals with one scale.
     pub fn fit(&self, used: Usage) -> Fit {
@@ -107,10 +107,10 @@ impl Anatomy {
 impl Lone<'_> {
     /// What a warm cache would serve of a lone request's `frame`, given how a `batch` fared.
     fn cached(&self, frame: f64, batch: Usage) -> f64 {
-        let (seen, minimum) = (batch.cached + batch.written, self.tariff.cache_minimum);
+        let (seen, minimum) = (batch.cached + batch.written, self.prices.cache_minimum);
         match self.sample.cached() {
             Some(cached) if cached > 0.0 => cached,
-            known if seen == 0.0 => known.unwrap_or(self.tariff.discounted(frame)),
+            known if seen == 0.0 => known.unwrap_or(self.prices.discounted(frame)),
             // Only the batch's longer prefix is long enough. Audits that come far apart miss the
             // cache too, so theirs is no proof.
             _ if frame < minimum && seen >= minimum => 0.0,
@@ -157,8 +157,8 @@ mod tests {
     use llm_batcher_base::config::Price;
 
     use super::*;
-    use crate::policy::savings::MESSAGE_FRAME;
     use crate::policy::tokens::Count;
+    use crate::policy::usage::MESSAGE_FRAME;
 
     const PRICE: Price = Price {
         input: 1.0,
@@ -201,7 +201,7 @@ mod tests {
         }
 
         fn alone(&self, used: Usage) -> Usage {
-            let anatomy = Anatomy {
+            let estimates = TokenEstimates {
                 messages: self.shared + text(200.0, 150.0) + Self::work().text,
                 schema: self.schema,
                 reply: text(119.0, 80.0),
@@ -211,9 +211,9 @@ mod tests {
                 frame: self.shared,
                 sample: &self.sample,
                 starts_cold: self.starts_cold,
-                tariff: Tariff { price: Some(PRICE), cache_minimum: 1_024.0 },
+                prices: PriceList { price: Some(PRICE), cache_minimum: 1_024.0 },
             };
-            anatomy.alone(Self::work(), used, anatomy.fit(used), lone)
+            estimates.alone(Self::work(), used, estimates.fit(used), lone)
         }
     }
 

@@ -1,38 +1,47 @@
-//! What tasks of one spec are expected to cost. Mode `auto`, dry runs, guarantees and the saving of
-//! `dedupe` all ask here.
+//! What requests will cost, and what they have cost and saved.
+//!
+//! [`CostModel`] looks ahead, for mode `auto`, caps, dry runs, guarantees and `dedupe`. A request's [`bill`] looks
+//! back: it compares the reported usage with a [`baseline`], which is what its tasks would have used alone.
+
+pub mod baseline;
+pub mod bill;
+mod estimate;
+pub mod shares;
 
 use llm_batcher_base::config::{Mode, Price, Tier};
 use llm_batcher_base::time::{Millis, SECOND};
 
-use super::profile::Profiles;
-use super::task::Task;
+use crate::profile::Profiles;
+
+use self::bill::Bill;
+use self::estimate::{BatchesAhead, UsageEstimator, Wrapping};
 use crate::consolidation::length::Length;
 use crate::policy::cache::{Prefix, UNENFORCED, Warmth};
 use crate::policy::calibration::{Calibration, Sample, Work};
 use crate::policy::credits::Credits;
 use crate::policy::guarantee::{self, Plan};
-use crate::policy::outlook::{Outlook, Prospect, Wrapping};
-use crate::policy::packing::{Layout, Packed, WRAPPER_TOKENS};
-use crate::policy::savings::{Bill, Usage};
+use crate::policy::packing::{BatchLimits, Layout, Packed, WRAPPER_TOKENS};
 use crate::policy::spending::WorstCase;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
 use crate::policy::tokens::Estimate;
+use crate::policy::usage::Usage;
 use crate::spec::Spec;
 
 /// A provider's tokenizer can count so many times what we estimate.
 pub const TOKENIZER_MARGIN: f64 = 1.5;
 
+/// Prices the tasks of one spec at one provider, with what has been learnt of it.
 #[derive(Debug, Clone, Copy)]
-pub struct Pricing<'a> {
+pub struct CostModel<'a> {
     pub spec: &'a Spec,
-    pub terms: &'a Terms,
+    pub terms: &'a ProviderTerms,
     pub profiles: &'a Profiles,
     pub now: Millis,
 }
 
 /// The tasks that a choice between batching and asking alone is made for.
 #[derive(Debug, Clone, Copy)]
-pub struct Horizon {
+pub struct TasksAhead {
     /// `None` in a group, whose tasks are taken to keep coming.
     pub tasks: Option<usize>,
     /// A batch would first be audited whole.
@@ -47,10 +56,10 @@ pub struct TradeOff {
     pub usd_batched: f64,
 }
 
-impl Pricing<'_> {
+impl CostModel<'_> {
     /// How many times the list price its requests are expected to cost at `tier`, before any discount.
     pub fn premium(&self, tier: Tier) -> f64 {
-        let Some(price) = self.terms.tariff.price.filter(|_| tier.is_standard()) else {
+        let Some(price) = self.terms.prices.price.filter(|_| tier.is_standard()) else {
             return 1.0;
         };
         let asked = self.spec.demands(self.terms).service.premium(price);
@@ -62,10 +71,10 @@ impl Pricing<'_> {
     }
 
     fn price_at(&self, tier: Tier) -> Option<Price> {
-        self.terms.tariff.price.map(|price| price.times(self.premium(tier)))
+        self.terms.prices.price.map(|price| price.times(self.premium(tier)))
     }
 
-    pub fn outlook(&self) -> Outlook {
+    pub fn estimator(&self) -> UsageEstimator {
         let (spec, profiles) = (self.spec, self.profiles);
         let (once, each) =
             if profiles.model.schema_is_free { (0.0, 0.0) } else { spec.schema_tokens };
@@ -73,13 +82,13 @@ impl Pricing<'_> {
             true => (spec.keyed_frame.total() + once, Wrapping { prefix: each, ..Wrapping::KEYS }),
             false => (spec.tagged_frame.total(), Wrapping::TAGS),
         };
-        Outlook {
+        UsageEstimator {
             lone_frame: spec.lone_frame.total(),
             batch_frame,
             wrapping,
             reasoning: profiles.reasoning().expected().into(),
             calibration: profiles.own.calibration,
-            tariff: self.terms.tariff,
+            prices: self.terms.prices,
         }
     }
 
@@ -103,22 +112,22 @@ impl Pricing<'_> {
     }
 
     /// What batches like `work` would cost, as a share of asking alone.
-    pub fn ratio(&self, work: Work, horizon: Horizon) -> f64 {
-        let tasks = horizon.tasks.map_or(work.tasks, |tasks| work.tasks.max(tasks as f64));
-        let trial = if horizon.has_trial && horizon.tasks.is_some() { work.tasks } else { 0.0 };
+    pub fn ratio(&self, work: Work, ahead: TasksAhead) -> f64 {
+        let tasks = ahead.tasks.map_or(work.tasks, |tasks| work.tasks.max(tasks as f64));
+        let trial = if ahead.has_trial && ahead.tasks.is_some() { work.tasks } else { 0.0 };
         let sampled = if self.spec.audits { tasks / f64::from(self.spec.audit_every) } else { 0.0 };
         let is_cold = |layout, tasks| {
             let prefix =
-                self.prefix(self.enforces(layout), tasks).filter(|_| horizon.tasks.is_some());
+                self.prefix(self.enforces(layout), tasks).filter(|_| ahead.tasks.is_some());
             prefix.is_some_and(|it| self.profiles.own.cache.warmth(it, self.now) == Warmth::Cold)
         };
-        let prospect = Prospect {
+        let ahead = BatchesAhead {
             batches: tasks / work.tasks,
             audits: tasks.min(trial + sampled),
             lone_is_cold: is_cold(Layout::Alone, 1),
             batch_is_cold: is_cold(Layout::Envelope, work.tasks as usize),
         };
-        self.outlook().ratio(work, prospect)
+        self.estimator().ratio(work, ahead)
     }
 
     pub fn enforces(&self, layout: Layout) -> bool {
@@ -127,7 +136,7 @@ impl Pricing<'_> {
 
     /// The prefix of a request of so many `tasks`, if the provider may cache it.
     pub fn prefix(&self, is_enforced: bool, tasks: usize) -> Option<Prefix> {
-        let may_cache = self.terms.tariff.may_discount(self.spec.shared.tokens.into());
+        let may_cache = self.terms.prices.may_discount(self.spec.shared.tokens.into());
         (may_cache && !self.terms.multiplexes && tasks > 0).then_some(if is_enforced {
             tasks as Prefix
         } else {
@@ -135,17 +144,19 @@ impl Pricing<'_> {
         })
     }
 
-    /// The usage to expect of the request that `tasks` are `packed` into.
-    pub fn expected(&self, packed: &Packed, tasks: &[Task]) -> Usage {
+    /// The usage to expect of the request that is `packed` with so many tokens of `text`.
+    pub fn expected(&self, packed: &Packed, text: f64) -> Usage {
         let demands = self.spec.demands(self.terms);
-        let text = tasks.iter().map(|task| f64::from(task.size.tokens)).sum();
-        let mut work = self.work(tasks.len(), text, Some(packed.cap.total));
+
+        let mut work = self.work(packed.members.len(), text, Some(packed.cap.total));
         let is_guessed = self.seen_frame().is_none() && self.spec.answer_schema.is_none();
         if let Some(tokens) = self.profiles.model.free_answer.filter(|_| is_guessed) {
             work.answers = Estimate::exactly(work.tasks * tokens);
         }
         let usage = match packed.layout {
-            _ if tasks.is_empty() => Usage { input: packed.cost.input, ..Usage::default() },
+            _ if packed.members.is_empty() => {
+                Usage { input: packed.cost.input, ..Usage::default() }
+            }
             _ if self.spec.raw().is_some() => {
                 let seen = Some(self.profiles.own.calibration.lone).filter(|it| !it.is_empty());
                 let output = seen.map_or(work.answers.total(), |seen| seen.used.output);
@@ -155,8 +166,8 @@ impl Pricing<'_> {
                     ..Usage::default()
                 }
             }
-            Layout::Envelope => self.outlook().consolidated(work),
-            Layout::Alone | Layout::Multiplexed => self.outlook().alone(work),
+            Layout::Envelope => self.estimator().consolidated(work),
+            Layout::Alone | Layout::Multiplexed => self.estimator().alone(work),
         };
         Usage { output: demands.choices() * usage.output.min(packed.cap.total.into()), ..usage }
     }
@@ -184,10 +195,21 @@ impl Pricing<'_> {
         seen.map(|sample| sample.used.input - sample.work.text.total()).reduce(f64::max)
     }
 
+    /// The bounds on a request.
+    pub fn limits(&self, credits: &Credits) -> BatchLimits {
+        let mut limits = self.spec.limits(self.terms, credits, self.now);
+        limits.reasoning = self.profiles.reasoning();
+        if limits.layout == Layout::Envelope {
+            limits.tasks = self.profiles.batch_limit(self.spec);
+            limits.below_price_step = self.below_price_step();
+        }
+        limits
+    }
+
     /// The most text that a batch can hold and still pay the price of a short prompt. `None` if the price has no
     /// step, or the instructions alone are past it.
-    pub fn below_price_step(&self) -> Option<u32> {
-        let step = f64::from(self.terms.tariff.price?.step?.above_tokens);
+    fn below_price_step(&self) -> Option<u32> {
+        let step = f64::from(self.terms.prices.price?.step?.above_tokens);
         let (shared, seen) = (f64::from(self.spec.shared.tokens), self.seen_frame());
         if seen.is_some_and(|frame| frame > step) && TOKENIZER_MARGIN * shared > step {
             return None;
@@ -209,11 +231,11 @@ impl Pricing<'_> {
             return None;
         }
         let size = f64::from(self.profiles.batch_limit(spec)).min(work.tasks);
-        let horizon = Horizon { tasks: Some(work.tasks as usize), has_trial: false };
-        let ratio = self.ratio(work.of_one() * size, horizon);
+        let ahead = TasksAhead { tasks: Some(work.tasks as usize), has_trial: false };
+        let ratio = self.ratio(work.of_one() * size, ahead);
         let time_for = |requests| credits.time_for(terms.quota, requests);
         let sooner = time_for(work.tasks)? - time_for((work.tasks / size).ceil())?;
-        let usd_alone = work.tasks * self.outlook().alone(work.of_one()).usd(self.price()?);
+        let usd_alone = work.tasks * self.estimator().alone(work.of_one()).usd(self.price()?);
         (ratio >= 1.0 && sooner >= SECOND).then_some(TradeOff {
             sooner,
             usd_alone,
@@ -239,7 +261,7 @@ impl Pricing<'_> {
         let ratio = |size: u32| match spec.mode {
             Mode::Auto => {
                 let work = self.work(size as usize, f64::from(size) * tokens, None);
-                self.ratio(work, Horizon { tasks: Some(tasks), has_trial: false })
+                self.ratio(work, TasksAhead { tasks: Some(tasks), has_trial: false })
             }
             // Whoever insists on batches counts requests.
             _ => 1.0 / f64::from(size),
@@ -254,9 +276,9 @@ impl Pricing<'_> {
         let one = Work { tasks: 1.0, text, answers: Estimate::of(answer) };
         let used = match batch_size.map(f64::from) {
             Some(size) if size > 1.0 && self.spec.layout(self.terms) == Layout::Envelope => {
-                self.outlook().consolidated(one * size) * (1.0 / size)
+                self.estimator().consolidated(one * size) * (1.0 / size)
             }
-            _ => self.outlook().alone(one),
+            _ => self.estimator().alone(one),
         };
         Bill::of_repeat(used, self.price())
     }

@@ -26,7 +26,7 @@ pub const INVALID_ANSWERS: u32 = 30;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Prognosis {
+pub struct JobHealth {
     has_answer: bool,
     invalid: u32,
     /// These three count since the provider last answered.
@@ -49,7 +49,7 @@ pub enum Stop {
     Outage(TaskFailure, Millis),
 }
 
-impl Prognosis {
+impl JobHealth {
     pub fn new(has_answer: bool) -> Self {
         Self { has_answer, ..Self::default() }
     }

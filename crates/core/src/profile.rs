@@ -6,7 +6,6 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::pricing::Pricing;
 use crate::policy::audit::Audit;
 use crate::policy::cache::PromptCache;
 use crate::policy::calibration::Calibration;
@@ -15,7 +14,7 @@ use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::{BatchLimits, Layout};
 use crate::policy::reasoning::Reasoning;
 use crate::policy::sizing::Sizing;
-use crate::policy::terms::Terms;
+use crate::policy::terms::ProviderTerms;
 use crate::spec::Spec;
 
 /// Answers vary in length, so a task is allowed this much more than the longest seen lately.
@@ -104,7 +103,7 @@ impl ModelProfile {
 
 impl Profiles {
     /// Whether the provider can be asked to enforce the schema of `spec` in a request of this `layout`.
-    pub fn can_enforce(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
+    pub fn can_enforce(&self, spec: &Spec, terms: &ProviderTerms, layout: Layout) -> bool {
         terms.structured_output
             && spec.answer_schema.is_some()
             && self.schema_rejection(spec).is_none()
@@ -129,7 +128,7 @@ impl Profiles {
     }
 
     /// Whether a request of this `layout` usually has its schema enforced.
-    pub fn enforces(&self, spec: &Spec, terms: &Terms, layout: Layout) -> bool {
+    pub fn enforces(&self, spec: &Spec, terms: &ProviderTerms, layout: Layout) -> bool {
         // The caller of an API has asked for it.
         let is_wanted =
             layout == Layout::Envelope || self.own.needs_schema || spec.instructions.call.is_some();
@@ -141,26 +140,6 @@ impl Profiles {
         let rejected = &self.company.rejected_schemas;
         let any = rejected.get(ANY_FORM).filter(|_| spec.answer_schema.is_some());
         rejected.get(&spec.form).or(any)
-    }
-
-    /// The bounds on a request of `spec`, with what has been learnt.
-    pub fn limits(
-        &self,
-        spec: &Spec,
-        terms: &Terms,
-        credits: &Credits,
-        now: Millis,
-    ) -> BatchLimits {
-        let limits =
-            BatchLimits { reasoning: self.reasoning(), ..spec.limits(terms, credits, now) };
-        match limits.layout {
-            Layout::Envelope => BatchLimits {
-                tasks: self.batch_limit(spec),
-                below_price_step: Pricing { spec, terms, profiles: self, now }.below_price_step(),
-                ..limits
-            },
-            _ => limits,
-        }
     }
 
     /// New instructions start from what the model needed under others.

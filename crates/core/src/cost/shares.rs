@@ -1,6 +1,6 @@
 //! Divides a request's usage among its tasks in whole tokens, so that the shares add up to it.
 
-use super::savings::Usage;
+use crate::policy::usage::Usage;
 
 /// The share of each task, given the estimated tokens of its own text and of its answer. What the
 /// tasks have in common, such as instructions, tags and reasoning, is divided equally.

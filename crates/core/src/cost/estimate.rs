@@ -1,7 +1,7 @@
 //! What tasks will cost, alone and consolidated: an estimate, corrected by real requests.
 
-use super::calibration::{Calibration, Sample, Work};
-use super::savings::{Tariff, Usage};
+use crate::policy::calibration::{Calibration, Sample, Work};
+use crate::policy::usage::{PriceList, Usage};
 
 /// What a batch adds to each task.
 #[derive(Debug, Clone, Copy)]
@@ -20,7 +20,7 @@ impl Wrapping {
 
 /// All that is known of one set of instructions at one provider, in tokens.
 #[derive(Debug, Clone, Copy)]
-pub struct Outlook {
+pub struct UsageEstimator {
     /// What a lone request carries besides its task, and what a batch carries besides its tasks.
     pub lone_frame: f64,
     pub batch_frame: f64,
@@ -28,12 +28,12 @@ pub struct Outlook {
     /// What a request is taken to spend on reasoning, until both kinds have been seen.
     pub reasoning: f64,
     pub calibration: Calibration,
-    pub tariff: Tariff,
+    pub prices: PriceList,
 }
 
 /// What lies ahead if batches are sent.
 #[derive(Debug, Clone, Copy)]
-pub struct Prospect {
+pub struct BatchesAhead {
     pub batches: f64,
     /// Tasks that would be asked again alone.
     pub audits: f64,
@@ -42,7 +42,7 @@ pub struct Prospect {
     pub batch_is_cold: bool,
 }
 
-impl Outlook {
+impl UsageEstimator {
     /// The usage to expect of one request each, once the cache is warm.
     pub fn alone(&self, work: Work) -> Usage {
         let estimate = |work: Work| Usage {
@@ -83,18 +83,33 @@ impl Outlook {
                 usage.reasoning = scale * used.reasoning;
             }
         }
-        let cached = sample.cached().unwrap_or(self.tariff.discounted(frame));
+        let cached = sample.cached().unwrap_or(self.prices.discounted(frame));
         let output = usage.output.max(1.0) + usage.reasoning;
         Usage { cached: cached.min(usage.input), output, ..usage }
     }
 
-    pub fn has_seen_both(&self) -> bool {
+    /// What `work` would use alone, for comparison with a batch that `used` so much. `starts_cold`: the first lone
+    /// request would have to write the cache.
+    pub fn in_place_of(&self, used: Usage, work: Work, starts_cold: bool) -> Usage {
+        let mut alone = self.alone(work);
+        if starts_cold {
+            alone.written = self.alone(work.of_one()).cached;
+            alone.cached -= alone.written;
+        }
+        if !self.has_seen_both() {
+            // As on a real bill, batching is not yet taken to save any reasoning.
+            alone.output += used.reasoning - alone.reasoning;
+        }
+        alone
+    }
+
+    fn has_seen_both(&self) -> bool {
         !self.calibration.lone.is_empty() && !self.calibration.batch.is_empty()
     }
 
     /// What batches like `work` would cost, as a share of asking their tasks alone.
-    pub fn ratio(&self, work: Work, prospect: Prospect) -> f64 {
-        let cost = |usage: Usage| self.tariff.cost(usage);
+    pub fn ratio(&self, work: Work, ahead: BatchesAhead) -> f64 {
+        let cost = |usage: Usage| self.prices.cost(usage);
         let first = |usage: Usage, is_cold: bool| match is_cold {
             true => cost(usage.cold()) - cost(usage),
             false => 0.0,
@@ -102,12 +117,12 @@ impl Outlook {
         // Until it has been seen, batching is not taken to save any reasoning.
         let this = if self.has_seen_both() { *self } else { Self { reasoning: 0.0, ..*self } };
         let (lone, batch) = (this.alone(work.of_one()), this.consolidated(work));
-        let lone_warming = first(lone, prospect.lone_is_cold);
-        let batched = prospect.batches * cost(batch)
-            + first(batch, prospect.batch_is_cold)
-            + prospect.audits * cost(lone)
-            + prospect.audits.min(1.0).floor() * lone_warming;
-        batched / (prospect.batches * work.tasks * cost(lone) + lone_warming)
+        let lone_warming = first(lone, ahead.lone_is_cold);
+        let batched = ahead.batches * cost(batch)
+            + first(batch, ahead.batch_is_cold)
+            + ahead.audits * cost(lone)
+            + ahead.audits.min(1.0).floor() * lone_warming;
+        batched / (ahead.batches * work.tasks * cost(lone) + lone_warming)
     }
 }
 
@@ -127,17 +142,17 @@ mod tests {
         priority: None,
         searches: None,
     };
-    const STEADY: Prospect =
-        Prospect { batches: 1.0, audits: 0.0, lone_is_cold: false, batch_is_cold: false };
+    const STEADY: BatchesAhead =
+        BatchesAhead { batches: 1.0, audits: 0.0, lone_is_cold: false, batch_is_cold: false };
 
-    fn sharing(tokens: f64, price: Option<Price>) -> Outlook {
-        Outlook {
+    fn sharing(tokens: f64, price: Option<Price>) -> UsageEstimator {
+        UsageEstimator {
             lone_frame: tokens,
             batch_frame: tokens + 100.0,
             wrapping: Wrapping::TAGS,
             reasoning: 0.0,
             calibration: Calibration::default(),
-            tariff: Tariff { price, cache_minimum: 1_024.0 },
+            prices: PriceList { price, cache_minimum: 1_024.0 },
         }
     }
 
@@ -156,21 +171,22 @@ mod tests {
     #[test]
     fn audits_and_a_cold_cache_count_against_a_few_batches_and_hardly_against_many() {
         for (shared, burden) in [
-            (200.0, Prospect { audits: 10.0, ..STEADY }),
-            (5_000.0, Prospect { batch_is_cold: true, ..STEADY }),
+            (200.0, BatchesAhead { audits: 10.0, ..STEADY }),
+            (5_000.0, BatchesAhead { batch_is_cold: true, ..STEADY }),
         ] {
-            let ratio =
-                |batches| sharing(shared, Some(PRICE)).ratio(ten(), Prospect { batches, ..burden });
+            let ratio = |batches| {
+                sharing(shared, Some(PRICE)).ratio(ten(), BatchesAhead { batches, ..burden })
+            };
             assert!(ratio(1.0) > 1.0 && ratio(100.0) < 0.6, "{} {}", ratio(1.0), ratio(100.0));
         }
     }
 
     #[test]
     fn real_usage_overrules_the_estimate() {
-        let mut outlook = sharing(200.0, Some(PRICE));
+        let mut estimator = sharing(200.0, Some(PRICE));
         let wordy = Usage { input: 610.0, output: 600.0, ..Usage::default() };
-        outlook.calibration.batch.observe(ten(), 300.0, wordy);
-        assert_eq!(outlook.consolidated(ten()), wordy);
-        assert!(outlook.ratio(ten(), STEADY) > 1.0);
+        estimator.calibration.batch.observe(ten(), 300.0, wordy);
+        assert_eq!(estimator.consolidated(ten()), wordy);
+        assert!(estimator.ratio(ten(), STEADY) > 1.0);
     }
 }
