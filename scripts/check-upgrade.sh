@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds a release from Git's history, and migrates a store while that release is still using it.
-# With --record, keeps the stores that the release writes in tests/stores instead.
+# With --record, keeps the stores that the release writes in tests/stores instead, and a dump of its copy of
+# them in PostgreSQL.
 # Usage: check-upgrade.sh [--record] [COMMIT]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -27,3 +28,15 @@ if [ ! -x "$RELEASED_PROGRAMS/batcher-mcp" ]; then
     cargo clean --quiet --workspace
 fi
 cargo test --workspace --locked --test suite -- --ignored "upgrade::$test"
+
+if [ "$test" = record_the_stores_of_a_release ]; then
+    data=$(mktemp -d)
+    cp "tests/stores/$RELEASE/"*.db "$data"
+    echo '{}' >"$data/config.json"
+    # shellcheck disable=SC2016 # The inner shell has the database's URL.
+    scripts/postgres.sh with bash -ec 'BATCHER_DATABASE_URL=$TEST_DATABASE_URL "$@" >&2
+        pg_dump --no-owner --rows-per-insert 100 "$TEST_DATABASE_URL"' - \
+        "$RELEASED_PROGRAMS/batcher-mcp" copy-to-database --data-dir "$data" --config "$data/config.json" |
+        grep -vE '^(--|\\|$)' >"tests/stores/$RELEASE/postgres.sql"
+    rm -r "$data"
+fi

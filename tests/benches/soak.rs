@@ -218,7 +218,7 @@ fn main() {
         faulty.unwrap_or_else(|| Reply::each(request, truth)).after(ms(rng.u64(..20)))
     });
     // Enough attempts that no task fails by bad luck, and enough slots that the dead leave some.
-    let rig = (rig.batching(json!({"maxAttempts": 20, "windowMs": 200, "auditEvery": 50})))
+    let rig = (rig.batching(json!({"maxAttempts": 20, "windowMs": 200})))
         .provider_config(json!({"maxConcurrent": 64}));
 
     let rig = if let Some(cluster) = &cluster { rig.on(cluster) } else { rig };

@@ -66,7 +66,7 @@ fn openais_sdk_for_node_does_so_too() {
 
 #[test]
 fn a_hundred_concurrent_calls_to_a_group_take_at_most_fifteen_requests() {
-    let rig = Rig::sound().config(json!({"groups": {"g": {}}, "batching": null}));
+    let rig = Rig::sound().config(json!({"groups": {"g": {}}}));
     let (server, prompts) = (Served::start(&rig), prompts("question", 100));
     rig.write("prompts.txt", prompts.join("\n"));
     let mut command = client(&rig, here(PYTHON), "concurrent_calls.py");

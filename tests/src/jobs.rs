@@ -54,12 +54,12 @@ impl Workload {
         }
     }
 
-    /// A rig with the usual audits, whose vendor answers this workload soundly.
+    /// A rig whose vendor answers this workload soundly.
     pub fn rig(self, wire: Wire, tokenizer: Tokenizer) -> (Rig, Vendor) {
         let vendor = Vendor::new(tokenizer, 1_024);
         let billing = vendor.clone();
         let rig = Rig::new(move |request| billing.reply(request, |prompt| self.answer(prompt)));
-        (rig.provider_config(Vendor::settings(wire)).batching(json!({"auditEvery": null})), vendor)
+        (rig.provider_config(Vendor::settings(wire)), vendor)
     }
 
     /// Runs 1,000 tasks on a new store, with these `options`, and checks every answer.

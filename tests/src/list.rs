@@ -39,13 +39,13 @@ pub fn assert_failed<'a>(task: &'a Value, code: &str) -> &'a str {
     task["error"]["message"].as_str().expect("an error has a message")
 }
 
-/// Asserts that `message` holds each of `words`, in any case. `a|b` means either.
 #[track_caller]
 pub fn assert_near(figure: &Value, expected: f64, tolerance: f64) {
     let found = figure.as_f64().unwrap_or(f64::NAN);
     assert!((found / expected - 1.0).abs() <= tolerance, "{figure} against {expected}");
 }
 
+/// Asserts that `message` holds each of `words`, in any case. `a|b` means either.
 #[track_caller]
 pub fn assert_mentions(message: &str, words: &[&str]) {
     let lower = message.to_lowercase();

@@ -32,12 +32,10 @@ impl Rig {
     pub fn new(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
         let provider = Provider::start(script);
         let default = json!({"kind": "openai", "baseUrl": provider.url(), "model": "scripted"});
-        // Audits add requests, and a window that ends by itself would race with the test.
-        let batching = json!({"auditEvery": 0, "windowMs": 600_000});
         let dir = tempfile::Builder::new().prefix("llm-batcher-").tempdir().unwrap();
         let database = scratch::server().map(|server| Scratch::on(&server));
         Self { provider, dir, config: json!({}), env: Vec::new(), database }
-            .config(json!({"providers": {"default": default}, "batching": batching}))
+            .config(json!({"providers": {"default": default}}))
     }
 
     /// With a model that answers everything correctly.
@@ -89,9 +87,14 @@ impl Rig {
         self.config(json!({"batching": patch}))
     }
 
-    /// With the audit and the windows that users get.
-    pub fn with_defaults(self) -> Self {
-        self.config(json!({"batching": null}))
+    /// For tests that count requests, to which audits would add.
+    pub fn without_audit(self) -> Self {
+        self.batching(json!({"auditEvery": 0}))
+    }
+
+    /// For tests that a window which ends by itself would race with.
+    pub fn with_long_windows(self) -> Self {
+        self.batching(json!({"windowMs": 600_000}))
     }
 
     /// With the stores in the data directory, even while the other tests run on PostgreSQL.

@@ -12,7 +12,7 @@ fn truth(prompt: &str) -> &'static str {
 }
 
 pub fn audited(script: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Rig {
-    Rig::new(script).batching(json!({"auditEvery": null}))
+    Rig::new(script)
 }
 
 /// In perfect tags, each task gets its neighbour's answer when a batch holds more than three.

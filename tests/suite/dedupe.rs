@@ -105,18 +105,6 @@ fn a_follower_takes_over_from_a_cancelled_task_and_shares_a_failure() {
 }
 
 #[test]
-fn followers_outlive_a_crash_and_wait_with_their_group() {
-    let rig = Rig::sound();
-    let (mut host, prompts) = (rig.batcher(), repeating(30, 3));
-    let list =
-        host.call("submit_prompts", json!({"prompts": prompts, "dedupe": true, "group": "g"}));
-    assert_eq!((&list["pending"], rig.provider.count()), (&json!(30), 0));
-    host.kill();
-    assert_answered(tasks(&rig.batcher().call("flush_group", json!({"group": "g"}))), &prompts);
-    assert_eq!(rig.provider.batch_sizes(), [3]);
-}
-
-#[test]
 fn run_says_what_dedupe_would_save_and_what_it_has() {
     for (flags, asked, words) in [
         (&[][..], 40, ["30 rows had the same prompt", "--dedupe would save about"]),

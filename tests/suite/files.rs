@@ -19,7 +19,7 @@ fn ask(host: &Host, glob: &str) -> Value {
 
 #[test]
 fn a_question_of_800_files_costs_the_caller_little_more_than_the_matches() {
-    let rig = rig();
+    let rig = rig().without_audit();
     let name = |number: usize| format!("src/m{}/f{number:03}.rs", number / 100);
     for number in 0..800 {
         let body = if number % 100 == 7 { "unsafe { x }" } else { "fn safe() {}" };

@@ -21,10 +21,7 @@ fn harming(is_harmed: fn(usize, usize) -> bool) -> (Rig, Vendor) {
             _ => "other".into(),
         })
     });
-    (
-        rig.provider_config(Vendor::settings(Wire::OpenAi)).batching(json!({"auditEvery": null})),
-        vendor,
-    )
+    (rig.provider_config(Vendor::settings(Wire::OpenAi)), vendor)
 }
 
 fn arguments(tasks: usize) -> Value {

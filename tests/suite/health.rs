@@ -38,7 +38,7 @@ fn the_report_follows_a_queue_from_waiting_to_answered() {
         [&waiting["queues"][0]["company"], &waiting["queues"][0]["group"]],
         ["default", "g"]
     );
-    assert_eq!(waiting["queues"][0]["window_ms"], 600_000);
+    assert_eq!(waiting["queues"][0]["window_ms"], 30_000);
     assert_eq!(waiting["providers"][0]["model"], "scripted");
     assert!(waiting["providers"][0]["credits"]["requests"]["available"].is_number(), "{waiting}");
 
@@ -100,7 +100,7 @@ fn the_audits_verdict_is_an_alert() {
         let answer = if request.tasks.len() > 1 { "yes" } else { "no" };
         Reply::each(request, |_| answer.into())
     });
-    let rig = rig.batching(json!({"auditEvery": 50}));
+
     let batcher = rig.batcher();
     batcher.call("submit_prompts", json!({"prompts": prompts("q", 50), "choices": ["yes", "no"]}));
     assert_mentions(&alert(&rig, "audit_disagreement"), &["separate"]);

@@ -11,7 +11,7 @@ fn escapes_in_a_columns_name_a_providers_error_or_an_answer_are_shown_as_text() 
         "fine" => Reply::text(ESCAPES),
         _ => Reply::error(400, "invalid_request_error", &format!("No {ESCAPES}")),
     });
-    let rig = rig.with_defaults().env("BATCHER_LOG", "info");
+    let rig = rig.env("BATCHER_LOG", "info");
     rig.write("in.csv", format!("text,{ESCAPES}\nfine,1\nbad,2\n"));
     for command in [
         &["run", "in.csv", "--template", "{{ item.missing }}"][..],
@@ -31,8 +31,7 @@ fn escapes_in_a_columns_name_a_providers_error_or_an_answer_are_shown_as_text() 
 
 #[test]
 fn a_misspelt_section_stops_both_servers() {
-    let rig =
-        Rig::sound().with_defaults().config(json!({"compnies": {"acme": {"tokenEnv": "ACME"}}}));
+    let rig = Rig::sound().config(json!({"compnies": {"acme": {"tokenEnv": "ACME"}}}));
     for program in Program::BOTH {
         let output = rig.run(program, &["serve", "--listen", "0"]).expect_code(2);
         assert_mentions(&output.stderr, &["compnies", "`companies`"]);
@@ -55,7 +54,7 @@ fn without_tokens_another_account_is_refused_by_both_servers() {
             .expect_code(0)
             .stdout
     };
-    let rig = Rig::sound().with_defaults();
+    let rig = Rig::sound();
     let (batcher, dashboard) = (Served::start(&rig), Served::dashboard(&rig));
     for (server, path) in [(&batcher, "/v1/models"), (&dashboard, "/"), (&dashboard, "/metrics")] {
         assert_mentions(&as_nobody(server, path), &[" 403 ", "account", "tokenFile"]);
@@ -67,7 +66,7 @@ fn without_tokens_another_account_is_refused_by_both_servers() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_body_of_too_many_values_is_refused_unparsed_and_one_of_fewer_takes_memory_in_proportion() {
-    let rig = Rig::sound().with_defaults();
+    let rig = Rig::sound();
     let (server, host) = (Served::start(&rig), rig.batcher());
     let values = |count: usize| format!("[{}0]", "0,".repeat(count - 1));
     let call = |count| {

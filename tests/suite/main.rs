@@ -7,6 +7,7 @@ mod arguments;
 mod audit;
 mod batching;
 mod bills;
+mod combinations;
 mod conformance;
 mod cost_cap;
 mod credits;

@@ -38,7 +38,7 @@ fn between(rig: &Rig, start: &str, end: &str) -> String {
 #[test]
 #[ignore = "needs strace"]
 fn a_queued_task_is_flushed_before_it_is_acknowledged_and_an_answered_call_is_not() {
-    let rig = Rig::sound().with_defaults().on_sqlite();
+    let rig = Rig::sound().on_sqlite();
     let host = Host::connect(&mut traced(&rig, &[]));
     for label in ["first", "answered"] {
         host.call("submit_prompt", json!({"prompt": "a", "label": label}));
@@ -58,7 +58,7 @@ fn a_queued_task_is_flushed_before_it_is_acknowledged_and_an_answered_call_is_no
 #[test]
 #[ignore = "needs strace"]
 fn the_store_is_flushed_before_a_batch_is_created_or_deleted_and_the_output_before_it_is_renamed() {
-    let rig = Rig::sound().with_defaults().on_sqlite();
+    let rig = Rig::sound().on_sqlite();
     rig.write("in.txt", "a\nb");
     Run::start(&mut traced(&rig, &["run", "in.txt", "--tier", "batch", "-o", "out.csv"]))
         .finish()

@@ -18,9 +18,7 @@ fn reasoning_gets_room_of_its_own_in_few_requests_and_is_billed() {
     // Anthropic does not itemise it.
     for kind in ["openai", "anthropic"] {
         for (tokens, more) in [(5_000, json!({})), (900, json!({"max_tokens": 12}))] {
-            let rig = thinking(tokens)
-                .provider_config(json!({"kind": kind}))
-                .batching(json!({"auditEvery": null}));
+            let rig = thinking(tokens).provider_config(json!({"kind": kind}));
             let list = classify(&rig, 200, more);
             assert_eq!(list["counts"], json!({"done": 200, "yes": 200}));
             assert!(

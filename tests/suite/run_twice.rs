@@ -11,7 +11,7 @@ fn start(rig: &Rig, more: &[&str]) -> Run {
 #[test]
 fn runs_that_start_together_pay_for_each_row_once_and_all_have_every_answer() {
     for more in [&[][..], &["--fresh"], &["--tier", "batch"]] {
-        let rig = Rig::new(|request| Reply::sound(request).after(ms(1_500))).with_defaults();
+        let rig = Rig::new(|request| Reply::sound(request).after(ms(1_500)));
         rig.write("in.txt", prompts("row", ROWS).join("\n"));
         for run in [(); 3].map(|()| start(&rig, more)) {
             assert_answered(&run.finish().expect_code(0).json_lines(), &prompts("row", ROWS));
@@ -23,7 +23,7 @@ fn runs_that_start_together_pay_for_each_row_once_and_all_have_every_answer() {
 #[test]
 fn a_run_that_waits_takes_over_when_the_first_is_killed() {
     let (rig, gate) = Rig::gated();
-    let rig = rig.with_defaults();
+    let rig = rig;
     rig.write("in.txt", prompts("row", 5).join("\n"));
     let first = start(&rig, &[]);
     rig.provider.request(0);

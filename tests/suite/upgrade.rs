@@ -14,9 +14,9 @@ use crate::store_faults::open;
 pub const RELEASES: [&str; 3] = ["30c0f46", "7fbf52e", "918c193"];
 const STORES: [&str; 2] = ["batcher.db", "monitor.db"];
 /// Stands for the configuration's folder in the keys of schedules.
-const FOLDER: &str = "FOLDER";
+pub const FOLDER: &str = "FOLDER";
 
-fn kept(release: &str) -> PathBuf {
+pub fn kept(release: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("stores").join(release)
 }
 
@@ -112,7 +112,7 @@ fn rename_schedules(rig: &Rig, from: &str, to: &str) {
     }
 }
 
-fn folder_of(rig: &Rig) -> String {
+pub fn folder_of(rig: &Rig) -> String {
     let config = rig.path("config.json").canonicalize().unwrap();
     config.to_str().unwrap().trim_end_matches("config.json").into()
 }
@@ -129,6 +129,63 @@ pub fn restored(release: &str) -> Rig {
 #[test]
 fn the_stores_of_every_release_open_whole() {
     RELEASES.into_iter().for_each(|release| assert_whole(&restored(release)));
+}
+
+/// Messages as 918c193 stored them, each with its code and the cause that a list of jobs is to give.
+const OLD_FAILURES: [[&str; 3]; 6] = [
+    [
+        "provider_error",
+        "provider `p` failed (HTTP 500: SECRET (a); b: c); try again later",
+        "provider `p` failed (HTTP 500); try again later",
+    ],
+    [
+        "provider_error",
+        "provider `p` timed out (after 10 min); try again",
+        "provider `p` timed out; try again",
+    ],
+    [
+        "quota_exhausted",
+        "the job was stopped, as its requests were all refused: provider `p` refused (HTTP 402: SECRET); add credit",
+        "provider `p` refused (HTTP 402); add credit",
+    ],
+    [
+        "invalid_answer",
+        "the answer is not one of the `choices`: \"SECRET\"; be clearer",
+        "the answer is not one of the `choices`",
+    ],
+    [
+        "invalid_answer",
+        "the answer does not meet the `schema` (SECRET): \"SECRET\"; be clearer",
+        "`jobs show` has its message",
+    ],
+    [
+        "too_large",
+        "the prompt needs about 9 tokens; shorten it",
+        "the prompt needs about 9 tokens; shorten it",
+    ],
+];
+
+/// `store` makes a rig whose old store has had this SQL run on its table of tasks.
+pub fn assert_failures_keep_their_words(store: impl Fn(&str) -> Rig) {
+    for [code, message, cause] in OLD_FAILURES {
+        let rig = store(&format!(
+            "tasks SET error_code = '{code}', note = '{message}' WHERE label = 'refused'"
+        ));
+        let host = rig.batcher();
+        let list = host.call("get_results", json!({"label": "refused"}));
+        assert_eq!(assert_failed(&tasks(&list)[0], code), message);
+        let job = host.call("list_jobs", json!({"job_id": tasks(&list)[0]["id"]}));
+        assert_eq!(job["jobs"][0]["failures"][0]["cause"], cause);
+    }
+}
+
+#[test]
+fn stored_failures_keep_their_words_and_their_causes_quote_nobody() {
+    assert_failures_keep_their_words(|change| {
+        let rig = restored("918c193");
+        open(&rig, "batcher.db").execute(&format!("UPDATE {change}"), []).unwrap();
+        rig
+    });
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn a_reply_is_done_only_if_its_finish_reason_is_known_to_mean_that() {
             .chain(code.map(|_| ("openai", "")))
         {
             let rig = Rig::new(move |_| Reply::text(text).ending(Ending::Because(reason)));
-            let rig = rig.with_defaults().provider_config(json!({"kind": kind}));
+            let rig = rig.provider_config(json!({"kind": kind}));
             let task = rig.batcher().call("submit_prompt", json!({"prompt": "Recite it."}));
             match code {
                 Some(code) => assert_mentions(assert_failed(&task, code), &[reason]),
@@ -33,7 +33,7 @@ fn a_reply_is_done_only_if_its_finish_reason_is_known_to_mean_that() {
 #[test]
 fn a_closing_think_tag_in_a_sentence_is_part_of_the_answer() {
     let answer = "Such models write </think> when they have finished reasoning.";
-    let rig = Rig::new(move |_| Reply::text(answer)).with_defaults();
+    let rig = Rig::new(move |_| Reply::text(answer));
     assert_eq!(
         rig.batcher().call("submit_prompt", json!({"prompt": "How do they mark it?"}))["answer"],
         answer
@@ -70,7 +70,7 @@ fn a_map_is_not_emptied_by_enforcing_its_schema() {
                 json!({"facts": if is_closed { json!({}) } else { json!({"colour": "red"}) }}),
             )
         });
-        let rig = rig.with_defaults().provider_config(json!({"structuredOutput": true}));
+        let rig = rig.provider_config(json!({"structuredOutput": true}));
         let schema = json!({"type": "object", "properties": {"facts": map}, "required": ["facts"]});
         let list = rig
             .batcher()
@@ -89,7 +89,7 @@ fn a_schema_that_is_too_large_for_ten_answers_is_enforced_for_fewer() {
         ),
         None => keyed(request, json!({"a": "x"})),
     });
-    let rig = rig.with_defaults().provider_config(
+    let rig = rig.provider_config(
         json!({"kind": "anthropic", "structuredOutput": true, "maxConcurrent": 1}),
     );
     let schema = json!({"type": "object", "properties": {"a": {"type": "string"}}});
@@ -105,8 +105,7 @@ fn a_schema_that_is_too_large_for_ten_answers_is_enforced_for_fewer() {
 
 #[test]
 fn a_prompt_of_long_runs_that_takes_few_tokens_was_not_dropped() {
-    let rig = Rig::new(|request| Reply::sound(request).usage(Usage { input: 1_024, output: 5 }))
-        .with_defaults();
+    let rig = Rig::new(|request| Reply::sound(request).usage(Usage { input: 1_024, output: 5 }));
     let invoice = format!("Bolts{}12\n{}\n", " ".repeat(150), "-".repeat(160)).repeat(150);
     assert_answered(&[rig.batcher().call("submit_prompt", json!({"prompt": invoice}))], &[invoice]);
 }
@@ -121,7 +120,7 @@ fn a_402_for_credit_that_is_only_held_is_waited_out() {
         }
         _ => Reply::sound(request),
     });
-    let rig = rig.with_defaults();
+    let rig = rig;
     assert_answered(
         tasks(&rig.batcher().call("submit_prompts", json!({"prompts": prompts("q", 100)}))),
         &prompts("q", 100),
@@ -138,7 +137,7 @@ fn a_batch_with_too_many_json_values_is_halved() {
             "details": {"error_code": "request_json_values_limit_exceeded"}}}),
         ),
     });
-    let rig = rig.with_defaults().provider_config(json!({"kind": "anthropic"}));
+    let rig = rig.provider_config(json!({"kind": "anthropic"}));
     assert_answered(
         tasks(&rig.batcher().call("submit_prompts", json!({"prompts": prompts("q", 60)}))),
         &prompts("q", 60),
@@ -147,7 +146,7 @@ fn a_batch_with_too_many_json_values_is_halved() {
 
 #[test]
 fn a_single_choice_is_refused_with_what_was_probably_meant() {
-    let rig = Rig::sound().with_defaults();
+    let rig = Rig::sound();
     rig.write("in.txt", "a\nb");
     for (choices, meant) in [
         ("labels.csv", "file"),
@@ -168,7 +167,7 @@ fn a_single_choice_is_refused_with_what_was_probably_meant() {
 
 #[test]
 fn reusing_an_answer_does_not_keep_it_fresh_for_dedupe() {
-    let rig = Rig::sound().with_defaults().on_sqlite();
+    let rig = Rig::sound().on_sqlite();
     rig.write("in.txt", "row");
     let asked_after = |days: u32| {
         for table in ["jobs", "tasks"].iter().filter(|_| days > 0) {

@@ -103,13 +103,14 @@ impl Vendor {
         ledger.misses += usize::from(cacheable > 0 && cached == 0);
         let weighted =
             [(input - cached - written, 1.0), (cached, 0.1), (written, 1.25), (usage.output, 5.0)];
-        let price = if request.is_batched() { INPUT / 2.0 } else { INPUT };
+        let is_flex = request.body["service_tier"] == "flex";
+        let price = if request.is_batched() || is_flex { INPUT / 2.0 } else { INPUT };
         ledger.usd +=
             weighted.iter().map(|(tokens, it)| *tokens as f64 * it).sum::<f64>() * price / 1e6;
 
         let mut reply = Reply::text(text).usage(usage).after(LATENCY);
         (reply.details.cached, reply.details.written) = (cached, written);
-        reply
+        if is_flex { reply.reporting(json!({"service_tier": "flex"})) } else { reply }
     }
 }
 

@@ -1,7 +1,9 @@
 //! `copy-to-database`.
 
 use super::*;
-use crate::upgrade::{RELEASES, assert_whole, restored};
+use crate::upgrade::{
+    FOLDER, RELEASES, assert_failures_keep_their_words, assert_whole, folder_of, kept, restored,
+};
 
 const COPY: [&str; 1] = ["copy-to-database"];
 
@@ -18,6 +20,32 @@ fn the_stores_of_every_release_are_whole_in_the_database() {
         std::fs::remove_dir_all(rig.path("data")).unwrap();
         assert_whole(&rig);
     }
+}
+
+fn run(command: &mut Command) {
+    assert!(command.status().unwrap().success(), "{command:?}");
+}
+
+fn restored_from_dump(release: &str) -> Rig {
+    let rig = restored(release).on_postgres();
+    std::fs::remove_dir_all(rig.path("data")).unwrap();
+    let dump = std::fs::read_to_string(kept(release).join("postgres.sql")).unwrap();
+    let file = rig.path("dump.sql");
+    std::fs::write(&file, dump.replace(FOLDER, &folder_of(&rig))).unwrap();
+    let options = ["--quiet", "--set", "ON_ERROR_STOP=1", "--output", "/dev/null", "--file"];
+    run(Command::new("psql").args(options).arg(file).arg(rig.database_url()));
+    rig
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn the_database_of_a_release_opens_whole() {
+    assert_whole(&restored_from_dump("918c193"));
+    assert_failures_keep_their_words(|change| {
+        let rig = restored_from_dump("918c193");
+        rig.database().sql(&format!("UPDATE llm_batcher.{change}"));
+        rig
+    });
 }
 
 #[test]
@@ -80,7 +108,6 @@ fn nothing_is_copied_from_a_directory_in_use_or_damaged_or_into_a_database_with_
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn a_dump_of_a_database_at_work_is_restored_as_the_manual_says() {
-    let run = |command: &mut Command| assert!(command.status().unwrap().success(), "{command:?}");
     let ((rig, gate), prompts) = (Rig::gated(), prompts("question\0", 30));
     let (mut old, dump) = (rig.batcher(), rig.path("batcher.dump"));
     let job = submit(&old, &prompts);

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 
 /// At $1 for a million tokens of input, and $5 of output.
 fn priced(rig: Rig) -> Rig {
-    rig.with_defaults().provider_config(json!({"price": {"input": 1, "output": 5}}))
+    rig.provider_config(json!({"price": {"input": 1, "output": 5}}))
 }
 
 fn listed(rig: Rig, model: &str) -> Rig {
     let kind = if model.starts_with("claude") { "anthropic" } else { "openai" };
-    rig.with_defaults().provider_config(json!({"kind": kind, "model": model}))
+    rig.provider_config(json!({"kind": kind, "model": model}))
 }
 
 fn with_budget(rig: Rig, usd: f64) -> Rig {

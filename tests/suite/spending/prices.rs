@@ -39,8 +39,7 @@ fn a_batch_stays_below_a_price_step_and_a_longer_prompt_is_counted_and_capped_at
 fn instructions_that_are_past_the_step_by_themselves_are_still_shared() {
     let price =
         json!({"input": 1, "output": 5, "step": {"aboveTokens": 500, "input": 2, "output": 10}});
-    let rig =
-        Rig::sound().with_defaults().provider_config(json!({"price": price, "maxConcurrent": 1}));
+    let rig = Rig::sound().provider_config(json!({"price": price, "maxConcurrent": 1}));
     let job = json!({"prompts": prompts("q", 21), "system": text("Rules:", 900)});
     let list = rig.batcher().call("submit_prompts", job);
     assert_eq!(rig.provider.batch_sizes(), [1, 10, 10]);
@@ -158,7 +157,7 @@ fn auto_waits_for_the_request_limit_rather_than_batch_at_a_loss_and_says_what_ba
         assert_mentions(said.as_str().unwrap(), &["`consolidate`", "sooner", "$"]);
     }
 
-    for (rig, group) in [(priced(limited()), Some("g")), (limited().with_defaults(), None)] {
+    for (rig, group) in [(priced(limited()), Some("g")), (limited(), None)] {
         let host = rig.batcher();
         host.call("submit_prompt", json!({"prompt": "shows the limit"}));
         host.call(

@@ -4,7 +4,7 @@ use super::*;
 
 fn azure(rig: Rig) -> Rig {
     rig.provider.batches().is_azure = true;
-    priced(rig.with_defaults(), Wire::OpenAi)
+    priced(rig, Wire::OpenAi)
 }
 
 /// The deployment `batched` takes no live requests, and `live` no batches.

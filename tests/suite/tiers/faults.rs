@@ -166,7 +166,7 @@ fn a_server_without_a_batch_api_and_a_wrong_key_fail_the_job_with_their_cause() 
 
 #[test]
 fn a_download_may_take_longer_than_the_timeout_while_it_keeps_coming() {
-    let rig = Rig::sound().with_defaults().provider_config(json!({"timeoutMs": 1_500}));
+    let rig = Rig::sound().provider_config(json!({"timeoutMs": 1_500}));
     rig.provider.batches().mishaps.push((BatchCall::Download, Mishap::Drip(ms(250))));
     let batcher = rig.batcher();
     let id = submit(&batcher, 20, json!({}));
@@ -182,7 +182,7 @@ fn a_tier_that_turns_out_to_be_missing_falls_back_at_once_where_there_is_a_fallb
             None => Reply::sound(request),
         });
         rig.provider.batches().mishaps.push((BatchCall::Upload, Mishap::FailBefore(404)));
-        let rig = priced(rig.with_defaults(), Wire::OpenAi);
+        let rig = priced(rig, Wire::OpenAi);
         let batcher = rig.batcher();
         let list = ended(
             &batcher,
@@ -203,7 +203,7 @@ fn half_price_is_not_promised_where_a_model_or_a_vendor_is_known_to_lack_the_tie
         ),
         (json!({"model": "grok-4.3", "baseUrl": "https://api.x.ai/v1"}), &["standard"]),
     ] {
-        let rig = Rig::sound().with_defaults().provider_config(settings);
+        let rig = Rig::sound().provider_config(settings);
         let (batcher, mut job) = (rig.batcher(), json!({"prompts": ["a"], "dry_run": true}));
         let forecast = batcher.call("submit_prompts", job.clone());
         assert_eq!(
@@ -213,7 +213,7 @@ fn half_price_is_not_promised_where_a_model_or_a_vendor_is_known_to_lack_the_tie
         job["tier"] = "flex".into();
         assert_mentions(&batcher.refusal("submit_prompts", job), &["not offered"]);
     }
-    let rig = Rig::sound().with_defaults().provider_config(json!({"model": "gpt-6.2-sol"}));
+    let rig = Rig::sound().provider_config(json!({"model": "gpt-6.2-sol"}));
     let task = rig.batcher().call(
         "submit_prompt",
         json!({"prompt": "a", "tier": "flex", "fallback_after_ms": 3_600_000}),

@@ -190,7 +190,7 @@ fn ways() -> impl Iterator<Item = (Api, Value)> {
 
 /// With a group `g`, whose batches leave when they hold so many `tasks`.
 fn grouped(rig: Rig, tasks: usize) -> Rig {
-    rig.config(json!({"groups": {"g": {"maxTasks": tasks}}}))
+    rig.with_long_windows().config(json!({"groups": {"g": {"maxTasks": tasks}}}))
 }
 
 #[track_caller]

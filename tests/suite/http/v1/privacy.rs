@@ -17,7 +17,7 @@ fn end_users_share_no_prompt_unless_their_group_mixes_them() {
     ];
     for (api, named) in naming {
         let groups = json!({"g": {"maxTasks": 2, "windowMs": 60_000}, "mixed": {"maxTasks": 2, "windowMs": 60_000, "mixUsers": true}});
-        let rig = Rig::sound().with_defaults().config(json!({"groups": groups}));
+        let rig = Rig::sound().config(json!({"groups": groups}));
         let server = Served::start(&rig);
         let call = |group, user: &str| {
             let more = if user == "nobody" { json!({}) } else { named(user) };
@@ -95,9 +95,7 @@ fn a_company_cannot_name_what_the_provider_stores_unless_it_is_allowed_to() {
         (Messages, json!({"thread": {"previous_message_id": "msg_1"}}), "thread"),
     ] {
         let kind = if api == Messages { "anthropic" } else { "openai" };
-        let rig = team(
-            Rig::new(|_| Reply::error(404, "not_found_error", "No such object.")).with_defaults(),
-        );
+        let rig = team(Rig::new(|_| Reply::error(404, "not_found_error", "No such object.")));
         let rig = rig
             .provider_config(json!({"kind": kind, "responsesApi": true}))
             .config(json!({"companies": {"globex": {"allowStoredObjects": true}}}));
@@ -113,7 +111,7 @@ fn a_company_cannot_name_what_the_provider_stores_unless_it_is_allowed_to() {
 
 #[test]
 fn a_companys_ordinary_call_passes_with_a_cache_key_of_its_own() {
-    let rig = team(Rig::sound().with_defaults());
+    let rig = team(Rig::sound());
     let server = Served::start(&rig);
     let function = json!({"name": "open", "parameters": {"type": "object", "properties": {"file_id": {"type": "string"}}}});
     let messages = json!([
@@ -140,7 +138,7 @@ fn a_group_keeps_store_false_unless_the_server_has_no_such_field() {
         }
         None => Reply::sound(request),
     });
-    let rig = rig.with_defaults().config(json!({"groups": {"g": {}}}));
+    let rig = rig.config(json!({"groups": {"g": {}}}));
     let server = Served::start(&rig);
     for (strict, kept) in [(false, json!(false)), (true, Value::Null)] {
         is_strict.set(strict);
@@ -151,9 +149,8 @@ fn a_group_keeps_store_false_unless_the_server_has_no_such_field() {
 
 #[test]
 fn long_earlier_turns_are_marked_for_the_cache_in_a_batch_and_where_the_caller_marked_them() {
-    let rig = grouped(Rig::sound().with_defaults(), 2)
-        .provider_config(json!({"kind": "anthropic"}))
-        .batching(json!({"windowMs": 60_000}));
+    let rig =
+        grouped(Rig::sound(), 2).provider_config(json!({"kind": "anthropic"})).with_long_windows();
     let server = Served::start(&rig);
     let body = |model, prompt: &str| {
         let example = json!([{"type": "text", "text": "an example ".repeat(1_000), "cache_control": {"type": "ephemeral"}}]);
@@ -171,7 +168,7 @@ fn long_earlier_turns_are_marked_for_the_cache_in_a_batch_and_where_the_caller_m
 
 #[test]
 fn dedupe_takes_no_answer_that_was_given_in_a_conversation() {
-    let rig = Rig::sound().with_defaults().config(json!({"groups": {"g": {}}}));
+    let rig = Rig::sound().config(json!({"groups": {"g": {}}}));
     let server = Served::start(&rig);
     let turns = json!([{"role": "user", "content": "My PIN is 4711."}, {"role": "assistant", "content": "Noted."}, {"role": "user", "content": "What is it?"}]);
     Chat.ask(&server, "g", "", json!({"messages": turns}));
@@ -181,7 +178,7 @@ fn dedupe_takes_no_answer_that_was_given_in_a_conversation() {
 
 #[test]
 fn a_call_that_has_ended_is_in_no_file_of_the_store_or_its_backup() {
-    let rig = Rig::sound().with_defaults().on_sqlite().config(json!({"groups": {"g": {}}}));
+    let rig = Rig::sound().on_sqlite().config(json!({"groups": {"g": {}}}));
     let server = Served::start(&rig);
     let secret = "confidential ".repeat(3_000);
     let turns = ["system", "user", "assistant", "user"]

@@ -11,8 +11,7 @@ fn refusing_it(kind: &str, model: &str) -> Rig {
         ),
         None => Reply::sound(request),
     });
-    rig.with_defaults()
-        .provider_config(json!({"kind": kind, "model": model, "temperature": 0.2}))
+    rig.provider_config(json!({"kind": kind, "model": model, "temperature": 0.2}))
         .config(json!({"groups": {"g": {}}}))
 }
 
