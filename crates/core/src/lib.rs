@@ -27,7 +27,6 @@
 
 mod api_call;
 mod batcher;
-
 mod consolidation;
 mod cost;
 mod digest;
@@ -66,7 +65,7 @@ pub mod internal {
     pub use crate::operations::summary::JobFilter;
     pub use crate::operations::tally::{GuaranteeView, Tally, TallyCache};
     pub use crate::policy::agreement::Agreement;
-    pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, Cost};
+    pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, RateCost};
     pub use crate::policy::usage::Usage;
     pub use crate::provider::Endpoint;
     pub use crate::queue::TaskId;

@@ -19,15 +19,33 @@ use crate::spec::Spec;
 impl From<QueueFault> for TaskFailure {
     fn from(cause: QueueFault) -> Self {
         match cause {
-            QueueFault::OwnerLost => Code::OwnerLost.because("only the process that submitted this task could send it, as it streams or has a closure, and \
-                 that process has gone").remedy("submit it again"),
-            QueueFault::Stalled => Code::RenderFailed.because("building the prompt outlasted the provider's `timeoutMs` three times").remedy("simplify the closure or the template, and submit again"),
-            QueueFault::Crashed(times) => Code::InternalError.because(format!("the batcher died {times} times while this task was being sent, so it may be the cause")).remedy("look at the log and at the memory that is free, then submit it again"),
+            QueueFault::OwnerLost => Code::OwnerLost
+                .because(
+                    "only the process that submitted this task could send it, as it streams or \
+                     has a closure, and that process has gone",
+                )
+                .remedy("submit it again"),
+            QueueFault::Stalled => Code::RenderFailed
+                .because("building the prompt outlasted the provider's `timeoutMs` three times")
+                .remedy("simplify the closure or the template, and submit again"),
+            QueueFault::Crashed(times) => Code::InternalError
+                .because(format!(
+                    "the batcher died {times} times while this task was being sent, so it may be \
+                     the cause"
+                ))
+                .remedy("look at the log and at the memory that is free, then submit it again"),
             QueueFault::Panicked => Code::InternalError
-                .because("this task met a bug in the batcher").remedy("report it with the log"),
-            QueueFault::Damaged => Code::InternalError.because("what the store holds of this task is damaged").remedy("run `batcher-mcp check`, and submit it again"),
-            QueueFault::ActionCutShort => Code::Interrupted.because("the batcher stopped during the call, which may or may not have taken effect. An action is \
-                 never retried").remedy("check, and run the schedule again if it did not"),
+                .because("this task met a bug in the batcher")
+                .remedy("report it with the log"),
+            QueueFault::Damaged => Code::InternalError
+                .because("what the store holds of this task is damaged")
+                .remedy("run `batcher-mcp check`, and submit it again"),
+            QueueFault::ActionCutShort => Code::Interrupted
+                .because(
+                    "the batcher stopped during the call, which may or may not have taken effect. \
+                     An action is never retried",
+                )
+                .remedy("check, and run the schedule again if it did not"),
         }
     }
 }
@@ -71,6 +89,9 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
         Wait::Trial => {
             "waiting for a trial batch to show whether the model batches these tasks well".into()
         }
+        Wait::Calibration => {
+            "waiting for a few lone requests, to measure what batching saves".into()
+        }
         Wait::Warming { .. } => {
             "waiting for one request to put the instructions in the provider's cache".into()
         }
@@ -90,8 +111,8 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
         Wait::Quarantine => {
             "batchers have died while sending it, so it waits until no such task is running".into()
         }
-        Wait::Budget => "the company's requests in flight may use up its daily budget".into(),
-        Wait::Funds => "the job's requests in flight may use up its cap on cost".into(),
+        Wait::DailyBudget => "the company's requests in flight may use up its daily budget".into(),
+        Wait::JobCap => "the job's requests in flight may use up its cap on cost".into(),
         Wait::CapReached(cap) => cap_reached(*cap),
         Wait::FirstReply => {
             format!("waiting for the first reply of provider `{name}`, which tells its credits")

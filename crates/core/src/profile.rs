@@ -1,17 +1,15 @@
-//! What has been learnt of a model under one set of instructions.
+//! What has been learnt of a model: under one set of instructions, overall, and for one company.
 
 use std::collections::BTreeMap;
 
-use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::policy::audit::Audit;
 use crate::policy::cache::PromptCache;
 use crate::policy::calibration::Calibration;
-use crate::policy::credits::Credits;
 use crate::policy::optional::{Omitted, Optional};
-use crate::policy::packing::{BatchLimits, Layout};
+use crate::policy::packing::Layout;
 use crate::policy::reasoning::Reasoning;
 use crate::policy::sizing::Sizing;
 use crate::policy::terms::ProviderTerms;
@@ -57,7 +55,7 @@ pub struct ModelProfile {
 #[derive(Debug, Clone, Default)]
 pub struct Profiles {
     /// Of its model under its instructions.
-    pub own: ModelProfile,
+    pub instructions: ModelProfile,
     /// Of its model, whatever the instructions.
     pub model: ModelProfile,
     /// Of its model under one company's schemas.
@@ -119,19 +117,20 @@ impl Profiles {
         // If not even two can be enforced, batches go in tags, at any size.
         let enforced = Some(self.enforced_size(spec))
             .filter(|size| *size > 1 && self.schema_rejection(spec).is_none());
-        self.own.batch_limit(spec).min(enforced.unwrap_or(u32::MAX))
+        self.instructions.batch_limit(spec).min(enforced.unwrap_or(u32::MAX))
     }
 
     /// The parts to leave out of a request.
     pub fn omitted(&self) -> Omitted {
-        &self.model.omitted | &self.own.omitted
+        &self.model.omitted | &self.instructions.omitted
     }
 
     /// Whether a request of this `layout` usually has its schema enforced.
     pub fn enforces(&self, spec: &Spec, terms: &ProviderTerms, layout: Layout) -> bool {
         // The caller of an API has asked for it.
-        let is_wanted =
-            layout == Layout::Envelope || self.own.needs_schema || spec.instructions.call.is_some();
+        let is_wanted = layout == Layout::Envelope
+            || self.instructions.needs_schema
+            || spec.instructions.call.is_some();
         is_wanted && self.can_enforce(spec, terms, layout)
     }
 
@@ -144,10 +143,10 @@ impl Profiles {
 
     /// New instructions start from what the model needed under others.
     pub fn reasoning(&self) -> Reasoning {
-        if self.own.reasoning == Reasoning::NONE {
+        if self.instructions.reasoning == Reasoning::NONE {
             self.model.reasoning
         } else {
-            self.own.reasoning
+            self.instructions.reasoning
         }
     }
 
@@ -164,11 +163,17 @@ impl Profiles {
             Lesson::SchemasUnsupported(words) => {
                 remember(&mut company.rejected_schemas, ANY_FORM, words)
             }
-            Lesson::SchemaNeeded => self.own.needs_schema = true,
+            Lesson::SchemaNeeded => self.instructions.needs_schema = true,
             // A caller's own fields may be why it was refused, so this holds only for like calls.
-            Lesson::Omit(part @ Optional::Temperature) => drop(self.own.omitted.insert(part)),
-            Lesson::Omit(part) => drop(self.model.omitted.insert(part)),
-            Lesson::Restore(part) => drop(self.model.omitted.remove(&part)),
+            Lesson::Omit(part @ Optional::Temperature) => {
+                self.instructions.omitted.insert(part);
+            }
+            Lesson::Omit(part) => {
+                self.model.omitted.insert(part);
+            }
+            Lesson::Restore(part) => {
+                self.model.omitted.remove(&part);
+            }
             // Its jobs keep this.
             Lesson::TierRefused => {}
         }

@@ -83,7 +83,6 @@ pub struct SpecBody {
     pub guarantee: Option<f64>,
     #[serde(default, skip_serializing_if = "Tier::is_standard")]
     pub tier: Tier,
-
     /// How long after its submission a job falls back to the standard tier.
     pub fallback_after: Option<Millis>,
 }
@@ -136,7 +135,7 @@ pub struct Spec {
     /// What every prompt carries besides its tasks.
     pub shared: Size,
     pub system_size: Estimate,
-    /// The same as it is laid out for one task, and for a batch in tags and in an enforced object.
+    /// Frames, which are a request's tokens besides its tasks: alone, in tags, and in an enforced object.
     pub lone_frame: Estimate,
     pub tagged_frame: Estimate,
     pub keyed_frame: Estimate,
@@ -288,9 +287,9 @@ impl Spec {
             credits: ceiling(Meter::Credits),
             charges_credits: terms.multiplexes,
             below_price_step: None,
-            budget: None,
-            funds: None,
-            daily_funds: None,
+            daily_tokens_left: None,
+            job_usd_left: None,
+            daily_usd_left: None,
             terse: self.instructions.choices.is_some(),
             answer: self.answer_limit(),
             // A call of an API expects the model's whole cap, and should not pay twice to reach it.

@@ -25,7 +25,7 @@ pub struct RowOptions {
 /// `given` without empty names or space around its choices, and with its `fields` as a schema.
 pub fn tidied(mut given: JobSettings) -> Result<JobSettings, Error> {
     for name in [&mut given.group, &mut given.company, &mut given.provider] {
-        *name = named(name);
+        *name = non_empty(name);
     }
     for choice in given.choices.iter_mut().flatten() {
         *choice = choice.trim().into();
@@ -41,7 +41,7 @@ pub fn tidied(mut given: JobSettings) -> Result<JobSettings, Error> {
 }
 
 /// Models fill in optional arguments with empty strings.
-pub fn named(name: &Option<String>) -> Option<String> {
+pub fn non_empty(name: &Option<String>) -> Option<String> {
     name.clone().filter(|name| !name.is_empty())
 }
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::options::named;
+use super::options::non_empty;
 use super::selection::{Selection, taken};
 use crate::failure::Failure;
 use crate::input;
@@ -46,7 +46,7 @@ impl Sheet {
     ) -> Result<Self, Failure> {
         let reading = Reading {
             wanted: uses.as_ref().map_or_else(|| vec![PROMPT.into()], |uses| uses.fields.clone()),
-            sheet: named(&options.sheet),
+            sheet: non_empty(&options.sheet),
             header_rows: options.header_rows.map(usize::from),
             is_foreign: engine.tenant().is_some(),
         };

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
-use crate::input::options::named;
+use crate::input::options::non_empty;
 use crate::results::page::PAGE_BYTES;
 
 const USUAL_JOBS: u16 = 20;
@@ -37,13 +37,13 @@ pub struct Retry {
 
 pub async fn list(engine: &Engine, args: List) -> Reply {
     let filter = JobFilter {
-        company: named(&args.company),
-        group: named(&args.group),
+        company: non_empty(&args.company),
+        group: non_empty(&args.group),
         failed: args.failed == Some(true),
         most: args.limit.unwrap_or(USUAL_JOBS).min(MOST_JOBS).into(),
         ..JobFilter::default()
     };
-    let mut jobs = match named(&args.job_id) {
+    let mut jobs = match non_empty(&args.job_id) {
         Some(id) => vec![engine.job(&id, EXAMPLES).await?],
         None => engine.jobs(filter, 0).await?,
     };

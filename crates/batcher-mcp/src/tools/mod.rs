@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::input::options::named;
+use crate::input::options::non_empty;
 use crate::monitor::Entry;
 use crate::schedule::Overview;
 use crate::service::Service;
@@ -121,8 +121,8 @@ impl Service {
     async fn carry_out(&self, name: &str, arguments: Arguments, call: Call) -> Reply {
         let engine = &self.engine;
         match name {
-            "submit_prompt" => submit::one(engine, arguments.parse()?, &call).await,
-            "submit_prompts" => submit::many(engine, arguments.parse()?, &call).await,
+            "submit_prompt" => submit::submit_prompt(engine, arguments.parse()?, &call).await,
+            "submit_prompts" => submit::submit_prompts(engine, arguments.parse()?, &call).await,
             "flush_group" => results::flush(engine, arguments.parse()?, &call).await,
             "get_results" => results::get(engine, arguments.parse()?, &call).await,
             "cancel_tasks" => results::cancel(engine, arguments.parse()?).await,
@@ -136,7 +136,9 @@ impl Service {
     }
 
     async fn set_state(&self, SetState { key, value, company }: SetState) -> Reply {
-        self.engine.set_state(self.engine.company(named(&company))?, key.clone(), value).await?;
+        self.engine
+            .set_state(self.engine.company(non_empty(&company))?, key.clone(), value)
+            .await?;
         Ok(json!({"key": key}))
     }
 

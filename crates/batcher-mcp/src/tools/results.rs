@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::Reply;
 use super::wait::{USUAL_WAIT_MS, until_done};
-use crate::input::options::named;
+use crate::input::options::non_empty;
 use crate::results::output::{Destination, Layout, Output};
 use crate::results::page::{self, Cursor};
 
@@ -75,18 +75,18 @@ impl Selection {
         let ids = self.ids.filter(|ids| !ids.is_empty());
         let query = Query {
             ids,
-            job: named(&self.job_id),
-            group: named(&self.group),
+            job: non_empty(&self.job_id),
+            group: non_empty(&self.group),
             label,
             ..Query::default()
         };
-        (query != Query::default()).then(|| Query { company: named(&self.company), ..query })
+        (query != Query::default()).then(|| Query { company: non_empty(&self.company), ..query })
     }
 }
 
 pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
-    let company = named(&args.tasks.company);
-    let mut cursor = match (named(&args.cursor), args.tasks.query(named(&args.label))) {
+    let company = non_empty(&args.tasks.company);
+    let mut cursor = match (non_empty(&args.cursor), args.tasks.query(non_empty(&args.label))) {
         (Some(cursor), _) => Cursor::decode(&cursor)?,
         (None, Some(query)) => query.into(),
         (None, None) => {
@@ -100,11 +100,11 @@ pub async fn get(engine: &Engine, args: Get, call: &Call) -> Reply {
     cursor.query.company = company.or(cursor.query.company);
     cursor.query = engine.select(cursor.query).await?;
     cursor.status = serde_json::from_value::<Option<_>>(json!(args.status))?.or(cursor.status);
-    cursor.answer = named(&args.answer).or(cursor.answer);
+    cursor.answer = non_empty(&args.answer).or(cursor.answer);
 
     let unusable =
         |problem: String| Error::argument("output_file", format!("cannot be used: {problem}"));
-    let file = named(&args.output_file)
+    let file = non_empty(&args.output_file)
         .map(|path| engine.setup.roots.new_file(&path))
         .transpose()
         .map_err(unusable)?;
@@ -159,10 +159,11 @@ pub async fn single(engine: &Engine, query: Query) -> Reply {
 }
 
 pub async fn flush(engine: &Engine, args: Flush, call: &Call) -> Reply {
-    let company = engine.company(named(&args.company))?;
+    let company = engine.company(non_empty(&args.company))?;
     let recent =
         args.since_ms.map_or(RECENT_MS.into(), |since| since.try_into().unwrap_or(i64::MAX));
-    let (flushed, query) = engine.flush(company, args.group, named(&args.agent), recent).await?;
+    let (flushed, query) =
+        engine.flush(company, args.group, non_empty(&args.agent), recent).await?;
     until_done(engine, &query, args.wait_ms.unwrap_or(USUAL_WAIT_MS), call).await?;
     let mut list = serde_json::to_value(page::list(engine, query.into(), true).await?)?;
     list["flushed"] = flushed.into();

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::input::options::{RowOptions, named};
+use crate::input::options::{RowOptions, non_empty};
 use crate::input::selection::taken;
 use crate::input::sheet::Sheet;
 use crate::input::{self, glob, misspelling};
@@ -48,14 +48,14 @@ impl Sources {
         settings: JobSettings,
         rows: &RowOptions,
     ) -> Result<(Submission, Vec<String>), Failure> {
-        let (template, vars) = (named(&self.template), input::vars(self.vars));
+        let (template, vars) = (non_empty(&self.template), input::vars(self.vars));
         let mut gathering = Gathering { engine, settings: &settings, rows, warnings: Vec::new() };
         let (argument, form, entries) = match (
             template,
             self.prompts,
             self.items,
-            named(&self.items_file),
-            named(&self.files),
+            non_empty(&self.items_file),
+            non_empty(&self.files),
         ) {
             (None, Some(prompts), None, None, None) => {
                 ("prompts", PromptSource::Prompts, gathering.select(input::numbered(prompts))?)

@@ -18,7 +18,7 @@ use super::sources::Sources;
 use super::{Reply, results, wait};
 use crate::failure::Failure;
 use crate::input;
-use crate::input::options::{RowOptions, named, tidied};
+use crate::input::options::{RowOptions, non_empty, tidied};
 use crate::results::page;
 
 /// A larger job's answers would crowd the caller's context.
@@ -63,7 +63,6 @@ struct Common {
     wait_ms: Option<u64>,
     /// Makes the call safe to repeat: the same key returns the first call's tasks
     idempotency_key: Option<String>,
-
     /// Send deltas and JSON commands as progress notifications
     stream: Option<bool>,
 }
@@ -74,10 +73,10 @@ fn without_settings_for_many(schema: &mut Schema) {
     }
 }
 
-pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
-    let (form, input) = match (args.prompt, named(&args.template)) {
+pub async fn submit_prompt(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
+    let (prompt_source, input) = match (args.prompt, non_empty(&args.template)) {
         (Some(prompt), None) => (PromptSource::Prompts, prompt),
-        (prompt, Some(source)) if named(&prompt).is_none() => {
+        (prompt, Some(source)) if non_empty(&prompt).is_none() => {
             (PromptSource::Template { source, vars: input::vars(args.vars) }, String::new())
         }
         (None, None) => {
@@ -90,18 +89,22 @@ pub async fn one(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
         }
     };
     let submission = Submission {
-        label: named(&args.label),
-        agent: named(&args.agent),
+        label: non_empty(&args.label),
+        agent: non_empty(&args.agent),
         supersede: args.supersede.unwrap_or(false),
-        ..Submission::single(tidied(args.common.settings.clone())?, form, Entry::new(input))
+        ..Submission::single(
+            tidied(args.common.settings.clone())?,
+            prompt_source,
+            Entry::new(input),
+        )
     };
-    let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
+    let submission = while_wanted(call, render_for_dedupe(engine, submission)).await?;
     let query = submit(engine, submission, &args.common, call).await?;
     let task = results::single(engine, query.clone()).await;
-    acknowledge(engine, task.map_err(|error| unread(&query, error))?).await
+    acknowledge(engine, task.map_err(|error| queued_but_unreadable(&query, error))?).await
 }
 
-pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
+pub async fn submit_prompts(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
     let settings = tidied(args.common.settings.clone())?;
     let (submission, warnings) =
         while_wanted(call, args.sources.submission(engine, settings, &args.rows)).await?;
@@ -113,11 +116,15 @@ pub async fn many(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
         }
         return Ok(forecast);
     }
-    let submission = while_wanted(call, ready_to_compare(engine, submission)).await?;
+    let submission = while_wanted(call, render_for_dedupe(engine, submission)).await?;
     let inline = submission.entries.len() <= MOST_INLINE;
     let query = submit(engine, submission, &args.common, call).await?;
     let list = page::list_with(engine, query.clone().into(), inline, warnings).await;
-    acknowledge(engine, serde_json::to_value(list.map_err(|error| unread(&query, error))?)?).await
+    acknowledge(
+        engine,
+        serde_json::to_value(list.map_err(|error| queued_but_unreadable(&query, error))?)?,
+    )
+    .await
 }
 
 /// If a `result` leaves its caller to come back for answers, it waits until their tasks would survive a power cut.
@@ -126,13 +133,14 @@ pub async fn acknowledge(engine: &Engine, result: Value) -> Reply {
         || result["status"] == "running"
         || result["pending"].as_u64() > Some(0);
     if is_unfinished || result["next_cursor"].is_string() {
-        engine.flush_to_disk().await.map_err(|error| Refusal::new(format!("the work is queued, so do not submit it again, but a power cut could lose it: {error}")))?;
+        let risk = "the work is queued, so do not submit it again, but a power cut could lose it";
+        engine.flush_to_disk().await.map_err(|error| Refusal::new(format!("{risk}: {error}")))?;
     }
     Ok(result)
 }
 
 /// Keeps a caller from submitting again what has been stored.
-fn unread(query: &Query, error: impl Display) -> Refusal {
+fn queued_but_unreadable(query: &Query, error: impl Display) -> Refusal {
     let job = query.job.as_deref().unwrap_or_default();
     Refusal::new(format!(
         "the work is queued, but cannot be read now: {error}. Do not submit it again; call \
@@ -167,11 +175,11 @@ async fn submit(
     let usual_wait =
         if submission.settings.group.is_some() && !stream { 0 } else { wait::USUAL_WAIT_MS };
     let wait_ms = common.wait_ms.unwrap_or(usual_wait);
-    submission.idempotency_key = named(&common.idempotency_key);
+    submission.idempotency_key = non_empty(&common.idempotency_key);
     if !stream {
         let query = Query::job(&engine.submit(submission, None).await?);
         let waited = wait::until_done(engine, &query, wait_ms, call).await;
-        return waited.map_err(|error| unread(&query, error)).map(|()| query);
+        return waited.map_err(|error| queued_but_unreadable(&query, error)).map(|()| query);
     }
     if submission.settings.dedupe || submission.settings.guarantee.is_some() {
         let problem = "cannot go with `dedupe` or `guarantee`, whose answers do not all come as they \
@@ -184,7 +192,7 @@ async fn submit(
     let job = engine.submit(submission, Some(&listener)).await?;
     let waited = wait::streaming(engine, &job, &labels, &listener, wait_ms, call).await;
     let query = Query::job(&job);
-    waited.map_err(|error| unread(&query, error)).map(|()| query)
+    waited.map_err(|error| queued_but_unreadable(&query, error)).map(|()| query)
 }
 
 /// What `submission` would take, with the prompts that its template makes now.
@@ -199,7 +207,7 @@ async fn forecast(engine: &Arc<Engine>, submission: Submission) -> Result<Foreca
 }
 
 /// With `dedupe`, a template is rendered now, since only prompts can be told to be equal.
-async fn ready_to_compare(
+async fn render_for_dedupe(
     engine: &Arc<Engine>,
     mut submission: Submission,
 ) -> Result<Submission, Failure> {

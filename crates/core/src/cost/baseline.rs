@@ -48,7 +48,7 @@ impl TokenEstimates {
     /// A request is mostly prose and its reply mostly tags, and the two ways of counting differ on
     /// those. So the provider's way is the blend that explains both totals with one scale.
     pub fn fit(&self, used: Usage) -> Fit {
-        let (reply, written) = (self.reply + END_OF_REPLY, used.output - used.reasoning);
+        let (reply, visible) = (self.reply + END_OF_REPLY, used.output - used.reasoning);
         let fit = |step: u8, schema_is_free: bool| {
             let lean = f64::from(step) / 10.0;
             let schema = self.schema.filter(|_| !schema_is_free).unwrap_or_default();
@@ -56,10 +56,10 @@ impl TokenEstimates {
             if self.schema.is_some() && !schema_is_free {
                 // A vendor adds instructions of its own to a schema, which no lone request carries.
                 // So only the reply can show that its tokens are smaller than ours.
-                let shown = written / f64::from(reply.at_most());
+                let shown = visible / f64::from(reply.at_most());
                 input.ascii = input.ascii.min(if shown < 2.0 { shown.max(1.0) } else { 1.0 });
             }
-            Fit { input, output: Scale::fit(reply, lean, written), schema_is_free }
+            Fit { input, output: Scale::fit(reply, lean, visible), schema_is_free }
         };
         let misfit = |Fit { input, output, .. }: &Fit| {
             let disagreement = (output.ascii / input.ascii).clamp(0.5, 2.0).ln();

@@ -49,6 +49,16 @@ impl Bill {
         }
     }
 
+    /// The bill of a request that would have been the same without batching.
+    pub fn without_saving(used: Usage, price: Option<Price>) -> Self {
+        Self::new(used, used, 1.0, price)
+    }
+
+    /// The bill of a request that would not have been made without batching, and so is all loss.
+    pub fn overhead(used: Usage, price: Option<Price>) -> Self {
+        Self::new(used, Usage::default(), 0.0, price)
+    }
+
     /// The bill of a task that was not asked, and would have `used` so much.
     pub fn of_repeat(used: Usage, price: Option<Price>) -> Self {
         let repeat_usd = price.map_or(0.0, |price| used.usd(price));

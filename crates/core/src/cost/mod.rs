@@ -11,8 +11,6 @@ pub mod shares;
 use llm_batcher_base::config::{Mode, Price, Tier};
 use llm_batcher_base::time::{Millis, SECOND};
 
-use crate::profile::Profiles;
-
 use self::bill::Bill;
 use self::estimate::{BatchesAhead, UsageEstimator, Wrapping};
 use crate::consolidation::length::Length;
@@ -25,6 +23,7 @@ use crate::policy::spending::WorstCase;
 use crate::policy::terms::ProviderTerms;
 use crate::policy::tokens::Estimate;
 use crate::policy::usage::Usage;
+use crate::profile::Profiles;
 use crate::spec::Spec;
 
 /// A provider's tokenizer can count so many times what we estimate.
@@ -87,14 +86,14 @@ impl CostModel<'_> {
             batch_frame,
             wrapping,
             reasoning: profiles.reasoning().expected().into(),
-            calibration: profiles.own.calibration,
+            calibration: profiles.instructions.calibration,
             prices: self.terms.prices,
         }
     }
 
     /// The tokens to expect of an answer.
     pub fn answer(&self, max_tokens: Option<u32>) -> Length {
-        let Calibration { batch, lone } = self.profiles.own.calibration;
+        let Calibration { batch, lone } = self.profiles.instructions.calibration;
         let seen = [batch, lone].into_iter().find(|sample| !sample.is_empty());
         let seen = seen.map(|sample| sample.work.of_one().answers.total());
         let length = seen.map_or(self.spec.answer_length, Length::exactly);
@@ -119,7 +118,9 @@ impl CostModel<'_> {
         let is_cold = |layout, tasks| {
             let prefix =
                 self.prefix(self.enforces(layout), tasks).filter(|_| ahead.tasks.is_some());
-            prefix.is_some_and(|it| self.profiles.own.cache.warmth(it, self.now) == Warmth::Cold)
+            prefix.is_some_and(|it| {
+                self.profiles.instructions.cache.warmth(it, self.now) == Warmth::Cold
+            })
         };
         let ahead = BatchesAhead {
             batches: tasks / work.tasks,
@@ -158,7 +159,8 @@ impl CostModel<'_> {
                 Usage { input: packed.cost.input, ..Usage::default() }
             }
             _ if self.spec.raw().is_some() => {
-                let seen = Some(self.profiles.own.calibration.lone).filter(|it| !it.is_empty());
+                let seen =
+                    Some(self.profiles.instructions.calibration.lone).filter(|it| !it.is_empty());
                 let output = seen.map_or(work.answers.total(), |seen| seen.used.output);
                 Usage {
                     input: text + f64::from(demands.picture_tokens),
@@ -190,7 +192,7 @@ impl CostModel<'_> {
 
     /// The most input that requests have had besides the estimate of their tasks, if any was answered.
     pub fn seen_frame(&self) -> Option<f64> {
-        let Calibration { lone, batch } = self.profiles.own.calibration;
+        let Calibration { lone, batch } = self.profiles.instructions.calibration;
         let seen = [lone, batch].into_iter().filter(|sample| !sample.is_empty());
         seen.map(|sample| sample.used.input - sample.work.text.total()).reduce(f64::max)
     }
@@ -245,7 +247,7 @@ impl CostModel<'_> {
 
     /// What a task has cost when it was last asked in a batch, or else alone, less any audit.
     pub fn usual_usd(&self, is_batched: bool) -> Option<f64> {
-        let Calibration { lone, batch } = self.profiles.own.calibration;
+        let Calibration { lone, batch } = self.profiles.instructions.calibration;
         let Sample { work, used, .. } =
             Some(if is_batched { batch } else { lone }).filter(|it| !it.is_empty())?;
         Some(used.usd(self.price()?) / work.tasks)
@@ -253,7 +255,7 @@ impl CostModel<'_> {
 
     /// The batch sizes for a guarantee to try on so many `tasks`, each of about so many `tokens`.
     pub fn plans(&self, tasks: usize, tokens: f64) -> Vec<Plan> {
-        let (spec, profile) = (self.spec, &self.profiles.own);
+        let (spec, profile) = (self.spec, &self.profiles.instructions);
         let largest = match spec.layout(self.terms) {
             Layout::Envelope => self.profiles.batch_limit(spec).min(profile.audit.limit()),
             _ => 1,
@@ -263,7 +265,7 @@ impl CostModel<'_> {
                 let work = self.work(size as usize, f64::from(size) * tokens, None);
                 self.ratio(work, TasksAhead { tasks: Some(tasks), has_trial: false })
             }
-            // Whoever insists on batches counts requests.
+            // Outside `auto`, the ratio counts requests and not dollars.
             _ => 1.0 / f64::from(size),
         };
         guarantee::sizes(largest).map(|size| Plan { size, ratio: ratio(size) }).collect()
@@ -271,7 +273,7 @@ impl CostModel<'_> {
 
     /// What is saved on a task of so many `tokens` that takes an `answer` from a batch of this size:
     /// what asking it again in the same way would have taken.
-    pub fn repeat(&self, tokens: u32, answer: &str, batch_size: Option<u32>) -> Bill {
+    pub fn dedupe_saving(&self, tokens: u32, answer: &str, batch_size: Option<u32>) -> Bill {
         let text = Estimate::exactly(tokens.into());
         let one = Work { tasks: 1.0, text, answers: Estimate::of(answer) };
         let used = match batch_size.map(f64::from) {

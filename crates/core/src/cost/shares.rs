@@ -1,4 +1,5 @@
 //! Divides a request's usage among its tasks in whole tokens, so that the shares add up to it.
+//! This is the usage that an SDK's caller is told. Bills are split equally, in `queue/settle.rs`.
 
 use crate::policy::usage::Usage;
 

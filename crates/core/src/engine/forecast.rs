@@ -8,18 +8,13 @@ use serde::Serialize;
 use serde_with::skip_serializing_none;
 
 use crate::consolidation::length::Length;
+use crate::cost::CostModel;
 use crate::cost::bill::Bill;
-use crate::cost::{CostModel, TasksAhead};
 use crate::messages;
-use crate::policy::calibration::Work;
 use crate::policy::credits::Credits;
-use crate::policy::guarantee::Guarantee;
-use crate::policy::packing::{Candidate, Layout, Packed};
-use crate::policy::tokens::Estimate;
 use crate::policy::usage::Usage;
-use crate::profile::Profiles;
 use crate::provider::Endpoint;
-use crate::queue::admit::{NewJob, Source};
+use crate::queue::admit::{AnswerSource, NewJob};
 use crate::queue::dry_run::DryRun;
 use llm_batcher_base::job::{DedupeSavings, Savings};
 
@@ -64,13 +59,14 @@ pub struct Forecast {
 /// or with `dedupe` from the `distinct` ones.
 pub(super) fn forecast(
     job: &NewJob,
-    all: &[Source],
-    distinct: &[Source],
+    all: &[AnswerSource],
+    distinct: &[AnswerSource],
     cost_model: CostModel<'_>,
     endpoint: &Endpoint,
     credits: &Credits,
 ) -> Forecast {
-    let asked = |sources: &[Source]| sources.iter().filter(|source| source.is_asked()).count();
+    let asked =
+        |sources: &[AnswerSource]| sources.iter().filter(|source| source.is_asked()).count();
     let repeats = asked(all) - asked(distinct);
     let whole = DryRun::of(job, all, cost_model, credits);
     let deduped = (repeats > 0).then(|| DryRun::of(job, distinct, cost_model, credits));

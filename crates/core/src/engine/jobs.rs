@@ -49,7 +49,7 @@ impl Engine {
 
     pub fn check_run(&self, mut submission: Submission) -> Result<CheckedRun, Error> {
         submission.settings.company = self.confine(submission.settings.company)?;
-        submission.check(&self.setup).map(CheckedRun)
+        submission.into_job(&self.setup).map(CheckedRun)
     }
 
     /// Queues `run` and returns its key; or returns the key of a job that is asking some of its prompts, and

@@ -43,7 +43,7 @@ use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
 use crate::operations::status::{self, Overview};
 use crate::operations::{control, quota, submit, upkeep};
-use crate::policy::credits::{Allowance, Cost};
+use crate::policy::credits::{Allowance, RateCost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
 use crate::queue::job::Ownership;
@@ -162,7 +162,7 @@ impl Engine {
         if is_local {
             submission.ownership = Ownership::Attended;
         }
-        let job = submission.check(&self.setup)?;
+        let job = submission.into_job(&self.setup)?;
         let key = job.key.clone();
         if is_local {
             let listener = listener.map_or(Weak::new(), Arc::downgrade);
@@ -191,7 +191,7 @@ impl Engine {
     /// What `submission`, whose entries must be prompts, would take. Nothing is sent.
     pub async fn forecast(&self, mut submission: Submission) -> Result<Forecast, Error> {
         submission.settings.company = self.confine(submission.settings.company)?;
-        self.forecast_job(submission.check(&self.setup)?).await
+        self.forecast_job(submission.into_job(&self.setup)?).await
     }
 
     async fn forecast_job(&self, mut job: NewJob) -> Result<Forecast, Error> {
@@ -205,7 +205,7 @@ impl Engine {
             // Both ways, to say what `dedupe` saves or would save.
             let mut sources = |dedupes| {
                 job.settings.dedupe = dedupes;
-                submit::sources(tx, &job)
+                submit::answer_sources(tx, &job)
             };
             let (all, distinct) = (sources(false)?, sources(true)?);
             job.settings.dedupe = dedupes;
@@ -246,8 +246,8 @@ impl Engine {
             tokio::time::sleep(CAP_POLL).await;
             let (key, company) = (key.clone(), query.company.clone());
             let job = self.store.read(move |tx| query::job(tx, &key, company.as_deref())).await?;
-            if job.cap.is_none() || job.reached_cap().is_some() {
-                return Ok(job.cap.is_some());
+            if job.cost_cap.is_none() || job.reached_cap().is_some() {
+                return Ok(job.cost_cap.is_some());
             }
         }
     }
@@ -338,7 +338,7 @@ impl Engine {
     }
 
     /// What the default provider allows now, where one credit takes `unit` of it.
-    pub async fn allowance(&self, unit: Cost) -> Result<Allowance, Error> {
+    pub async fn allowance(&self, unit: RateCost) -> Result<Allowance, Error> {
         let provider = self.setup.config.batching.provider.as_deref();
         let endpoint = Arc::clone(self.setup.endpoints.get(provider)?);
         self.store.read(move |tx| status::allowance(tx, &endpoint, unit)).await

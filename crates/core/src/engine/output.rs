@@ -1,6 +1,6 @@
 //! How a reply's output divides between reasoning and the answer.
 
-use crate::policy::packing::Cap;
+use crate::policy::packing::OutputCap;
 use crate::policy::reasoning::Spent;
 use crate::policy::tokens::Estimate;
 use crate::policy::usage::Usage;
@@ -20,7 +20,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn reasoning(&self, cap: Cap) -> Spent {
+    pub fn reasoning(&self, cap: OutputCap) -> Spent {
         let answer = f64::from(self.answer.at_most());
         // A provider that reports no usage has still used the whole cap.
         let output = match self.is_cut_off && self.shows_reasoning {
@@ -37,7 +37,7 @@ impl Output {
     }
 
     /// Whether the answer took room that was meant for reasoning, and so passed its caller's bound.
-    pub fn overruns(&self, cap: Cap) -> bool {
+    pub fn overruns(&self, cap: OutputCap) -> bool {
         cap.is_bound && cap.total > cap.answers && self.answer.at_least() > f64::from(cap.answers)
     }
 }

@@ -14,7 +14,6 @@ use crate::operations::dispatch::recheck;
 use crate::operations::lease::Lease;
 use crate::policy::health::Signal;
 use crate::policy::optional::Omitted;
-
 use crate::profile::Lesson;
 use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall};
 use crate::queue::settle::Settlement;

@@ -10,13 +10,11 @@ use super::diagnosis::{self, final_end};
 use super::listener::Listener;
 use super::receipt::{self, Receipt, Seen};
 use crate::api_call::{Finish, Frame, Part, Refusal, Update};
+use crate::failure::Code;
 use crate::operations::lease::Lease;
-
 use crate::policy::health::Signal;
 use crate::policy::optional::Optional;
 use crate::policy::retry::Setback;
-
-use crate::failure::Code;
 use crate::policy::tokens::Estimate;
 use crate::profile::Lesson;
 use crate::provider::{Class, End, Failure, Objection, Piece, RawCall};

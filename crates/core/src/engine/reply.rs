@@ -15,11 +15,10 @@ use crate::consolidation::judge::{Doubt, judge};
 use crate::consolidation::keyed;
 use crate::consolidation::lone::LoneReply;
 use crate::consolidation::scanner::{Scan, Scanner};
-use crate::messages::WRONG_FORM;
-use crate::operations::lease::Lease;
-
 use crate::cost::shares;
 use crate::failure::{Code, TaskFailure};
+use crate::messages::WRONG_FORM;
+use crate::operations::lease::Lease;
 use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
@@ -71,11 +70,11 @@ impl<'a> ReplyReader<'a> {
             reasoning: None,
             refusal: String::new(),
         };
-        reader.replies = call.prompts.iter().map(|_| reader.empty_reply()).collect();
+        reader.replies = call.prompts.iter().map(|_| reader.new_reply()).collect();
         (call, reader)
     }
 
-    fn empty_reply(&self) -> Reply {
+    fn new_reply(&self) -> Reply {
         let in_reasoning = self.lease.endpoint.starts_in_reasoning;
         let parser = match self.lease.request.layout {
             Layout::Envelope => Parser::Envelope(Scanner::new(&self.ids, in_reasoning)),
@@ -94,7 +93,7 @@ impl<'a> ReplyReader<'a> {
             Piece::Whole(at, text) => match text.strip_prefix(&self.replies[at].text) {
                 Some(rest) => self.read(at, rest, true),
                 None => {
-                    self.replies[at] = self.empty_reply();
+                    self.replies[at] = self.new_reply();
                     self.read(at, &text, false);
                 }
             },
@@ -180,7 +179,7 @@ impl<'a> ReplyReader<'a> {
         {
             verdicts
                 .iter_mut()
-                // What is final may have emitted a command.
+                // A final failure is not retried, since its task may have emitted a command.
                 .filter(|verdict| !matches!(verdict, Ok(_) | Err(Setback::Final(_))))
                 .for_each(|verdict| *verdict = Err(Setback::Returned));
         }
@@ -239,7 +238,7 @@ impl<'a> ReplyReader<'a> {
         for at in 0..self.replies.len() {
             let mut end = final_end(self.replies[at].end.clone(), result);
             if let Some(failure) = &overflow {
-                self.replies[at] = self.empty_reply();
+                self.replies[at] = self.new_reply();
                 end = End::Failed(failure.clone());
             }
             if let End::Failed(failure @ Failure { settled: false, .. }) = &mut end {
@@ -474,7 +473,10 @@ impl<'a> ReplyReader<'a> {
 }
 
 fn empty_reply() -> TaskFailure {
-    Code::InvalidAnswer.because("the model's reply was empty").remedy("if the prompt is long, the model's context size may be too small for it (see `contextTokens`)")
+    Code::InvalidAnswer.because("the model's reply was empty").remedy(
+        "if the prompt is long, the model's context size may be too small for it (see \
+         `contextTokens`)",
+    )
 }
 
 /// A task that has emitted a command is never asked again: the command may have been acted on.

@@ -19,7 +19,7 @@ use super::reply::ReplyReader;
 use crate::api_call::{Raw, Update};
 use crate::operations::Transaction;
 use crate::operations::lease::{self, Lease, Leased};
-use crate::operations::settle::{self, Outcome};
+use crate::operations::settle::{self, EndedRequest};
 use crate::policy::retry::Setback;
 use crate::provider::{Failure, Piece, RawCall};
 use crate::queue::RequestId;
@@ -57,7 +57,7 @@ async fn exchange(engine: &Engine, lease: Arc<Lease>) {
     if lease.request.tier == Tier::Batch {
         return super::provider_batch::defer(engine, lease).await;
     }
-    if lease.awaits_slot && await_slot(engine, &lease).await.is_none() {
+    if lease.request.awaits_slot && await_slot(engine, &lease).await.is_none() {
         return;
     }
     let (settlement, notices) = match lease.spec.raw() {
@@ -78,7 +78,7 @@ async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
     let (limits, mut warms) = (LimitNews::new(&engine.store, lease), lease.request.warms);
     let mut take = |piece: Piece| {
         if matches!(piece, Piece::Text(..) | Piece::Reasoning) && std::mem::take(&mut warms) {
-            // Before the requests that this lets go.
+            // The rate limits are stored first, since `report_warm` releases waiting requests.
             limits.tell();
             let lease = Arc::clone(lease);
             drop(engine.store.write(move |tx| settle::report_warm(tx, &lease)));
@@ -129,10 +129,11 @@ fn listener(engine: &Engine, task: &Leased) -> Option<Arc<Listener>> {
 async fn await_slot(engine: &Engine, lease: &Arc<Lease>) -> Option<()> {
     loop {
         let lease = Arc::clone(lease);
-        if persist(engine, move |tx| lease::take_slot(tx, &lease)).await?? {
-            return Some(());
+        match persist(engine, move |tx| lease::take_slot(tx, &lease)).await? {
+            lease::Slot::Taken => return Some(()),
+            lease::Slot::NoneFree => tokio::time::sleep(SLOT_RETRY).await,
+            lease::Slot::NotNeeded => return None,
         }
-        tokio::time::sleep(SLOT_RETRY).await;
     }
 }
 
@@ -160,14 +161,14 @@ async fn record(engine: &Engine, lease: Arc<Lease>, settlement: Settlement, noti
     let listeners = lease.tasks.iter().map(|task| listener(engine, task));
     let owed = Mutex::new(notices.into_iter().zip(listeners).collect::<Vec<_>>());
     let ended = Arc::clone(&lease);
-    // Only then, so that no command comes from an answer that was not recorded.
+    // Listeners are told after the commit, so that no command comes from an answer that was not recorded.
     let after_commit = Box::new(move |fates: Vec<Fate>| {
         let mut owed = owed.lock();
         for ((notice, listener), fate) in owed.drain(..).zip(fates) {
             tell(&ended, notice, listener, fate);
         }
     });
-    let outcome = Arc::new(Outcome { lease, settlement, after_commit });
+    let outcome = Arc::new(EndedRequest { lease, settlement, after_commit });
     until_stored(|| engine.store.settle(Arc::clone(&outcome))).await;
 }
 

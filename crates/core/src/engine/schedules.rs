@@ -13,7 +13,7 @@ use crate::task::Error;
 impl Submission {
     /// Checks it, and makes it a firing's work.
     pub fn into_work(self, setup: &Setup) -> Result<Work, Error> {
-        Ok(Work::Prompt(Box::new(self.check(setup)?)))
+        Ok(Work::Prompt(Box::new(self.into_job(setup)?)))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::digest::{digest, random_name};
 use crate::policy::packing::Size;
 use crate::provider::measure;
 use crate::queue::admit::{
-    CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, is_calibrated,
+    CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, needs_calibration,
 };
 use crate::queue::cache_key::{self, CacheKeys};
 use crate::queue::job::{Ownership, PromptSource};
@@ -48,7 +48,7 @@ pub struct Submission {
     /// Lists of jobs show it even if all goes well. Single prompts and calls would crowd them.
     pub is_listed: bool,
     pub closure: Option<PromptFn>,
-    /// Its one task stands for this, and needs a listener.
+    /// The API call that its one task stands for. It needs a listener.
     pub call: Option<ApiCall>,
 }
 
@@ -95,7 +95,6 @@ impl Submission {
             idempotency_key: None,
             ownership: Ownership::Shared,
             reuse: Reuse::Never,
-
             is_comparison: false,
             is_listed: true,
             closure: None,
@@ -103,12 +102,13 @@ impl Submission {
         }
     }
 
-    /// Of one prompt, which is no job to its caller.
+    /// A submission of one prompt, which lists of jobs leave out unless it fails.
     pub fn single(settings: JobSettings, prompt_source: PromptSource, entry: Entry) -> Self {
         Self { is_listed: false, ..Self::new(settings, prompt_source, "prompt", vec![entry]) }
     }
 
-    pub(crate) fn check(mut self, setup: &Setup) -> Result<NewJob, Error> {
+    /// Validates it, resolves its settings and builds its tasks.
+    pub(crate) fn into_job(mut self, setup: &Setup) -> Result<NewJob, Error> {
         self.check_settings(setup)?;
         self.check_count(setup)?;
         self.check_entries(setup)?;
@@ -119,7 +119,7 @@ impl Submission {
             return Ok(NewJob { tasks: Arc::new(entries.into_iter().map(task).collect()), ..job });
         }
         let (is_plain, consolidates) =
-            (job.source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
+            (job.prompt_source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
         let task = |(index, Entry { input, label, is_skipped })| {
             // A call's answer also depends on its earlier turns, its settings and its cap, so nobody reuses it.
             let named = (is_plain && !is_skipped && job.spec.instructions.call.is_none())
@@ -136,7 +136,7 @@ impl Submission {
         Ok(NewJob { tasks: Arc::new(entries.into_iter().enumerate().map(task).collect()), ..job })
     }
 
-    /// The size of its body, if it is a raw call. What else that demands goes into the call.
+    /// The size of its body, if it is a raw call. Also records its extra costs in its `demands`.
     fn measure_raw(&mut self, setup: &Setup) -> Result<Option<Size>, Error> {
         let Some(ApiCall::Raw(raw)) = &mut self.call else { return Ok(None) };
         let model = &setup.endpoints.get(self.settings.provider.as_deref())?.model;
@@ -161,8 +161,8 @@ impl Submission {
         let endpoint = setup.endpoints.get(settings.provider.as_deref())?;
         let terms = endpoint.terms_at(now());
         let spec = Arc::new(resolve::spec(&self, &settings, &batching, endpoint, setup)?);
-        let is_calibrated =
-            settings.group.is_none() && is_calibrated(self.entries.len(), &spec, &terms);
+        let needs_calibration =
+            settings.group.is_none() && needs_calibration(self.entries.len(), &spec, &terms);
         let job = NewJob {
             tasks: Arc::default(),
             key: random_name(),
@@ -180,8 +180,8 @@ impl Submission {
             reuses_any_answer: self.reuse != Reuse::Remember,
             freshness: if settings.dedupe { Freshness::Retained } else { Freshness::Any },
             question: resolve::question(&settings, endpoint, &spec),
-            calibrating: if is_calibrated { CALIBRATING_TASKS } else { 0 },
-            source: self.prompt_source,
+            calibrating: if needs_calibration { CALIBRATING_TASKS } else { 0 },
+            prompt_source: self.prompt_source,
             idempotency,
             settings,
             spec,

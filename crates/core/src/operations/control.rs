@@ -42,7 +42,7 @@ pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> R
 /// Parks a job whose cap would not pay for another request.
 pub(super) fn pause_at_cap(tx: &Transaction<'_>, job: JobId) -> Result<()> {
     let Some(mut job) = jobs::by_id(tx.sql, job)? else { return Ok(()) };
-    job.cap = job.cap.map(|cap| CostCap { is_reached: true, ..cap });
+    job.cost_cap = job.cost_cap.map(|cap| CostCap { is_reached: true, ..cap });
     jobs::save_progress(tx.sql, [&job])?;
     jobs::set_parked(tx.sql, std::slice::from_ref(&job), Some(tx.now))?;
     tasks::park(tx.sql, job.first_task..=job.last_task())
@@ -53,7 +53,7 @@ pub fn set_cap(tx: &mut Transaction<'_>, query: &Query, usd: f64) -> Result<()> 
     let ids = query::filter(tx, query)?.unfinished().jobs(tx.sql)?;
     let mut jobs = jobs::load(tx.sql, ids)?;
     for job in &mut jobs {
-        job.cap = job.cap.map(|cap| CostCap { usd, is_reached: false, ..cap });
+        job.cost_cap = job.cost_cap.map(|cap| CostCap { usd, is_reached: false, ..cap });
     }
     jobs::save_progress(tx.sql, &jobs)
 }

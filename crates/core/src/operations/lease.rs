@@ -9,11 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::task_changes::save_tasks;
 use super::{Reservation, Transaction};
 use crate::digest::random_id;
+use crate::failure::TaskFailure;
 use crate::messages;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
-
-use crate::failure::TaskFailure;
 use crate::policy::usage::PriceList;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Accounts;
@@ -34,8 +33,7 @@ pub struct Lease {
     pub spec: Arc<Spec>,
     /// The pool is waiting to hear that the provider accepts requests.
     pub tests_limits: bool,
-    /// It may not be sent before [`take_slot`] says so.
-    pub awaits_slot: bool,
+
     /// As it was when the request left.
     pub prices: PriceList,
     pub tasks: Vec<Leased>,
@@ -123,8 +121,8 @@ pub(super) fn planner<'a>(
     })
 }
 
-/// Saves what `planner` has changed.
-pub(super) fn save_plans(tx: &mut Transaction<'_>, planner: Planner<'_>) {
+/// Saves the planner's accounts. Of the profiles, planning changes only the state of the prompt cache.
+pub(super) fn save_planner(tx: &mut Transaction<'_>, planner: Planner<'_>) {
     if planner.terms.prices.may_discount(planner.spec.shared.tokens.into()) {
         tx.rows.save_profiles(planner.spec, &planner.accounts.company.company, planner.profiles);
     }
@@ -169,7 +167,7 @@ pub(super) fn grant(
             endpoint: Arc::clone(&endpoint),
             spec: Arc::clone(spec),
             tests_limits: *tests_limits,
-            awaits_slot: false,
+
             prices: endpoint.terms_at(tx.wall).prices,
             tasks,
         });
@@ -211,7 +209,7 @@ pub fn refit(
     let (mut fitting, mut others) = (Vec::new(), Vec::new());
     let found = tasks::load_in_order(tx.sql, &lease.request.tasks)?;
     for (task, rendered) in found.into_iter().zip(rendered) {
-        let Some(mut task) = task.filter(|task| task.is_held_by(before.id)) else { continue };
+        let Some(mut task) = task.filter(|task| task.is_leased_to(before.id)) else { continue };
         match rendered {
             Err(error) => {
                 task.fail(error.clone(), tx.now);
@@ -230,17 +228,17 @@ pub fn refit(
     let has_slot = slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
         < lease.endpoint.terms.max_concurrent as usize;
     let mut planner = planner(tx, &lease.spec, &lease.endpoint, accounts, &mut in_flight)?;
-    lease.request.give_up_warming(&mut planner.profiles.own.cache);
+    lease.request.give_up_warming(&mut planner.profiles.instructions.cache);
     let job = jobs::by_id(tx.sql, fitting.first().map_or(0, |task| task.job))?.unwrap_or_default();
     let going = planner.refit(&job, &mut fitting, lease.request.purpose);
     let reserved = going.map(|(batch, tasks)| Reserved::new(tx, &mut planner, &batch, tasks));
-    save_plans(tx, planner);
+    save_planner(tx, planner);
     others.append(&mut fitting);
     save_tasks(tx, others)?;
 
     let Some(mut reserved) = reserved else { return Ok(None) };
     let Request { provider, group, .. } = lease.request.clone();
-    reserved.request = Request { provider, group, ..reserved.request };
+    reserved.request = Request { provider, group, awaits_slot: !has_slot, ..reserved.request };
     if !has_slot {
         reserved.in_flight.phase = Phase::AwaitingSlot;
     }
@@ -256,7 +254,7 @@ pub fn refit(
         endpoint: Arc::clone(&lease.endpoint),
         spec: Arc::clone(&lease.spec),
         tests_limits: reserved.tests_limits,
-        awaits_slot: !has_slot,
+
         prices: lease.prices,
         tasks,
     };
@@ -275,16 +273,24 @@ fn save_cache_keys(tx: &mut Transaction<'_>, tasks: &[Task], rendered: &[Leased]
     tasks::save_cache_keys(tx.sql, &cache_keys)
 }
 
-/// Gives a slot to a request that awaits one, if one is free. `None` if it has been taken over.
-pub fn take_slot(tx: &mut Transaction<'_>, lease: &Lease) -> Result<Option<bool>> {
+#[derive(Debug, PartialEq)]
+pub enum Slot {
+    Taken,
+    NoneFree,
+    /// A peer has taken the request back.
+    NotNeeded,
+}
+
+/// Gives a slot to a request that awaits one, if one is free.
+pub fn take_slot(tx: &mut Transaction<'_>, lease: &Lease) -> Result<Slot> {
     let mut in_flight = requests::in_flight(tx.sql)?;
     in_flight.retain(|other| other.phase != Phase::AwaitingSlot);
     if slots_taken(&in_flight, &lease.endpoint.pool, tx.now)
         >= lease.endpoint.terms.max_concurrent as usize
     {
-        return Ok(Some(false));
+        return Ok(Slot::NoneFree);
     }
-    Ok(requests::mark_sent(tx.sql, lease.request.id)?.then_some(true))
+    Ok(if requests::mark_sent(tx.sql, lease.request.id)? { Slot::Taken } else { Slot::NotNeeded })
 }
 
 /// Tells their pools that the requests of these reservations have only just left, after a slow commit.

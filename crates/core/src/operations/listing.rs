@@ -146,7 +146,7 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
     };
     let findings = tx.me.findings();
     let wait = match (task.state(), &spec) {
-        _ if job.reached_cap().is_some() => Wait::CapReached(job.cap.unwrap_or_default()),
+        _ if job.reached_cap().is_some() => Wait::CapReached(job.cost_cap.unwrap_or_default()),
         (State::Held, _) => Wait::Window { closes_at: closes_at.unwrap_or(tx.now) },
         (State::Delayed, _) => Wait::Retry { at: task.due_at },
         (State::Parked, _) => Wait::Parked,

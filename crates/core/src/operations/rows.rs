@@ -149,18 +149,18 @@ impl<'a> Rows<'a> {
                 self.profiles.keep(key, profile);
             }
         }
-        let [own, model, company] = keys
+        let [instructions, model, company] = keys
             .map(|key| self.profiles.get(&key).map(|it| it.profile.clone()).unwrap_or_default());
-        Ok(Profiles { own, model, company })
+        Ok(Profiles { instructions, model, company })
     }
 
     pub fn save_profiles(&mut self, spec: &Spec, company: &str, profiles: Profiles) {
         let (batch_warning, schema_warning) = (
-            messages::batch_warning(&profiles.own, spec),
+            messages::batch_warning(&profiles.instructions, spec),
             messages::schema_warning(&profiles, spec),
         );
         let changed = [
-            (profiles.own, batch_warning),
+            (profiles.instructions, batch_warning),
             (profiles.model, None),
             (profiles.company, schema_warning),
         ];

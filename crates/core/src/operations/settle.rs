@@ -12,13 +12,13 @@ use super::task_changes::{save_tasks, save_tasks_and_jobs};
 use crate::policy::credits::Report;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
-use crate::queue::settle::{Fate, Settlement, Settling};
+use crate::queue::settle::{Fate, Settlement, Settler};
 use crate::queue::task::{Ending, Task};
 use crate::queue::{RequestId, TaskId};
 use crate::storage::{Result, Sql, accounts, jobs, profiles, requests, tasks};
 
 /// How a request of this process has ended.
-pub struct Outcome {
+pub struct EndedRequest {
     pub lease: Arc<Lease>,
     pub settlement: Settlement,
     /// Gets the fate of each task, unless a peer has taken the request over.
@@ -26,7 +26,7 @@ pub struct Outcome {
 }
 
 /// Settles `outcomes` with as many statements as one of them would take.
-pub fn settle(tx: &mut Transaction<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
+pub fn settle(tx: &mut Transaction<'_>, outcomes: &[Arc<EndedRequest>]) -> Result<()> {
     // A task may have left a request and joined another. Then each must see the other's changes.
     let mut seen = HashSet::new();
     if outcomes.len() > 1 && !task_ids(outcomes).all(|task| seen.insert(task)) {
@@ -50,7 +50,7 @@ pub fn settle(tx: &mut Transaction<'_>, outcomes: &[Arc<Outcome>]) -> Result<()>
 }
 
 /// What [`settle`] starts with.
-pub fn first_reads(sql: Sql<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
+pub fn first_reads(sql: Sql<'_>, outcomes: &[Arc<EndedRequest>]) -> Result<()> {
     let Some(Lease { request, spec, company, tasks: leased, .. }) =
         outcomes.first().map(|it| &*it.lease)
     else {
@@ -63,16 +63,16 @@ pub fn first_reads(sql: Sql<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
 }
 
 /// Those of the first reads that nothing else in the transaction can have made.
-fn own_reads(sql: Sql<'_>, outcomes: &[Arc<Outcome>]) -> Result<()> {
+fn own_reads(sql: Sql<'_>, outcomes: &[Arc<EndedRequest>]) -> Result<()> {
     requests::load(sql, request_ids(outcomes))?;
     tasks::load(sql, task_ids(outcomes)).map(drop)
 }
 
-fn request_ids(outcomes: &[Arc<Outcome>]) -> impl Iterator<Item = RequestId> {
+fn request_ids(outcomes: &[Arc<EndedRequest>]) -> impl Iterator<Item = RequestId> {
     outcomes.iter().map(|it| it.lease.request.id)
 }
 
-fn task_ids(outcomes: &[Arc<Outcome>]) -> impl Iterator<Item = TaskId> {
+fn task_ids(outcomes: &[Arc<EndedRequest>]) -> impl Iterator<Item = TaskId> {
     outcomes.iter().flat_map(|it| it.lease.request.tasks.iter().copied())
 }
 
@@ -113,7 +113,7 @@ fn apply_together(
         let settlement = if is_outage { &settlement.as_outage() } else { settlement };
         let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
         let mut profiles = tx.rows.profiles(&spec, &company)?;
-        let mut settling = Settling {
+        let mut settling = Settler {
             request,
             spec: &spec,
             accounts: &mut accounts,
@@ -153,7 +153,7 @@ pub fn answer_early(
     answer: &str,
 ) -> Result<()> {
     let mut tasks = tasks::load(tx.sql, [task])?;
-    tasks.retain(|task| task.is_held_by(request));
+    tasks.retain(|task| task.is_leased_to(request));
     tasks.iter_mut().for_each(|task| task.end(Ending::Done(answer.into()), tx.now));
     save_tasks(tx, tasks)
 }
@@ -179,7 +179,7 @@ pub fn report_limits(
 pub fn report_warm(tx: &mut Transaction<'_>, lease: &Lease) -> Result<()> {
     let mut profiles = tx.rows.profiles(&lease.spec, &lease.company)?;
     if let Some(prefix) = lease.request.prefix {
-        profiles.own.cache.on_read(prefix, tx.now);
+        profiles.instructions.cache.on_read(prefix, tx.now);
     }
     tx.rows.save_profiles(&lease.spec, &lease.company, profiles);
     Ok(())
@@ -203,11 +203,11 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
     if let (Some(spec), true) = (&spec, request.warms) {
         let company = tx.rows.accounts(request.account)?.unwrap_or_default().company.company;
         let mut profiles = tx.rows.profiles(spec, &company)?;
-        request.give_up_warming(&mut profiles.own.cache);
+        request.give_up_warming(&mut profiles.instructions.cache);
         tx.rows.save_profiles(spec, &company, profiles);
     }
     let max_attempts = spec.map_or(0, |spec| spec.max_attempts);
-    for task in tasks.iter_mut().filter(|task| task.is_held_by(request.id)) {
+    for task in tasks.iter_mut().filter(|task| task.is_leased_to(request.id)) {
         let ownership = jobs.get(&task.job).map(|job| job.ownership).unwrap_or_default();
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
     }
@@ -224,16 +224,16 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
     save_tasks_and_jobs(tx, tasks, jobs)
 }
 
-pub(super) fn tasks_held_by(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {
+pub(super) fn tasks_leased_to(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {
     let mut tasks = tasks_of(tx, request)?;
-    tasks.retain(|task| task.is_held_by(request.id));
+    tasks.retain(|task| task.is_leased_to(request.id));
     Ok(tasks)
 }
 
 /// Those that it left with; or, if its row was damaged, those that it still holds.
 fn tasks_of(tx: &Transaction<'_>, request: &Request) -> Result<Vec<Task>> {
     match request.tasks.is_empty() && request.purpose != Purpose::Probe {
-        true => tasks::held_by(tx.sql, request.id),
+        true => tasks::leased_to(tx.sql, request.id),
         false => tasks::load(tx.sql, request.tasks.iter().copied()),
     }
 }

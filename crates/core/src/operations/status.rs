@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Transaction;
 use crate::cost::bill::rounded;
 use crate::messages;
-use crate::policy::credits::{Allowance, Cost, Credits, Meter};
+use crate::policy::credits::{Allowance, Credits, Meter, RateCost};
 use crate::provider::Endpoint;
 use crate::queue::accounts::Pool;
 use crate::queue::request::{Phase, slots_taken};
@@ -95,7 +95,7 @@ pub fn credits(tx: &Transaction<'_>, pool: &str) -> Result<Credits> {
     Ok(accounts::pool(tx.sql, pool)?.credits)
 }
 
-pub fn allowance(tx: &Transaction<'_>, endpoint: &Endpoint, unit: Cost) -> Result<Allowance> {
+pub fn allowance(tx: &Transaction<'_>, endpoint: &Endpoint, unit: RateCost) -> Result<Allowance> {
     let allowance = credits(tx, &endpoint.pool)?.allowance(endpoint.terms.quota, unit, tx.now);
     Ok(Allowance { next_at: allowance.next_at.map(|at| at - tx.skew()), ..allowance })
 }

@@ -2,11 +2,12 @@
 
 use super::query::Query;
 use super::task_changes::{end_tasks, release_tasks, save_tasks};
-
 use super::{Transaction, control, quota};
 use crate::cost::CostModel;
 use crate::profile::Profiles;
-use crate::queue::admit::{self, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Source, Window};
+use crate::queue::admit::{
+    self, AnswerSource, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Window,
+};
 use crate::queue::job::{CostCap, Counts, GuaranteeTest, Job, Ownership, PromptSource};
 use crate::queue::job_health::JobHealth;
 use crate::queue::task::{Ending, State, Task};
@@ -41,7 +42,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         }
         return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
     }
-    let sources = sources(tx, new)?;
+    let sources = answer_sources(tx, new)?;
     let pending = sources.iter().filter(|source| source.is_pending()).count();
     let asked = sources.iter().filter(|source| source.is_asked()).count();
     let next = tx.rows.next_ids(&new.key, Some(&new.spec.hash))?;
@@ -79,12 +80,13 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         now: tx.now,
     });
     let guarantee = cost_model.and_then(|cost_model| new.guarantee(&sources, cost_model));
-    let own_lane = Entry { group: None, lane: -next.job, place: None, ready: asked };
-    let entry = match &new.settings.group.as_ref().map(|group| new.window_name(group)) {
+    // A job's own lane is its negated ID, which cannot clash with that of a group's lane.
+    let own_lane = Placement { group: None, lane: -next.job, place: None, ready: asked };
+    let placement = match &new.settings.group.as_ref().map(|group| new.window_name(group)) {
         None => own_lane,
         Some(name) if !new.can_share() => {
             let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;
-            Entry { group: Some(group), ..own_lane }
+            Placement { group: Some(group), ..own_lane }
         }
         Some(name) => enter_group(tx, new, name, queue, asked)?,
     };
@@ -95,7 +97,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         group: new.settings.group.clone(),
         spec: Some(new.spec.hash.clone()),
         account: Some(account),
-        lane: Some(entry.lane),
+        lane: Some(placement.lane),
         ownership: new.ownership,
         submitter: me,
         is_listed: new.is_listed,
@@ -105,31 +107,31 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         submitted_at: tx.now,
         finished_at: (pending == 0).then_some(tx.now),
         counts: (new.tasks.len() >= COUNTED_JOB).then(|| Counts::of(Some(&new.spec))),
-        health: JobHealth::new(sources.iter().any(Source::has_answer)),
+        health: JobHealth::new(sources.iter().any(AnswerSource::has_answer)),
         guarantee_test: guarantee.map(GuaranteeTest::new),
         has_followers: asked < pending,
-        question: (new.source != PromptSource::Prompts).then(|| new.question.clone()),
-        cap: new.settings.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
+        question: (new.prompt_source != PromptSource::Prompts).then(|| new.question.clone()),
+        cost_cap: new.settings.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
         ..Job::default()
     };
     let position = Position {
-        lane: Some(entry.lane),
+        lane: Some(placement.lane),
         sender_queue: Some(queue),
-        group: entry.group,
-        place: entry.place,
+        group: placement.group,
+        place: placement.place,
         first_task: job.first_task,
     };
-    insert_tasks(tx, new, &mut job, &sources, position, entry.ready, cost_model)?;
+    insert_tasks(tx, new, &mut job, &sources, position, placement.ready, cost_model)?;
     jobs::insert(tx.sql, &job, new.priority(), new.idempotency.as_ref())?;
-    if new.source != PromptSource::Prompts {
-        jobs::insert_source(tx.sql, job.id, &new.source)?;
+    if new.prompt_source != PromptSource::Prompts {
+        jobs::insert_source(tx.sql, job.id, &new.prompt_source)?;
     }
     tx.rows.count_unfinished(account, pending as i64)?;
-    if entry.ready > 0 {
+    if placement.ready > 0 {
         tx.rows.set_busy(account, true)?;
     }
-    if let Some(group) = entry.group.filter(|_| new.source == PromptSource::Prompts) {
-        release_full_by_size(tx, new, group, entry.lane)?;
+    if let Some(group) = placement.group.filter(|_| new.prompt_source == PromptSource::Prompts) {
+        release_full_by_size(tx, new, group, placement.lane)?;
     }
     tx.effects.log_start(&job, job.total);
     tx.effects.note_job(&job);
@@ -165,13 +167,13 @@ fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
 }
 
 /// Where each task of `job` will get its answer.
-pub fn sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<Source>> {
+pub fn answer_sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<AnswerSource>> {
     let since = match job.freshness {
         Freshness::Any => None,
         Freshness::Retained => Some(tx.now - tx.me.setup.config.limits.retention()),
         Freshness::Since(time) => Some(time),
     };
-    Ok(job.sources(&tasks::earlier_answers(tx.sql, job.wanted_cache_keys())?, since))
+    Ok(job.answer_sources(&tasks::earlier_answers(tx.sql, job.wanted_cache_keys())?, since))
 }
 
 /// The profiles of a job whose admission depends on prices.
@@ -181,7 +183,7 @@ fn priced_profiles(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Option<Prof
 }
 
 /// Where a job's tasks stand in line.
-struct Entry {
+struct Placement {
     group: Option<GroupId>,
     lane: LaneId,
     place: Option<TaskId>,
@@ -195,7 +197,7 @@ fn enter_group(
     name: &str,
     queue: SenderQueueId,
     arriving: usize,
-) -> Result<Entry> {
+) -> Result<Placement> {
     let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;
     let lane = lanes::lane(tx.sql, &new.spec.hash, group, queue)?;
 
@@ -214,22 +216,22 @@ fn enter_group(
     if held_leave {
         release_tasks(tx, Release::Held(group, lane, TaskId::MAX))?;
     }
-    Ok(Entry { group: Some(group), lane, place: places.into_iter().min(), ready })
+    Ok(Placement { group: Some(group), lane, place: places.into_iter().min(), ready })
 }
 
 /// Stores the tasks of `job`, so many of them `ready`, and counts those that are done already.
-
 fn insert_tasks(
     tx: &mut Transaction<'_>,
     new: &NewJob,
     job: &mut Job,
-    sources: &[Source],
+    sources: &[AnswerSource],
     position: Position,
     mut ready: usize,
     cost_model: Option<CostModel<'_>>,
 ) -> Result<()> {
     let saving = |task: &Task, kept: &EarlierAnswer| {
-        let repeat = |it: CostModel<'_>| it.repeat(task.size.tokens, &kept.answer, kept.batch_size);
+        let repeat =
+            |it: CostModel<'_>| it.dedupe_saving(task.size.tokens, &kept.answer, kept.batch_size);
         cost_model.map(repeat).unwrap_or_default()
     };
     let mut part = Vec::new();
@@ -244,7 +246,7 @@ fn insert_tasks(
         if let Some(counts) = job.counts.as_mut().filter(|_| !source.is_pending()) {
             counts.add_task(&task, Some(&new.spec));
         }
-        if matches!(source, Source::Kept(_)) {
+        if matches!(source, AnswerSource::Duplicate(_)) {
             tx.effects.count_task(job, &task, tx.now);
         }
         if part.len() == INSERT_STEP {

@@ -231,7 +231,7 @@ impl TallyCache {
         if self.warnings.len() < MOST_WARNINGS {
             let profiles = tx.rows.profiles(spec, company)?;
             let found = [
-                messages::batch_warning(&profiles.own, spec),
+                messages::batch_warning(&profiles.instructions, spec),
                 messages::schema_warning(&profiles, spec),
             ];
             self.warnings.extend(found.into_iter().flatten().map(|warning| warning.message));
@@ -247,7 +247,8 @@ fn trade_off(tx: &mut Transaction<'_>, job: &Job) -> Result<Option<String>> {
     let Some(spec) = tx.spec_of(job)?.filter(is_weighed) else { return Ok(None) };
     let credits = status::credits(tx, &spec.destination.pool)?;
     let found = tx.price(job, |cost_model| {
-        let seen = Some(cost_model.profiles.own.calibration.lone).filter(|it| !it.is_empty())?;
+        let seen =
+            Some(cost_model.profiles.instructions.calibration.lone).filter(|it| !it.is_empty())?;
         cost_model.trade_off(seen.work.of_one() * f64::from(job.total), &credits)
     })?;
     Ok(found.flatten().map(messages::trade_off))

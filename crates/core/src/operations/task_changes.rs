@@ -106,7 +106,8 @@ fn end_followers(
 /// What each follower saves by taking the answer of `leader`.
 fn saving(tx: &mut Transaction<'_>, job: &Job, leader: &Task) -> Result<Bill> {
     let Some(answer) = leader.answer() else { return Ok(Bill::default()) };
-    let saving = tx.price(job, |it| it.repeat(leader.size.tokens, answer, leader.batch_size))?;
+    let saving =
+        tx.price(job, |it| it.dedupe_saving(leader.size.tokens, answer, leader.batch_size))?;
     Ok(saving.unwrap_or(Bill { repeats: 1.0, ..Bill::default() }))
 }
 

@@ -6,7 +6,6 @@ use llm_batcher_base::time::{DAY, Millis};
 use super::task_changes::{end_tasks, release_tasks};
 use super::{Transaction, provider_batch, revive, settle};
 use crate::queue::ProcessId;
-
 use crate::queue::job::{Job, Ownership};
 use crate::queue::peers::{GRACE, Liveness, Peer, RETURN, ending_without_submitter};
 use crate::queue::recover::Interruption;

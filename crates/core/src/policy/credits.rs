@@ -60,14 +60,14 @@ impl fmt::Display for Meter {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Cost {
+pub struct RateCost {
     pub requests: f64,
     pub input: f64,
     pub output: f64,
     pub credits: f64,
 }
 
-impl Cost {
+impl RateCost {
     pub fn on(self, meter: Meter) -> f64 {
         match meter {
             Meter::Requests => self.requests,
@@ -111,15 +111,15 @@ pub type Report = BTreeMap<Meter, MeterReport>;
 /// Proof of a reservation. It dates the provider's report on that request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ticket {
-    pub cost: Cost,
+    pub cost: RateCost,
     pub at: Millis,
-    spent: Cost,
+    spent: RateCost,
 }
 
 impl Ticket {
     /// For a request that the rate limits do not count.
-    pub fn unreserved(cost: Cost, at: Millis) -> Self {
-        Self { cost, at, spent: Cost::default() }
+    pub fn unreserved(cost: RateCost, at: Millis) -> Self {
+        Self { cost, at, spent: RateCost::default() }
     }
 
     /// Whether a request that leaves only `now` has used up its share of the margin for delays.
@@ -149,7 +149,7 @@ pub struct Credits {
     #[serde(rename = "said")]
     reported: BTreeMap<Meter, ReportedLimit>,
     /// Everything ever reserved, less refunds.
-    spent: Cost,
+    spent: RateCost,
     last_sent: Millis,
     /// About how many requests had left in the minute before that.
     lately: f64,
@@ -162,7 +162,7 @@ pub struct Credits {
 
 impl Credits {
     /// Why `cost` cannot be spent now, after leaving as much again for each of `ahead` others.
-    pub fn wait_for(&self, quota: Quota, cost: Cost, ahead: u32, now: Millis) -> Option<Wait> {
+    pub fn wait_for(&self, quota: Quota, cost: RateCost, ahead: u32, now: Millis) -> Option<Wait> {
         let need = |meter, shape: Shape| {
             // What is larger than the bucket goes when the bucket is full, and leaves a debt.
             cost.on(meter).min(shape.capacity) + f64::from(ahead) * cost.on(meter)
@@ -184,7 +184,7 @@ impl Credits {
             .map(|(until, cause)| Wait { until, cause })
     }
 
-    pub fn reserve(&mut self, quota: Quota, cost: Cost, now: Millis) -> Ticket {
+    pub fn reserve(&mut self, quota: Quota, cost: RateCost, now: Millis) -> Ticket {
         let idle = now - self.last_sent;
         if idle > STALE_AFTER {
             // Stale limits could refuse work for ever.
@@ -213,7 +213,8 @@ impl Credits {
     /// Corrects for requests that leave only `now`, long after they were reserved. The provider's
     /// buckets were not drawn on meanwhile, so they have not refilled as ours have.
     pub fn leave_late(&mut self, quota: Quota, tickets: &[Ticket], now: Millis) {
-        let cost = tickets.iter().fold(Cost::default(), |sum, ticket| sum.plus(1.0, ticket.cost));
+        let cost =
+            tickets.iter().fold(RateCost::default(), |sum, ticket| sum.plus(1.0, ticket.cost));
         for (meter, shape) in self.shapes(quota) {
             self.own.entry(meter).and_modify(|own| own.leave_room(cost.on(meter), shape, now));
         }
@@ -237,7 +238,7 @@ impl Credits {
         &mut self,
         quota: Quota,
         ticket: &Ticket,
-        used: Cost,
+        used: RateCost,
         report: &Report,
         now: Millis,
     ) {
@@ -248,7 +249,7 @@ impl Credits {
 
     /// Undoes a reservation whose request was never sent.
     pub fn withdraw(&mut self, quota: Quota, ticket: &Ticket, now: Millis) {
-        self.debit(quota, Cost::default().plus(-1.0, ticket.cost), now);
+        self.debit(quota, RateCost::default().plus(-1.0, ticket.cost), now);
         self.last_sent = self.last_sent.min(now - PROBE_GAP);
     }
 
@@ -292,7 +293,7 @@ impl Credits {
     }
 
     /// How long the scarcest limit takes to earn `cost`: the measure of a company's service.
-    pub fn worth(&self, quota: Quota, cost: Cost) -> f64 {
+    pub fn worth(&self, quota: Quota, cost: RateCost) -> f64 {
         let reported = self.reported.iter().map(|(&meter, reported)| (meter, reported.shape()));
         let spans = self.shapes(quota).chain(reported).filter(|(_, shape)| shape.rate > 0.0);
         // With no known rate only slots are scarce, and a request takes one.
@@ -365,7 +366,7 @@ impl Credits {
         pace.into_iter().chain(tokens)
     }
 
-    fn debit(&mut self, quota: Quota, cost: Cost, now: Millis) {
+    fn debit(&mut self, quota: Quota, cost: RateCost, now: Millis) {
         for (meter, shape) in self.shapes(quota) {
             let bucket = self.own.entry(meter).or_insert_with(|| Bucket::full(shape, now));
             bucket.take(cost.on(meter), shape, now);
@@ -410,10 +411,10 @@ mod tests {
     use super::*;
 
     const START: Millis = 1_800_000_000_000;
-    const REQUEST: Cost = Cost { requests: 1.0, input: 100.0, output: 0.0, credits: 0.0 };
+    const REQUEST: RateCost = RateCost { requests: 1.0, input: 100.0, output: 0.0, credits: 0.0 };
 
     /// When each of `count` requests leaves, if each is answered at once with `report`.
-    fn departures(quota: Quota, cost: Cost, report: &Report, count: usize) -> Vec<Millis> {
+    fn departures(quota: Quota, cost: RateCost, report: &Report, count: usize) -> Vec<Millis> {
         let (mut credits, mut now) = (Credits::default(), START);
         let mut depart = || {
             while let Some(wait) = credits.wait_for(quota, cost, 0, now) {
@@ -456,7 +457,7 @@ mod tests {
     #[test]
     fn a_cost_above_the_bucket_goes_when_it_is_full() {
         let report = MeterReport { limit: Some(10.0), rate: Some(10.0), ..MeterReport::default() };
-        let cost = Cost { credits: 30.0, ..REQUEST };
+        let cost = RateCost { credits: 30.0, ..REQUEST };
         let times = departures(Quota::default(), cost, &[(Meter::Credits, report)].into(), 3);
         assert!((3_000..3_100).contains(&(times[2] - times[1])), "{times:?}");
     }
@@ -464,7 +465,7 @@ mod tests {
     #[test]
     fn unused_output_is_refunded_but_never_above_what_the_provider_has_left() {
         let quota = Quota { tokens_per_minute: Some(6_000.0), ..Quota::default() };
-        let large = Cost { output: 4_000.0, ..REQUEST };
+        let large = RateCost { output: 4_000.0, ..REQUEST };
         let report =
             MeterReport { remaining: Some(1_900.0), rate: Some(100.0), ..MeterReport::default() };
         for (report, waits) in [(Report::new(), false), ([(Meter::Tokens, report)].into(), true)] {

@@ -3,7 +3,6 @@
 pub mod agreement;
 pub mod audit;
 pub mod backoff;
-
 pub mod cache;
 pub mod calibration;
 pub mod credits;
@@ -11,14 +10,12 @@ pub mod fairness;
 pub mod guarantee;
 pub mod health;
 pub mod optional;
-
 pub mod packing;
 pub mod reasoning;
 pub mod retry;
-pub mod usage;
-
 pub mod sizing;
 pub mod spending;
 pub mod terms;
 pub mod tiers;
 pub mod tokens;
+pub mod usage;

@@ -5,7 +5,7 @@ use std::iter::Sum;
 use llm_batcher_base::terminal::dollars;
 use serde::{Deserialize, Serialize};
 
-use super::credits::{CHARACTERS_PER_CREDIT, Cost};
+use super::credits::{CHARACTERS_PER_CREDIT, RateCost};
 use super::reasoning::Reasoning;
 use super::spending::{Funds, LONGEST_OUTPUT};
 use super::tokens::Estimate;
@@ -93,11 +93,11 @@ pub struct BatchLimits {
     /// The most text that tasks may have together, or they would pay the price of a longer prompt.
     pub below_price_step: Option<u32>,
     /// What is left of the company's `dailyTokens`.
-    pub budget: Option<Funds>,
+    pub daily_tokens_left: Option<Funds>,
     /// What is left under the job's cap.
-    pub funds: Option<Funds>,
+    pub job_usd_left: Option<Funds>,
     /// What is left of the company's `dailyUsd`.
-    pub daily_funds: Option<Funds>,
+    pub daily_usd_left: Option<Funds>,
     /// Answers are a word or two, so a generous cap would only let a weak model ramble.
     pub terse: bool,
     /// The most that any one answer may take, however little is expected of it.
@@ -112,27 +112,27 @@ pub struct Packed {
     /// Positions among the candidates.
     pub members: Vec<usize>,
     pub layout: Layout,
-    pub cap: Cap,
-    pub cost: Cost,
+    pub cap: OutputCap,
+    pub cost: RateCost,
 }
 
 impl Packed {
     /// A request that holds no task, and asks for a word.
     pub fn probe() -> Self {
-        let cost = Cost {
+        let cost = RateCost {
             requests: 1.0,
             input: 2.0 * f64::from(CHAT_TOKENS),
             output: PROBE_CAP.into(),
             credits: 0.0,
         };
-        let cap = Cap { total: PROBE_CAP, answers: PROBE_CAP, ..Cap::default() };
+        let cap = OutputCap { total: PROBE_CAP, answers: PROBE_CAP, ..OutputCap::default() };
         Self { members: Vec::new(), layout: Layout::Alone, cap, cost }
     }
 }
 
 /// The bound on a request's output.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Cap {
+pub struct OutputCap {
     pub total: u32,
     /// The part of it that is meant for the answers. The rest is for reasoning.
     pub answers: u32,
@@ -147,21 +147,42 @@ pub struct Cap {
 pub enum Misfit {
     Context { needs: u32, limit: u32 },
     Rate { needs: u32, limit: u32 },
-    Budget { needs: u32, left: u32 },
-    DailyFunds { left: f64 },
-    Funds,
+    DailyTokens { needs: u32, left: u32 },
+    DailyUsd { left: f64 },
+    JobCap,
 }
 
 impl From<Misfit> for TaskFailure {
     fn from(misfit: Misfit) -> Self {
         match misfit {
-            Misfit::Context { needs, limit } => Code::TooLarge.because(format!("the prompt needs about {needs} tokens but the model's context holds {limit}")).remedy("shorten it, or raise the provider's `contextTokens`"),
-            Misfit::Rate { needs, limit } => Code::TooLarge.because(format!("the prompt needs about {needs} tokens but the provider allows {limit} a minute, so waiting \
-                 cannot help")).remedy("shorten it, or raise the limit (`tokensPerMinute`)"),
-            Misfit::Budget { needs, left } => Code::BudgetExceeded.because(format!("the task needs about {needs} tokens but the company has {left} left today")).remedy("lower any `max_tokens`, raise its `dailyTokens`, or submit again after 00:00 UTC"),
-            Misfit::DailyFunds { left } => Code::BudgetExceeded.because(format!(
-                "the task could cost more than the {} that the company has left today", dollars(left.max(0.0)))).remedy("raise its `dailyUsd`, or submit again after 00:00 UTC"),
-            Misfit::Funds => Code::BudgetExceeded.because("the job reached its cap on cost while this task's answer was in doubt").remedy("submit it again"),
+            Misfit::Context { needs, limit } => Code::TooLarge
+                .because(format!(
+                    "the prompt needs about {needs} tokens but the model's context holds {limit}"
+                ))
+                .remedy("shorten it, or raise the provider's `contextTokens`"),
+            Misfit::Rate { needs, limit } => Code::TooLarge
+                .because(format!(
+                    "the prompt needs about {needs} tokens but the provider allows {limit} a \
+                     minute, so waiting cannot help"
+                ))
+                .remedy("shorten it, or raise the limit (`tokensPerMinute`)"),
+            Misfit::DailyTokens { needs, left } => Code::BudgetExceeded
+                .because(format!(
+                    "the task needs about {needs} tokens but the company has {left} left today"
+                ))
+                .remedy(
+                    "lower any `max_tokens`, raise its `dailyTokens`, or submit again after 00:00 \
+                     UTC",
+                ),
+            Misfit::DailyUsd { left } => Code::BudgetExceeded
+                .because(format!(
+                    "the task could cost more than the {} that the company has left today",
+                    dollars(left.max(0.0))
+                ))
+                .remedy("raise its `dailyUsd`, or submit again after 00:00 UTC"),
+            Misfit::JobCap => Code::BudgetExceeded
+                .because("the job reached its cap on cost while this task's answer was in doubt")
+                .remedy("submit it again"),
         }
     }
 }
@@ -203,10 +224,14 @@ pub fn pack(candidates: &[Candidate], limits: &BatchLimits) -> Result<Packed, Mi
     let is_bound = !load.guessed || lone_bound.is_some();
     let most = limits.output_beside(input, layout);
     let total = wanted.saturating_add(limits.reasoning.room()).min(most);
-    let cap = Cap { total, answers: wanted.min(most), is_bound, can_grow: total < most };
+    let cap = OutputCap { total, answers: wanted.min(most), is_bound, can_grow: total < most };
     let credits = if limits.charges_credits { load.credits(limits) } else { 0 };
-    let cost =
-        Cost { requests: 1.0, input: input.into(), output: total.into(), credits: credits.into() };
+    let cost = RateCost {
+        requests: 1.0,
+        input: input.into(),
+        output: total.into(),
+        credits: credits.into(),
+    };
     Ok(Packed { members, layout, cap, cost })
 }
 
@@ -238,14 +263,14 @@ pub fn pack_raw(
     Ok(Packed {
         members: vec![0],
         layout: Layout::Alone,
-        cap: Cap { total, answers: total, is_bound, can_grow: false },
-        cost: Cost { requests: 1.0, input: input.into(), output, credits: 0.0 },
+        cap: OutputCap { total, answers: total, is_bound, can_grow: false },
+        cost: RateCost { requests: 1.0, input: input.into(), output, credits: 0.0 },
     })
 }
 
 impl BatchLimits {
     fn all_funds(&self) -> impl Iterator<Item = Funds> {
-        [self.budget, self.funds, self.daily_funds].into_iter().flatten()
+        [self.daily_tokens_left, self.job_usd_left, self.daily_usd_left].into_iter().flatten()
     }
 
     fn input_rate(&self) -> Option<u32> {
@@ -254,12 +279,12 @@ impl BatchLimits {
 
     fn admit_to_budgets(&self, input: u32, output: u32) -> Result<(), Misfit> {
         let is_short = |funds: &Funds| funds.output_beside(input) < output.max(1);
-        if let Some(Funds { left, worst, .. }) = self.budget.filter(is_short) {
+        if let Some(Funds { left, worst, .. }) = self.daily_tokens_left.filter(is_short) {
             let needs = worst.of(input.into(), output).tokens as u32;
-            return Err(Misfit::Budget { needs, left: left as u32 });
+            return Err(Misfit::DailyTokens { needs, left: left as u32 });
         }
-        match self.daily_funds.filter(is_short) {
-            Some(Funds { left, .. }) => Err(Misfit::DailyFunds { left }),
+        match self.daily_usd_left.filter(is_short) {
+            Some(Funds { left, .. }) => Err(Misfit::DailyUsd { left }),
             None => Ok(()),
         }
     }
@@ -276,8 +301,8 @@ impl BatchLimits {
         }
         // With less, a reply would be paid for and then cut off.
         let output = task.allowance.saturating_add(self.reasoning.room()).min(self.output);
-        if self.funds.is_some_and(|funds| funds.output_beside(input) < output) {
-            return Err(Misfit::Funds);
+        if self.job_usd_left.is_some_and(|funds| funds.output_beside(input) < output) {
+            return Err(Misfit::JobCap);
         }
         self.admit_to_budgets(
             input,
@@ -386,9 +411,9 @@ mod tests {
         credits: None,
         charges_credits: false,
         below_price_step: None,
-        budget: None,
-        funds: None,
-        daily_funds: None,
+        daily_tokens_left: None,
+        job_usd_left: None,
+        daily_usd_left: None,
         reminder: 0,
         terse: false,
         answer: None,

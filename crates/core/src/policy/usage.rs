@@ -1,10 +1,9 @@
 //! The tokens that a request uses, and their prices.
 
-use derive_more::{Add, AddAssign, Mul, Sub, Sum};
+use derive_more::{Add, Mul, Sum};
 use llm_batcher_base::config::Price;
 use serde::{Deserialize, Serialize};
 
-use super::spending::Amount;
 use super::tokens::Estimate;
 
 /// Tokens that the chat format adds to each message.

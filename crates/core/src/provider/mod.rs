@@ -10,13 +10,10 @@ mod failure;
 mod idle;
 mod key_owner;
 mod limits;
-
 pub mod measure;
-
 mod prices;
 mod raw;
 pub mod redact;
-
 mod sse;
 
 use std::sync::OnceLock;

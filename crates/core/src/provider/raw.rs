@@ -12,7 +12,7 @@ use super::{Endpoint, merge};
 use crate::api_call::Raw;
 use crate::digest::digest;
 use crate::policy::optional::{Omitted, Optional};
-use crate::policy::packing::Cap;
+use crate::policy::packing::OutputCap;
 
 /// The first version of Anthropic's API that refuses a `temperature`.
 const NO_TEMPERATURE_FROM: &str = "2026-10-21";
@@ -33,7 +33,7 @@ impl<'a> RawCall<'a> {
         raw: &'a Raw,
         body: &str,
         endpoint: &Endpoint,
-        cap: Cap,
+        cap: OutputCap,
         omitted: &Omitted,
         tenant: Option<&str>,
     ) -> Option<Self> {

@@ -24,12 +24,12 @@ use crate::task::DEFAULT_PRIORITY;
 pub const COUNTED_JOB: usize = 200;
 pub const CALIBRATING_TASKS: usize = 10;
 const CALIBRATED_JOB: usize = 500;
-/// In tokens. Beyond it, what is shared dwarfs what an estimate can miss.
+/// From so many shared tokens on, an estimate's error is too small a part to need calibration.
 const CALIBRATED_FRAME: f64 = 300.0;
 
 /// Whether a job of so many `tasks` sends its first few alone. Without audits nothing else shows what
 /// a lone request costs, and for a short one an estimate can be off by a fifth.
-pub fn is_calibrated(tasks: usize, spec: &Spec, terms: &ProviderTerms) -> bool {
+pub fn needs_calibration(tasks: usize, spec: &Spec, terms: &ProviderTerms) -> bool {
     tasks >= CALIBRATED_JOB
         && terms.prices.price.is_some()
         && spec.layout(terms) == Layout::Envelope
@@ -46,23 +46,20 @@ pub struct NewJob {
     /// How long its tasks wait for others of their group.
     pub window: Millis,
     pub spec: Arc<Spec>,
-    pub source: PromptSource,
+    pub prompt_source: PromptSource,
     pub ownership: Ownership,
     pub is_listed: bool,
-
     pub agent: Option<String>,
     pub supersede: bool,
     pub idempotency: Option<Idempotency>,
     /// Take the answers of earlier tasks with the same cache keys.
     pub reuses_answers: bool,
-
     /// With `dedupe`, also take the answers that any earlier task has had to its prompts.
     pub reuses_any_answer: bool,
     /// How old an answer that it takes may be.
     pub freshness: Freshness,
     /// A digest of what decides its answers besides the prompts.
     pub question: String,
-
     /// So many of its first tasks go alone, to show what that costs.
     pub calibrating: usize,
     pub tasks: Arc<Vec<NewTask>>,
@@ -90,7 +87,6 @@ pub struct NewTask {
     pub label: Option<String>,
     /// Names its question, so that a later run can reuse the answer.
     pub cache_key: Option<String>,
-
     /// It has nothing to ask.
     pub is_skipped: bool,
     /// The index of the first task with the same prompt, if that is another.
@@ -112,29 +108,28 @@ pub struct EarlierAnswer {
 
 /// How a task will come by its answer.
 #[derive(Debug, Clone)]
-pub enum Source {
+pub enum AnswerSource {
     Provider,
     /// An earlier run of the same file has it.
-    Recalled(EarlierAnswer),
-    /// An equal task of another job has it.
-    Kept(EarlierAnswer),
+    EarlierRun(EarlierAnswer),
+    /// The stored answer of an equal prompt, taken under `dedupe`.
+    Duplicate(EarlierAnswer),
     /// The equal task at this index is asked.
-    Leader(usize),
-    /// It is skipped.
-    Nowhere,
+    Follows(usize),
+    Skipped,
 }
 
-impl Source {
+impl AnswerSource {
     pub fn is_asked(&self) -> bool {
         matches!(self, Self::Provider)
     }
 
     pub fn has_answer(&self) -> bool {
-        matches!(self, Self::Recalled(_) | Self::Kept(_))
+        matches!(self, Self::EarlierRun(_) | Self::Duplicate(_))
     }
 
     pub fn is_pending(&self) -> bool {
-        matches!(self, Self::Provider | Self::Leader(_))
+        matches!(self, Self::Provider | Self::Follows(_))
     }
 }
 
@@ -175,12 +170,12 @@ impl NewJob {
 
     /// The source of each task's answer, given the `earlier` answers by their cache keys. With `since`, none
     /// that the model gave before then is taken.
-    pub fn sources(
+    pub fn answer_sources(
         &self,
         earlier: &HashMap<String, EarlierAnswer>,
         since: Option<Millis>,
-    ) -> Vec<Source> {
-        let mut sources: Vec<Source> = Vec::with_capacity(self.tasks.len());
+    ) -> Vec<AnswerSource> {
+        let mut sources: Vec<AnswerSource> = Vec::with_capacity(self.tasks.len());
         let is_fresh = |answer: &&EarlierAnswer| answer.asked_at >= since;
         for task in self.tasks.iter() {
             let original = self
@@ -190,13 +185,17 @@ impl NewJob {
             let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
             let kept = original.filter(|_| self.settings.dedupe);
             sources.push(match (recalled, task.repeats.filter(|_| self.settings.dedupe)) {
-                _ if task.is_skipped => Source::Nowhere,
-                (Some(answer), _) => Source::Recalled(answer.clone()),
+                _ if task.is_skipped => AnswerSource::Skipped,
+                (Some(answer), _) => AnswerSource::EarlierRun(answer.clone()),
                 (None, Some(first)) => match &sources[first] {
-                    Source::Recalled(answer) | Source::Kept(answer) => Source::Kept(answer.clone()),
-                    _ => Source::Leader(first),
+                    AnswerSource::EarlierRun(answer) | AnswerSource::Duplicate(answer) => {
+                        AnswerSource::Duplicate(answer.clone())
+                    }
+                    _ => AnswerSource::Follows(first),
                 },
-                (None, None) => kept.cloned().map_or(Source::Provider, Source::Kept),
+                (None, None) => {
+                    kept.cloned().map_or(AnswerSource::Provider, AnswerSource::Duplicate)
+                }
             });
         }
         sources
@@ -235,16 +234,18 @@ impl NewJob {
         &self,
         job: &Job,
         index: usize,
-        source: &Source,
+        source: &AnswerSource,
         state: State,
         saving: impl Fn(&Task, &EarlierAnswer) -> Bill,
         now: Millis,
     ) -> Task {
         let state = match source {
-            Source::Provider | Source::Kept(_) => state,
-            Source::Nowhere => State::Ended(Ending::Skipped, now),
-            Source::Leader(_) => State::Following,
-            Source::Recalled(earlier) => State::Ended(Ending::Done(earlier.answer.clone()), now),
+            AnswerSource::Provider | AnswerSource::Duplicate(_) => state,
+            AnswerSource::Skipped => State::Ended(Ending::Skipped, now),
+            AnswerSource::Follows(_) => State::Following,
+            AnswerSource::EarlierRun(earlier) => {
+                State::Ended(Ending::Done(earlier.answer.clone()), now)
+            }
         };
         let mut task = Task::new(job.first_task + index as TaskId, job.id, state, now);
         task.priority = self.priority();
@@ -256,13 +257,13 @@ impl NewJob {
             ..History::default()
         };
         match source {
-            Source::Provider => {
+            AnswerSource::Provider => {
                 task.expires_at =
                     self.settings.expires_in_ms.map(|it| now.saturating_add_unsigned(it))
             }
-            Source::Nowhere | Source::Leader(_) => {}
-            Source::Recalled(earlier) => task.batch_size = earlier.batch_size,
-            Source::Kept(earlier) => {
+            AnswerSource::Skipped | AnswerSource::Follows(_) => {}
+            AnswerSource::EarlierRun(earlier) => task.batch_size = earlier.batch_size,
+            AnswerSource::Duplicate(earlier) => {
                 task.repeat(&earlier.answer, earlier.batch_size, saving(&task, earlier), now);
             }
         }
@@ -274,7 +275,11 @@ impl NewJob {
     }
 
     /// The guarantee that it starts with, if it has one and anything is left to ask.
-    pub fn guarantee(&self, sources: &[Source], cost_model: CostModel<'_>) -> Option<Guarantee> {
+    pub fn guarantee(
+        &self,
+        sources: &[AnswerSource],
+        cost_model: CostModel<'_>,
+    ) -> Option<Guarantee> {
         let asked = self.tasks.iter().zip(sources).filter(|(_, source)| source.is_asked());
         let (distinct, tokens) = asked.fold((0, 0.0), |(count, sum), (task, _)| {
             (count + 1, sum + f64::from(task.size.tokens))

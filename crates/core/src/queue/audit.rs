@@ -20,13 +20,13 @@ pub fn sample(answers: usize, request: &Request, spec: &Spec, findings: &mut Aud
     findings.sample(answers, request.tasks.len() as u32, on_trial, spec.audit_every)
 }
 
-/// Takes a valid answer of a task that is not being audited. `credit` is what it saves, if it is withheld.
+/// Takes a valid answer of a task that is not being audited. `saving` is what it saves, if it is withheld.
 pub fn accept(
     task: &mut Task,
     answer: &str,
     request: &Request,
     is_sampled: bool,
-    credit: Bill,
+    saving: Bill,
     now: Millis,
 ) {
     if !is_sampled && !request.withholds() {
@@ -34,7 +34,7 @@ pub fn accept(
     }
     let batch_size = request.tasks.len() as u32;
     task.audit =
-        Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None, credit });
+        Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None, saving });
     (task.expires_at, task.history.troubles.was_invalid) = (None, false);
     if request.withholds() {
         task.withhold();
@@ -45,8 +45,8 @@ pub fn accept(
 
 /// Lets a task have the answer that was withheld.
 pub fn release(task: &mut Task, now: Millis) {
-    if let Some(PendingAudit { batched, credit, .. }) = task.audit.take() {
-        task.credit(credit);
+    if let Some(PendingAudit { batched, saving, .. }) = task.audit.take() {
+        task.add_saving(saving);
         task.end(Ending::Done(batched), now);
     }
 }
@@ -60,14 +60,14 @@ pub fn compare(
     findings: &mut Audit,
     now: Millis,
 ) {
-    let PendingAudit { batched, batch_size, first_lone, credit } = pending;
+    let PendingAudit { batched, batch_size, first_lone, saving } = pending;
     let (finding, stands, stands_from) = match first_lone {
         None if spec.constraint.agree(&batched, lone) => (Finding::Agreed, batched, batch_size),
         // A guarantee is about one lone answer, whatever a second would say.
         None if spec.guarantee.is_some() => (Finding::Overturned, lone.into(), 1),
         None => {
             task.audit =
-                Some(PendingAudit { batched, batch_size, first_lone: Some(lone.into()), credit });
+                Some(PendingAudit { batched, batch_size, first_lone: Some(lone.into()), saving });
             return ask_alone(task, now);
         }
         Some(first) if spec.constraint.agree(&first, lone) => (Finding::Overturned, first, 1),
@@ -75,24 +75,27 @@ pub fn compare(
     };
     record(task, Check { finding, batch_size }, spec, findings);
     task.batch_size = Some(stands_from);
-    task.credit(credit);
+    task.add_saving(saving);
     task.end(Ending::Done(stands), now);
+}
+
+/// Ends a task whose last attempt has failed. Unlike an audit that the queue itself gives up, as at a cap,
+/// one that fails so counts in the `findings`.
+pub fn fail(task: &mut Task, error: TaskFailure, spec: &Spec, findings: &mut Audit, now: Millis) {
+    if let Some(PendingAudit { batch_size, .. }) = task.audit {
+        record(task, Check { finding: Finding::Failed, batch_size }, spec, findings);
+    }
+    give_up(task, error, spec, findings, now);
 }
 
 /// Ends a task that will not be asked again. If only its audit failed, its batched answer is not
 /// lost, unless a lone answer or the audits of others have spoken against it, or a guarantee has yet
 /// to speak for it.
-pub fn give_up(
-    task: &mut Task,
-    error: TaskFailure,
-    spec: &Spec,
-    findings: &mut Audit,
-    now: Millis,
-) {
+pub fn give_up(task: &mut Task, error: TaskFailure, spec: &Spec, findings: &Audit, now: Millis) {
     let Some(PendingAudit { batched, batch_size, first_lone, .. }) = task.audit.take() else {
         return task.fail(error, now);
     };
-    record(task, Check { finding: Finding::Failed, batch_size }, spec, findings);
+    task.check = Some(Check { finding: Finding::Failed, batch_size });
     if first_lone.is_some() || batch_size > findings.limit() || spec.guarantee.is_some() {
         return task.fail(error, now);
     }

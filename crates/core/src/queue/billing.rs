@@ -14,7 +14,7 @@ use crate::policy::usage::Usage;
 use crate::profile::Profiles;
 use crate::spec::Spec;
 
-/// A request that has ended, with its tasks as they were when it left.
+/// The inputs to a request's bill. `tasks` are as stored before the settlement, or `None` if their rows have gone.
 pub struct Billing<'a> {
     pub request: &'a Request,
     pub spec: &'a Spec,
@@ -24,43 +24,49 @@ pub struct Billing<'a> {
 
 impl Billing<'_> {
     /// The request's bill, and what each of its withheld answers will save if it is kept.
+    /// Also adds its usage to the calibration in `profiles`.
     pub fn bill(&self, profiles: &mut Profiles) -> (Bill, Bill) {
         let Settlement { estimates, prices, discount, .. } = self.settlement;
         let (used, price) = (self.settlement.used.unwrap_or_default(), prices.price);
-        let new = self.answered(|task| !is_answered_before(task));
+        let newly_answered = self.answered(|task| !is_answered_before(task));
         let mut bill = match self.request.layout {
             // Without batching there would have been no audit, and no probe.
             _ if self.spec.is_comparison || self.tasks.iter().all(is_answered_before) => {
-                Bill::new(used, Usage::default(), 0.0, price)
+                Bill::overhead(used, price)
             }
-            Layout::Alone => Bill::new(used, used, 1.0, price),
-            Layout::Multiplexed => Bill::new(used, used, new.tasks, price),
+            Layout::Alone => Bill::without_saving(used, price),
+            Layout::Multiplexed => Bill::new(used, used, newly_answered.tasks, price),
             Layout::Envelope => {
                 let fit = estimates.fit(used);
-                if self.request.enforced && self.settlement.reported && new.tasks > 0.0 {
+                if self.request.enforced && self.settlement.reported && newly_answered.tasks > 0.0 {
                     profiles.model.schema_is_free = fit.schema_is_free;
                 }
                 let lone = Lone {
                     frame: self.spec.lone_frame,
-                    sample: &profiles.own.calibration.lone,
+                    sample: &profiles.instructions.calibration.lone,
                     starts_cold: self.request.starts_cold,
                     prices: *prices,
                 };
-                Bill::new(used, estimates.alone(new, used, fit, lone), new.tasks, price)
+                Bill::new(
+                    used,
+                    estimates.alone(newly_answered, used, fit, lone),
+                    newly_answered.tasks,
+                    price,
+                )
             }
         };
         self.calibrate(used, profiles);
-        let mut credit = Bill::default();
+        let mut withheld_saving = Bill::default();
         if self.request.withholds() {
-            let cost = Bill::new(used, Usage::default(), 0.0, price);
-            credit = (bill - cost) * (1.0 / new.tasks.max(1.0));
+            let cost = Bill::overhead(used, price);
+            withheld_saving = (bill - cost) * (1.0 / newly_answered.tasks.max(1.0));
             bill = cost;
         }
-        let bill = bill.discounted(*discount).with_extra(self.settlement.extra);
-        (
-            if self.settlement.is_presumed { bill.at_most(self.request.at_most) } else { bill },
-            credit,
-        )
+        bill = bill.discounted(*discount).with_extra(self.settlement.extra);
+        if self.settlement.is_presumed {
+            bill = bill.at_most(self.request.at_most);
+        }
+        (bill, withheld_saving)
     }
 
     /// The tasks that have an answer now, of those that are `wanted`.
@@ -69,7 +75,7 @@ impl Billing<'_> {
         let mut work = Work::default();
         for ((task, verdict), text) in self.tasks.iter().zip(verdicts).zip(&estimates.texts) {
             let (Ok(answer), true) = (verdict, wanted(task)) else { continue };
-            // The baseline will be worked out from batched answers, which may be shorter.
+            // In an audit the batched answer is measured, since the baseline is later applied to such answers.
             let audit = task.as_ref().and_then(|task| task.audit.as_ref());
             let answers = Estimate::of(audit.map_or(answer, |audit| &audit.batched));
             work = work + Work { tasks: 1.0, text: *text, answers };
@@ -77,15 +83,15 @@ impl Billing<'_> {
         work
     }
 
-    /// Learns from a request that went as most do.
+    /// Adds the usage to the calibration, if every task was answered at its first attempt.
     fn calibrate(&self, used: Usage, profiles: &mut Profiles) {
-        let calibration = &mut profiles.own.calibration;
+        let calibration = &mut profiles.instructions.calibration;
         let (sample, is_routine) = match self.request.layout {
             Layout::Alone => (&mut calibration.lone, self.spec.mode == Mode::Separate),
             Layout::Envelope => (&mut calibration.batch, self.spec.mode == Mode::Consolidate),
             Layout::Multiplexed => return,
         };
-        // No choice hangs on more of these, and each would be a write to the store.
+        // In a fixed mode a full sample is enough, and each update would be a write to the store.
         if is_routine && sample.is_ample() {
             return;
         }

@@ -4,7 +4,7 @@ use llm_batcher_base::config::{Mode, Tier};
 use llm_batcher_base::time::Millis;
 
 use super::accounts::Accounts;
-use super::admit::is_calibrated;
+use super::admit::needs_calibration;
 use super::audit;
 use super::job::Job;
 use super::job_health::Stop;
@@ -14,13 +14,12 @@ use super::task::{QueueFault, Task};
 use super::wait::Wait;
 use crate::cost::{CostModel, TasksAhead};
 use crate::policy::cache::{Prefix, Warmth};
-use crate::policy::credits::Cost;
+use crate::policy::credits::RateCost;
 use crate::policy::health::{Outage, Sendable};
 use crate::policy::packing::{Layout, Misfit, Packed};
 use crate::policy::spending::Amount;
 use crate::policy::terms::ProviderTerms;
 use crate::profile::Profiles;
-
 use crate::spec::Spec;
 
 const MOST_SLOW_RENDERINGS: usize = 2;
@@ -86,7 +85,7 @@ pub struct Planner<'a> {
 
 impl Planner<'_> {
     /// How many of a lane's first tasks a batch is chosen from: twice a batch, since retries and fresh tasks do not mix.
-    pub fn reach(&self) -> usize {
+    pub fn lookahead(&self) -> usize {
         if self.spec.layout(&self.terms) == Layout::Alone {
             1
         } else {
@@ -148,13 +147,13 @@ impl Planner<'_> {
     }
 
     /// Reviews the failures of `tasks` now that the provider works. Takes out those that must fail.
-    pub fn review(&self, tasks: &mut Vec<Task>) -> Vec<Task> {
+    pub fn remove_failed(&self, tasks: &mut Vec<Task>) -> Vec<Task> {
         let health = &self.accounts.pool.health;
         let mut failed: Vec<Task> =
             tasks.extract_if(.., |task| !task.history.review(health)).collect();
         for task in &mut failed {
             let error = task.note.take().unwrap_or_else(|| QueueFault::Damaged.into());
-            audit::give_up(task, error, self.spec, &mut self.profiles.own.audit.clone(), self.now);
+            audit::give_up(task, error, self.spec, &self.profiles.instructions.audit, self.now);
         }
         failed
     }
@@ -163,9 +162,9 @@ impl Planner<'_> {
         self.accounts.pool.credits.knows_limits(self.now)
     }
 
-    /// Whether a consolidated batch of `job` would be audited whole.
+    /// Whether the next consolidated batch of `job` is a trial: one whose every answer is asked again alone.
     pub fn is_on_trial(&self, job: &Job) -> bool {
-        self.spec.audits && self.profiles.own.audit.demands_trial(job.total)
+        self.spec.audits && self.profiles.instructions.audit.demands_trial(job.total)
     }
 
     /// What to do about `tasks`, the front of a lane whose first task is of `job`. `auditing`: some
@@ -174,7 +173,7 @@ impl Planner<'_> {
         let packed = match self.fit(job, tasks) {
             Ok(Ok(packed)) => packed,
             // An audit is given up, so that the answer that was paid for is not lost.
-            Ok(Err(Misfit::Funds)) if tasks[0].audit.is_none() || job.is_under_test() => {
+            Ok(Err(Misfit::JobCap)) if tasks[0].audit.is_none() || job.is_under_test() => {
                 return Choice::Pause;
             }
             Ok(Err(misfit)) => return Choice::Fail(misfit),
@@ -189,7 +188,7 @@ impl Planner<'_> {
             {
                 return Choice::Wait(Wait::Trial);
             }
-            // What it could learn from a request before it would take hours to come.
+            // This tier skips the waits below, since an earlier request's reply could take hours.
             Tier::Batch => return Choice::Send(self.batch(job, packed, purpose)),
             Tier::Flex if let Some(wait) = self.lacks_flex_room(job) => return Choice::Wait(wait),
             _ => {}
@@ -206,10 +205,11 @@ impl Planner<'_> {
             return Choice::Wait(Wait::Trial);
         }
         if consolidated && self.is_calibrating(job) {
-            return Choice::Wait(Wait::Trial);
+            return Choice::Wait(Wait::Calibration);
         }
         if let Some(prefix) = self.prefix(packed.layout, &tasks[0], packed.members.len())
-            && let Warmth::Warming(until) = self.profiles.own.cache.warmth(prefix, self.now)
+            && let Warmth::Warming(until) =
+                self.profiles.instructions.cache.warmth(prefix, self.now)
         {
             return Choice::Wait(Wait::Warming { until });
         }
@@ -219,8 +219,8 @@ impl Planner<'_> {
             return Choice::Wait(Wait::Rejections);
         }
         // The first reply shows how the provider counts.
-        if job.cap.is_some_and(|cap| cap.spent == 0.0 && !self.is_free()) && is_in_flight() {
-            return Choice::Wait(Wait::Funds);
+        if job.cost_cap.is_some_and(|cap| cap.spent == 0.0 && !self.is_free()) && is_in_flight() {
+            return Choice::Wait(Wait::JobCap);
         }
         if recover::is_suspect(&tasks[0]) && self.in_flight.iter().any(|other| other.suspect) {
             return Choice::Wait(Wait::Quarantine);
@@ -255,17 +255,18 @@ impl Planner<'_> {
 
     /// Whether batches should go one at a time, since the next may be wasted or a loss.
     fn is_wary(&self, job: &Job, tasks: &[Task], packed: &Packed) -> bool {
-        let profile = &self.profiles.own;
+        let profile = &self.profiles.instructions;
         let is_unpriced = self.spec.mode == Mode::Auto && profile.calibration.batch.is_empty();
         profile.sizing.is_wary()
             || profile.reasoning.is_wary()
-            || is_unpriced && (THIN_SAVING..1.0).contains(&self.ratio(job, tasks, packed))
+            || is_unpriced
+                && (THIN_SAVING..1.0).contains(&self.batch_cost_ratio(job, tasks, packed))
     }
 
     /// Whether the first lone requests of `job` are under way, which its savings will be measured by.
     fn is_calibrating(&self, job: &Job) -> bool {
         job.pending == job.total
-            && is_calibrated(job.total as usize, self.spec, &self.terms)
+            && needs_calibration(job.total as usize, self.spec, &self.terms)
             && self.in_flight.iter().any(|other| other.job == job.id && other.profile.is_none())
     }
 
@@ -278,7 +279,7 @@ impl Planner<'_> {
     }
 
     /// What consolidating the `packed` ones of `tasks` would cost, as a share of asking alone.
-    fn ratio(&self, job: &Job, tasks: &[Task], packed: &Packed) -> f64 {
+    fn batch_cost_ratio(&self, job: &Job, tasks: &[Task], packed: &Packed) -> f64 {
         let (cost_model, size) = (self.cost_model(), packed.members.len());
         let text = packed.members.iter().map(|&at| f64::from(tasks[at].size.tokens)).sum();
         // What is left over at the end, or is retried, has a size that will not come again.
@@ -306,25 +307,28 @@ impl Planner<'_> {
     /// Packs `tasks`, of which the first is of `job`, unless the outcome depends on requests that are
     /// yet to be settled.
     pub fn fit(&self, job: &Job, tasks: &[Task]) -> Result<Result<Packed, Misfit>, Wait> {
-        let (spec, profile, credits) = (self.spec, &self.profiles.own, &self.accounts.pool.credits);
+        let (spec, profile, credits) =
+            (self.spec, &self.profiles.instructions, &self.accounts.pool.credits);
         let allowance = profile.allowance(spec);
         let candidates: Vec<_> = tasks.iter().map(|task| task.candidate(allowance)).collect();
         let mut limits = self.cost_model().limits(credits);
         if limits.layout == Layout::Envelope {
             limits.tasks = limits.tasks.min(job.batch_limit());
         }
-        // A size must be tested as it may later be used.
-        let pays = |packed: &Packed| job.is_under_test() || self.ratio(job, tasks, packed) < 1.0;
+        // A guarantee's test batches even at a loss, so that the planned size is the one tested.
+        let pays = |packed: &Packed| {
+            job.is_under_test() || self.batch_cost_ratio(job, tasks, packed) < 1.0
+        };
         let worth_a_loss = |requests| {
             spec.trades_cost_for_time(&self.terms, job.group.is_some())
                 && credits.is_short_of(self.terms.quota, requests, self.now)
         };
-        self.whatever_is_in_flight(job, self.with_funds(job, limits), |limits| {
+        self.pack_or_wait_for_funds(job, self.with_funds(job, limits), |limits| {
             spec.pack(&candidates, limits, &self.terms, pays, worth_a_loss)
         })
     }
 
-    pub fn lacks_credits(&self, cost: Cost) -> Option<Wait> {
+    pub fn lacks_credits(&self, cost: RateCost) -> Option<Wait> {
         let credits = &self.accounts.pool.credits;
         credits.wait_for(self.terms.quota, cost, self.behind.into(), self.now).map(Wait::Credits)
     }
@@ -340,7 +344,7 @@ impl Planner<'_> {
         let mut first = 0;
         let packed = loop {
             match (first < tasks.len()).then(|| self.fit(job, &tasks[first..])) {
-                Some(Ok(Err(misfit))) if misfit != Misfit::Funds => {
+                Some(Ok(Err(misfit))) if misfit != Misfit::JobCap => {
                     tasks[first].fail(misfit, self.now)
                 }
                 Some(Ok(Ok(packed)))

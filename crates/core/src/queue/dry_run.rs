@@ -5,7 +5,7 @@ use llm_batcher_base::config::Tier;
 
 use super::TaskId;
 use super::accounts::Accounts;
-use super::admit::{NewJob, Source};
+use super::admit::{AnswerSource, NewJob};
 use super::audit;
 use super::choose::{Planner, take_members};
 use super::job::{GuaranteeTest, Job};
@@ -15,7 +15,7 @@ use crate::cost::CostModel;
 use crate::cost::bill::Bill;
 use crate::policy::calibration::Work;
 use crate::policy::credits::Credits;
-use crate::policy::guarantee::{Guarantee, Stage};
+use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::Layout;
 use crate::policy::tokens::Estimate;
 use crate::policy::usage::Usage;
@@ -36,7 +36,12 @@ pub struct DryRun {
 }
 
 impl DryRun {
-    pub fn of(new: &NewJob, sources: &[Source], model: CostModel<'_>, credits: &Credits) -> Self {
+    pub fn of(
+        new: &NewJob,
+        sources: &[AnswerSource],
+        model: CostModel<'_>,
+        credits: &Credits,
+    ) -> Self {
         let mut run = Self { guarantee: new.guarantee(sources, model), ..Self::default() };
         let mut checks_left = run.guarantee.as_ref().map_or(0, Guarantee::checks_needed) as usize;
         let asked = || (0..sources.len()).filter(|index| sources[*index].is_asked());
@@ -65,11 +70,11 @@ impl DryRun {
 
         let (mut waiting, mut front) = (asked(), Vec::new());
         loop {
-            for index in waiting.by_ref().take(planner.reach().saturating_sub(front.len())) {
+            for index in waiting.by_ref().take(planner.lookahead().saturating_sub(front.len())) {
                 front.push(new.task(
                     &job,
                     index,
-                    &Source::Provider,
+                    &AnswerSource::Provider,
                     State::Ready,
                     |_, _| Bill::default(),
                     0,
@@ -89,7 +94,7 @@ impl DryRun {
                     && (checks_left > 0 || request.purpose == Purpose::Audit);
             run.charge(&request, work(new, &request.tasks, model), model, is_test);
 
-            let (spec, findings) = (model.spec, &mut planner.profiles.own.audit);
+            let (spec, findings) = (model.spec, &mut planner.profiles.instructions.audit);
             let mut sampled = audit::sample(tasks.len(), &request, spec, findings).into_iter();
             for task in &mut tasks {
                 let is_checked = checks_left > 0 && request.layout == Layout::Envelope;

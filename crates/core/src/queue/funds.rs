@@ -20,19 +20,21 @@ impl Planner<'_> {
         let (worst, today) = (self.cost_model().worst_case(), self.accounts.today);
         let funds = |unit, left| Funds { unit, left, reserved: 0.0, worst };
         BatchLimits {
-            budget: self.daily_tokens.map(|all| {
+            daily_tokens_left: self.daily_tokens.map(|all| {
                 funds(Unit::Tokens, all as f64 - today.tokens - today.unconfirmed_tokens)
             }),
-            daily_funds: self
+            daily_usd_left: self
                 .daily_usd
                 .map(|all| funds(Unit::Usd, all - today.usd - today.unconfirmed_usd)),
-            funds: job.cap.map(|cap| funds(Unit::Usd, cap.usd - cap.spent - cap.unconfirmed)),
+            job_usd_left: job
+                .cost_cap
+                .map(|cap| funds(Unit::Usd, cap.usd - cap.spent - cap.unconfirmed)),
             ..limits
         }
     }
 
     /// What `pack` makes of `limits`, unless that depends on how requests in flight end.
-    pub(super) fn whatever_is_in_flight<T: PartialEq>(
+    pub(super) fn pack_or_wait_for_funds<T: PartialEq>(
         &self,
         job: &Job,
         mut limits: BatchLimits,
@@ -44,18 +46,18 @@ impl Planner<'_> {
             funds.reserved =
                 held.map(|it| if funds.unit == Unit::Usd { it.usd } else { it.tokens }).sum();
         };
-        if limits.budget.or(limits.daily_funds).is_some() {
-            for funds in limits.budget.iter_mut().chain(&mut limits.daily_funds) {
+        if limits.daily_tokens_left.or(limits.daily_usd_left).is_some() {
+            for funds in limits.daily_tokens_left.iter_mut().chain(&mut limits.daily_usd_left) {
                 reserve(funds, &|it| it.company == self.accounts.company.company);
             }
             if pack(&limits) != at_best {
-                return Err(Wait::Budget);
+                return Err(Wait::DailyBudget);
             }
         }
-        if let Some(funds) = &mut limits.funds {
+        if let Some(funds) = &mut limits.job_usd_left {
             reserve(funds, &|it| it.job == job.id);
             if pack(&limits) != at_best {
-                return Err(Wait::Funds);
+                return Err(Wait::JobCap);
             }
         }
         Ok(at_best)
@@ -104,7 +106,8 @@ impl Planner<'_> {
 
     /// The parts of `amount` that any limit counts.
     fn if_limited(&self, job: &Job, amount: Amount) -> Amount {
-        let counts_usd = (job.cap.is_some() || self.daily_usd.is_some()) && amount.usd.is_finite();
+        let counts_usd =
+            (job.cost_cap.is_some() || self.daily_usd.is_some()) && amount.usd.is_finite();
         Amount {
             tokens: if self.daily_tokens.is_some() { amount.tokens } else { 0.0 },
             usd: if counts_usd { amount.usd } else { 0.0 },

@@ -86,7 +86,7 @@ pub struct Job {
     /// What its tasks fail with, in place of being sent.
     pub stopped: Option<TaskFailure>,
     pub guarantee_test: Option<GuaranteeTest>,
-    pub cap: Option<CostCap>,
+    pub cost_cap: Option<CostCap>,
     /// Some of its tasks wait for the answers of equal ones.
     pub has_followers: bool,
     /// What decides its answers besides the prompts, if those are yet to be rendered.
@@ -257,7 +257,7 @@ impl Job {
 
     /// Its cap, if it is paused for having reached that.
     pub fn reached_cap(&self) -> Option<CostCap> {
-        self.cap.filter(|cap| cap.is_reached && self.parked && self.pending > 0)
+        self.cost_cap.filter(|cap| cap.is_reached && self.parked && self.pending > 0)
     }
 
     /// The largest batch that its guarantee allows.
@@ -279,7 +279,7 @@ impl Job {
         if let Some(counts) = &mut self.counts {
             counts.bill += task.news.billed;
         }
-        if let Some(cap) = &mut self.cap {
+        if let Some(cap) = &mut self.cost_cap {
             cap.spent += task.news.billed.usd;
             cap.unconfirmed += task.news.billed.unconfirmed_usd;
         }

@@ -9,12 +9,11 @@ pub mod audit;
 pub mod billing;
 pub mod cache_key;
 pub mod choose;
+pub mod dry_run;
 mod funds;
 pub mod job;
-pub mod peers;
-
-pub mod dry_run;
 pub mod job_health;
+pub mod peers;
 pub mod provider_batch;
 pub mod recover;
 pub mod request;

@@ -10,9 +10,10 @@ use llm_batcher_base::event::{self, RequestOutcome};
 use llm_batcher_base::time::Millis;
 
 use super::job::Ownership;
-use super::request::Request;
+use super::request::{Purpose, Request};
 use super::task::Task;
 use crate::cost::bill::Bill;
+use crate::policy::packing::Layout;
 use crate::policy::tiers::DISCOUNT;
 use crate::queue::task::QueueFault;
 
@@ -51,7 +52,7 @@ pub fn take_back(
     let counts = matches!(why, Interruption::Crashed | Interruption::Stalled);
     task.crashes += u32::from(counts);
     // It may have emitted commands, which must not be repeated.
-    let is_unrepeatable = ownership == Ownership::Attended && !request.rendering;
+    let is_unrepeatable = ownership == Ownership::Attended && request.has_left();
     match why {
         Interruption::Panicked if request.tasks.len() == 1 || is_unrepeatable => {
             task.fail(QueueFault::Panicked, now);
@@ -75,11 +76,17 @@ pub fn take_back(
 
 /// The bill of `request` if it had left, and so was probably paid for, and the monitor's fact.
 pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
-    if request.rendering || request.tier == Tier::Batch {
+    if !request.has_left() || request.tier == Tier::Batch {
         return None;
     }
     let price = request.price.map(|price| price.times(request.premium));
-    let bill = Bill::new(request.expected, request.expected, 1.0, price)
+    let is_overhead = request.layout == Layout::Envelope
+        || matches!(request.purpose, Purpose::Audit | Purpose::Probe);
+    let bill = match is_overhead {
+        true => Bill::overhead(request.expected, price),
+        false => Bill::without_saving(request.expected, price),
+    };
+    let bill = bill
         .discounted(if request.tier == Tier::Flex { DISCOUNT } else { 0.0 })
         .at_most(request.at_most);
     Some((bill, event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) }))

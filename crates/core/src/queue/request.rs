@@ -10,7 +10,7 @@ use crate::cost::bill::Bill;
 use crate::policy::cache::{Prefix, PromptCache};
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::optional::Omitted;
-use crate::policy::packing::{Cap, Layout};
+use crate::policy::packing::{Layout, OutputCap};
 use crate::policy::spending::Amount;
 use crate::policy::usage::Usage;
 
@@ -29,7 +29,7 @@ pub struct Request {
     pub wire_ids: Vec<String>,
     pub layout: Layout,
     pub purpose: Purpose,
-    pub cap: Cap,
+    pub cap: OutputCap,
     pub omitted: Omitted,
     /// The provider is to enforce the answers' schema.
     pub enforced: bool,
@@ -43,19 +43,23 @@ pub struct Request {
     pub starts_cold: bool,
     /// Its prompts are yet to be rendered, so nothing has been sent.
     pub rendering: bool,
+    /// It has been rendered, but is not sent until a slot is free. The store keeps this as its phase.
+    #[serde(skip)]
+    pub awaits_slot: bool,
+    /// Its reservation under the rate limits, whose time counts as that of sending.
     pub ticket: Ticket,
     pub quota: Quota,
     /// The service that the company was charged for it.
     pub service: f64,
     /// How many tasks it could have carried.
     pub capacity: u32,
-    /// What it is counted at if no reply tells more: this usage, at `premium` times this price.
+    /// The estimated usage. If the request is abandoned, this is billed at `premium` times `price`.
     pub expected: Usage,
     pub price: Option<Price>,
     pub premium: f64,
-    /// What caps and budgets then lose to it, if that is more.
+    /// The worst-case charge to caps and budgets, if the request is abandoned.
     pub at_most: Amount,
-    /// What it holds of them while it is in flight.
+    /// The amount of caps and budgets that is reserved while it is in flight.
     pub reserved: Amount,
     pub tier: Tier,
     /// When it is given up for the standard tier.
@@ -77,7 +81,7 @@ pub enum Purpose {
     Probe,
 }
 
-/// What a request in flight takes from others.
+/// A summary of a request in flight, from which dispatch counts slots and reserved funds.
 #[derive(Debug, Clone, Default)]
 pub struct InFlight {
     pub pool: String,
@@ -88,20 +92,20 @@ pub struct InFlight {
     pub profile: Option<String>,
     /// It holds a task that is suspected of crashing processes.
     pub suspect: bool,
-    /// That of its first task.
+    /// The job of its first task.
     pub job: JobId,
     pub phase: Phase,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Phase {
-    /// Since then.
+    /// Its prompts have been rendering since this time.
     Rendering(Millis),
     /// It gave up its slot while it was rendering, and gets the next.
     AwaitingSlot,
     #[default]
     Sent,
-    /// Sent at that tier.
+    /// Sent at the flex tier.
     Flex,
     Probe,
     /// It stands for all the requests of a provider's batch.
@@ -132,6 +136,9 @@ pub fn slots_taken(in_flight: &[InFlight], pool: &str, now: Millis) -> usize {
 }
 
 impl Request {
+    pub fn has_left(&self) -> bool {
+        !self.rendering && !self.awaits_slot
+    }
     /// Whether its answers do not count until a guarantee's test has ended.
     pub fn withholds(&self) -> bool {
         self.purpose == Purpose::Provisional && self.layout == Layout::Envelope
@@ -139,7 +146,11 @@ impl Request {
 
     /// Lets another request warm the cache, since this one has not.
     pub fn give_up_warming(&self, cache: &mut PromptCache) {
-        self.prefix.filter(|_| self.warms).into_iter().for_each(|prefix| cache.on_unread(prefix));
+        if self.warms
+            && let Some(prefix) = self.prefix
+        {
+            cache.on_unread(prefix);
+        }
     }
 
     /// What the monitor is told of it. `reported`: the provider counted the tokens of `bill`.

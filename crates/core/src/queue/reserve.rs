@@ -39,7 +39,7 @@ impl Planner<'_> {
             can_enforce && tasks.iter().any(|task| task.history.troubles.tests_schema);
         let enforced = can_enforce && !tests_schema;
         let prefix = self.cost_model().prefix(enforced, tasks.len()).filter(|_| is_live);
-        let cache = &mut self.profiles.own.cache;
+        let cache = &mut self.profiles.instructions.cache;
         let starts_cold = prefix.is_some() && cache.is_idle(self.now);
         let warms = prefix.is_some_and(|prefix| cache.on_sent(prefix, self.now));
 

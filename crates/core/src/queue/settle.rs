@@ -17,7 +17,7 @@ use super::task::{Ending, State, Task};
 use crate::cost::baseline::TokenEstimates;
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
-use crate::policy::credits::{Cost, Report};
+use crate::policy::credits::{RateCost, Report};
 use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
@@ -27,9 +27,10 @@ use crate::policy::usage::{PriceList, Usage};
 use crate::profile::{Lesson, Profiles};
 use crate::spec::Spec;
 
+/// One task's result from one reply: a valid answer, or why there is none.
 pub type Verdict = Result<String, Setback>;
 
-/// What came of a request.
+/// What came of a request, which is the input to settling it.
 #[derive(Debug, Clone, Default)]
 pub struct Settlement {
     /// For each of its tasks, in order.
@@ -46,7 +47,7 @@ pub struct Settlement {
     pub estimates: TokenEstimates,
     /// With the price at which it was served.
     pub prices: PriceList,
-    /// How many times the list price that was, if later requests can expect the same.
+    /// The price paid, as a multiple of the list price. `None` if later requests cannot expect the same.
     pub premium: Option<f64>,
     /// What it was billed besides `used`.
     pub extra: Amount,
@@ -54,18 +55,18 @@ pub struct Settlement {
     pub discount: f64,
     /// The provider had no capacity for flex, and may have said how long to wait.
     pub shortage: Option<Option<Millis>>,
-    /// If it failed in a provider's batch, others of that were answered.
+    /// The failure costs no attempt, since other lines of the same provider batch succeeded.
     pub is_providers_fault: bool,
     pub report: Report,
     pub signal: Signal,
     /// The cause of `signal` for other companies to read, if that could quote a task.
     pub public_cause: Option<TaskFailure>,
-    /// The provider's, if it refused the request.
+    /// The provider's HTTP status, if it refused the request.
     pub status: Option<u64>,
     /// The refusal is an outage if the provider was working until now.
     pub may_be_outage: bool,
     pub lesson: Option<Lesson>,
-    /// `None` if the model wrote nothing.
+    /// The tokens spent on reasoning, if the reply showed that.
     pub reasoning: Option<Spent>,
     /// From 0 to 1, to spread retries.
     pub jitter: f64,
@@ -111,19 +112,19 @@ impl Fate {
     }
 }
 
-/// The rows that a settlement changes.
+/// Applies a [`Settlement`] to the rows that it changes.
 #[derive(Debug)]
-pub struct Settling<'a> {
+pub struct Settler<'a> {
     pub request: &'a Request,
     pub spec: &'a Spec,
     pub accounts: &'a mut Accounts,
     pub profiles: &'a mut Profiles,
-    /// The settlement's, on the clock of `now`.
+    /// What the provider said of its rate limits, converted to the queue's clock.
     pub report: Report,
     pub now: Millis,
 }
 
-impl Settling<'_> {
+impl Settler<'_> {
     /// Tells the pool how the provider is, given the request's `first` task. Returns a spec whose
     /// jobs cannot succeed, and why, if a probe shows that.
     pub fn observe_health(
@@ -148,7 +149,7 @@ impl Settling<'_> {
             }
             None => {}
         }
-        // A line that may be a day old says nothing of live requests, unless it is of the account.
+        // A Batch API's result may be a day old, so only a refusal of the account bears on health.
         if request.tier == Tier::Batch && !matches!(signal, Signal::Refused(_)) {
             return None;
         }
@@ -177,22 +178,23 @@ impl Settling<'_> {
         }
         self.learn(settlement);
         let (request, spec) = (self.request, self.spec);
-        let (bill, credit) = Billing { request, spec, tasks, settlement }.bill(self.profiles);
+        let (bill, saving) = Billing { request, spec, tasks, settlement }.bill(self.profiles);
         self.accounts.today += bill;
 
         let share = bill * (1.0 / tasks.len() as f64);
         let answers = settlement.verdicts.iter().flatten().count();
         let mut sample =
-            audit::sample(answers, request, spec, &mut self.profiles.own.audit).into_iter();
+            audit::sample(answers, request, spec, &mut self.profiles.instructions.audit)
+                .into_iter();
         let settle = |(task, verdict): (&mut Option<Task>, &Verdict)| {
             let is_sampled = verdict.is_ok() && sample.next() == Some(true);
             let Some(task) = task else { return Fate::Over };
             task.charge(share);
-            if !task.is_held_by(request.id) {
+            if !task.is_leased_to(request.id) {
                 return Fate::Over;
             }
             match verdict {
-                Ok(answer) => self.take_answer(task, answer, is_sampled, credit),
+                Ok(answer) => self.take_answer(task, answer, is_sampled, saving),
                 Err(setback) => self.take_setback(task, setback, settlement),
             }
         };
@@ -244,8 +246,8 @@ impl Settling<'_> {
         let Request { ticket, quota, service, .. } = self.request;
         let (credits, now) = (&mut self.accounts.pool.credits, self.now);
         let used = match settlement.used {
-            Some(usage) => Cost { input: usage.input, output: usage.output, ..ticket.cost },
-            None => Cost { requests: 1.0, ..Cost::default() },
+            Some(usage) => RateCost { input: usage.input, output: usage.output, ..ticket.cost },
+            None => RateCost { requests: 1.0, ..RateCost::default() },
         };
         credits.settle(*quota, ticket, used, &self.report, now);
         let throttled = settlement.verdicts.iter().find_map(|verdict| match verdict {
@@ -273,20 +275,20 @@ impl Settling<'_> {
         for lesson in settlement.lesson.clone().into_iter().chain(unexplained) {
             profiles.learn(lesson, self.spec, request.tasks.len() as u32);
         }
-        profiles.own.schema_has_worked |= request.enforced && is_answered;
+        profiles.instructions.schema_has_worked |= request.enforced && is_answered;
         if let Some(premium) = settlement.premium {
             // Rounded, or a stated cost would be news for the store at every reply.
             profiles.model.premium = Some((premium * 20.0).round().max(20.0) / 20.0);
         }
         match request.prefix {
             Some(prefix) if settlement.was_accepted() => {
-                profiles.own.cache.on_read(prefix, self.now)
+                profiles.instructions.cache.on_read(prefix, self.now)
             }
-            _ => request.give_up_warming(&mut profiles.own.cache),
+            _ => request.give_up_warming(&mut profiles.instructions.cache),
         }
         if let Some(spent) = settlement.reasoning {
-            profiles.own.reasoning = profiles.reasoning();
-            profiles.own.reasoning.observe(spent);
+            profiles.instructions.reasoning = profiles.reasoning();
+            profiles.instructions.reasoning.observe(spent);
             profiles.model.reasoning.observe(spent);
         }
         self.learn_sizes(settlement);
@@ -303,7 +305,7 @@ impl Settling<'_> {
         if answered + failed < tasks.max(1) || self.request.layout == Layout::Multiplexed {
             return;
         }
-        let sizing = &mut self.profiles.own.sizing;
+        let sizing = &mut self.profiles.instructions.sizing;
         sizing.observe(tasks, failed, self.spec.max_tasks);
         if let Some(used) = settlement.used.filter(|_| failed == 0 || cut_off > 0 && answered > 0) {
             let reasoning = settlement.reasoning.map_or(0.0, |spent| spent.tokens);
@@ -316,12 +318,12 @@ impl Settling<'_> {
         task: &mut Task,
         answer: &str,
         is_sampled: bool,
-        credit: Bill,
+        saving: Bill,
     ) -> Fate {
-        let findings = &mut self.profiles.own.audit;
+        let findings = &mut self.profiles.instructions.audit;
         match task.audit.take() {
             Some(pending) => audit::compare(task, pending, answer, self.spec, findings, self.now),
-            None => audit::accept(task, answer, self.request, is_sampled, credit, self.now),
+            None => audit::accept(task, answer, self.request, is_sampled, saving, self.now),
         }
         Fate::of(task)
     }
@@ -335,8 +337,8 @@ impl Settling<'_> {
         let (request, spec, now) = (self.request, self.spec, self.now);
         let doubts_schema = matches!(settlement.signal, Signal::Rejected(_))
             && request.enforced
-            && !self.profiles.own.schema_has_worked;
-        let has_worked = self.profiles.own.sizing.output().is_some();
+            && !self.profiles.instructions.schema_has_worked;
+        let has_worked = self.profiles.instructions.sizing.output().is_some();
         let health = &mut self.accounts.pool.health;
         let attempt = Attempt {
             tasks: request.tasks.len() as u32,
@@ -365,7 +367,7 @@ impl Settling<'_> {
         task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
         let (after, note) = match next {
             Next::Fail(error) => {
-                audit::give_up(task, error, spec, &mut self.profiles.own.audit, now);
+                audit::fail(task, error, spec, &mut self.profiles.instructions.audit, now);
                 return Fate::of(task);
             }
             Next::Retry { after, note } => (after, note),

@@ -138,8 +138,8 @@ pub struct PendingAudit {
     pub batch_size: u32,
     pub first_lone: Option<String>,
     /// What a withheld answer saves, which does not count until the task is done.
-    #[serde(default)]
-    pub credit: Bill,
+    #[serde(default, rename = "credit")]
+    pub saving: Bill,
 }
 
 /// What can change about a task, and what decides the changes. Its prompt is kept apart.
@@ -212,7 +212,7 @@ impl Task {
     }
 
     /// False once it has been cancelled or taken over, so that a late reply changes nothing.
-    pub fn is_held_by(&self, request: RequestId) -> bool {
+    pub fn is_leased_to(&self, request: RequestId) -> bool {
         self.state == State::Running(request)
     }
 
@@ -302,7 +302,7 @@ impl Task {
         self.news.billed += share;
     }
 
-    pub fn credit(&mut self, saving: Bill) {
+    pub fn add_saving(&mut self, saving: Bill) {
         self.charge(saving);
         self.news.credited += saving;
     }

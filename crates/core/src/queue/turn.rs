@@ -12,6 +12,7 @@ use crate::policy::fairness::{Level, Turns};
 pub struct Head {
     pub task: TaskId,
     pub level: Level,
+    /// Its position in line: its own ID, or that of the task that it superseded.
     pub place: TaskId,
     pub job: JobId,
     pub lane: LaneId,

@@ -19,8 +19,10 @@ pub enum Wait {
     /// This process has no provider on its route.
     NoRoute,
     NextInLine,
-    /// A trial batch, or the audits of one, must end first.
+    /// A trial batch, its audits, or a batch that may be wasted must end first.
     Trial,
+    /// The job's first lone requests, which its savings are measured by, must end first.
+    Calibration,
     /// Another request is writing the instructions to the provider's cache.
     Warming {
         until: Millis,
@@ -36,9 +38,9 @@ pub enum Wait {
     /// It is suspected of crashing processes, and another such task is running.
     Quarantine,
     /// The company's requests in flight may use up its budget.
-    Budget,
+    DailyBudget,
     /// The job's requests in flight may use up its cap.
-    Funds,
+    JobCap,
     /// The job is paused, since it has spent what it may.
     CapReached(CostCap),
     /// An `llm-batch` provider has not yet told its credits.
@@ -67,22 +69,22 @@ pub enum Wait {
 
 /// Whom a wait holds up.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Reach {
+pub enum Scope {
     Lane,
     Company,
     Pool,
 }
 
 impl Wait {
-    pub fn reach(&self) -> Reach {
+    pub fn scope(&self) -> Scope {
         match self {
             Self::FirstReply
             | Self::Slot { .. }
             | Self::PeersTurn
             | Self::Credits(_)
-            | Self::Outage { .. } => Reach::Pool,
-            Self::Budget => Reach::Company,
-            _ => Reach::Lane,
+            | Self::Outage { .. } => Scope::Pool,
+            Self::DailyBudget => Scope::Company,
+            _ => Scope::Lane,
         }
     }
 

@@ -14,7 +14,6 @@ use std::sync::{Arc, mpsc};
 use readers::Readers;
 use shared::Shared;
 use tokio::sync::{Notify, oneshot};
-
 use writer::{Message, Operation, Writer};
 
 use crate::operations::lease::Lease;
@@ -63,7 +62,7 @@ impl Store {
     /// Records how a request has ended.
     pub fn settle(
         &self,
-        outcome: Arc<settle::Outcome>,
+        outcome: Arc<settle::EndedRequest>,
     ) -> impl Future<Output = Result<()>> + use<> {
         self.enqueue(Operation::settling(outcome))
     }

@@ -9,7 +9,6 @@ use tokio::sync::oneshot;
 use super::writer::Message;
 use super::{Store, outcome};
 use crate::operations::Transaction;
-
 use crate::operations::query::{self, Query};
 use crate::queue::TaskId;
 use crate::storage::{Result, tasks};

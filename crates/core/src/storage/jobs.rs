@@ -46,7 +46,7 @@ fn decode(row: &mut Row<'_>) -> Job {
         health: row.json().unwrap_or_default(),
         stopped: row.json(),
         guarantee_test: row.json(),
-        cap: row.json(),
+        cost_cap: row.json(),
         has_followers: row.take(),
         question: row.take(),
         is_listed: row.take(),
@@ -107,7 +107,7 @@ pub fn insert(
         job.counts.as_ref().map(Json),
         health(job),
         job.guarantee_test.as_ref().map(Json),
-        job.cap.as_ref().map(Json),
+        job.cost_cap.as_ref().map(Json),
         job.has_followers,
         job.question.as_ref(),
         job.is_listed,
@@ -130,7 +130,7 @@ pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl IntoIterator<Item = &'a Job>) 
         jobs.into_iter().map(|job| {
 let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
             let (health, guarantee_test) = (health(job), job.guarantee_test.as_ref().map(Json));
-            let cap = job.cap.as_ref().map(Json);
+            let cap = job.cost_cap.as_ref().map(Json);
             values![
                 job.id,
                 job.pending,

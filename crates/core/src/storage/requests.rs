@@ -56,10 +56,10 @@ pub fn load(
     sql: Sql<'_>,
     requests: impl IntoIterator<Item = RequestId>,
 ) -> Result<HashMap<RequestId, Request>> {
-    let bodies = "SELECT id, body FROM requests WHERE id IN ($rows)";
+    let bodies = "SELECT id, phase = 'awaiting_slot', body FROM requests WHERE id IN ($rows)";
     let found = sql.query_set(bodies, &[], ids(requests), |row| {
         let id = row.take();
-        (id, Request { id, ..row.json().unwrap_or_default() })
+        (id, Request { id, awaits_slot: row.take(), ..row.json().unwrap_or_default() })
     })?;
     Ok(found.into_iter().collect())
 }

@@ -8,7 +8,7 @@ use llm_batcher_core::internal::{PromptSource, Setup, form};
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::input::options::{RowOptions, json_object, named, tidied};
+use crate::input::options::{RowOptions, json_object, non_empty, tidied};
 use crate::{input, rows};
 
 #[derive(clap::Args)]
@@ -54,9 +54,9 @@ pub struct Args {
 impl Args {
     /// `setup`, with the model that was asked for.
     pub fn setup(&self, setup: Setup) -> Setup {
-        let Some(model) = named(&self.model) else { return setup };
+        let Some(model) = non_empty(&self.model) else { return setup };
         let usual = setup.config.batching_for(self.settings.group.as_deref()).provider;
-        setup.with_model(named(&self.settings.provider).or(usual).as_deref(), &model)
+        setup.with_model(non_empty(&self.settings.provider).or(usual).as_deref(), &model)
     }
 
     pub fn settings(&self) -> Result<JobSettings, Failure> {

@@ -2,7 +2,7 @@
 //!
 //! Providers ration requests and tokens, not credits. The batch at hand gives the rate of exchange.
 
-use llm_batcher_core::internal::{Allowance, CHARACTERS_PER_CREDIT, Cost, Engine};
+use llm_batcher_core::internal::{Allowance, CHARACTERS_PER_CREDIT, Engine, RateCost};
 use serde_json::{Map, Value, json};
 
 /// Stand in for usage until the provider has reported it.
@@ -10,7 +10,7 @@ const CHARACTERS_PER_TOKEN: f64 = 4.0;
 const TOKENS_PER_ANSWER: f64 = 64.0;
 
 /// What a batch takes.
-pub struct Demand(Cost);
+pub struct Demand(RateCost);
 
 impl Demand {
     pub fn of<'a>(prompts: impl Iterator<Item = &'a str>) -> Self {
@@ -21,7 +21,7 @@ impl Demand {
         }
         let requests = lengths.len() as f64;
         let credits = lengths.iter().map(|length| length.div_ceil(per_credit));
-        Self(Cost {
+        Self(RateCost {
             requests,
             input: lengths.iter().sum::<usize>() as f64 / CHARACTERS_PER_TOKEN,
             output: requests * TOKENS_PER_ANSWER,
@@ -41,9 +41,9 @@ impl Demand {
 
     /// The event, with `owed` credits counted as spent already.
     pub async fn event(&self, engine: &Engine, owed: f64) -> Value {
-        let Cost { requests, input, output, credits } = self.0;
+        let RateCost { requests, input, output, credits } = self.0;
         let [requests, input, output] = [requests, input, output].map(|total| total / credits);
-        let unit = Cost { requests, input, output, credits: 1.0 };
+        let unit = RateCost { requests, input, output, credits: 1.0 };
         // Without a provider there are no limits, and each request's error says what is wrong.
         let Allowance { available, max, per_second, next_at } =
             engine.allowance(unit).await.unwrap_or_default();

@@ -61,7 +61,7 @@ impl Planner<'_> {
         self.settings.mode = Some(Mode::Separate);
         let (api, responses_api) = (self.request.api, self.endpoint.responses_api);
         if !self.endpoint.may_serve(api) {
-            return self.as_conversation();
+            return self.into_conversation();
         }
         if api != Api::Responses || responses_api == Some(true) {
             return Ok(self.whole());
@@ -80,7 +80,7 @@ impl Planner<'_> {
     }
 
     /// For a provider that does not have the caller's API.
-    fn as_conversation(self) -> Result<Plan, ApiError> {
+    fn into_conversation(self) -> Result<Plan, ApiError> {
         let conversation = self.conversation().map_err(|obstacle| self.refusal(obstacle))?;
         match self.endpoint.api() {
             Some(api) if conversation.format.is_none() => {

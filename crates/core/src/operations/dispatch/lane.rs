@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Company, Dispatch, Step};
+use super::{CompanyTurn, Dispatch, Step};
 use crate::failure::TaskFailure;
 use crate::operations::lease::{self, Reserved};
 use crate::operations::task_changes::{end_tasks, save_tasks};
@@ -22,7 +22,8 @@ use crate::storage::tasks::{self, Filter, sampling};
 use crate::storage::{MOST_ROWS, Result, Sql, jobs};
 
 impl Dispatch<'_, '_> {
-    pub(super) fn send_from(&mut self, company: Company, turn: Turn) -> Result<Step> {
+    /// Leases as many batches as the lane at the head of `turn` may send now.
+    pub(super) fn lease_from(&mut self, company: CompanyTurn, turn: Turn) -> Result<Step> {
         let (tx, head) = (&mut *self.tx, turn.head);
         let job = jobs::by_id(tx.sql, head.job)?.unwrap_or_default();
         let spec = tx.spec_of(&job)?.filter(|spec| !spec.is_blanked());
@@ -50,7 +51,7 @@ impl Dispatch<'_, '_> {
                     probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
                 }
             }
-            lease::save_plans(tx, planner);
+            lease::save_planner(tx, planner);
             let leases = lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes, Vec::new())?;
             self.dispatched.leases.extend(leases);
             return Ok(Step::Moved);
@@ -64,22 +65,8 @@ impl Dispatch<'_, '_> {
             Err(wait) => return Ok(Step::Wait(wait)),
         };
 
-        let alone = spec.layout(&planner.terms) == Layout::Alone;
-        let (batch, reach) = (if alone { 1 } else { spec.max_tasks as usize }, planner.reach());
-        let wanted = match reach + ((batches - 1) * batch).min(MOST_ROWS) {
-            // One more shows that these are all.
-            most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
-            most => most,
-        };
-        let (mut front, is_whole) = match job.health.sample(head.task..=job.last_task()) {
-            Some(place) => (sample(tx, &head, place)?, true),
-            None => {
-                let (front, is_whole) = front_of_lane(tx, &job, &head, wanted, alone)?;
-                let trial =
-                    front_on_trial(tx, &planner, &job, &head, &front[..reach.min(front.len())])?;
-                trial.map_or((front, is_whole), |trial| (trial, true))
-            }
-        };
+        let lookahead = planner.lookahead();
+        let (mut front, is_whole) = load_candidates(tx, &planner, &job, &head, batches)?;
         let misplaced = front.is_empty().then_some(head.task);
         if let Some(task) = front.iter().find(|task| task.damaged).map(|task| task.id).or(misplaced)
         {
@@ -88,29 +75,30 @@ impl Dispatch<'_, '_> {
         if tx.me.setup.render_worker.is_none() && !leave_templates(tx, &mut front)? {
             return Ok(Step::Wait(Wait::NoRoute));
         }
-        let spent = planner.review(&mut front);
-        if !spent.is_empty() {
-            return save_tasks(tx, spent).map(|()| Step::Moved);
+        let exhausted = planner.remove_failed(&mut front);
+        if !exhausted.is_empty() {
+            return save_tasks(tx, exhausted).map(|()| Step::Moved);
         }
         let mut auditing =
             planner.is_on_trial(&job) && sampling::has_audits_under_way(tx.sql, head.lane)?;
 
-        let (mut reserved, mut failed, mut is_spent) = (Vec::new(), Vec::new(), false);
+        let (mut reserved, mut failed, mut is_at_cap) = (Vec::new(), Vec::new(), false);
         let step = loop {
             let first_job = if front[0].job == job.id {
                 &job
             } else {
                 &jobs::by_id(tx.sql, front[0].job)?.unwrap_or_default()
             };
-            match planner.choose(first_job, &front[..reach.min(front.len())], auditing) {
+            match planner.choose(first_job, &front[..lookahead.min(front.len())], auditing) {
                 Choice::Wait(wait) => break Step::Wait(wait),
                 Choice::Pause => {
-                    is_spent = true;
+                    is_at_cap = true;
                     break Step::Moved;
                 }
                 Choice::Fail(misfit) => {
-                    let (mut task, findings) = (front.remove(0), &mut planner.profiles.own.audit);
-                    audit::give_up(&mut task, misfit.into(), &spec, &mut findings.clone(), tx.now);
+                    let mut task = front.remove(0);
+                    let findings = &planner.profiles.instructions.audit;
+                    audit::give_up(&mut task, misfit.into(), &spec, findings, tx.now);
                     failed.push(task);
                 }
                 Choice::Send(batch) => {
@@ -125,7 +113,7 @@ impl Dispatch<'_, '_> {
             let goes_on = front
                 .first()
                 .is_some_and(|next| next.job == job.id && *next.state() == State::Ready);
-            let can_fill = is_whole || front.len() >= reach;
+            let can_fill = is_whole || front.len() >= lookahead;
             if !(goes_on && can_fill && reserved.len() < batches && planner.free_slots().is_ok()) {
                 break Step::Moved;
             }
@@ -133,7 +121,7 @@ impl Dispatch<'_, '_> {
         let inputs = tasks::inputs(tx.sql, reserved.iter().flat_map(Reserved::task_ids))?;
         let is_drained =
             company.unrivalled && planner.accounts.company.unfinished == inputs.len() as i64;
-        lease::save_plans(tx, planner);
+        lease::save_planner(tx, planner);
         save_tasks(tx, failed)?;
         self.dispatched.leases.extend(lease::grant(
             tx,
@@ -143,7 +131,7 @@ impl Dispatch<'_, '_> {
             reserved,
             inputs,
         )?);
-        if is_spent {
+        if is_at_cap {
             control::pause_at_cap(tx, job.id)?;
         }
         // Spares the round trip that would find nothing more.
@@ -152,6 +140,30 @@ impl Dispatch<'_, '_> {
         }
         Ok(step)
     }
+}
+
+/// The tasks to choose so many `batches` from, and whether the lane has no others to offer.
+fn load_candidates(
+    tx: &Transaction<'_>,
+    planner: &Planner<'_>,
+    job: &Job,
+    head: &Head,
+    batches: usize,
+) -> Result<(Vec<Task>, bool)> {
+    if let Some(place) = job.health.sample(head.task..=job.last_task()) {
+        return Ok((sample(tx, head, place)?, true));
+    }
+    let alone = planner.spec.layout(&planner.terms) == Layout::Alone;
+    let batch = if alone { 1 } else { planner.spec.max_tasks as usize };
+    let wanted = match planner.lookahead() + ((batches - 1) * batch).min(MOST_ROWS) {
+        // One more shows that these are all.
+        most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
+        most => most,
+    };
+    let (front, is_whole) = front_of_lane(tx, job, head, wanted, alone)?;
+    let first = &front[..planner.lookahead().min(front.len())];
+    let trial = front_on_trial(tx, planner, job, head, first)?;
+    Ok(trial.map_or((front, is_whole), |trial| (trial, true)))
 }
 
 /// Up to `wanted` ready tasks of the lane, and whether those are all. If so, the held ones follow,
@@ -198,7 +210,7 @@ fn front_on_trial(
         _ => return Ok(None),
     };
     let drawn = sampling::first_fresh(tx.sql, &job.strata(head.task, size))?;
-    // Retries keep to their like, and the last few tasks are no sample of anything.
+    // The sample is not used for a retry, which has its own limit, or if too few tasks are left to fill it.
     Ok((front[0].history.batch_limit.is_none() && drawn.len() == size).then_some(drawn))
 }
 
@@ -232,9 +244,9 @@ fn fail_stopped(
     if tasks.is_empty() {
         return fail_damaged(tx, Filter::range(head.task..=head.task));
     }
-    let mut findings = tx.rows.profiles(spec, &job.company)?.own.audit;
+    let findings = tx.rows.profiles(spec, &job.company)?.instructions.audit;
     for task in &mut tasks {
-        audit::give_up(task, error.clone(), spec, &mut findings, tx.now);
+        audit::give_up(task, error.clone(), spec, &findings, tx.now);
     }
     save_tasks(tx, tasks).map(|()| Step::Moved)
 }

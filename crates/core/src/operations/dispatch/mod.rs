@@ -16,7 +16,7 @@ use crate::operations::task_changes::{release_tasks, save_tasks};
 use crate::queue::request::{InFlight, Phase, slots_taken};
 use crate::queue::task::Ending;
 use crate::queue::turn::{Head, next_turn};
-use crate::queue::wait::{Reach, Wait};
+use crate::queue::wait::{Scope, Wait};
 use crate::queue::{AccountId, LaneId};
 use crate::setup::Setup;
 use crate::storage::jobs;
@@ -125,9 +125,9 @@ enum Step {
     Idle,
 }
 
-/// How a company's turn stands towards all others.
+/// The company that is being served, and whether anyone competes with it.
 #[derive(Clone, Copy)]
-struct Company {
+struct CompanyTurn {
     account: AccountId,
     /// A peer has a batch that comes first.
     behind: bool,
@@ -168,7 +168,7 @@ impl Dispatch<'_, '_> {
             let heads = self.sendable_heads(&contender);
             let is_peers = !heads.is_empty() && heads.iter().all(|head| !head.mine);
             let unrivalled = contender.is_alone && heads.len() == 1;
-            let company = Company { account: contender.account, behind, unrivalled };
+            let company = CompanyTurn { account: contender.account, behind, unrivalled };
             match self.serve(company, heads)? {
                 Step::Idle => (behind, last) = (behind || is_peers, Some(contender)),
                 step => return Ok(step),
@@ -190,7 +190,7 @@ impl Dispatch<'_, '_> {
     }
 
     /// Sends from the company's most urgent lane that need not wait. `Idle` leaves the turn to others.
-    fn serve(&mut self, company: Company, mut heads: Vec<Head>) -> Result<Step> {
+    fn serve(&mut self, company: CompanyTurn, mut heads: Vec<Head>) -> Result<Step> {
         let accounts =
             if heads.is_empty() { None } else { self.tx.rows.accounts(company.account)? };
         let Some(turns) = accounts.map(|accounts| accounts.company.turns) else {
@@ -199,23 +199,23 @@ impl Dispatch<'_, '_> {
         while let Some(turn) = next_turn(&heads, &turns, self.tx.now) {
             let lane = turn.head.lane;
             if !self.passed.contains(&lane) {
-                match self.send_from(company, turn)? {
+                match self.lease_from(company, turn)? {
                     Step::Wait(wait)
-                        if wait.reach() == Reach::Lane && self.passed.len() < MOST_PASSED =>
+                        if wait.scope() == Scope::Lane && self.passed.len() < MOST_PASSED =>
                     {
                         self.dispatched.alarm =
                             self.dispatched.alarm.min(wait.until().unwrap_or(Millis::MAX));
                         self.dispatched.waits.lanes.insert(lane, wait);
                         self.passed.push(lane);
                     }
-                    Step::Wait(wait) if wait.reach() != Reach::Pool => {
+                    Step::Wait(wait) if wait.scope() != Scope::Pool => {
                         self.dispatched.waits.accounts.insert(company.account, wait);
                         break;
                     }
                     step => return Ok(step),
                 }
             }
-            // The whole job is in that lane, and its places are its IDs.
+            // Skips the rest of the job, which shares that lane. That takes places that are task IDs.
             let head = turn.head;
             let job = jobs::by_id(self.tx.sql, head.job)?.filter(|_| head.place == head.task);
             let after = job.map_or(head.place, |job| job.last_task());

@@ -28,7 +28,7 @@ pub fn probes(tx: &mut Transaction<'_>) -> Result<Vec<Lease>> {
         let mut planner = lease::planner(tx, &spec, endpoint, accounts, &mut in_flight)?;
         let probe =
             planner.recheck().map(|probe| Reserved::new(tx, &mut planner, &probe, Vec::new()));
-        lease::save_plans(tx, planner);
+        lease::save_planner(tx, planner);
         let (endpoint, probe) = (Arc::clone(endpoint), Vec::from_iter(probe));
         leases.extend(lease::grant(tx, &job, &spec, endpoint, probe, Vec::new())?);
     }

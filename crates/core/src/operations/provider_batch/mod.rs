@@ -9,16 +9,14 @@ use std::sync::Arc;
 use llm_batcher_base::config::Tier;
 
 use super::Transaction;
-use crate::storage::jobs;
-
 use super::lease::Lease;
 use crate::digest::random_id;
 use crate::provider::Endpoint;
 use crate::queue::TaskId;
-
 use crate::queue::job::Job;
 use crate::queue::provider_batch::{Halt, Load, Origin, ProviderBatch, Stage};
 use crate::queue::task::State;
+use crate::storage::jobs;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, provider_batches, requests};
 

@@ -62,7 +62,6 @@ pub fn lease(tx: &mut Transaction<'_>, claim: &Claim, id: RequestId) -> Result<O
         endpoint: Arc::clone(&claim.endpoint),
         spec,
         tests_limits: false,
-        awaits_slot: false,
         tasks,
     }))
 }
@@ -154,7 +153,7 @@ pub fn release(
     error: Option<&TaskFailure>,
 ) -> Result<()> {
     let Some(request) = take(tx, batch, id)? else { return Ok(()) };
-    let mut tasks = settle::tasks_held_by(tx, &request)?;
+    let mut tasks = settle::tasks_leased_to(tx, &request)?;
     let let_go = |task: &mut Task| match error {
         _ if batch.halt == Some(Halt::Cancelled) => task.end(Ending::Cancelled, tx.now),
         Some(error) => task.fail(error.clone(), tx.now),
@@ -175,7 +174,7 @@ pub fn release_all(
 /// Sends its tasks at the standard tier, and the rest of their jobs too.
 pub fn fall_back(tx: &mut Transaction<'_>, batch: &mut ProviderBatch) -> Result<()> {
     for (request, _) in provider_batches::requests(tx.sql, batch.id)? {
-        let tasks = settle::tasks_held_by(tx, &request)?;
+        let tasks = settle::tasks_leased_to(tx, &request)?;
         let mut jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
         jobs.values_mut().for_each(|job| job.health.is_tier_refused = true);
         jobs::save_progress(tx.sql, jobs.values())?;

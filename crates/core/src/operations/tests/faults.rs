@@ -198,7 +198,7 @@ fn a_submission_that_runs_twice_is_queued_once() {
     let mut world = World::plain(1);
     let entries = vec![Entry::new("word".into())];
     let submission = Submission::new(of("a"), PromptSource::Prompts, "prompts", entries);
-    let job = submission.check(&world.processes[0].setup).unwrap();
+    let job = submission.into_job(&world.processes[0].setup).unwrap();
     let keys = [(); 2].map(|()| world.act(0, |tx| submit::submit(tx, &job)?));
     assert_eq!((&keys[0], world.rows("tasks")), (&keys[1], 1));
 }

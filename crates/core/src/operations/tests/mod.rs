@@ -21,8 +21,7 @@ use serde_json::{Value, json};
 use super::lease::Lease;
 use super::listing::{Listing, TaskView};
 use super::query::Query;
-
-use super::settle::Outcome;
+use super::settle::EndedRequest;
 use super::tally::Tally;
 use super::{Process, Transaction, dispatch, finish, settle, submit, upkeep};
 use crate::engine::{Entry, Submission};
@@ -138,7 +137,7 @@ impl World {
 
     fn submit_as(&mut self, process: usize, submission: Submission) -> String {
         self.submitted += submission.entries.len();
-        let job = submission.check(&self.processes[process].setup).unwrap();
+        let job = submission.into_job(&self.processes[process].setup).unwrap();
         self.act_after(
             process,
             |sql| submit::first_reads(sql, &job),
@@ -152,7 +151,7 @@ impl World {
         self.settle(process, &[outcome(lease, verdict)]);
     }
 
-    fn settle(&mut self, process: usize, outcomes: &[Arc<Outcome>]) {
+    fn settle(&mut self, process: usize, outcomes: &[Arc<EndedRequest>]) {
         let first_reads = |sql: Sql<'_>| settle::first_reads(sql, outcomes);
         self.act_after(process, first_reads, |tx| settle::settle(tx, outcomes));
     }
@@ -223,7 +222,7 @@ fn words(settings: JobSettings, tasks: usize, length: usize) -> Submission {
     Submission::new(settings, PromptSource::Prompts, "prompts", entries)
 }
 
-fn outcome(lease: Lease, verdict: Verdict) -> Arc<Outcome> {
+fn outcome(lease: Lease, verdict: Verdict) -> Arc<EndedRequest> {
     let cost = lease.request.ticket.cost;
     let used = Usage { input: cost.input, output: cost.output, ..Usage::default() };
     let signal = match &verdict {
@@ -239,7 +238,7 @@ fn outcome(lease: Lease, verdict: Verdict) -> Arc<Outcome> {
         jitter: 0.5,
         ..Settlement::default()
     };
-    Arc::new(Outcome { lease: lease.into(), settlement, after_commit: Box::new(drop) })
+    Arc::new(EndedRequest { lease: lease.into(), settlement, after_commit: Box::new(drop) })
 }
 
 fn answered(_: &Lease) -> Verdict {

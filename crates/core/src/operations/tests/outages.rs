@@ -5,8 +5,10 @@ use llm_batcher_base::time::{MINUTE, SECOND};
 use super::*;
 use crate::operations::lease::{self, Rendered};
 use crate::policy::packing::Size;
+use crate::queue::recover;
 use crate::queue::request::Purpose;
 use crate::queue::task::Status;
+use crate::storage::requests;
 
 fn unanswered(_: &Lease) -> Verdict {
     Err(Setback::Transient { cause: Code::ProviderError.because("HTTP 503"), delay: None })
@@ -74,10 +76,18 @@ fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_d
     assert_eq!(world.in_flight.iter().map(|it| &it.2.company).collect::<Vec<_>>(), ["b", "b"]);
     let sizes = vec![Ok(Rendered { size: Size::of("slow"), alone: false }); 10];
     let ready = world.act(0, |tx| lease::refit(tx, &rendering[0], &sizes)).unwrap();
-    assert!(ready.awaits_slot);
-    assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), Some(false));
+    assert!(ready.request.awaits_slot);
+    let owed = |world: &mut World| {
+        let stored = world.act(0, |tx| requests::load(tx.sql, [ready.request.id]));
+        recover::presumed_bill(&stored[&ready.request.id]).map(|(bill, _)| bill)
+    };
+    assert_eq!(owed(&mut world), None);
+    assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), lease::Slot::NoneFree);
     world.land(0, Ok("answer".into()));
-    assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), Some(true));
+    assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), lease::Slot::Taken);
+    // A crash would now lose the whole batch.
+    let lost = owed(&mut world).unwrap();
+    assert!(lost.tokens > 0.0 && lost.tokens_saved == -lost.tokens, "{lost:?}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use llm_batcher_base::time::{Millis, SECOND};
 
-use super::{Cost, Credits, HEADROOM, Quota, lower};
+use super::{Credits, HEADROOM, Quota, RateCost, lower};
 
 /// What the scarcest limit allows, in credits. What no limit bounds is `None`.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -16,7 +16,7 @@ pub struct Allowance {
 
 impl Credits {
     /// The allowance where one credit takes `unit` of the account.
-    pub fn allowance(&self, quota: Quota, unit: Cost, now: Millis) -> Allowance {
+    pub fn allowance(&self, quota: Quota, unit: RateCost, now: Millis) -> Allowance {
         let own = self.shapes(quota).map(|(meter, shape)| {
             let level = self.own.get(&meter).map_or(shape.capacity, |own| own.level(shape, now));
             (meter, level, Some(shape.capacity), shape.rate)
@@ -56,7 +56,7 @@ impl Credits {
 mod tests {
     use super::*;
 
-    const UNIT: Cost = Cost { requests: 1.0, input: 900.0, output: 100.0, credits: 1.0 };
+    const UNIT: RateCost = RateCost { requests: 1.0, input: 900.0, output: 100.0, credits: 1.0 };
 
     #[test]
     fn the_scarcest_limit_decides() {

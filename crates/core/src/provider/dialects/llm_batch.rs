@@ -18,7 +18,10 @@ impl Dialect for LlmBatch {
     }
 
     fn body(&self, _: &Endpoint, call: &Call) -> Value {
-        let request = |(prompt, number): (&Prompt, usize)| json!({"request_id": format!("r{number}"), "prompt": prompt.whole(), "stream": true});
+        let request = |(prompt, number): (&Prompt, usize)| {
+            let id = format!("r{number}");
+            json!({"request_id": id, "prompt": prompt.whole(), "stream": true})
+        };
         let requests: Vec<Value> = call.prompts.iter().zip(1..).map(request).collect();
         json!({"batch_id": random_name(), "requests": requests})
     }

@@ -77,7 +77,7 @@ impl Writer {
         operations: &mut Vec<Operation>,
         work: impl FnOnce(&mut Transaction<'_>, &mut [Operation]) -> Result<Option<Dispatched>>,
     ) -> Result<(), Abort> {
-        debug_assert!(self.in_doubt.is_none(), "nothing is written past a doubt");
+        assert!(self.in_doubt.is_none(), "nothing is written past a doubt");
         let store = self.store.take().map_or_else(|| self.connect(), Ok)?;
         let (store, shared) = (self.store.insert(store), &*self.shared);
         let first = |sql: Sql<'_>| match operations.is_empty() {

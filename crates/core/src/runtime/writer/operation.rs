@@ -6,7 +6,7 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use crate::operations::Transaction;
-use crate::operations::settle::{self, Outcome};
+use crate::operations::settle::{self, EndedRequest};
 use crate::runtime::Reply;
 use crate::storage::{Result, Sql};
 use crate::task::Error;
@@ -18,7 +18,7 @@ pub struct Operation {
     call: Box<dyn Call>,
     first_reads: Option<FirstReads>,
     /// If it only settles a request. Such operations run together with their neighbours.
-    outcome: Option<Arc<Outcome>>,
+    outcome: Option<Arc<EndedRequest>>,
     pub since: Instant,
 }
 
@@ -32,7 +32,7 @@ impl Operation {
         (Self { call, first_reads, outcome: None, since: Instant::now() }, reply)
     }
 
-    pub fn settling(outcome: Arc<Outcome>) -> (Self, Reply<()>) {
+    pub fn settling(outcome: Arc<EndedRequest>) -> (Self, Reply<()>) {
         let (operation, reply) = Self::new(None, |_| Ok(()));
         (Self { outcome: Some(outcome), ..operation }, reply)
     }
@@ -68,7 +68,7 @@ impl Operation {
     }
 }
 
-fn leading_outcomes(operations: &[Operation]) -> Vec<Arc<Outcome>> {
+fn leading_outcomes(operations: &[Operation]) -> Vec<Arc<EndedRequest>> {
     operations.iter().map_while(|operation| operation.outcome.clone()).collect()
 }
 

@@ -8,12 +8,11 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, Value, ids, values};
 
 use super::{Result, Row, Sql, Statement};
+use crate::failure::TaskFailure;
 use crate::policy::packing::Size;
 use crate::policy::retry::{History, Troubles};
 use crate::queue::admit::{EarlierAnswer, NewTask};
 use crate::queue::job::Job;
-
-use crate::failure::TaskFailure;
 use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, StateName, Status, Task, Transition};
 use crate::queue::{
@@ -245,7 +244,7 @@ pub fn load_in_order(sql: Sql<'_>, tasks: &[TaskId]) -> Result<Vec<Option<Task>>
 }
 
 /// The tasks of a request whose own list is damaged. It takes a scan.
-pub fn held_by(sql: Sql<'_>, request: RequestId) -> Result<Vec<Task>> {
+pub fn leased_to(sql: Sql<'_>, request: RequestId) -> Result<Vec<Task>> {
     sql.query(select!("request = ?1"), &values![request], decode)
 }
 
