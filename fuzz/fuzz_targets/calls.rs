@@ -47,8 +47,7 @@ fn check(api: Api, body: &[u8]) {
         assert!(chat["messages"].is_array() && !conversation.prompt.trim().is_empty());
     }
     // What is written for a vendor reads back as the same conversation.
-    for to in [Api::Chat, Api::Messages]
-    {
+    for to in [Api::Chat, Api::Messages] {
         let Ok(adapted) = request.conversation().and_then(|it| it.adapted_to(Some(to))) else {
             continue;
         };

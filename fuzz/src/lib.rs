@@ -12,7 +12,7 @@ pub mod consolidation;
 #[path = "../../crates/core/src/policy"]
 pub mod policy {
     pub mod tokens;
-pub mod usage;
+    pub mod usage;
 }
 #[path = "../../crates/batcher-mcp/src/http/v1/requests/mod.rs"]
 pub mod requests;
