@@ -154,21 +154,10 @@ impl Scale {
 
 #[cfg(test)]
 mod tests {
-    use llm_batcher_base::config::Price;
-
     use super::*;
     use crate::policy::tokens::Count;
     use crate::policy::usage::MESSAGE_FRAME;
-
-    const PRICE: Price = Price {
-        input: 1.0,
-        cached_input: Some(0.1),
-        cache_write: Some(1.25),
-        output: 5.0,
-        step: None,
-        priority: None,
-        searches: None,
-    };
+    use crate::policy::usage::tests::PRICE;
 
     /// ASCII text of so many tokens by pieces, and so many by length.
     fn text(pieces: f64, length: f64) -> Estimate {

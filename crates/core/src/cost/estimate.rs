@@ -132,16 +132,8 @@ mod tests {
 
     use super::*;
     use crate::policy::tokens::Estimate;
+    use crate::policy::usage::tests::PRICE;
 
-    const PRICE: Price = Price {
-        input: 1.0,
-        cached_input: Some(0.1),
-        cache_write: Some(1.25),
-        output: 5.0,
-        step: None,
-        priority: None,
-        searches: None,
-    };
     const STEADY: BatchesAhead =
         BatchesAhead { batches: 1.0, audits: 0.0, lone_is_cold: false, batch_is_cold: false };
 

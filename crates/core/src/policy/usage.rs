@@ -67,10 +67,10 @@ impl PriceList {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    const PRICE: Price = Price {
+    pub const PRICE: Price = Price {
         input: 1.0,
         cached_input: Some(0.1),
         cache_write: Some(1.25),
