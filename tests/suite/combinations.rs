@@ -99,16 +99,21 @@ fn check(case: Case) {
     if case.group {
         host.call("flush_group", json!({"group": "g", "wait_ms": 0}));
     }
+    // A request that is stopped on its way is counted, although the provider never sees it.
+    let await_arrivals = |host: &Host| {
+        until("all that was leased has arrived", || in_flight(host) == rig.provider.open());
+    };
     if case.is_interrupted() {
         within(ms(1_500), || rig.provider.count() > case.held_from);
-        until("all that was leased has arrived", || in_flight(&host) == rig.provider.open());
     }
     if case.kill {
+        await_arrivals(&host);
         host.kill();
-        gate.open();
+        until("its requests are closed", || rig.provider.open() == 0);
         host = rig.batcher();
     }
     if case.cancel {
+        await_arrivals(&host);
         host.call("cancel_tasks", json!({"job_id": job}));
     }
     gate.open();

@@ -96,7 +96,7 @@ impl Provider {
             tokens: 0.into(),
             batches: Mutex::default(),
         });
-        let socket = bind(([127, 0, 0, 1], 0).into());
+        let socket = bind(([127, 0, 0, 1], 0).into()).unwrap();
         let address = socket.local_addr().unwrap();
         let port = Mutex::new(Some(listen(socket, shared.clone())));
         Self { url: format!("http://{address}/v1"), address, shared, port }
@@ -106,7 +106,9 @@ impl Provider {
     pub fn go_down(&self) {
         let mut port = self.port.lock().unwrap();
         drop(port.take());
-        *port = Some(Port::Closed(bind(self.address)));
+        // A child that another test is starting holds the old socket until its `exec`.
+        *port =
+            Some(Port::Closed(crate::eventually("the port is free", || bind(self.address).ok())));
     }
 
     pub fn come_back(&self) {
@@ -177,11 +179,10 @@ impl Provider {
     }
 }
 
-fn bind(address: SocketAddr) -> TcpSocket {
+fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_reuseaddr(true).unwrap();
-    socket.bind(address).unwrap();
-    socket
+    socket.bind(address).map(|()| socket)
 }
 
 fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {

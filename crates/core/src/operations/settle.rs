@@ -200,9 +200,13 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
     let mut tasks = tasks_of(tx, request)?;
     let jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
     let spec = tx.spec(&request.spec)?;
-    if let (Some(spec), true) = (&spec, request.warms) {
+    let mut used = request.expected;
+    if let Some(spec) = &spec
+        && (request.warms || request.is_output_guessed)
+    {
         let company = tx.rows.accounts(request.account)?.unwrap_or_default().company.company;
         let mut profiles = tx.rows.profiles(spec, &company)?;
+        used = request.revised(used, &profiles.instructions.calibration);
         request.give_up_warming(&mut profiles.instructions.cache);
         tx.rows.save_profiles(spec, &company, profiles);
     }
@@ -212,7 +216,7 @@ fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> 
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
     }
     if let Some(mut accounts) = tx.rows.accounts(request.account)?
-        && let Some((bill, mut fact)) = recover::presumed_bill(request)
+        && let Some((bill, mut fact)) = recover::presumed_bill(request, used)
     {
         accounts.today += bill;
         let share = bill * (1.0 / tasks.len() as f64);

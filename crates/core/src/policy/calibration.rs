@@ -3,6 +3,7 @@
 use derive_more::{Add, Mul};
 use serde::{Deserialize, Serialize};
 
+use super::packing::Layout;
 use super::tokens::Estimate;
 use super::usage::Usage;
 
@@ -38,6 +39,12 @@ pub struct Sample {
     pub work: Work,
     /// Its `cached` is the mean of only those that touched the cache.
     pub used: Usage,
+}
+
+impl Calibration {
+    pub fn of(&self, layout: Layout) -> &Sample {
+        if layout == Layout::Envelope { &self.batch } else { &self.lone }
+    }
 }
 
 impl Work {

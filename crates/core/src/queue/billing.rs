@@ -27,7 +27,11 @@ impl Billing<'_> {
     /// Also adds its usage to the calibration in `profiles`.
     pub fn bill(&self, profiles: &mut Profiles) -> (Bill, Bill) {
         let Settlement { estimates, prices, discount, .. } = self.settlement;
-        let (used, price) = (self.settlement.used.unwrap_or_default(), prices.price);
+        let price = prices.price;
+        let mut used = self.settlement.used.unwrap_or_default();
+        if self.settlement.is_presumed {
+            used = self.request.revised(used, &profiles.instructions.calibration);
+        }
         let newly_answered = self.answered(|task| !is_answered_before(task));
         let mut bill = match self.request.layout {
             // Without batching there would have been no audit, and no probe.

@@ -15,6 +15,7 @@ use super::task::Task;
 use crate::cost::bill::Bill;
 use crate::policy::packing::Layout;
 use crate::policy::tiers::DISCOUNT;
+use crate::policy::usage::Usage;
 use crate::queue::task::QueueFault;
 
 /// Hosts kill their servers without notice, so one crash means nothing.
@@ -75,7 +76,7 @@ pub fn take_back(
 }
 
 /// The bill of `request` if it had left, and so was probably paid for, and the monitor's fact.
-pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
+pub fn presumed_bill(request: &Request, used: Usage) -> Option<(Bill, event::Request)> {
     if !request.has_left() || request.tier == Tier::Batch {
         return None;
     }
@@ -83,8 +84,8 @@ pub fn presumed_bill(request: &Request) -> Option<(Bill, event::Request)> {
     let is_overhead = request.layout == Layout::Envelope
         || matches!(request.purpose, Purpose::Audit | Purpose::Probe);
     let bill = match is_overhead {
-        true => Bill::overhead(request.expected, price),
-        false => Bill::without_saving(request.expected, price),
+        true => Bill::overhead(used, price),
+        false => Bill::without_saving(used, price),
     };
     let bill = bill
         .discounted(if request.tier == Tier::Flex { DISCOUNT } else { 0.0 })

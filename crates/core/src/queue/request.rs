@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{AccountId, JobId, RequestId, TaskId};
 use crate::cost::bill::Bill;
 use crate::policy::cache::{Prefix, PromptCache};
+use crate::policy::calibration::Calibration;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::optional::Omitted;
 use crate::policy::packing::{Layout, OutputCap};
@@ -57,6 +58,8 @@ pub struct Request {
     pub expected: Usage,
     pub price: Option<Price>,
     pub premium: f64,
+    /// No request like it had been answered when it left, so the output in `expected` is a guess.
+    pub is_output_guessed: bool,
     /// The worst-case charge to caps and budgets, if the request is abandoned.
     pub at_most: Amount,
     /// The amount of caps and budgets that is reserved while it is in flight.
@@ -139,6 +142,17 @@ impl Request {
     pub fn has_left(&self) -> bool {
         !self.rendering && !self.awaits_slot
     }
+    /// An `estimate` of its usage, with any guess at the output replaced by what others like it have written since.
+    pub fn revised(&self, estimate: Usage, calibration: &Calibration) -> Usage {
+        let seen = calibration.of(self.layout);
+        if !self.is_output_guessed || seen.is_empty() {
+            return estimate;
+        }
+        let share = self.tasks.len() as f64 / seen.work.tasks;
+        let output = (share * seen.used.output).min(self.cap.total.into());
+        Usage { output, reasoning: (share * seen.used.reasoning).min(output), ..estimate }
+    }
+
     /// Whether its answers do not count until a guarantee's test has ended.
     pub fn withholds(&self) -> bool {
         self.purpose == Purpose::Provisional && self.layout == Layout::Envelope
@@ -171,5 +185,29 @@ impl Request {
             tier_savings_usd: Some(bill.discount_usd).filter(|usd| *usd > 0.0),
             ..event::Request::default()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::calibration::Work;
+
+    #[test]
+    fn a_guessed_output_gives_way_to_what_like_requests_have_written() {
+        let mut request = Request {
+            tasks: vec![0; 5],
+            layout: Layout::Envelope,
+            is_output_guessed: true,
+            ..Request::default()
+        };
+        request.cap.total = 1_000;
+        let guess = Usage { input: 400.0, output: 300.0, ..Usage::default() };
+        let mut calibration = Calibration::default();
+        assert_eq!(request.revised(guess, &calibration), guess);
+
+        let ten = Work { tasks: 10.0, ..Work::default() };
+        calibration.batch.observe(ten, 300.0, Usage { output: 80.0, ..guess });
+        assert_eq!(request.revised(guess, &calibration), Usage { output: 40.0, ..guess });
     }
 }

@@ -47,6 +47,8 @@ impl Planner<'_> {
         let expected = self.cost_model().expected(&batch.packed, text);
         let expected = if warms { expected.cold() } else { expected };
         let premium = self.cost_model().premium(tier);
+        let is_output_guessed = self.spec.raw().is_none()
+            && self.profiles.instructions.calibration.of(layout).is_empty();
 
         let (spec, terms, now) = (self.spec, &self.terms, self.now);
         let Accounts { pool, company, .. } = &mut self.accounts;
@@ -107,6 +109,7 @@ impl Planner<'_> {
             expected,
             price: terms.prices.price,
             premium,
+            is_output_guessed,
             at_most,
             reserved,
             tier,

@@ -79,7 +79,8 @@ fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_d
     assert!(ready.request.awaits_slot);
     let owed = |world: &mut World| {
         let stored = world.act(0, |tx| requests::load(tx.sql, [ready.request.id]));
-        recover::presumed_bill(&stored[&ready.request.id]).map(|(bill, _)| bill)
+        recover::presumed_bill(&stored[&ready.request.id], ready.request.expected)
+            .map(|(bill, _)| bill)
     };
     assert_eq!(owed(&mut world), None);
     assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), lease::Slot::NoneFree);
