@@ -84,7 +84,7 @@ pub(super) fn forecast(
     let range = (least < most && run.answers > 0.0).then(|| {
         [least, most].map(|length| {
             let more = Usage { output: run.answers * (length - usual), ..Usage::default() };
-            at(job.spec.tier, run.bill + Bill::new(more, more, 1.0, cost_model.price()))
+            at(job.spec.tier, run.bill + Bill::without_saving(more, cost_model.price()))
         })
     });
     Forecast {

@@ -18,7 +18,6 @@ use crate::policy::credits::Credits;
 use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::Layout;
 use crate::policy::tokens::Estimate;
-use crate::policy::usage::Usage;
 
 #[derive(Default)]
 pub struct DryRun {
@@ -116,7 +115,7 @@ impl DryRun {
         let used = if is_batch { estimator.consolidated(work) } else { estimator.alone(work) };
         let used = if request.warms { used.cold() } else { used };
         let bill = match request.purpose {
-            Purpose::Audit => Bill::new(used, Usage::default(), 0.0, model.price()),
+            Purpose::Audit => Bill::overhead(used, model.price()),
             _ if is_batch => {
                 let alone = estimator.in_place_of(used, work, request.starts_cold);
                 Bill::new(used, alone, work.tasks, model.price())
