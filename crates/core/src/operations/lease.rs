@@ -160,6 +160,7 @@ pub(super) fn grant(
         if request.rendering {
             in_flight.phase = Phase::Rendering(tx.now);
         }
+        request.discount = endpoint.discount(request.tier);
         (request.provider, request.group) = (endpoint.name.clone(), job.group.clone());
         leases.push(Lease {
             request: request.clone(),
@@ -238,7 +239,9 @@ pub fn refit(
 
     let Some(mut reserved) = reserved else { return Ok(None) };
     let Request { provider, group, .. } = lease.request.clone();
-    reserved.request = Request { provider, group, awaits_slot: !has_slot, ..reserved.request };
+    let discount = lease.endpoint.discount(reserved.request.tier);
+    reserved.request =
+        Request { provider, group, discount, awaits_slot: !has_slot, ..reserved.request };
     if !has_slot {
         reserved.in_flight.phase = Phase::AwaitingSlot;
     }

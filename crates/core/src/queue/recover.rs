@@ -14,7 +14,6 @@ use super::request::{Purpose, Request};
 use super::task::Task;
 use crate::cost::bill::Bill;
 use crate::policy::packing::Layout;
-use crate::policy::tiers::DISCOUNT;
 use crate::policy::usage::Usage;
 use crate::queue::task::QueueFault;
 
@@ -87,8 +86,23 @@ pub fn presumed_bill(request: &Request, used: Usage) -> Option<(Bill, event::Req
         true => Bill::overhead(used, price),
         false => Bill::without_saving(used, price),
     };
-    let bill = bill
-        .discounted(if request.tier == Tier::Flex { DISCOUNT } else { 0.0 })
-        .at_most(request.at_most);
+    let bill = bill.discounted(request.discount).at_most(request.at_most);
     Some((bill, event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::usage::tests::PRICE;
+
+    #[test]
+    fn a_lost_flex_request_has_only_the_discount_that_its_provider_gives() {
+        for (discount, usd) in [(0.0, 1.0), (0.5, 0.5)] {
+            let price = Some(PRICE);
+            let request =
+                Request { tier: Tier::Flex, price, premium: 1.0, discount, ..Request::default() };
+            let used = Usage { input: 1e6, ..Usage::default() };
+            assert_eq!(presumed_bill(&request, used).unwrap().0.usd, usd);
+        }
+    }
 }

@@ -58,6 +58,8 @@ pub struct Request {
     pub expected: Usage,
     pub price: Option<Price>,
     pub premium: f64,
+    /// The share of the price that its tier takes off at its provider.
+    pub discount: f64,
     /// No request like it had been answered when it left, so the output in `expected` is a guess.
     pub is_output_guessed: bool,
     /// The worst-case charge to caps and budgets, if the request is abandoned.
