@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::{Host, Output};
 use crate::{Rig, Tokenizer, Vendor, Wire, answer_to, merge};
 
 const LABELS: [&str; 4] = ["billing", "delivery", "login", "other"];
@@ -9,6 +10,66 @@ const LABELS: [&str; 4] = ["billing", "delivery", "login", "other"];
 /// The sound model's choice.
 pub fn label_of(prompt: &str) -> &'static str {
     LABELS[usize::from_str_radix(&answer_to(prompt)[..4], 16).unwrap() % LABELS.len()]
+}
+
+/// The number in a prompt of [`Workload::arguments`].
+pub fn row_of(prompt: &str) -> usize {
+    prompt.split([' ', ':']).nth(1).unwrap().parse().unwrap()
+}
+
+/// A vendor whose batched label is wrong where `is_harmed(row, batch size)`.
+pub fn harming(is_harmed: impl Fn(usize, usize) -> bool + Send + Sync + 'static) -> (Rig, Vendor) {
+    let vendor = Vendor::new(Tokenizer::Length, 1_024);
+    let billing = vendor.clone();
+    let rig = Rig::new(move |request| {
+        billing.reply(request, |prompt| match label_of(prompt) {
+            right if request.is_lone() || !is_harmed(row_of(prompt), request.tasks.len()) => {
+                right.into()
+            }
+            "other" => "login".into(),
+            _ => "other".into(),
+        })
+    });
+    (rig.provider_config(Vendor::settings(Wire::OpenAi)), vendor)
+}
+
+/// Whether a `row` is among an evenly spread `share` of all.
+pub fn is_among(row: usize, share: f64) -> bool {
+    (row as f64 * 1.618_033_988_75).fract() < share
+}
+
+/// Waits for a `job` of labels that has returned this `list`. Returns its last list, and how many answers are wrong.
+#[track_caller]
+pub fn labelled(host: &Host, job: &Value, list: &Value) -> (Value, usize) {
+    let list = host.call("get_results", json!({"job_id": list["job_id"], "wait_ms": 45_000}));
+    let prompts = job["prompts"].as_array().unwrap();
+    assert_eq!(list["counts"]["done"], prompts.len(), "{}", list["counts"]);
+    let is_wrong =
+        |(task, prompt): &(&Value, &Value)| task["answer"] != label_of(prompt.as_str().unwrap());
+    let wrong = host.all_tasks(&list).iter().zip(prompts).filter(is_wrong).count();
+    (list, wrong)
+}
+
+/// The same for a job that is yet to be submitted.
+#[track_caller]
+pub fn label(rig: &Rig, job: &Value) -> (Value, usize) {
+    let host = rig.batcher();
+    labelled(&host, job, &host.call("submit_prompts", job.clone()))
+}
+
+/// Labels the prompts of `job` with `run`. Returns its output, and how many answers are wrong.
+#[track_caller]
+pub fn label_file(rig: &Rig, job: &Value, flags: &[&str]) -> (Output, usize) {
+    rig.write("in.json", job["prompts"].to_string());
+    let (system, choices) = (job["system"].as_str().unwrap(), LABELS.join(","));
+    let output =
+        rig.run_rows(&[&["in.json", "--system", system, "--choices", &choices], flags].concat());
+    let is_wrong = |(task, prompt): &(&Value, &Value)| {
+        task["status"] == "done" && task["answer"] != label_of(prompt.as_str().unwrap())
+    };
+    let wrong =
+        output.json_lines().iter().zip(job["prompts"].as_array().unwrap()).filter(is_wrong).count();
+    (output, wrong)
 }
 
 #[derive(Debug, Clone, Copy)]

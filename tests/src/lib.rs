@@ -23,7 +23,7 @@ mod wait;
 pub use database::Pooler;
 pub use database::{AtCommit, Cluster, Link};
 pub use host::{Call, Host, REVISIONS, STATELESS};
-pub use jobs::{Billed, Workload, label_of};
+pub use jobs::*;
 pub use list::{
     assert_answered, assert_failed, assert_mentions, assert_near, column, prompts, tasks,
 };

@@ -66,7 +66,7 @@ fn batches_share_one_schema_and_one_request_warms_the_cache_for_each_kind() {
             let schemas: HashSet<_> = requests.iter().filter_map(|it| it.schema()).collect();
             assert_eq!(
                 (vendor.misses(), schemas.len()),
-                (misses, misses - 1),
+                (misses, if matches!(workload, Choices(_)) { misses } else { 0 }),
                 "{workload:?} {mode}"
             );
         }

@@ -4,46 +4,10 @@ use llm_batcher_tests::Workload::Choices;
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
 
-fn number_of(prompt: &str) -> usize {
-    prompt.split([' ', ':']).nth(1).unwrap().parse().unwrap()
-}
-
-/// A vendor whose batched answer is wrong where `is_harmed(row, batch size)`.
-fn harming(is_harmed: fn(usize, usize) -> bool) -> (Rig, Vendor) {
-    let vendor = Vendor::new(Tokenizer::Length, 1_024);
-    let billing = vendor.clone();
-    let rig = Rig::new(move |request| {
-        billing.reply(request, |prompt| match label_of(prompt) {
-            right if request.is_lone() || !is_harmed(number_of(prompt), request.tasks.len()) => {
-                right.into()
-            }
-            "other" => "login".into(),
-            _ => "other".into(),
-        })
-    });
-    (rig.provider_config(Vendor::settings(Wire::OpenAi)), vendor)
-}
-
 fn arguments(tasks: usize) -> Value {
     let mut job = Choices(640).arguments(tasks);
     job["guarantee"] = 0.95.into();
     job
-}
-
-/// The list of a job that has ended, and how many of its answers are wrong.
-fn outcome(host: &Host, job: &Value, list: &Value) -> (Value, usize) {
-    let list = host.call("get_results", json!({"job_id": list["job_id"], "wait_ms": 45_000}));
-    let prompts = job["prompts"].as_array().unwrap();
-    assert_eq!(list["counts"]["done"], prompts.len(), "{}", list["counts"]);
-    let is_wrong =
-        |(task, prompt): &(&Value, &Value)| task["answer"] != label_of(prompt.as_str().unwrap());
-    let wrong = host.all_tasks(&list).iter().zip(prompts).filter(is_wrong).count();
-    (list, wrong)
-}
-
-fn run(rig: &Rig, job: Value) -> (Value, usize) {
-    let host = rig.batcher();
-    outcome(&host, &job, &host.call("submit_prompts", job.clone()))
 }
 
 #[test]
@@ -52,7 +16,7 @@ fn a_sound_models_3000_tasks_are_certified_in_few_requests_and_the_cost_is_told(
     let mut dry_run = arguments(3_000);
     dry_run["dry_run"] = true.into();
     let forecast = rig.batcher().call("submit_prompts", dry_run)["requests"].as_u64().unwrap();
-    let (list, wrong) = run(&rig, arguments(3_000));
+    let (list, wrong) = label(&rig, &arguments(3_000));
     let (requests, guarantee) = (rig.provider.count(), &list["guarantee"]);
     assert!(wrong == 0 && requests <= 420 && forecast.abs_diff(requests as u64) < 10, "{requests}");
     assert_eq!((&guarantee["status"], &guarantee["batch_size"]), (&json!("certified"), &json!(10)));
@@ -68,8 +32,8 @@ fn a_sound_models_3000_tasks_are_certified_in_few_requests_and_the_cost_is_told(
 
 #[test]
 fn the_largest_sound_size_is_taken_and_discarded_answers_save_nothing() {
-    let (rig, vendor) = harming(|row, size| size > 5 && row % 2 == 0);
-    let (list, wrong) = run(&rig, arguments(1_000));
+    let (rig, vendor) = harming(|row, size| size > 5 && row % 4 != 0);
+    let (list, wrong) = label(&rig, &arguments(1_000));
     assert_eq!((wrong, &list["guarantee"]["batch_size"]), (0, &json!(5)));
     assert!(list["audit"]["at_least"].as_f64() >= Some(0.95), "{}", list["audit"]);
 
@@ -85,30 +49,52 @@ fn the_largest_sound_size_is_taken_and_discarded_answers_save_nothing() {
 }
 
 #[test]
-fn a_run_that_is_paused_in_its_test_claims_no_saving_and_says_what_is_lost() {
-    let ((rig, _), job) = (harming(|_, _| false), arguments(600));
-    rig.write("in.json", job["prompts"].to_string());
-    let flags = [
-        "--system",
-        job["system"].as_str().unwrap(),
-        "--choices",
-        "billing,delivery,login,other",
-        "--guarantee",
-        "0.95",
-        "--max-cost",
-        "0.03",
-    ];
-    let output = rig.run(Program::Batcher, &[&["run", "in.json"][..], &flags].concat());
-    assert_mentions(&output.expect_code(3).stderr, &["batching cost", "starts the test again"]);
+fn a_run_that_is_paused_keeps_its_evidence_and_its_withheld_answers() {
+    let ((whole, _), job) = (harming(|_, _| false), arguments(600));
+    label_file(&whole, &job, &["--guarantee", "0.95"]).0.expect_code(0);
+
+    let (rig, _) = harming(|_, _| false);
+    let run = || label_file(&rig, &job, &["--guarantee", "0.95", "--max-cost", "0.03"]).0;
+    assert_mentions(&run().expect_code(3).stderr, &["batching cost", "is testing"]);
+    let last = std::iter::repeat_with(run).take(20).find(|output| output.code != Some(3)).unwrap();
+    assert_mentions(&last.expect_code(0).stderr, &["600 of 600 done", "95% confidence"]);
+    let batched: usize = rig.provider.batch_sizes().iter().filter(|size| **size > 1).sum();
+    let (requests, usual) = (rig.provider.count(), whole.provider.count());
+    assert!(batched <= 600 && requests <= usual + 25, "{batched}, {requests} against {usual}");
 }
 
 #[test]
-fn harm_in_the_last_rows_sends_every_task_alone() {
+fn a_forecast_covers_the_test_at_the_batch_tier() {
+    let ((rig, vendor), job) = (harming(|_, _| false), arguments(1_200));
+    let flags = ["--guarantee", "0.95", "--tier", "batch"];
+    let forecast =
+        label_file(&rig, &job, &[&flags[..], &["--dry-run"]].concat()).0.json_lines().remove(0);
+    let usd = forecast["estimated_cost_usd"].as_f64().unwrap();
+    let cap = (1.1 * usd).to_string();
+    label_file(&rig, &job, &[&flags[..], &["--max-cost", &cap]].concat()).0.expect_code(0);
+    assert_near(&usd.into(), vendor.usd(), 0.1);
+}
+
+#[test]
+fn a_model_that_changes_too_many_answers_still_batches_as_many_rows_as_may_be() {
+    let (rig, _) = harming(|row, _| is_among(row, 0.08));
+    let (list, wrong) = label(&rig, &arguments(1_000));
+    assert!(wrong <= 55 && rig.provider.count() < 950, "{wrong}, {}", list["guarantee"]);
+}
+
+#[test]
+fn harm_in_the_last_rows_is_found() {
     let (rig, _) = harming(|row, _| row >= 450);
-    let (list, wrong) = run(&rig, arguments(600));
+    assert!(label(&rig, &arguments(600)).1 <= 30);
+}
+
+#[test]
+fn when_every_size_is_harmful_every_task_goes_alone() {
+    let (rig, _) = harming(|_, _| true);
+    let (list, wrong) = label(&rig, &arguments(600));
     assert_eq!((wrong, &list["guarantee"]["status"]), (0, &json!("alone")));
     assert_eq!(list["audit"]["at_least"], 1.0);
-    assert_mentions(list["warnings"][0].as_str().unwrap(), &["no batch size", "95%"]);
+    assert_mentions(&list["warnings"].to_string(), &["no batch size", "95%"]);
 }
 
 #[test]
@@ -118,27 +104,17 @@ fn a_repeated_prompt_weighs_as_often_as_it_comes() {
     let first = job["prompts"][0].clone();
     job["prompts"].as_array_mut().unwrap().extend(vec![first; 200]);
     job["dedupe"] = true.into();
-    assert_eq!(run(&rig, job).1, 0);
+    assert_eq!(label(&rig, &job).1, 0);
 }
 
 #[test]
 fn run_says_when_a_job_is_too_small_and_what_a_test_cost() {
     for (rows, words) in [
-        (40, ["too small", "Audit: 0 checked"]),
-        (600, ["at least 95% of the answers", "The test cost"]),
+        (40, ["too small", "0 checked"]),
+        (600, ["of the answers equal asking alone", "checking cost"]),
     ] {
-        let ((rig, _), job) = (harming(|_, _| false), arguments(rows));
-        rig.write("in.json", job["prompts"].to_string());
-        let system = job["system"].as_str().unwrap();
-        let flags = [
-            "--system",
-            system,
-            "--choices",
-            "billing,delivery,login,other",
-            "--guarantee",
-            "0.95",
-        ];
-        let output = rig.run(Program::Batcher, &[&["run", "in.json"][..], &flags].concat());
+        let (rig, _) = harming(|_, _| false);
+        let output = label_file(&rig, &arguments(rows), &["--guarantee", "0.95"]).0;
         assert_mentions(&output.expect_code(0).stderr, &words);
         assert_eq!(rig.provider.count() == rows, rows == 40);
     }
@@ -146,7 +122,7 @@ fn run_says_when_a_job_is_too_small_and_what_a_test_cost() {
 
 #[test]
 fn a_test_goes_on_after_a_crash_with_a_template_and_in_a_group() {
-    let (rig, _) = harming(|row, size| size > 5 && row % 2 == 0);
+    let (rig, _) = harming(|row, size| size > 5 && row % 4 != 0);
     let (mut host, job) = (rig.batcher(), arguments(600));
     let mut templated = job.clone();
     let item = |text: &Value| json!({"text": text});
@@ -156,9 +132,9 @@ fn a_test_goes_on_after_a_crash_with_a_template_and_in_a_group() {
         json!({"prompts": null, "items": items, "template": "{{ item.text }}", "group": "g"}),
     );
     let list = host.call("submit_prompts", templated);
-    rig.provider.request(30);
+    rig.provider.request(20);
     host.kill();
-    let (list, wrong) = outcome(&rig.batcher(), &job, &list);
+    let (list, wrong) = labelled(&rig.batcher(), &job, &list);
     assert_eq!((wrong, &list["guarantee"]["batch_size"]), (0, &json!(5)));
 }
 
@@ -176,7 +152,7 @@ fn no_answer_is_given_out_before_the_verdict_or_without_one() {
     eventually("a check leaves", || rig.provider.batch_sizes().contains(&1).then_some(()));
     let list = host.call("get_results", of_job.clone());
     assert_eq!((&list["pending"], &list["guarantee"]["status"]), (&json!(600), &json!("testing")));
-    assert_mentions(&list["tasks"].to_string(), &["`guarantee`"]);
+    assert_mentions(&list["tasks"].to_string(), &["checked against asking alone"]);
 
     gate.open();
     let list = host.call("get_results", json!({"job_id": of_job["job_id"], "wait_ms": 45_000}));

@@ -18,7 +18,9 @@ fn assert_stops(rig: Rig, code: &str, most_requests: usize, form: Value) -> [Str
     assert_eq!(list["counts"], json!({"failed": 2_000}));
     assert!(rig.provider.count() <= most_requests, "{:?}", rig.provider.batch_sizes());
     assert!(!format!("{list}{}", host.call("get_status", json!({}))).contains(KEY));
-    [1, 1_998].map(|number| assert_failed(&host.task_of(&list, number), code).to_owned())
+    let message = |number| assert_failed(&host.task_of(&list, number), code).to_owned();
+    // Any one of them may have been drawn for a test, and failed before the job was stopped.
+    [message(1), (1_994..=1_998).map(message).max_by_key(String::len).unwrap()]
 }
 
 #[track_caller]

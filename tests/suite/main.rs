@@ -15,6 +15,7 @@ mod dashboard;
 mod dedupe;
 mod dialects;
 mod files;
+mod floor;
 mod guarantee;
 mod health;
 mod hopeless;
@@ -31,6 +32,7 @@ mod llm_batch;
 mod log;
 #[cfg(target_os = "linux")]
 mod machines;
+mod misplaced;
 mod money;
 mod order;
 mod outages;

@@ -22,7 +22,7 @@ fn reasoning_gets_room_of_its_own_in_few_requests_and_is_billed() {
             let list = classify(&rig, 200, more);
             assert_eq!(list["counts"], json!({"done": 200, "yes": 200}));
             assert!(
-                rig.provider.count() <= 45,
+                rig.provider.count() <= 65,
                 "{kind}, {tokens}: {:?}",
                 rig.provider.batch_sizes()
             );

@@ -73,16 +73,15 @@ fn a_rejection_falls_back_to_tags_and_is_remembered() {
 }
 
 #[test]
-fn a_lone_task_has_its_schema_enforced_once_the_model_has_strayed() {
-    let rig = enforcing(|request| match request.schema() {
-        Some(schema) => keyed(schema, &json!("yes")),
-        None => Reply::text("Well, I would say yes."),
-    });
-    let host = rig.batcher();
-    for _ in 0..2 {
-        assert_eq!(ask(&host, 1, json!({"choices": ["yes", "no"]}))["counts"]["yes"], 1);
+fn a_lone_task_has_its_schema_enforced_and_a_lone_stream_only_once_it_has_strayed() {
+    for (stream, requests) in [(false, 1), (true, 2)] {
+        let rig = enforcing(|request| match request.schema() {
+            Some(schema) => keyed(schema, &json!("yes")),
+            None => Reply::text("Well, I would say yes."),
+        });
+        let list = ask(&rig.batcher(), 1, json!({"choices": ["yes", "no"], "stream": stream}));
+        assert_eq!((&list["counts"]["yes"], rig.provider.count()), (&json!(1), requests));
     }
-    assert_eq!(rig.provider.count(), 3);
 }
 
 #[test]

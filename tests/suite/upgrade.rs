@@ -126,6 +126,15 @@ pub fn restored(release: &str) -> Rig {
     rig
 }
 
+/// The same after some `changes`, each of which is what follows `UPDATE`.
+fn changed(release: &str, changes: &[String]) -> Rig {
+    let rig = restored(release);
+    for change in changes {
+        open(&rig, "batcher.db").execute(&format!("UPDATE {change}"), []).unwrap();
+    }
+    rig
+}
+
 #[test]
 fn the_stores_of_every_release_open_whole() {
     RELEASES.into_iter().for_each(|release| assert_whole(&restored(release)));
@@ -165,12 +174,12 @@ const OLD_FAILURES: [[&str; 3]; 6] = [
     ],
 ];
 
-/// `store` makes a rig whose old store has had this SQL run on its table of tasks.
-pub fn assert_failures_keep_their_words(store: impl Fn(&str) -> Rig) {
+/// `store` makes a rig whose old store has had these changes made to its tables.
+pub fn assert_failures_keep_their_words(store: impl Fn(&[String]) -> Rig) {
     for [code, message, cause] in OLD_FAILURES {
-        let rig = store(&format!(
+        let rig = store(&[format!(
             "tasks SET error_code = '{code}', note = '{message}' WHERE label = 'refused'"
-        ));
+        )]);
         let host = rig.batcher();
         let list = host.call("get_results", json!({"label": "refused"}));
         assert_eq!(assert_failed(&tasks(&list)[0], code), message);
@@ -181,11 +190,44 @@ pub fn assert_failures_keep_their_words(store: impl Fn(&str) -> Rig) {
 
 #[test]
 fn stored_failures_keep_their_words_and_their_causes_quote_nobody() {
-    assert_failures_keep_their_words(|change| {
-        let rig = restored("918c193");
-        open(&rig, "batcher.db").execute(&format!("UPDATE {change}"), []).unwrap();
-        rig
-    });
+    assert_failures_keep_their_words(|changes| changed("918c193", changes));
+}
+
+/// `store` makes a rig whose old store has had these changes made to its tables.
+pub fn assert_guarantees_and_verdicts_are_kept(store: impl Fn(&[String]) -> Rig) {
+    for (stage, status) in
+        [(json!("certified"), "certified"), (json!({"alone": {"too_small": 90}}), "alone")]
+    {
+        let test = json!({"guarantee": {"target": 0.95, "stage": stage, "size": 5, "answers": 30},
+            "cost": {"requests": 7.0, "tokens": 700.0}, "at_stake": {}});
+        let old = r#""limit":null,"audited":0,"overturned":0,"inconsistent":0,"unsampled":0,"turn":0,"failed":0,"evidence":[0,0]"#;
+        let halved = old.replacen("null", "2", 1).replace("[0,0]", "[20,13]");
+        let rig = store(&[
+            format!("jobs SET assurance = '{test}' WHERE finished_at IS NOT NULL"),
+            r#"jobs SET counts = replace(counts, '"checks":null', '"checks":{"answers":250,"known":250,"by_batch_size":{}}')"#.into(),
+            format!("model_profiles SET body = replace(body, '{old}', '{halved}')"),
+        ]);
+        let host = rig.batcher();
+        let list = host.call("submit_prompts", finished_job());
+        let guarantee = &list["guarantee"];
+        assert_eq!(
+            [
+                &guarantee["target"],
+                &guarantee["status"],
+                &guarantee["batch_size"],
+                &guarantee["test_requests"]
+            ],
+            [&json!(0.95), &json!(status), &json!(5), &json!(7)]
+        );
+        assert!(
+            rig.stored("batcher.db").contains(r#""by_size":{"5":{"checked":20,"changed":13}}"#)
+        );
+    }
+}
+
+#[test]
+fn stored_guarantees_and_the_audits_verdicts_are_kept() {
+    assert_guarantees_and_verdicts_are_kept(|changes| changed("918c193", changes));
 }
 
 #[test]

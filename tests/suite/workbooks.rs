@@ -1,5 +1,6 @@
 //! Workbooks in and out.
 
+use std::collections::HashSet;
 use std::io::{Cursor, Write};
 
 use calamine::{Data, Reader, Xlsx};
@@ -188,7 +189,7 @@ fn a_try_a_score_and_a_capped_run_make_a_workbook_with_three_new_columns() {
     assert_eq!(texts(0), ["status", "error", "category", "sentiment", "summary"]);
     assert_eq!(texts(62), ["done", "", label_of("Message 1"), "neutral", "Message 1"]);
     assert_eq!(
-        (rows.len(), texts(100)[0].as_str(), rig.provider.texts().len()),
+        (rows.len(), texts(100)[0].as_str(), HashSet::<_>::from_iter(rig.provider.texts()).len()),
         (101, "skipped", 54)
     );
 }

@@ -104,7 +104,7 @@ pub struct Tasks {
     pub deduplicated: u32,
     pub dedupe_tokens: f64,
     pub dedupe_usd: f64,
-    /// What answers that were withheld for a guarantee have saved. Their requests told only the cost.
+    /// What answers that were withheld for checks have saved. Their requests told only the cost.
     pub requests_saved: i64,
     pub tokens_saved: f64,
     pub savings_usd: f64,

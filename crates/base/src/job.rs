@@ -43,6 +43,8 @@ pub struct JobSummary {
     pub avg_duration_ms: Millis,
     pub savings: Option<Savings>,
     pub audit: Option<Agreement>,
+    /// What is known of its answers, and what checking cost, in a sentence.
+    pub trust: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub scores: Vec<Score>,
     /// The commonest first. Expired tasks are among them.

@@ -44,6 +44,7 @@ mod setup;
 mod spec;
 mod storage;
 mod task;
+mod trust;
 
 pub use batcher::{Batcher, TaskHandle};
 pub use llm_batcher_base::config::{Mode, Tier};
@@ -63,7 +64,7 @@ pub mod internal {
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::operations::summary::JobFilter;
-    pub use crate::operations::tally::{GuaranteeView, Tally, TallyCache};
+    pub use crate::operations::tally::{Tally, TallyCache};
     pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, RateCost};
     pub use crate::policy::usage::Usage;
@@ -76,6 +77,7 @@ pub mod internal {
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
     pub use crate::storage::presence::any_exists as is_in_use;
     pub use crate::storage::routes::bind_to_machine;
+    pub use crate::trust::GuaranteeView;
     pub use llm_batcher_base::job::{DedupeSavings, Savings};
 
     pub mod schedules {

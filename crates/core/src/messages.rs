@@ -8,13 +8,13 @@ use llm_batcher_base::time::{Millis, SECOND, spell};
 use crate::cost::TradeOff;
 use crate::failure::{Code, TaskFailure};
 use crate::policy::credits;
-use crate::policy::guarantee::{Guarantee, Reason, Stage};
 use crate::profile::{ModelProfile, Profiles};
 use crate::queue::job::CostCap;
 use crate::queue::job_health::{INVALID_ANSWERS, Stop};
 use crate::queue::task::QueueFault;
 use crate::queue::wait::Wait;
 use crate::spec::Spec;
+use crate::trust;
 
 impl From<QueueFault> for TaskFailure {
     fn from(cause: QueueFault) -> Self {
@@ -95,7 +95,7 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
         Wait::Warming { .. } => {
             "waiting for one request to put the instructions in the provider's cache".into()
         }
-        Wait::Guarantee => "waiting for a random sample of the job to test its `guarantee`".into(),
+        Wait::Checks => "waiting for a sample of the job to be checked against asking alone".into(),
         Wait::Leader => "waiting for the answer to an equal prompt of the job".into(),
         Wait::Rejections => {
             "the job's last requests were all rejected, so single tasks are being tried".into()
@@ -170,7 +170,7 @@ pub fn correction(failure: &TaskFailure) -> String {
 
 /// Why batches of `spec` are smaller than was asked, if they are.
 pub fn batch_warning(profile: &ModelProfile, spec: &Spec) -> Option<Warning> {
-    let audited = profile.audit.warning().filter(|_| spec.audits);
+    let audited = profile.evidence.concern(spec.goal).map(trust::concern);
     let warning = audited.or_else(|| profile.sizing.warning(spec.max_tasks))?;
     Some(Warning {
         message: format!("provider `{}`: {warning}", spec.destination.provider),
@@ -216,45 +216,4 @@ pub fn trade_off(TradeOff { sooner, usd_alone, usd_batched }: TradeOff) -> Strin
         dollars(usd_batched),
         dollars(usd_alone)
     )
-}
-
-/// How a guarantee stands.
-pub fn guarantee(guarantee: &Guarantee) -> String {
-    let (share, size) = (percent(guarantee.target), guarantee.size);
-    match guarantee.stage {
-        Stage::Testing => format!("a random sample is testing batches of {size}"),
-        Stage::Certified => format!(
-            "with 95% confidence, at least {share} of the answers equal asking alone, in batches of \
-             up to {size}"
-        ),
-        Stage::Alone(Reason::Unbatched) => {
-            "every task is asked alone, as it would have been without a guarantee".into()
-        }
-        Stage::Alone(Reason::TooSmall(checks)) => format!(
-            "the job is too small for a guarantee of {share} to pay, as the test would ask at least \
-             {checks} of its tasks twice; so every task is asked alone"
-        ),
-        Stage::Alone(Reason::Disagreement) => format!(
-            "no batch size could be shown to keep {share} of the answers, so every task is asked \
-             alone; a stronger model, a temperature of 0 or a lower guarantee may pass"
-        ),
-        Stage::Alone(Reason::Cut) => "the job was stopped before its test had ended".into(),
-    }
-}
-
-/// What a dry run expects of a guarantee.
-pub fn guarantee_plan(plan: &Guarantee) -> String {
-    match plan.stage {
-        Stage::Testing => format!(
-            "these figures include {} checks, and hold if all agree and batches of {} pass; if no \
-             size does, the job costs more than asking alone",
-            plan.checks_needed(),
-            plan.size
-        ),
-        _ => guarantee(plan),
-    }
-}
-
-fn percent(share: f64) -> String {
-    format!("{}%", (share * 1e6).round() / 1e4)
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::policy::audit::Audit;
 use crate::policy::cache::PromptCache;
 use crate::policy::calibration::Calibration;
+use crate::policy::evidence::Evidence;
 use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Reasoning;
@@ -27,7 +27,7 @@ const MOST_REJECTED_SCHEMAS: usize = 32;
 #[serde(default)]
 pub struct ModelProfile {
     pub sizing: Sizing,
-    pub audit: Audit,
+    pub evidence: Evidence,
     pub reasoning: Reasoning,
     pub calibration: Calibration,
     pub cache: PromptCache,
@@ -37,8 +37,7 @@ pub struct ModelProfile {
     pub premium: Option<f64>,
     /// The tokens of the first free-text answers under the instructions that it last met.
     pub free_answer: Option<f64>,
-    /// A lone answer was invalid, so lone requests have their schema enforced too.
-    pub needs_schema: bool,
+
     /// The provider has enforced its schema, so a rejection has another cause.
     pub schema_has_worked: bool,
     #[serde(skip_serializing_if = "Omitted::is_empty")]
@@ -65,8 +64,6 @@ pub struct Profiles {
 /// What a reply showed about how requests must be made.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Lesson {
-    /// A lone answer needs its schema enforced.
-    SchemaNeeded,
     /// With the provider's words.
     SchemaRejected(String),
     SchemasUnsupported(String),
@@ -82,14 +79,13 @@ pub enum Lesson {
 impl Lesson {
     /// Whether the request was at fault in a way that the next will not be.
     pub fn mends_request(&self) -> bool {
-        !matches!(self, Self::SchemaNeeded | Self::Restore(_))
+        !matches!(self, Self::Restore(_))
     }
 }
 
 impl ModelProfile {
     fn batch_limit(&self, spec: &Spec) -> u32 {
-        let audited = if spec.audits { self.audit.limit() } else { u32::MAX };
-        self.sizing.limit(spec.max_tasks).min(audited)
+        self.sizing.limit(spec.max_tasks).min(self.evidence.limit(spec.goal))
     }
 
     /// The output to allow a task whose caller did not say.
@@ -127,10 +123,8 @@ impl Profiles {
 
     /// Whether a request of this `layout` usually has its schema enforced.
     pub fn enforces(&self, spec: &Spec, terms: &ProviderTerms, layout: Layout) -> bool {
-        // The caller of an API has asked for it.
-        let is_wanted = layout == Layout::Envelope
-            || self.instructions.needs_schema
-            || spec.instructions.call.is_some();
+        // A lone stream may be several commands, where an enforced schema would allow one.
+        let is_wanted = layout == Layout::Envelope || !spec.streams;
         is_wanted && self.can_enforce(spec, terms, layout)
     }
 
@@ -163,7 +157,7 @@ impl Profiles {
             Lesson::SchemasUnsupported(words) => {
                 remember(&mut company.rejected_schemas, ANY_FORM, words)
             }
-            Lesson::SchemaNeeded => self.instructions.needs_schema = true,
+
             // A caller's own fields may be why it was refused, so this holds only for like calls.
             Lesson::Omit(part @ Optional::Temperature) => {
                 self.instructions.omitted.insert(part);

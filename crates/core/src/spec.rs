@@ -13,6 +13,7 @@ use serde_with::skip_serializing_none;
 use crate::api_call::{ApiCall, Context, Raw};
 use crate::consolidation::constraint::Constraint;
 use crate::consolidation::envelope::{Prompt, reminder};
+use crate::consolidation::facts::Shape;
 use crate::consolidation::length::Length;
 use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
@@ -21,6 +22,7 @@ use crate::policy::packing::{
     BatchLimits, Candidate, Layout, Misfit, OPEN_CAP, Packed, Size, pack, pack_raw,
 };
 use crate::policy::reasoning::Reasoning;
+use crate::policy::selector::Goal;
 use crate::policy::spending::Demands;
 use crate::policy::terms::ProviderTerms;
 use crate::policy::tokens::Estimate;
@@ -85,6 +87,9 @@ pub struct SpecBody {
     pub tier: Tier,
     /// How long after its submission a job falls back to the standard tier.
     pub fallback_after: Option<Millis>,
+    /// Its caller reads answers as they are written, so none can be withheld.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub streams: bool,
 }
 
 impl SpecBody {
@@ -102,6 +107,15 @@ impl SpecBody {
 
     pub fn history(&self) -> &[Message] {
         self.context().map_or(&[], |context| &context.history)
+    }
+
+    /// The prompt of a task that is asked alone. An API's caller has written its own, so nothing follows its text.
+    pub fn lone_prompt(&self, system: &str, constraint: &Constraint, text: &str) -> Prompt {
+        let prompt = Prompt::lone(system, constraint, text);
+        match self.instructions.call {
+            Some(_) => prompt.after(self.history()),
+            None => prompt.closed(constraint),
+        }
     }
 
     /// What the store keeps of it. Only the process that took a call can send it, so the call's conversation
@@ -148,7 +162,10 @@ pub struct Spec {
     pub answer_schema: Option<AnswerSchema>,
     /// Names its `choices` or `schema`.
     pub form: String,
-    pub audits: bool,
+    /// Given if it has a `schema`.
+    pub shape: Option<Shape>,
+    /// `None` if its answers are never compared with lone ones.
+    pub goal: Option<Goal>,
 }
 
 impl Spec {
@@ -178,14 +195,12 @@ impl Spec {
         };
         let raw = body.raw().map(|raw| raw.api.path());
         Ok(Self {
-            lone_frame: Prompt::lone("", &constraint, "")
-                .after(body.history())
-                .size_with(system_size),
+            lone_frame: body.lone_prompt("", &constraint, "").size_with(system_size),
             tagged_frame: batch_frame(false),
             keyed_frame: batch_frame(true),
             schema_tokens: answer_schema.as_ref().map_or((0.0, 0.0), AnswerSchema::tokens),
             answer_length: Length::of(&constraint),
-            reminder_tokens: Size::of(&reminder(&constraint)).tokens,
+            reminder_tokens: Size::of(&reminder(&constraint, "Each")).tokens,
             system_size,
             profile: digest(
                 [&*body.destination.model, &body.instructions.system, &form]
@@ -195,7 +210,13 @@ impl Spec {
             ),
             answer_schema,
             form: digest([form.as_str()]),
-            audits: body.audit_every > 0 && body.guarantee.is_none() && constraint.is_comparable(),
+            shape: body.instructions.schema.as_ref().map(Shape::of),
+            goal: match body.guarantee {
+                _ if matches!(constraint, Constraint::Free) => None,
+                Some(share) => Some(Goal { share, is_guarantee: true }),
+                None if body.audit_every == 0 => None,
+                None => Some(Goal { share: body.min_agreement, is_guarantee: false }),
+            },
             body,
             hash,
             constraint,
@@ -212,9 +233,16 @@ impl Spec {
         ]
     }
 
-    /// Whether its batched answers may be asked for again alone.
-    pub fn is_checked(&self) -> bool {
-        self.audits || self.guarantee.is_some()
+    /// Whether a lone answer goes under a key when its schema is enforced. Vendors enforce only objects.
+    pub fn keys_lone_answers(&self) -> bool {
+        self.answer_schema.as_ref().is_some_and(|schema| !schema.is_object())
+    }
+
+    /// What a lone request holds besides its task, and its reply besides the answer.
+    pub fn lone_extras(&self, is_enforced: bool, schema_is_free: bool) -> (Estimate, Estimate) {
+        let schema = if is_enforced && !schema_is_free { self.schema_tokens.0 } else { 0.0 };
+        let key = if is_enforced && self.keys_lone_answers() { r#"{"answer":""}"# } else { "" };
+        (self.lone_frame + Estimate::exactly(schema), Estimate::of(key))
     }
 
     /// How its tasks are laid out when several go together.
@@ -279,6 +307,7 @@ impl Spec {
             tasks: self.max_tasks,
             shared: self.shared,
             reminder: self.reminder_tokens,
+            lone_key: 0,
             context: terms.context_tokens,
             output: terms.max_output_tokens,
             tokens_per_minute: ceiling(Meter::Tokens),

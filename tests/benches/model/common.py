@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,6 @@ PROGRAMS = Path(os.environ.get("BATCHER_PROGRAMS", REPOSITORY / "target/release"
 class Run:
     answers: list
     metrics: dict
-    seconds: float
 
 
 def run(prompts, flags, provider=None, batching=None):
@@ -30,16 +28,14 @@ def run(prompts, flags, provider=None, batching=None):
         (folder / "prompts.json").write_text(json.dumps(prompts))
         places = ["--config", folder / "config.json", "--data-dir", folder / "data"]
 
-        started = time.monotonic()
         command = [PROGRAMS / "batcher-mcp", "run", folder / "prompts.json", *flags, *places]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-        seconds = time.monotonic() - started
         if done.returncode not in (0, 1):
             raise SystemExit(done.stderr)
         report = [PROGRAMS / "health-monitor-mcp", "report", "--json", *places]
         metrics = json.loads(subprocess.check_output(report))["total"]
     answers = [json.loads(line).get("answer") for line in done.stdout.splitlines()]
-    return Run(answers, metrics, seconds)
+    return Run(answers, metrics)
 
 
 def row(*cells):

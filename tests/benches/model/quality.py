@@ -54,7 +54,7 @@ def matches(answers, others):
     return f"{count} ({count / len(answers):.0%})"
 
 
-header("Form", "Right", "As alone", "Failed", "Batched", "Requests", "USD for 1,000", "Seconds")
+header("Form", "Right", "As alone", "Failed", "Batched", "Requests", "Tokens", "USD for 1,000")
 alone = None
 for form in (form for form in FORMS if form in args.forms):
     provider, batching, flags = FORMS[form]
@@ -67,8 +67,8 @@ for form in (form for form in FORMS if form in args.forms):
         result.answers.count(None),
         result.metrics["batched_prompts_total"],
         result.metrics["requests_total"],
+        result.metrics["total_tokens"],
         f"{1_000 * result.metrics.get('estimated_cost_usd', 0) / len(prompts):.3f}",
-        round(result.seconds),
     )
     if form == "alone":
         alone = result.answers

@@ -134,5 +134,6 @@ fn unwrap_tasks(prompt: &str) -> Vec<Task> {
         })
         .collect();
     // An envelope holds two tasks or more, so a single tag is part of a lone prompt's text.
-    if tasks.len() > 1 { tasks } else { vec![Task { id: String::new(), text: prompt.into() }] }
+    let text = prompt.rsplit_once("\n\nThe answer must ").map_or(prompt, |(text, _rule)| text);
+    if tasks.len() > 1 { tasks } else { vec![Task { id: String::new(), text: text.into() }] }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 
+use super::Task;
 use super::{Reply, Request, Usage, Wire};
 
 const LATENCY: Duration = Duration::from_millis(15);
@@ -128,8 +129,12 @@ fn prefixes(request: &Request) -> Vec<String> {
 }
 
 fn written(request: &Request, answer: impl Fn(&str) -> String) -> String {
-    let answers = request.tasks.iter().map(|task| (task.id.clone(), answer(&task.text)));
-    if request.is_lone() {
+    // An enforced schema is obeyed, and may want a lone answer under its only key.
+    let lone_key =
+        request.schema().filter(|it| request.is_lone() && it["required"] == json!(["answer"]));
+    let key = |task: &Task| if lone_key.is_some() { "answer".into() } else { task.id.clone() };
+    let answers = request.tasks.iter().map(|task| (key(task), answer(&task.text)));
+    if request.is_lone() && lone_key.is_none() {
         return answers.map(|(_, text)| text).collect();
     }
     if request.schema().is_none() {

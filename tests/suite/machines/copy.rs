@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::upgrade::{
-    FOLDER, RELEASES, assert_failures_keep_their_words, assert_whole, folder_of, kept, restored,
+    FOLDER, RELEASES, assert_failures_keep_their_words, assert_guarantees_and_verdicts_are_kept,
+    assert_whole, folder_of, kept, restored,
 };
 
 const COPY: [&str; 1] = ["copy-to-database"];
@@ -41,11 +42,15 @@ fn restored_from_dump(release: &str) -> Rig {
 #[ignore = "needs PostgreSQL"]
 fn the_database_of_a_release_opens_whole() {
     assert_whole(&restored_from_dump("918c193"));
-    assert_failures_keep_their_words(|change| {
+    let changed = |changes: &[String]| {
         let rig = restored_from_dump("918c193");
-        rig.database().sql(&format!("UPDATE llm_batcher.{change}"));
+        for change in changes {
+            rig.database().sql(&format!("UPDATE llm_batcher.{change}"));
+        }
         rig
-    });
+    };
+    assert_failures_keep_their_words(changed);
+    assert_guarantees_and_verdicts_are_kept(changed);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What one machine has started, spent or learnt holds for the others.
 
 use super::*;
-use crate::audit::{audited, classify, muddled};
+use crate::audit::{classify, muddled};
 use crate::order::{assert_share, names};
 
 #[test]
@@ -66,7 +66,7 @@ fn companies_on_different_machines_get_shares_by_their_weights() {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn the_batch_size_that_an_audit_has_found_holds_on_another_machine() {
-    let rig = audited(muddled);
+    let rig = Rig::new(muddled);
     assert_eq!(classify(&host(&rig, "a"), 60).1, 60);
     rig.provider.take_requests();
     assert_eq!(classify(&host(&rig, "b"), 20).1, 20);

@@ -49,13 +49,14 @@ fn checks_go_to_the_live_deployment_or_else_through_the_batch_api_too() {
         let rig = with_two_deployments().provider_config(settings);
         let batcher = rig.batcher();
         let id =
-            submit(&batcher, 60, json!({"choices": ["billing", "delivery", "login", "other"]}));
+            submit(&batcher, 300, json!({"choices": ["billing", "delivery", "login", "other"]}));
         let list = ended(&batcher, &id);
         assert!(
-            list["counts"]["done"] == 60 && list["audit"]["checked"].as_u64() >= Some(10),
+            list["counts"]["done"] == 300 && list["audit"]["checked"].as_u64() >= Some(10),
             "{list}"
         );
-        assert!(rig.provider.texts().len() < 90 && !rig.provider.batches().created.is_empty());
+        assert!(rig.provider.texts().len() < 360, "{}", list["trust"]);
+assert!(!rig.provider.batches().created.is_empty());
 
         let task = batcher.call("submit_prompt", json!({"prompt": "a"}));
         if !live_answers {

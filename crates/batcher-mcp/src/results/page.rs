@@ -79,6 +79,7 @@ pub struct List {
     pub counts: BTreeMap<String, u64>,
     pub savings: Option<Savings>,
     pub audit: Option<Agreement>,
+    pub trust: Option<String>,
     pub guarantee: Option<GuaranteeView>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -124,6 +125,7 @@ pub async fn list_with(
             counts: counts(&tally),
             savings: tally.savings,
             audit: tally.audit,
+            trust: tally.trust,
             guarantee: tally.guarantee,
             warnings: [warnings, tally.warnings].concat(),
             fields: tally.fields,

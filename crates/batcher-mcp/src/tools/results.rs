@@ -152,6 +152,12 @@ async fn write_all(
 pub async fn single(engine: &Engine, query: Query) -> Reply {
     let mut list = page::list(engine, query.into(), true).await?;
     let mut task = serde_json::to_value(list.tasks.pop())?;
+    if task["batch_size"].as_u64() > Some(1)
+        && let Some((audit, trust)) = list.audit.zip(list.trust)
+    {
+        task["audit"] = serde_json::to_value(audit)?;
+        task["trust"] = trust.into();
+    }
     if let Some(cursor) = list.next_cursor {
         task["next_cursor"] = Value::String(cursor);
     }

@@ -2,7 +2,7 @@
 
 use jsonschema::Validator;
 use llm_batcher_base::text::excerpt;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::task::Error;
 
@@ -105,75 +105,11 @@ impl Constraint {
         }
     }
 
-    /// Whether answers have parts that can be compared exactly.
-    pub fn is_comparable(&self) -> bool {
-        match self {
-            Self::Free => false,
-            Self::Choices(_) => true,
-            Self::Schema(schema, _) => {
-                let text = schema.to_string();
-                ["enum", "boolean", "number", "integer"]
-                    .iter()
-                    .any(|word| text.contains(&format!("\"{word}\"")))
-            }
-        }
-    }
-
-    /// Whether two valid answers say the same. Free text may be worded differently.
-    pub fn agree(&self, first: &str, second: &str) -> bool {
-        let Self::Schema(schema, _) = self else { return first == second };
-        let mut words = Vec::new();
-        enum_values(schema, &mut words);
-        let facts = |answer: &str| {
-            serde_json::from_str(answer).ok().and_then(|value| hard_facts(&value, &words))
-        };
-        facts(first) == facts(second)
-    }
-
     pub fn allows_command(&self, command: &Value) -> bool {
         match self {
             Self::Free => true,
             Self::Choices(_) => false,
             Self::Schema(_, validator) => validator.is_valid(command),
-        }
-    }
-}
-
-fn enum_values<'a>(schema: &'a Value, found: &mut Vec<&'a Value>) {
-    found.extend(schema["enum"].as_array().into_iter().flatten().chain(schema.get("const")));
-    match schema {
-        Value::Object(parts) => parts.values().for_each(|part| enum_values(part, found)),
-        Value::Array(parts) => parts.iter().for_each(|part| enum_values(part, found)),
-        _ => {}
-    }
-}
-
-fn has_label(facts: &Value) -> bool {
-    facts.is_string() || facts.as_object().is_some_and(|fields| fields.values().any(has_label))
-}
-
-/// The booleans, numbers and enum `words` of `value`, in their places. A list of labels has no order.
-fn hard_facts(value: &Value, words: &[&Value]) -> Option<Value> {
-    match value {
-        Value::Null => None,
-        Value::Bool(_) => Some(value.clone()),
-        Value::Number(number) => number.as_f64().map(Value::from),
-        Value::String(_) => words.contains(&value).then(|| value.clone()),
-        Value::Array(items) => {
-            let mut facts: Vec<Value> =
-                items.iter().filter_map(|item| hard_facts(item, words)).collect();
-            if facts.iter().all(has_label) {
-                facts.iter_mut().for_each(Value::sort_all_objects);
-                facts.sort_by_cached_key(Value::to_string);
-            }
-            (!facts.is_empty()).then(|| facts.into())
-        }
-        Value::Object(fields) => {
-            let facts: Map<_, _> = fields
-                .iter()
-                .filter_map(|(key, field)| Some((key.clone(), hard_facts(field, words)?)))
-                .collect();
-            (!facts.is_empty()).then(|| facts.into())
         }
     }
 }
@@ -226,29 +162,6 @@ mod tests {
         assert_eq!(schema.check("```json\n{\"n\": 1}\n```").unwrap(), "{\"n\": 1}");
         assert!(schema.check("Here: {\"n\": 1}").unwrap_err().rule.contains("not JSON"));
         assert!(schema.check("{}").unwrap_err().detail.contains("\"n\""));
-    }
-
-    #[test]
-    fn answers_agree_on_enums_booleans_and_numbers_however_they_are_worded() {
-        let schema =
-            json!({"properties": {"kind": {"enum": ["bug", "idea"]}, "size": {"type": "number"}}});
-        let schema = Constraint::new(None, Some(&schema)).unwrap();
-        let first = r#"{"kind": "bug", "size": 2, "why": ["it crashes"]}"#;
-        assert!(schema.agree(first, r#"{"size": 2.0, "why": ["a", "crash"], "kind": "bug"}"#));
-        assert!(!schema.agree(first, r#"{"kind": "idea", "size": 2}"#));
-        assert!(!schema.agree(first, r#"{"kind": "bug", "size": 3}"#));
-    }
-
-    #[test]
-    fn the_order_of_labels_is_no_disagreement_but_that_of_numbers_is() {
-        let schema = Constraint::new(None, Some(&json!({"$defs": {"t": {"enum": ["a", "b"]}}})));
-        let agree = |first, second| schema.as_ref().unwrap().agree(first, second);
-        assert!(agree(r#"{"tags": ["a", "b"]}"#, r#"{"tags": ["b", "a"]}"#));
-        assert!(agree(
-            r#"[{"t": "a", "n": 1}, {"t": "b"}]"#,
-            r#"[{"t": "b"}, {"n": 1, "t": "a"}]"#
-        ));
-        assert!(!agree(r#"["a", "b"]"#, r#"["a"]"#) && !agree("[1, 2]", "[2, 1]"));
     }
 
     #[test]

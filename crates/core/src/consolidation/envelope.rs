@@ -42,6 +42,12 @@ impl Prompt {
         Self { system: system.into(), guidance, user: text.into(), ..Self::default() }
     }
 
+    /// The same with the rule repeated after the text, as in a batch. Asking alone is what batches are measured by, and
+    /// small models do far worse without it.
+    pub fn closed(self, constraint: &Constraint) -> Self {
+        Self { user: paragraphs(&self.user, &reminder(constraint, "The")), ..self }
+    }
+
     /// The same, as the last turn of a conversation.
     pub fn after(self, history: &[Message]) -> Self {
         Self { history: history.to_vec(), ..self }
@@ -89,7 +95,7 @@ impl Prompt {
                 reply_form(keyed),
             ),
             history: Vec::new(),
-            user: paragraphs(&user, &reminder(constraint)),
+            user: paragraphs(&user, &reminder(constraint, "Each")),
         }
     }
 
@@ -131,10 +137,12 @@ impl Prompt {
 }
 
 /// Follows the tasks. Without it, small models reply to what a task says, in place of labelling it.
-pub fn reminder(constraint: &Constraint) -> String {
-    match constraint.guidance("Each") {
+pub fn reminder(constraint: &Constraint, article: &str) -> String {
+    match constraint.guidance(article) {
         rule if rule.len() <= LONGEST_REPEATED_RULE => rule,
-        _ => "Each answer must have the form that the instructions give, and nothing else.".into(),
+        _ => format!(
+            "{article} answer must have the form that the instructions give, and nothing else."
+        ),
     }
 }
 

@@ -3,15 +3,18 @@
 //! [`envelope`] writes the prompt. [`scanner`] reads the reply as it streams, and [`judge`] decides
 //! at its end which answers can be trusted. A task with a prompt of its own has its reply read by
 //! [`lone`], and a reply in JSON that the provider has held to a [`schema`] is read by [`keyed`].
+//! [`neighbours`] finds answers under another task's ID, and [`facts`] compares a batched answer with a lone one.
 
 pub mod commands;
 pub mod constraint;
 pub mod envelope;
+pub mod facts;
 pub mod form;
 pub mod judge;
 pub mod keyed;
 pub mod length;
 pub mod lone;
+pub mod neighbours;
 pub mod scanner;
 pub mod schema;
 mod tag;

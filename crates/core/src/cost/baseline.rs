@@ -38,6 +38,8 @@ pub struct Fit {
 pub struct Lone<'a> {
     /// What each would carry besides its task.
     pub frame: Estimate,
+    /// What each reply would hold besides its answer.
+    pub key: Estimate,
     pub sample: &'a Sample,
     /// The first would have found the cache empty.
     pub starts_cold: bool,
@@ -87,7 +89,7 @@ impl TokenEstimates {
             None => {
                 // Alone, the tasks would have reasoned at least as much between them.
                 let reasoning = (used.output - output.apply(self.reply + END_OF_REPLY)).max(0.0);
-                let ends = count * output.apply(END_OF_REPLY);
+                let ends = count * output.apply(lone.key + END_OF_REPLY);
                 (input.apply(lone.frame), ends + reasoning * count.min(1.0))
             }
         };
@@ -197,6 +199,7 @@ mod tests {
                 texts: Vec::new(),
             };
             let lone = Lone {
+                key: Estimate::default(),
                 frame: self.shared,
                 sample: &self.sample,
                 starts_cold: self.starts_cold,

@@ -24,6 +24,8 @@ pub struct UsageEstimator {
     /// What a lone request carries besides its task, and what a batch carries besides its tasks.
     pub lone_frame: f64,
     pub batch_frame: f64,
+    /// What a lone reply holds besides its answer.
+    pub lone_key: f64,
     pub wrapping: Wrapping,
     /// What a request is taken to spend on reasoning, until both kinds have been seen.
     pub reasoning: f64,
@@ -47,7 +49,7 @@ impl UsageEstimator {
     pub fn alone(&self, work: Work) -> Usage {
         let estimate = |work: Work| Usage {
             input: self.lone_frame + work.text.total(),
-            output: work.answers.total() + 1.0,
+            output: self.lone_key + work.answers.total() + 1.0,
             ..Usage::default()
         };
         let sample = &self.calibration.lone;
@@ -140,6 +142,7 @@ mod tests {
     fn sharing(tokens: f64, price: Option<Price>) -> UsageEstimator {
         UsageEstimator {
             lone_frame: tokens,
+            lone_key: 0.0,
             batch_frame: tokens + 100.0,
             wrapping: Wrapping::TAGS,
             reasoning: 0.0,

@@ -1,6 +1,6 @@
 //! What requests will cost, and what they have cost and saved.
 //!
-//! [`CostModel`] looks ahead, for mode `auto`, caps, dry runs, guarantees and `dedupe`. A request's [`bill`] looks
+//! [`CostModel`] looks ahead, for mode `auto`, caps, dry runs, the selector and `dedupe`. A request's [`bill`] looks
 //! back: it compares the reported usage with a [`baseline`], which is what its tasks would have used alone.
 
 pub mod baseline;
@@ -17,7 +17,10 @@ use crate::consolidation::length::Length;
 use crate::policy::cache::{Prefix, UNENFORCED, Warmth};
 use crate::policy::calibration::{Calibration, Sample, Work};
 use crate::policy::credits::Credits;
-use crate::policy::guarantee::{self, Plan};
+use crate::policy::evidence::smaller;
+use crate::policy::packing::TAG_TOKENS;
+use crate::policy::selector::Plan;
+
 use crate::policy::packing::{BatchLimits, Layout, Packed, WRAPPER_TOKENS};
 use crate::policy::spending::WorstCase;
 use crate::policy::terms::ProviderTerms;
@@ -36,15 +39,6 @@ pub struct CostModel<'a> {
     pub terms: &'a ProviderTerms,
     pub profiles: &'a Profiles,
     pub now: Millis,
-}
-
-/// The tasks that a choice between batching and asking alone is made for.
-#[derive(Debug, Clone, Copy)]
-pub struct TasksAhead {
-    /// `None` in a group, whose tasks are taken to keep coming.
-    pub tasks: Option<usize>,
-    /// A batch would first be audited whole.
-    pub has_trial: bool,
 }
 
 /// What batches would change for tasks that wait for the request limit.
@@ -81,14 +75,20 @@ impl CostModel<'_> {
             true => (spec.keyed_frame.total() + once, Wrapping { prefix: each, ..Wrapping::KEYS }),
             false => (spec.tagged_frame.total(), Wrapping::TAGS),
         };
+        let (lone_frame, lone_key) = self.lone_extras();
         UsageEstimator {
-            lone_frame: spec.lone_frame.total(),
+            lone_frame: lone_frame.total(),
+            lone_key: lone_key.total(),
             batch_frame,
             wrapping,
             reasoning: profiles.reasoning().expected().into(),
             calibration: profiles.instructions.calibration,
             prices: self.terms.prices,
         }
+    }
+
+    fn lone_extras(&self) -> (Estimate, Estimate) {
+        self.spec.lone_extras(self.enforces(Layout::Alone), self.profiles.model.schema_is_free)
     }
 
     /// The tokens to expect of an answer.
@@ -110,21 +110,22 @@ impl CostModel<'_> {
         }
     }
 
-    /// What batches like `work` would cost, as a share of asking alone.
-    pub fn ratio(&self, work: Work, ahead: TasksAhead) -> f64 {
-        let tasks = ahead.tasks.map_or(work.tasks, |tasks| work.tasks.max(tasks as f64));
-        let trial = if ahead.has_trial && ahead.tasks.is_some() { work.tasks } else { 0.0 };
-        let sampled = if self.spec.audits { tasks / f64::from(self.spec.audit_every) } else { 0.0 };
+    /// What batches like `work` would cost, as a share of asking alone. So many tasks lie `ahead`; in a group, where that
+    /// is `None`, they are taken to keep coming.
+    pub fn ratio(&self, work: Work, ahead: Option<usize>) -> f64 {
+        let tasks = ahead.map_or(work.tasks, |tasks| work.tasks.max(tasks as f64));
+        let every = self.spec.audit_every;
+        let audits =
+            if self.spec.goal.is_some() && every > 0 { tasks / f64::from(every) } else { 0.0 };
         let is_cold = |layout, tasks| {
-            let prefix =
-                self.prefix(self.enforces(layout), tasks).filter(|_| ahead.tasks.is_some());
+            let prefix = self.prefix(self.enforces(layout), tasks).filter(|_| ahead.is_some());
             prefix.is_some_and(|it| {
                 self.profiles.instructions.cache.warmth(it, self.now) == Warmth::Cold
             })
         };
         let ahead = BatchesAhead {
             batches: tasks / work.tasks,
-            audits: tasks.min(trial + sampled),
+            audits,
             lone_is_cold: is_cold(Layout::Alone, 1),
             batch_is_cold: is_cold(Layout::Envelope, work.tasks as usize),
         };
@@ -201,6 +202,9 @@ impl CostModel<'_> {
     pub fn limits(&self, credits: &Credits) -> BatchLimits {
         let mut limits = self.spec.limits(self.terms, credits, self.now);
         limits.reasoning = self.profiles.reasoning();
+        if self.enforces(Layout::Alone) && self.spec.keys_lone_answers() {
+            limits.lone_key = TAG_TOKENS;
+        }
         if limits.layout == Layout::Envelope {
             limits.tasks = self.profiles.batch_limit(self.spec);
             limits.below_price_step = self.below_price_step();
@@ -233,8 +237,7 @@ impl CostModel<'_> {
             return None;
         }
         let size = f64::from(self.profiles.batch_limit(spec)).min(work.tasks);
-        let ahead = TasksAhead { tasks: Some(work.tasks as usize), has_trial: false };
-        let ratio = self.ratio(work.of_one() * size, ahead);
+        let ratio = self.ratio(work.of_one() * size, Some(work.tasks as usize));
         let time_for = |requests| credits.time_for(terms.quota, requests);
         let sooner = time_for(work.tasks)? - time_for((work.tasks / size).ceil())?;
         let usd_alone = work.tasks * self.estimator().alone(work.of_one()).usd(self.price()?);
@@ -253,22 +256,26 @@ impl CostModel<'_> {
         Some(used.usd(self.price()?) / work.tasks)
     }
 
-    /// The batch sizes for a guarantee to try on so many `tasks`, each of about so many `tokens`.
-    pub fn plans(&self, tasks: usize, tokens: f64) -> Vec<Plan> {
-        let (spec, profile) = (self.spec, &self.profiles.instructions);
-        let largest = match spec.layout(self.terms) {
-            Layout::Envelope => self.profiles.batch_limit(spec).min(profile.audit.limit()),
-            _ => 1,
+    /// The plans for a selector to try on so many `tasks`, each of about so many `tokens`.
+    pub fn plans(&self, tasks: usize, tokens: f64, credits: &Credits) -> Vec<Plan> {
+        let (spec, terms) = (self.spec, self.terms);
+        let largest = if spec.layout(terms) == Layout::Envelope {
+            self.profiles.batch_limit(spec)
+        } else {
+            1
         };
-        let ratio = |size: u32| match spec.mode {
-            Mode::Auto => {
-                let work = self.work(size as usize, f64::from(size) * tokens, None);
-                self.ratio(work, TasksAhead { tasks: Some(tasks), has_trial: false })
-            }
-            // Outside `auto`, the ratio counts requests and not dollars.
-            _ => 1.0 / f64::from(size),
+        // Where batches are sent even at a loss, what they save is requests.
+        let counts_requests = spec.mode != Mode::Auto
+            || spec.trades_cost_for_time(terms, false)
+                && credits.is_short_of(terms.quota, tasks, self.now);
+        let plan = |size: u32| {
+            let work = self.work(size as usize, f64::from(size) * tokens, None);
+            let ratio =
+                if counts_requests { 1.0 / f64::from(size) } else { self.ratio(work, Some(tasks)) };
+            Plan { size, ratio, record: self.profiles.instructions.evidence.record(size) }
         };
-        guarantee::sizes(largest).map(|size| Plan { size, ratio: ratio(size) }).collect()
+        let sizes = std::iter::successors(Some(largest), |size| Some(smaller(*size)));
+        sizes.take_while(|size| *size > 1).map(plan).collect()
     }
 
     /// What is saved on a task of so many `tokens` that takes an `answer` from a batch of this size:

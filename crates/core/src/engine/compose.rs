@@ -20,8 +20,7 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
             Prompt::batch(&spec.instructions.system, &spec.constraint, request.enforced, tasks);
         (request.wire_ids.clone(), vec![prompt.batch_after(spec.history(), request.enforced)])
     } else {
-        // Vendors enforce only objects, so any other lone answer gets a key too.
-        let key = answer_schema.filter(|schema| !schema.is_object()).map(|_| LONE_KEY.to_owned());
+        let key = (request.enforced && spec.keys_lone_answers()).then(|| LONE_KEY.to_owned());
         (key.into_iter().collect(), lease.tasks.iter().map(|task| lone(lease, task)).collect())
     };
     let schema = answer_schema.map(|answer| answer.of_reply(&ids, lease.endpoint.keywords()));
@@ -53,8 +52,7 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
 
 fn lone(lease: &Lease, task: &Leased) -> Prompt {
     let spec = &lease.spec;
-    let prompt = Prompt::lone(&spec.instructions.system, &spec.constraint, &task.input)
-        .after(spec.history());
+    let prompt = spec.lone_prompt(&spec.instructions.system, &spec.constraint, &task.input);
     match task
         .rejection
         .as_deref()

@@ -14,8 +14,10 @@ use crate::messages;
 use crate::policy::credits::Credits;
 use crate::policy::usage::Usage;
 use crate::provider::Endpoint;
-use crate::queue::admit::{AnswerSource, NewJob};
+use crate::queue::admit::NewJob;
 use crate::queue::dry_run::DryRun;
+use crate::queue::sources::{AnswerSource, Sources};
+use crate::trust;
 use llm_batcher_base::job::{DedupeSavings, Savings};
 
 pub(super) const SHOWN_CHARACTERS: usize = 2_000;
@@ -47,7 +49,8 @@ pub struct Forecast {
     #[serde(flatten)]
     pub dedupe: Option<DedupeSavings>,
     pub dedupe_would_save: Option<DedupeSavings>,
-    /// What these figures assume of the guarantee's test.
+    /// What these figures assume of the test: for the default floor, or for a guarantee.
+    pub audit: Option<String>,
     pub guarantee: Option<String>,
     /// What batches would change, if `auto` sends the tasks alone and they wait for the request limit.
     pub consolidate: Option<String>,
@@ -59,15 +62,14 @@ pub struct Forecast {
 /// or with `dedupe` from the `distinct` ones.
 pub(super) fn forecast(
     job: &NewJob,
-    all: &[AnswerSource],
-    distinct: &[AnswerSource],
+    all: &Sources,
+    distinct: &Sources,
     cost_model: CostModel<'_>,
     endpoint: &Endpoint,
     credits: &Credits,
 ) -> Forecast {
-    let asked =
-        |sources: &[AnswerSource]| sources.iter().filter(|source| source.is_asked()).count();
-    let repeats = asked(all) - asked(distinct);
+    let repeats =
+        all.count(AnswerSource::is_asked).saturating_sub(distinct.count(AnswerSource::is_asked));
     let whole = DryRun::of(job, all, cost_model, credits);
     let deduped = (repeats > 0).then(|| DryRun::of(job, distinct, cost_model, credits));
     let dedupe = deduped.as_ref().and_then(|deduped| {
@@ -87,10 +89,12 @@ pub(super) fn forecast(
             at(job.spec.tier, run.bill + Bill::without_saving(more, cost_model.price()))
         })
     });
+    let assumed =
+        job.spec.goal.zip(run.rehearsal).map(|(goal, test)| trust::assumption(goal, test));
     Forecast {
         dry_run: true,
         tasks: job.tasks.len(),
-        already_done: all.iter().filter(|source| source.has_answer()).count(),
+        already_done: all.count(AnswerSource::has_answer),
         skipped: Some(job.tasks.iter().filter(|task| task.is_skipped).count()).filter(|it| *it > 0),
         too_large: run.too_large,
         requests: savings.requests_total,
@@ -108,7 +112,8 @@ pub(super) fn forecast(
             .and_then(|[low, high]| Some([low.estimated_cost_usd?, high.estimated_cost_usd?])),
         dedupe: dedupe.filter(|_| job.settings.dedupe),
         dedupe_would_save: dedupe.filter(|_| !job.settings.dedupe),
-        guarantee: run.guarantee.as_ref().map(messages::guarantee_plan),
+        audit: assumed.clone().filter(|_| job.spec.guarantee.is_none()),
+        guarantee: assumed.filter(|_| job.spec.guarantee.is_some()),
         consolidate: cost_model
             .trade_off(run.sent_alone, credits)
             .filter(|_| job.settings.group.is_none())

@@ -7,6 +7,7 @@ mod forecast;
 mod jobs;
 mod limits;
 mod listener;
+mod misplaced;
 mod output;
 mod probe;
 mod provider_batch;
@@ -41,8 +42,9 @@ use tokio_util::task::TaskTracker;
 use crate::cost::CostModel;
 use crate::operations::listing::{Listing, TaskView};
 use crate::operations::query::{self, Query};
+use crate::operations::reuse;
 use crate::operations::status::{self, Overview};
-use crate::operations::{control, quota, submit, upkeep};
+use crate::operations::{control, quota, upkeep};
 use crate::policy::credits::{Allowance, RateCost};
 use crate::provider::Http;
 use crate::queue::admit::NewJob;
@@ -205,7 +207,7 @@ impl Engine {
             // Both ways, to say what `dedupe` saves or would save.
             let mut sources = |dedupes| {
                 job.settings.dedupe = dedupes;
-                submit::answer_sources(tx, &job)
+                reuse::sources(tx, &job)
             };
             let (all, distinct) = (sources(false)?, sources(true)?);
             job.settings.dedupe = dedupes;

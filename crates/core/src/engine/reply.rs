@@ -7,6 +7,7 @@ use llm_batcher_base::text::excerpt;
 use super::compose::{compose, estimates};
 use super::diagnosis::{self, final_end};
 use super::listener::{Notice, Tap};
+use super::misplaced;
 use super::output::Output;
 use super::receipt::{self, Receipt, Seen};
 use crate::api_call::{Finish, Update};
@@ -156,6 +157,7 @@ impl<'a> ReplyReader<'a> {
         let mut verdicts: Vec<Verdict> =
             ends.iter().enumerate().flat_map(|(at, end)| self.verdicts_of(at, end)).collect();
 
+        misplaced::doubt(self.lease, &mut verdicts);
         let failures = || {
             ends.iter().filter_map(|end| if let End::Failed(it) = end { Some(it) } else { None })
         };
@@ -169,9 +171,7 @@ impl<'a> ReplyReader<'a> {
         {
             _ if result.is_none() || shortage.is_some() => (Signal::Nothing, None),
             Some(failure) => self.diagnose(failure, call),
-            None => {
-                (Signal::Answered, self.needs_schema(&verdicts).then_some(Lesson::SchemaNeeded))
-            }
+            None => (Signal::Answered, None),
         };
         if result.is_none()
             || shortage.is_some()
@@ -197,6 +197,10 @@ impl<'a> ReplyReader<'a> {
             may_be_outage: failures().any(Failure::is_bare_not_found),
             lesson,
             reasoning: self.reasoning,
+            prompts: match self.lease.spec.shape {
+                Some(_) => self.prompts().map(String::from).collect(),
+                None => Vec::new(),
+            },
             ..billed
         };
         let notices = match self.lease.spec.instructions.call {
@@ -448,14 +452,6 @@ impl<'a> ReplyReader<'a> {
         (sent > expected).then(|| {
             Failure::new(Class::Oversized, format!("it read only {read} of about {sent} tokens"))
         })
-    }
-
-    /// Whether a lone answer was invalid, which an enforced schema could have prevented.
-    fn needs_schema(&self, verdicts: &[Verdict]) -> bool {
-        self.lease.request.layout == Layout::Alone
-            && matches!(verdicts, [Err(Setback::Doubt(_))])
-            && !self.replies[0].text.is_empty()
-            && self.lease.spec.answer_schema.is_some()
     }
 
     /// The reply of an enforced request, if it is the JSON object that was asked for.

@@ -49,14 +49,15 @@ pub fn spec(
         min_agreement: batching.min_agreement(),
         guarantee: settings.guarantee,
         is_comparison: submission.is_comparison,
+        streams: submission.ownership == Ownership::Attended && submission.call.is_none(),
         weight: company.and_then(|company| company.weight).unwrap_or(1.0),
         daily_tokens: company.and_then(|company| company.daily_tokens),
         daily_usd: company.and_then(|company| company.daily_usd),
         tenant: setup.tenant.clone(),
     })?;
-    if spec.guarantee.is_some() && !spec.constraint.is_comparable() {
+    if spec.guarantee.is_some() && spec.goal.is_none() {
         let problem = "needs answers that can be compared exactly, which free text cannot; give \
-                       `choices`, or a `schema` with an enum, a boolean or a number";
+                       `choices` or a `schema`";
         return Err(Error::argument("guarantee", problem));
     }
     let (argument, problem) = match (settings.max_cost_usd, spec.daily_usd) {

@@ -5,6 +5,7 @@ use super::task_changes::{end_tasks_but, release_tasks};
 use super::{Transaction, provider_batch};
 use crate::queue::job::{CostCap, Job, Ownership};
 use crate::queue::task::Ending;
+use crate::queue::task::Transition;
 use crate::queue::{GroupId, JobId};
 use crate::storage::tasks::{self, Filter, Release};
 use crate::storage::{Result, jobs, lanes};
@@ -45,7 +46,7 @@ pub(super) fn pause_at_cap(tx: &Transaction<'_>, job: JobId) -> Result<()> {
     job.cost_cap = job.cost_cap.map(|cap| CostCap { is_reached: true, ..cap });
     jobs::save_progress(tx.sql, [&job])?;
     jobs::set_parked(tx.sql, std::slice::from_ref(&job), Some(tx.now))?;
-    tasks::park(tx.sql, job.first_task..=job.last_task())
+    tasks::hold_back(tx.sql, Transition::PARK, job.first_task..=job.last_task())
 }
 
 /// Gives the unfinished jobs of `query` that have a cap another, which counts what they have spent.

@@ -13,8 +13,8 @@ use crate::queue::{AccountId, JobId, ProcessId, TaskId};
 
 #[derive(Default)]
 pub struct Effects {
-    /// Jobs whose guarantee is being tested, and whose tasks have changed. Dispatch takes their next step.
-    pub(super) tested_jobs: BTreeSet<JobId>,
+    /// Jobs that may be withholding answers, and whose tasks have changed. Dispatch takes their next step.
+    pub(super) selecting_jobs: BTreeSet<JobId>,
     /// Jobs whose end the monitor or the log is to be told of.
     pub(super) ended_jobs: BTreeSet<JobId>,
     /// The tasks that have ended, summed by company and group. Each sum becomes one event.
@@ -58,8 +58,8 @@ impl Effects {
 
     /// Notes what is owed to a `job` that is new or has changed.
     pub(super) fn note_job(&mut self, job: &Job) {
-        if job.is_under_test() {
-            self.tested_jobs.insert(job.id);
+        if job.is_under_test() || job.is_certified() {
+            self.selecting_jobs.insert(job.id);
         }
         if job.pending == 0 && (job.is_listed || tracing::enabled!(Level::INFO)) {
             self.ended_jobs.insert(job.id);

@@ -248,7 +248,7 @@ pub fn refit(
     let going = lease.tasks.iter().filter(|task| reserved.request.tasks.contains(&task.id));
     let tasks: Vec<Leased> = going.cloned().collect();
     save_cache_keys(tx, &reserved.tasks, &tasks)?;
-    if lease.spec.is_checked() && tasks.len() > 1 {
+    if lease.spec.goal.is_some() && tasks.len() > 1 {
         tasks::save_rendered(tx.sql, tasks.iter().map(|task| (task.id, task.input.as_str())))?;
     }
     let refitted = Lease {

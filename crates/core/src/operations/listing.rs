@@ -163,7 +163,10 @@ fn why_waiting(tx: &Transaction<'_>, job: &Job, task: &Task) -> Result<(Wait, St
             match (task.state(), wait) {
                 // It holds up the tasks that they wait for.
                 (_, Some(outage @ Wait::Outage { .. })) => outage,
-                (State::Withheld, _) => Wait::Guarantee,
+                (State::Withheld, Some(credits @ Wait::Credits(_))) => credits,
+                (State::Withheld, wait) => {
+                    wait.filter(|_| !job.is_under_test()).unwrap_or(Wait::Checks)
+                }
                 (State::Following, _) => Wait::Leader,
                 (_, wait) => wait.unwrap_or(Wait::NextInLine),
             }

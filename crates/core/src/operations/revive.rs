@@ -8,13 +8,14 @@ use llm_batcher_base::time::{MINUTE, Millis};
 use super::query::{self, Query};
 use super::{Transaction, control, provider_batch, quota};
 use crate::consolidation::envelope::mentions_envelope;
-use crate::policy::guarantee::Reason;
+use crate::policy::evidence::FLOOR_TASKS;
 use crate::queue::TaskId;
 use crate::queue::job::{Counts, Job, Ownership, PromptSource};
 use crate::queue::job_health::JobHealth;
 use crate::queue::task::{State, Status};
 use crate::spec::{Destination, Spec, SpecBody};
 use crate::storage::tasks::failures::{self, Retriable};
+use crate::storage::tasks::withheld;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, accounts, jobs, lanes};
 use crate::task::Error;
@@ -40,6 +41,13 @@ pub fn retry(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     quota::refuse_tasks(tx, &job.company, unfinished, failed as i64)?.map_or(Ok(()), Err)?;
     take_over(tx, &mut job, revival.ownership)?;
 
+    // So many tasks get a test of their own. Otherwise a lone answer keeps the goal.
+    if let Some(selection) =
+        job.selection.as_mut().filter(|_| job.pending == 0 && failed as usize >= FLOOR_TASKS)
+    {
+        *selection = selection.renewed();
+        withheld::delete_selector(tx.sql, job.id)?;
+    }
     let reopened = reopen(tx, &job)?;
     let count: u32 = reopened.values().sum();
     job.pending += count;
@@ -47,10 +55,7 @@ pub fn retry(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     job.stopped = None;
     job.health = JobHealth::new(counts.statuses.contains_key(&Status::Done));
     job.counts = job.counts.is_some().then(|| count_tasks(tx, &job)).transpose()?;
-    if let Some(guarantee_test) = job.guarantee_test.as_mut().filter(|it| it.guarantee.is_testing())
-    {
-        guarantee_test.guarantee.give_up(Reason::Cut);
-    }
+    tx.effects.note_job(&job);
     jobs::save_progress(tx.sql, [&job])?;
     jobs::set_scores(tx.sql, job.id, &[])?;
     if let Some(account) = job.account {
@@ -96,7 +101,7 @@ fn refuse_retry(tx: &Transaction<'_>, job: &Job) -> Result<Option<String>> {
             "names a job that is paused; resume or cancel it first"
         }
         () if job.pending > 0 && job.is_under_test() => {
-            "names a job whose guarantee is being tested; retry it when that has ended"
+            "names a job whose batches are being tested; retry it when that has ended"
         }
         () if failures::retriable(tx.sql, job, job.first_task)?.is_empty() => {
             "names a job whose failed rows a later run has answered, or that failed under an earlier release, \
@@ -117,8 +122,11 @@ fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> 
             if let State::Ended(_, at) = *task.state() {
                 *reopened.entry((at - tx.skew()) / MINUTE * MINUTE).or_default() += 1;
             }
-            // A lone answer keeps any guarantee, whose test is over.
-            task.reopen(job.guarantee_test.is_some() || mentions_envelope(&input), tx.now);
+            let has_no_test = job.selection.is_some() && !job.is_under_test();
+            task.reopen(has_no_test || mentions_envelope(&input), tx.now);
+            if job.is_under_test() {
+                task.withhold();
+            }
             if job.has_followers && !places.insert(place) {
                 task.follow_leader();
             }

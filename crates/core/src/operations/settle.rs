@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use llm_batcher_base::event;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{DAY, now};
 
@@ -10,6 +11,8 @@ use super::Transaction;
 use super::lease::Lease;
 use super::task_changes::{save_tasks, save_tasks_and_jobs};
 use crate::policy::credits::Report;
+use crate::policy::packing::Layout;
+use crate::queue::billing::Billing;
 use crate::queue::recover::{self, Interruption};
 use crate::queue::request::{Purpose, Request};
 use crate::queue::settle::{Fate, Settlement, Settler};
@@ -113,6 +116,10 @@ fn apply_together(
         let settlement = if is_outage { &settlement.as_outage() } else { settlement };
         let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
         let mut profiles = tx.rows.profiles(&spec, &company)?;
+        // It left before batches like it were found to mix answers up.
+        let is_muddled =
+            request.layout == Layout::Envelope && profiles.instructions.evidence.limit(None) == 1;
+        let settlement = if is_muddled { &settlement.as_muddled() } else { settlement };
         let mut settling = Settler {
             request,
             spec: &spec,
@@ -199,31 +206,35 @@ pub fn abandon(tx: &mut Transaction<'_>, id: RequestId, why: Interruption) -> Re
 fn take_back(tx: &mut Transaction<'_>, request: &Request, why: Interruption) -> Result<()> {
     let mut tasks = tasks_of(tx, request)?;
     let jobs = jobs::by_ids(tx.sql, tasks.iter().map(|task| task.job))?;
-    let spec = tx.spec(&request.spec)?;
-    let mut used = request.expected;
-    if let Some(spec) = &spec
-        && (request.warms || request.is_output_guessed)
-    {
-        let company = tx.rows.accounts(request.account)?.unwrap_or_default().company.company;
+    // A damaged request names no spec, but its tasks have the same.
+    let hash = jobs.values().find_map(|job| job.spec.as_ref()).filter(|_| request.spec.is_empty());
+    let spec = tx.spec(hash.unwrap_or(&request.spec))?;
+    let mut billed = None;
+    if let (Some(spec), Some(mut accounts)) = (&spec, tx.rows.accounts(request.account)?) {
+        let company = accounts.company.company.clone();
         let mut profiles = tx.rows.profiles(spec, &company)?;
-        used = request.revised(used, &profiles.instructions.calibration);
         request.give_up_warming(&mut profiles.instructions.cache);
+        if let Some(settlement) = &recover::presumed_settlement(request) {
+            let before: Vec<Option<Task>> = tasks.iter().cloned().map(Some).collect();
+            let (bill, _) =
+                Billing { request, spec, tasks: &before, settlement }.bill(&mut profiles);
+            accounts.today += bill;
+            billed = Some((company.clone(), bill, settlement.outcome));
+        }
         tx.rows.save_profiles(spec, &company, profiles);
+        tx.rows.save_accounts(accounts);
     }
     let max_attempts = spec.map_or(0, |spec| spec.max_attempts);
     for task in tasks.iter_mut().filter(|task| task.is_leased_to(request.id)) {
         let ownership = jobs.get(&task.job).map(|job| job.ownership).unwrap_or_default();
         recover::take_back(task, request, why, ownership, max_attempts, tx.now);
     }
-    if let Some(mut accounts) = tx.rows.accounts(request.account)?
-        && let Some((bill, mut fact)) = recover::presumed_bill(request, used)
-    {
-        accounts.today += bill;
+    if let Some((company, bill, outcome)) = billed {
         let share = bill * (1.0 / tasks.len() as f64);
         tasks.iter_mut().for_each(|task| task.charge(share));
-        fact.retried = tasks.iter().filter(|task| task.status().is_pending()).count() as u32;
-        tx.effects.emit(tx.wall, &accounts.company.company, Fact::Request(fact));
-        tx.rows.save_accounts(accounts);
+        let retried = tasks.iter().filter(|task| task.status().is_pending()).count() as u32;
+        let fact = event::Request { outcome, retried, ..request.fact(bill, false) };
+        tx.effects.emit(tx.wall, &company, Fact::Request(fact));
     }
     save_tasks_and_jobs(tx, tasks, jobs)
 }

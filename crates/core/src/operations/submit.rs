@@ -1,19 +1,21 @@
 //! Puts a job in the queue: all of it, or none.
 
 use super::query::Query;
-use super::task_changes::{end_tasks, release_tasks, save_tasks};
+use super::reuse::{cancel_paused, paused_tasks, sources_among, take_over_test};
+use super::task_changes::{release_tasks, save_tasks};
 use super::{Transaction, control, quota};
 use crate::cost::CostModel;
 use crate::profile::Profiles;
-use crate::queue::admit::{
-    self, AnswerSource, COUNTED_JOB, EarlierAnswer, Freshness, NewJob, Window,
-};
-use crate::queue::job::{CostCap, Counts, GuaranteeTest, Job, Ownership, PromptSource};
+use crate::queue::admit::{self, COUNTED_JOB, NewJob, Window};
+use crate::queue::job::{CostCap, Counts, Job, PromptSource};
 use crate::queue::job_health::JobHealth;
+use crate::queue::selection::Selection;
+use crate::queue::sources::{AnswerSource, EarlierAnswer};
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
-use crate::storage::tasks::{self, Filter, Position, Release};
-use crate::storage::{MOST_ROWS, Result, Sql, accounts, jobs, lanes, profiles};
+use crate::storage::tasks::earlier;
+use crate::storage::tasks::{self, Position, Release};
+use crate::storage::{Result, Sql, accounts, jobs, lanes, profiles};
 use crate::task::Error;
 
 /// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
@@ -42,9 +44,10 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         }
         return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
     }
-    let sources = answer_sources(tx, new)?;
-    let pending = sources.iter().filter(|source| source.is_pending()).count();
-    let asked = sources.iter().filter(|source| source.is_asked()).count();
+    let paused = paused_tasks(tx, new)?;
+    let sources = sources_among(tx, new, &paused)?;
+    let (pending, asked) =
+        (sources.count(AnswerSource::is_pending), sources.count(AnswerSource::is_asked));
     let next = tx.rows.next_ids(&new.key, Some(&new.spec.hash))?;
     // An operation runs again if the store's log went missing just as it was committed.
     if next.has_key {
@@ -54,9 +57,11 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
     if let Some(refusal) = quota::refuse_tasks(tx, &new.company, next.unfinished, pending as i64)? {
         return Ok(Err(refusal));
     }
-    if new.ownership == Ownership::Foreground {
-        replace_paused(tx, new)?;
+    let mut selection = sources.goal.map(Selection::new);
+    if let Some(selection) = &mut selection {
+        take_over_test(tx, new, &sources, &paused, next.job, selection)?;
     }
+    cancel_paused(tx, &paused)?;
     if !next.has_spec {
         jobs::insert_spec(tx.sql, &new.spec)?;
     }
@@ -79,12 +84,13 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         profiles,
         now: tx.now,
     });
-    let guarantee = cost_model.and_then(|cost_model| new.guarantee(&sources, cost_model));
+
     // A job's own lane is its negated ID, which cannot clash with that of a group's lane.
     let own_lane = Placement { group: None, lane: -next.job, place: None, ready: asked };
     let placement = match &new.settings.group.as_ref().map(|group| new.window_name(group)) {
         None => own_lane,
-        Some(name) if !new.can_share() => {
+        // A test would not hold for a batch with other jobs' tasks, and a cap could not be held to.
+        Some(name) if selection.is_some() || new.settings.max_cost_usd.is_some() => {
             let group = lanes::open_window(tx.sql, &new.company, name, tx.now + new.window)?;
             Placement { group: Some(group), ..own_lane }
         }
@@ -107,9 +113,9 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         submitted_at: tx.now,
         finished_at: (pending == 0).then_some(tx.now),
         counts: (new.tasks.len() >= COUNTED_JOB).then(|| Counts::of(Some(&new.spec))),
-        health: JobHealth::new(sources.iter().any(AnswerSource::has_answer)),
-        guarantee_test: guarantee.map(GuaranteeTest::new),
-        has_followers: asked < pending,
+        health: JobHealth::new(sources.count(AnswerSource::has_answer) > 0),
+        selection,
+        has_followers: sources.count(|source| matches!(source, AnswerSource::Follows(_))) > 0,
         question: (new.prompt_source != PromptSource::Prompts).then(|| new.question.clone()),
         cost_cap: new.settings.max_cost_usd.map(|usd| CostCap { usd, ..CostCap::default() }),
         ..Job::default()
@@ -121,7 +127,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         place: placement.place,
         first_task: job.first_task,
     };
-    insert_tasks(tx, new, &mut job, &sources, position, placement.ready, cost_model)?;
+    insert_tasks(tx, new, &mut job, &sources.of_tasks, position, placement.ready, cost_model)?;
     jobs::insert(tx.sql, &job, new.priority(), new.idempotency.as_ref())?;
     if new.prompt_source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.prompt_source)?;
@@ -143,7 +149,7 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
 pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String, Job>> {
     if tx.rows.next_ids("", None)?.unfinished > 0 {
         let cache_keys = new.tasks.iter().filter_map(|task| task.cache_key.as_ref());
-        let asking = jobs::load(tx.sql, tasks::jobs_asking(tx.sql, cache_keys)?)?.into_iter();
+        let asking = jobs::load(tx.sql, earlier::jobs_asking(tx.sql, cache_keys)?)?.into_iter();
         if let Some(other) =
             asking.filter(|job| !job.parked && job.key != new.key).min_by_key(|job| job.id)
         {
@@ -153,33 +159,9 @@ pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Res
     Ok(Ok(submit(tx, new)??))
 }
 
-/// Cancels what an earlier run of the same rows left paused, since `new` asks that now.
-fn replace_paused(tx: &mut Transaction<'_>, new: &NewJob) -> Result<()> {
-    if !jobs::any_parked(tx.sql)? {
-        return Ok(());
-    }
-    let paused =
-        tasks::parked_with(tx.sql, new.tasks.iter().filter_map(|task| task.cache_key.as_ref()))?;
-    paused.chunks(MOST_ROWS).try_for_each(|ids| {
-        let filter = Filter { ids: Some(ids.into()), ..Filter::range(0..=TaskId::MAX) };
-        end_tasks(tx, filter, &Ending::Cancelled).map(drop)
-    })
-}
-
-/// Where each task of `job` will get its answer.
-pub fn answer_sources(tx: &Transaction<'_>, job: &NewJob) -> Result<Vec<AnswerSource>> {
-    let since = match job.freshness {
-        Freshness::Any => None,
-        Freshness::Retained => Some(tx.now - tx.me.setup.config.limits.retention()),
-        Freshness::Since(time) => Some(time),
-    };
-    Ok(job.answer_sources(&tasks::earlier_answers(tx.sql, job.wanted_cache_keys())?, since))
-}
-
 /// The profiles of a job whose admission depends on prices.
 fn priced_profiles(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Option<Profiles>> {
-    let is_priced = new.settings.dedupe || new.spec.guarantee.is_some();
-    is_priced.then(|| tx.rows.profiles(&new.spec, &new.company)).transpose()
+    new.settings.dedupe.then(|| tx.rows.profiles(&new.spec, &new.company)).transpose()
 }
 
 /// Where a job's tasks stand in line.
@@ -246,7 +228,7 @@ fn insert_tasks(
         if let Some(counts) = job.counts.as_mut().filter(|_| !source.is_pending()) {
             counts.add_task(&task, Some(&new.spec));
         }
-        if matches!(source, AnswerSource::Duplicate(_)) {
+        if matches!(source, AnswerSource::Duplicate(_)) && !source.is_pending() {
             tx.effects.count_task(job, &task, tx.now);
         }
         if part.len() == INSERT_STEP {

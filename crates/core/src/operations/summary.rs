@@ -98,6 +98,7 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
         avg_duration_ms: (tally.end_times / ended.max(1) as i64 - job.submitted_at).max(0),
         savings: tally.savings,
         audit: tally.audit,
+        trust: tally.trust.clone(),
         scores: jobs::scores(tx.sql, job.id)?,
         failures: if has_failures { by_cause(tx, job, examples)? } else { Vec::new() },
         waiting_reason: waiting.and_then(|task| task.waiting_reason),

@@ -6,20 +6,19 @@ use std::sync::Arc;
 
 use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
-use serde::Serialize;
 
 use super::listing::{Listing, load_job};
 use super::{Transaction, status};
 use crate::consolidation::form;
 use crate::messages;
 use crate::policy::agreement::Agreement;
-use crate::policy::guarantee::{Reason, Stage};
-use crate::queue::job::{Counts, GuaranteeTest, Job};
+use crate::queue::job::{Counts, Job};
 use crate::queue::task::Status;
 use crate::queue::{ProcessId, TaskId};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, requests};
+use crate::trust::{GuaranteeView, Trust};
 use llm_batcher_base::job::Savings;
 
 /// A group can hold any number of instructions, and a result must stay short.
@@ -39,6 +38,10 @@ pub struct Tally {
     pub savings: Option<Savings>,
     /// `None` where all the answers are free text.
     pub audit: Option<Agreement>,
+    /// What is known of the answers, and what checking cost, in a sentence.
+    pub trust: Option<String>,
+    /// Their job gives out only checked answers as yet.
+    pub is_under_test: bool,
     /// Where the tasks are of one job, and that has one.
     pub guarantee: Option<GuaranteeView>,
     /// Why that job is paused, if it has reached its cap.
@@ -46,39 +49,6 @@ pub struct Tally {
     /// The top-level fields of the tasks' schemas.
     pub fields: Vec<String>,
     pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Clone, Serialize)]
-pub struct GuaranteeView {
-    pub target: f64,
-    /// `testing`, `certified` or `alone`.
-    pub status: &'static str,
-    pub batch_size: u32,
-    /// What the test has taken, beyond the answers that were kept.
-    pub test_requests: i64,
-    pub test_tokens: i64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub test_cost_usd: Option<f64>,
-    pub message: String,
-}
-
-impl From<&GuaranteeTest> for GuaranteeView {
-    fn from(GuaranteeTest { guarantee, cost, .. }: &GuaranteeTest) -> Self {
-        let cost = Savings::from(*cost);
-        Self {
-            target: guarantee.target,
-            status: match guarantee.stage {
-                Stage::Testing => "testing",
-                Stage::Certified => "certified",
-                Stage::Alone(_) => "alone",
-            },
-            batch_size: guarantee.size,
-            test_requests: cost.requests_total,
-            test_tokens: cost.total_tokens,
-            test_cost_usd: cost.estimated_cost_usd,
-            message: messages::guarantee(guarantee),
-        }
-    }
 }
 
 impl Tally {
@@ -114,34 +84,42 @@ impl Listing<'_, '_> {
         if statuses.is_empty() {
             warnings.extend(self.tx.me.findings().replaced.as_ref().map(ToString::to_string));
         }
-        let mut audit = checks.map(|checks| checks.agreement());
+
         let job = cache.job.as_ref().filter(|_| !cache.has_more_jobs);
         if let Some(job) = job.filter(|_| batched == 0) {
             warnings.extend(trade_off(self.tx, job)?);
         }
-        let guarantee_test = job.and_then(|job| job.guarantee_test.as_ref());
-        if let Some((job, GuaranteeTest { guarantee, .. })) = job.zip(guarantee_test) {
-            let is_whole =
-                job.pending == 0 && statuses.values().sum::<u64>() == u64::from(job.total);
-            match (guarantee.stage, &mut audit) {
-                // The test has shown this much, whatever the bound makes of its checks.
-                (Stage::Certified, Some(audit)) if is_whole => {
-                    audit.at_least = audit.at_least.max(guarantee.target);
-                }
-                (Stage::Alone(Reason::TooSmall(_) | Reason::Disagreement), _) => {
-                    warnings.push(messages::guarantee(guarantee));
-                }
-                _ => {}
+        let evidence = match cache
+            .first_spec
+            .as_ref()
+            .zip(cache.job.as_ref())
+            .filter(|_| cache.profiles.len() == 1)
+        {
+            Some((spec, job)) => {
+                Some(self.tx.rows.profiles(spec, &job.company)?.instructions.evidence)
             }
-        }
+            None => None,
+        };
+        let count = statuses.values().sum::<u64>();
+        let trust = checks.as_ref().map(|checks| Trust {
+            checks,
+            evidence: evidence.as_ref(),
+            selection: job.and_then(|job| job.selection.as_ref()),
+            is_whole: job.is_some_and(|job| job.pending == 0 && count == u64::from(job.total)),
+        });
+        warnings.extend(trust.as_ref().and_then(Trust::warning));
+        let has_news =
+            statuses.contains_key(&Status::Done) || job.is_some_and(|job| job.selection.is_some());
         let tally = Tally {
             statuses,
             batched,
             end_times,
             choices: choices.unwrap_or_default(),
             savings: (bill.requests + bill.repeats > 0.0).then(|| bill.into()),
-            audit,
-            guarantee: guarantee_test.map(GuaranteeView::from),
+            audit: trust.as_ref().and_then(Trust::agreement),
+            trust: trust.as_ref().filter(|_| has_news).map(Trust::sentence),
+            is_under_test: job.is_some_and(Job::is_under_test),
+            guarantee: trust.as_ref().and_then(Trust::guarantee),
             cap_reached: job.and_then(Job::reached_cap).map(messages::cap_reached),
             fields: cache.fields.clone(),
             warnings,
@@ -195,11 +173,12 @@ impl Listing<'_, '_> {
 /// What a tally has found that cannot change, and where the rest is.
 #[derive(Debug, Clone, Default)]
 pub struct TallyCache {
-    /// Which is another once the store has been replaced, and its IDs mean other tasks.
+    /// The process that made it. That ID changes when the store is replaced, and task IDs then mean other tasks.
     process: ProcessId,
     ended: Counts,
     unfinished: Vec<RangeInclusive<TaskId>>,
     profiles: HashSet<String>,
+    first_spec: Option<Arc<Spec>>,
     warnings: Vec<String>,
     fields: Vec<String>,
     tasks_read: usize,
@@ -221,7 +200,13 @@ impl TallyCache {
         }
     }
 
-    fn note_spec(&mut self, tx: &mut Transaction<'_>, spec: &Spec, company: &str) -> Result<()> {
+    fn note_spec(
+        &mut self,
+        tx: &mut Transaction<'_>,
+        spec: &Arc<Spec>,
+        company: &str,
+    ) -> Result<()> {
+        self.first_spec.get_or_insert_with(|| Arc::clone(spec));
         if !self.profiles.insert(spec.profile.clone()) {
             return Ok(());
         }

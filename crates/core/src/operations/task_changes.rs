@@ -54,7 +54,9 @@ fn note_change(tx: &mut Transaction<'_>, job: &Job, task: &mut Task) -> Result<(
     tx.effects.has_cancelled_running_task |=
         status_before == Status::Running && task.status() == Status::Cancelled;
     let spec = tx.spec_of(job)?;
-    if !spec.as_ref().is_some_and(|spec| spec.is_comparison) {
+    // The monitor has counted an earlier run's answer once already.
+    let is_reused = task.status() == Status::Done && task.sent_at.is_none();
+    if !spec.as_ref().is_some_and(|spec| spec.is_comparison || is_reused) {
         tx.effects.count_task(job, task, tx.now);
     }
     let can_be_retried = spec.is_some_and(|spec| spec.instructions.call.is_none());

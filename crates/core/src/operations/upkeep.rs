@@ -10,6 +10,7 @@ use crate::queue::job::{Job, Ownership};
 use crate::queue::peers::{GRACE, Liveness, Peer, RETURN, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
+use crate::queue::task::Transition;
 use crate::storage::tasks::{Filter, Release};
 use crate::storage::{
     Result, events, jobs, lanes, peers, presence, profiles, provider_batches, requests, retention,
@@ -149,7 +150,7 @@ fn park(tx: &Transaction<'_>, job: &Job, at: Millis) -> Result<()> {
         return Ok(());
     }
     jobs::set_parked(tx.sql, std::slice::from_ref(job), Some(at))?;
-    tasks::park(tx.sql, job.first_task..=job.last_task())
+    tasks::hold_back(tx.sql, Transition::PARK, job.first_task..=job.last_task())
 }
 
 /// Expires jobs that have been parked, and deletes those that have been finished, for longer than

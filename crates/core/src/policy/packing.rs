@@ -14,7 +14,7 @@ use crate::failure::{Code, TaskFailure};
 /// Upper estimates of what the chat format, the envelope's instructions and its tags take.
 const CHAT_TOKENS: u32 = 12;
 pub const WRAPPER_TOKENS: u32 = 160;
-const TAG_TOKENS: u32 = 16;
+pub const TAG_TOKENS: u32 = 16;
 /// A request with less room than this for its answer is not worth sending.
 const LEAST_OUTPUT: u32 = 32;
 /// Where callers gave no allowance, the output cap is at least this. Only tokens written cost
@@ -79,8 +79,10 @@ pub struct BatchLimits {
     pub tasks: u32,
     /// The system text, and whatever else every prompt carries.
     pub shared: Size,
-    /// The tokens that follow the tasks of an envelope.
+    /// The tokens that follow the tasks of a prompt.
     pub reminder: u32,
+    /// The output that a lone answer takes besides itself.
+    pub lone_key: u32,
     pub context: u32,
     pub output: u32,
     /// Rate limits, which no wait can stretch.
@@ -352,7 +354,8 @@ struct Load {
 
 impl Load {
     fn with(self, task: &Candidate, limits: &BatchLimits) -> Self {
-        let characters = task.size.characters.saturating_add(limits.shared.characters);
+        let characters =
+            task.size.characters.saturating_add(limits.shared.characters + 4 * limits.reminder);
         let allowance = task.allowance.min(limits.output).min(limits.answer.unwrap_or(u32::MAX));
         Self {
             tasks: self.tasks + 1,
@@ -373,13 +376,16 @@ impl Load {
             Layout::Envelope => {
                 frame.saturating_add(WRAPPER_TOKENS + limits.reminder + self.tasks * TAG_TOKENS)
             }
-            _ => frame.saturating_mul(self.tasks),
+            _ => frame.saturating_add(limits.reminder).saturating_mul(self.tasks),
         })
     }
 
     fn output(&self, limits: &BatchLimits) -> u32 {
-        let tags =
-            if self.layout(limits) == Layout::Envelope { self.tasks * TAG_TOKENS } else { 0 };
+        let tags = if self.layout(limits) == Layout::Envelope {
+            self.tasks * TAG_TOKENS
+        } else {
+            limits.lone_key
+        };
         self.allowance.saturating_add(tags)
     }
 
@@ -415,6 +421,7 @@ mod tests {
         job_usd_left: None,
         daily_usd_left: None,
         reminder: 0,
+        lone_key: 0,
         terse: false,
         answer: None,
         open_cap: OPEN_CAP,

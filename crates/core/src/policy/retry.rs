@@ -25,6 +25,10 @@ const LONGEST_FREE_WAIT: Millis = 8 * SECOND;
 pub enum Setback {
     /// The reply held no answer that can be trusted.
     Doubt(TaskFailure),
+    /// Its answer seemed to be another task's. If that was not `is_seen` in the answer itself, it was in many of its batch.
+    Misplaced {
+        is_seen: bool,
+    },
     /// The reply reached its output cap before this answer ended.
     CutOff(TaskFailure),
     /// A refused connection, a 5xx, a timeout or a broken stream.
@@ -129,6 +133,10 @@ impl History {
         }
         match setback {
             Setback::Returned => at_once,
+            Setback::Misplaced { .. } => {
+                self.batch_limit = Some(1);
+                at_once
+            }
             Setback::SchemaDoubted => {
                 // The limit keeps the batch together.
                 (self.troubles.tests_schema, self.batch_limit) = (true, Some(attempt.tasks));

@@ -1,19 +1,16 @@
 //! How a new job enters the queue: which of its tasks wait in a window, and which may leave.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::time::Millis;
 
-use super::cache_key;
-use super::job::{Job, Ownership, PromptSource, seed_of};
+use super::job::{Job, Ownership, PromptSource};
+use super::sources::{AnswerSource, EarlierAnswer};
 use super::task::{Ending, State, Task};
 use super::{ProcessId, TaskId};
-use crate::cost::CostModel;
 use crate::cost::bill::Bill;
 use crate::policy::credits::Credits;
-use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::{Layout, Size, pack};
 use crate::policy::retry::History;
 use crate::policy::terms::ProviderTerms;
@@ -34,7 +31,7 @@ pub fn needs_calibration(tasks: usize, spec: &Spec, terms: &ProviderTerms) -> bo
         && terms.prices.price.is_some()
         && spec.layout(terms) == Layout::Envelope
         && spec.lone_frame.total() < CALIBRATED_FRAME
-        && !spec.is_checked()
+        && spec.goal.is_none()
 }
 
 /// A submission that has been checked.
@@ -98,41 +95,6 @@ pub struct NewTask {
     pub estimate: Option<f64>,
 }
 
-#[derive(Debug, Clone)]
-pub struct EarlierAnswer {
-    pub answer: String,
-    pub batch_size: Option<u32>,
-    /// When the model last answered under this cache key, if that task is still kept.
-    pub asked_at: Option<Millis>,
-}
-
-/// How a task will come by its answer.
-#[derive(Debug, Clone)]
-pub enum AnswerSource {
-    Provider,
-    /// An earlier run of the same file has it.
-    EarlierRun(EarlierAnswer),
-    /// The stored answer of an equal prompt, taken under `dedupe`.
-    Duplicate(EarlierAnswer),
-    /// The equal task at this index is asked.
-    Follows(usize),
-    Skipped,
-}
-
-impl AnswerSource {
-    pub fn is_asked(&self) -> bool {
-        matches!(self, Self::Provider)
-    }
-
-    pub fn has_answer(&self) -> bool {
-        matches!(self, Self::EarlierRun(_) | Self::Duplicate(_))
-    }
-
-    pub fn is_pending(&self) -> bool {
-        matches!(self, Self::Provider | Self::Follows(_))
-    }
-}
-
 /// A group's lane, as a job finds it.
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
@@ -168,66 +130,6 @@ impl NewJob {
         (self.ownership != Ownership::Shared).then_some(submitter)
     }
 
-    /// The source of each task's answer, given the `earlier` answers by their cache keys. With `since`, none
-    /// that the model gave before then is taken.
-    pub fn answer_sources(
-        &self,
-        earlier: &HashMap<String, EarlierAnswer>,
-        since: Option<Millis>,
-    ) -> Vec<AnswerSource> {
-        let mut sources: Vec<AnswerSource> = Vec::with_capacity(self.tasks.len());
-        let is_fresh = |answer: &&EarlierAnswer| answer.asked_at >= since;
-        for task in self.tasks.iter() {
-            let original = self
-                .kept_cache_keys(task)
-                .find_map(|cache_key| earlier.get(&cache_key).filter(is_fresh));
-            let recalled = self.own_cache_keys(task).find_map(|cache_key| earlier.get(cache_key));
-            let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
-            let kept = original.filter(|_| self.settings.dedupe);
-            sources.push(match (recalled, task.repeats.filter(|_| self.settings.dedupe)) {
-                _ if task.is_skipped => AnswerSource::Skipped,
-                (Some(answer), _) => AnswerSource::EarlierRun(answer.clone()),
-                (None, Some(first)) => match &sources[first] {
-                    AnswerSource::EarlierRun(answer) | AnswerSource::Duplicate(answer) => {
-                        AnswerSource::Duplicate(answer.clone())
-                    }
-                    _ => AnswerSource::Follows(first),
-                },
-                (None, None) => {
-                    kept.cloned().map_or(AnswerSource::Provider, AnswerSource::Duplicate)
-                }
-            });
-        }
-        sources
-    }
-
-    /// The cache keys under which earlier answers may serve it.
-    pub fn wanted_cache_keys(&self) -> impl Iterator<Item = String> {
-        (self.tasks.iter()).flat_map(|task| {
-            // A repeat's are those of the task that it repeats.
-            let kept = self.kept_cache_keys(task).filter(|_| task.repeats.is_none());
-            kept.chain(self.own_cache_keys(task).cloned())
-        })
-    }
-
-    fn own_cache_keys<'a>(&self, task: &'a NewTask) -> impl Iterator<Item = &'a String> {
-        let is_wanted = self.reuses_answers;
-        task.cache_key.iter().filter(move |_| is_wanted)
-    }
-
-    fn kept_cache_keys(&self, task: &NewTask) -> impl Iterator<Item = String> {
-        let is_wanted = self.reuses_any_answer
-            && (self.settings.dedupe || self.freshness == Freshness::Retained);
-        let cache_keys = task.cache_key.iter().filter(move |_| is_wanted);
-        cache_keys.flat_map(|cache_key| cache_key::of_any_job(cache_key))
-    }
-
-    /// Whether its tasks may share a request with those of its group's other jobs. A guarantee's test
-    /// would not hold for such a batch, and a cap could not be held to.
-    pub fn can_share(&self) -> bool {
-        self.spec.guarantee.is_none() && self.settings.max_cost_usd.is_none()
-    }
-
     /// The task at `index` of `job`. If it is to be asked, it starts in this `state`. `saving`
     /// prices an answer that it takes from another.
     pub fn task(
@@ -240,12 +142,13 @@ impl NewJob {
         now: Millis,
     ) -> Task {
         let state = match source {
-            AnswerSource::Provider | AnswerSource::Duplicate(_) => state,
-            AnswerSource::Skipped => State::Ended(Ending::Skipped, now),
-            AnswerSource::Follows(_) => State::Following,
+            AnswerSource::Provider | AnswerSource::Duplicate(_) | AnswerSource::Paused(_) => state,
+            AnswerSource::EarlierRun(earlier) if earlier.is_withheld => state,
             AnswerSource::EarlierRun(earlier) => {
                 State::Ended(Ending::Done(earlier.answer.clone()), now)
             }
+            AnswerSource::Skipped => State::Ended(Ending::Skipped, now),
+            AnswerSource::Follows(_) => State::Following,
         };
         let mut task = Task::new(job.first_task + index as TaskId, job.id, state, now);
         task.priority = self.priority();
@@ -262,7 +165,20 @@ impl NewJob {
                     self.settings.expires_in_ms.map(|it| now.saturating_add_unsigned(it))
             }
             AnswerSource::Skipped | AnswerSource::Follows(_) => {}
-            AnswerSource::EarlierRun(earlier) => task.batch_size = earlier.batch_size,
+            AnswerSource::Paused(answer) => {
+                task.batch_size = Some(answer.batch_size);
+                task.sent_at = Some(now);
+                task.audit = Some(answer.clone());
+            }
+            AnswerSource::EarlierRun(earlier) => {
+                task.batch_size = earlier.batch_size;
+                task.check = earlier.check.filter(|_| !earlier.is_withheld);
+                task.audit = earlier.withheld(Bill::default());
+            }
+            AnswerSource::Duplicate(earlier) if earlier.is_withheld => {
+                task.batch_size = earlier.batch_size;
+                task.audit = earlier.withheld(saving(&task, earlier));
+            }
             AnswerSource::Duplicate(earlier) => {
                 task.repeat(&earlier.answer, earlier.batch_size, saving(&task, earlier), now);
             }
@@ -272,22 +188,6 @@ impl NewJob {
 
     pub fn goes_alone(&self, index: usize) -> bool {
         self.tasks[index].alone || index < self.calibrating
-    }
-
-    /// The guarantee that it starts with, if it has one and anything is left to ask.
-    pub fn guarantee(
-        &self,
-        sources: &[AnswerSource],
-        cost_model: CostModel<'_>,
-    ) -> Option<Guarantee> {
-        let asked = self.tasks.iter().zip(sources).filter(|(_, source)| source.is_asked());
-        let (distinct, tokens) = asked.fold((0, 0.0), |(count, sum), (task, _)| {
-            (count + 1, sum + f64::from(task.size.tokens))
-        });
-        let target = self.spec.guarantee.filter(|_| distinct > 0)?;
-        let answers = sources.iter().filter(|source| source.is_pending()).count();
-        let plans = cost_model.plans(distinct, tokens / distinct as f64);
-        Some(Guarantee::new(target, answers as u32, distinct as u32, plans, seed_of(&self.key)))
     }
 }
 

@@ -1,26 +1,52 @@
-//! The course of one task's audit: asked again alone, and once more if that answer differs.
+//! The course of one batched answer: it stands, is withheld, or is checked by asking its task again alone.
 
 use llm_batcher_base::time::Millis;
 
-use super::request::{Purpose, Request};
-use super::task::{Ending, PendingAudit, Task};
+use super::request::Request;
+use super::task::{BatchedAnswer, Ending, Task};
+use crate::consolidation::facts::Source;
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
 use crate::policy::agreement::Check;
-use crate::policy::audit::{Audit, Finding};
+use crate::policy::evidence::Evidence;
 use crate::policy::packing::Layout;
+use crate::policy::selector::Finding;
 use crate::spec::Spec;
 
-/// Which of so many `answers` to `request` are to be audited.
-pub fn sample(answers: usize, request: &Request, spec: &Spec, findings: &mut Audit) -> Vec<bool> {
-    if request.layout != Layout::Envelope || !spec.audits {
+/// Which of so many `answers` to `request` are to be checked.
+pub fn sample(
+    answers: usize,
+    request: &Request,
+    spec: &Spec,
+    evidence: &mut Evidence,
+) -> Vec<bool> {
+    let Some(goal) = spec.goal.filter(|_| request.layout == Layout::Envelope) else {
         return Vec::new();
-    }
-    let on_trial = request.purpose == Purpose::Trial;
-    findings.sample(answers, request.tasks.len() as u32, on_trial, spec.audit_every)
+    };
+    let (size, every) = (request.tasks.len() as u32, spec.audit_every.max(1));
+    let share = match request.checked_share {
+        Some(share) => share,
+        // It left before its size was condemned.
+        None if size > evidence.limit(Some(goal)) => 1.0,
+        None => evidence.share_to_check(answers, size, goal, every),
+    };
+    evidence.sample(answers, size, share, every)
 }
 
-/// Takes a valid answer of a task that is not being audited. `saving` is what it saves, if it is withheld.
+/// Learns which fields of a batched `answer` are exact, and which are free text.
+pub fn observe_fields(answer: &str, prompt: &str, spec: &Spec, evidence: &mut Evidence) {
+    let Some(shape) =
+        spec.shape.as_ref().filter(|_| spec.goal.is_some() && !evidence.knows_fields())
+    else {
+        return;
+    };
+    let source = Source::of(prompt);
+    for leaf in shape.leaves(answer) {
+        evidence.observe_field(&leaf.field, leaf.text.is_none_or(|text| source.holds(&text)));
+    }
+}
+
+/// Takes a valid answer of a task that is not being checked. `saving` is what it saves, if it is withheld.
 pub fn accept(
     task: &mut Task,
     answer: &str,
@@ -32,75 +58,95 @@ pub fn accept(
     if !is_sampled && !request.withholds() {
         return task.end(Ending::Done(answer.into()), now);
     }
-    let batch_size = request.tasks.len() as u32;
-    task.audit =
-        Some(PendingAudit { batched: answer.into(), batch_size, first_lone: None, saving });
-    (task.expires_at, task.history.troubles.was_invalid) = (None, false);
-    if request.withholds() {
-        task.withhold();
-    } else {
+    task.audit = Some(BatchedAnswer::new(answer, request.tasks.len() as u32, saving));
+    task.expires_at = None;
+    task.history.troubles.was_invalid = false;
+    if is_sampled {
         ask_alone(task, now);
+    } else {
+        task.withhold();
     }
 }
 
 /// Lets a task have the answer that was withheld.
 pub fn release(task: &mut Task, now: Millis) {
-    if let Some(PendingAudit { batched, saving, .. }) = task.audit.take() {
-        task.add_saving(saving);
+    if let Some(BatchedAnswer { batched, batch_size, saving, .. }) = task.audit.take() {
+        task.batch_size = Some(batch_size);
+        task.add_saving(saving, now);
         task.end(Ending::Done(batched), now);
     }
 }
 
-/// Takes a `lone` answer as evidence in the `pending` audit of a task.
+/// Takes a `lone` answer to `prompt` as evidence on the `batched` one of a task.
 pub fn compare(
     task: &mut Task,
-    pending: PendingAudit,
+    batched: BatchedAnswer,
     lone: &str,
+    prompt: &str,
     spec: &Spec,
-    findings: &mut Audit,
+    evidence: &mut Evidence,
     now: Millis,
 ) {
-    let PendingAudit { batched, batch_size, first_lone, saving } = pending;
-    let (finding, stands, stands_from) = match first_lone {
-        None if spec.constraint.agree(&batched, lone) => (Finding::Agreed, batched, batch_size),
+    let agrees_with = |other: &str| match &spec.shape {
+        Some(shape) => shape.agree([lone, other], prompt, |field| evidence.is_free_text(field)),
+        None => lone == other,
+    };
+    let confirms = agrees_with(&batched.batched);
+    let repeats = batched.first_lone.as_deref().map(agrees_with);
+    let finding = match repeats {
+        None if confirms => Finding::Agreed,
         // A guarantee is about one lone answer, whatever a second would say.
-        None if spec.guarantee.is_some() => (Finding::Overturned, lone.into(), 1),
-        None => {
-            task.audit =
-                Some(PendingAudit { batched, batch_size, first_lone: Some(lone.into()), saving });
+        None if spec.guarantee.is_none() && evidence.consistency.asks_twice() => {
+            task.audit = Some(BatchedAnswer { first_lone: Some(lone.into()), ..batched });
             return ask_alone(task, now);
         }
-        Some(first) if spec.constraint.agree(&first, lone) => (Finding::Overturned, first, 1),
-        Some(_) => (Finding::Inconsistent, batched, batch_size),
+        None => Finding::Overturned,
+        Some(_) if confirms => Finding::Upheld,
+        Some(true) => Finding::Overturned,
+        Some(false) => Finding::Inconsistent,
     };
-    record(task, Check { finding, batch_size }, spec, findings);
-    task.batch_size = Some(stands_from);
-    task.add_saving(saving);
-    task.end(Ending::Done(stands), now);
+    let BatchedAnswer { batched, batch_size, first_lone, saving, .. } = batched;
+    record(task, Check { finding, batch_size }, spec, evidence);
+    task.batch_size = Some(if confirms { batch_size } else { 1 });
+    task.add_saving(saving, now);
+    task.end(
+        Ending::Done(if confirms { batched } else { first_lone.unwrap_or_else(|| lone.into()) }),
+        now,
+    );
 }
 
-/// Ends a task whose last attempt has failed. Unlike an audit that the queue itself gives up, as at a cap,
-/// one that fails so counts in the `findings`.
-pub fn fail(task: &mut Task, error: TaskFailure, spec: &Spec, findings: &mut Audit, now: Millis) {
-    if let Some(PendingAudit { batch_size, .. }) = task.audit {
-        record(task, Check { finding: Finding::Failed, batch_size }, spec, findings);
+/// Ends a task whose last attempt has failed. Unlike a check that the queue itself gives up, as at a cap, one that
+/// fails so counts in the `evidence`.
+pub fn fail(
+    task: &mut Task,
+    error: TaskFailure,
+    spec: &Spec,
+    evidence: &mut Evidence,
+    now: Millis,
+) {
+    if let Some(BatchedAnswer { batch_size, .. }) = task.audit {
+        record(task, Check { finding: Finding::Failed, batch_size }, spec, evidence);
     }
-    give_up(task, error, spec, findings, now);
+    give_up(task, error, spec, evidence, now);
 }
 
-/// Ends a task that will not be asked again. If only its audit failed, its batched answer is not
-/// lost, unless a lone answer or the audits of others have spoken against it, or a guarantee has yet
-/// to speak for it.
-pub fn give_up(task: &mut Task, error: TaskFailure, spec: &Spec, findings: &Audit, now: Millis) {
-    let Some(PendingAudit { batched, batch_size, first_lone, .. }) = task.audit.take() else {
+/// Ends a task that will not be asked again. If only its check failed, it keeps the first lone answer, or else the
+/// batched one, unless other checks have spoken against that or a guarantee has yet to speak for it.
+pub fn give_up(task: &mut Task, error: TaskFailure, spec: &Spec, evidence: &Evidence, now: Millis) {
+    let Some(BatchedAnswer { batch_size, first_lone, saving, .. }) = task.audit.clone() else {
         return task.fail(error, now);
     };
-    task.check = Some(Check { finding: Finding::Failed, batch_size });
-    if first_lone.is_some() || batch_size > findings.limit() || spec.guarantee.is_some() {
-        return task.fail(error, now);
+    let finding = if first_lone.is_some() { Finding::Overturned } else { Finding::Failed };
+    task.check = Some(Check { finding, batch_size });
+    if let Some(lone) = first_lone {
+        task.batch_size = Some(1);
+        task.add_saving(saving, now);
+        task.end(Ending::Done(lone), now);
+    } else if spec.guarantee.is_none() && evidence.lets_stand(batch_size, spec.goal) {
+        release(task, now);
+    } else {
+        task.fail(error, now);
     }
-    task.batch_size = Some(batch_size);
-    task.end(Ending::Done(batched), now);
 }
 
 pub fn ask_alone(task: &mut Task, now: Millis) {
@@ -108,9 +154,9 @@ pub fn ask_alone(task: &mut Task, now: Millis) {
     task.requeue(0, now);
 }
 
-fn record(task: &mut Task, check: Check, spec: &Spec, findings: &mut Audit) {
+fn record(task: &mut Task, check: Check, spec: &Spec, evidence: &mut Evidence) {
     task.check = Some(check);
-    if spec.audits {
-        findings.record(check.finding, check.batch_size, spec.min_agreement);
+    if let Some(goal) = spec.goal {
+        evidence.observe(check.finding, check.batch_size, goal);
     }
 }

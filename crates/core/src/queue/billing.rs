@@ -45,8 +45,11 @@ impl Billing<'_> {
                 if self.request.enforced && self.settlement.reported && newly_answered.tasks > 0.0 {
                     profiles.model.schema_is_free = fit.schema_is_free;
                 }
+                let enforces_alone = self.request.enforced && !self.spec.streams;
+                let (frame, key) = self.spec.lone_extras(enforces_alone, fit.schema_is_free);
                 let lone = Lone {
-                    frame: self.spec.lone_frame,
+                    frame,
+                    key,
                     sample: &profiles.instructions.calibration.lone,
                     starts_cold: self.request.starts_cold,
                     prices: *prices,

@@ -18,7 +18,7 @@ pub fn is_numbered(cache_key: &str) -> bool {
     cache_key.len() > DIGEST_LENGTH
 }
 
-/// The cache keys under which any job may have kept an answer to the same prompt as `cache key`.
+/// The cache keys under which any job may have kept an answer to the same prompt as `cache_key`.
 pub fn of_any_job(cache_key: &str) -> [String; 2] {
     let plain = cache_key.get(..DIGEST_LENGTH).unwrap_or(cache_key);
     [plain.into(), format!("{plain}0")]

@@ -12,7 +12,7 @@ use super::recover;
 use super::request::{InFlight, Phase, Purpose, slots_taken};
 use super::task::{QueueFault, Task};
 use super::wait::Wait;
-use crate::cost::{CostModel, TasksAhead};
+use crate::cost::CostModel;
 use crate::policy::cache::{Prefix, Warmth};
 use crate::policy::credits::RateCost;
 use crate::policy::health::{Outage, Sendable};
@@ -40,6 +40,7 @@ pub enum Choice {
 pub struct Batch {
     pub packed: Packed,
     pub purpose: Purpose,
+    pub checked_share: Option<f64>,
     /// Of caps and budgets: what it holds in flight, and what it takes if it is hung up on.
     pub reserved: Amount,
     pub at_most: Amount,
@@ -52,6 +53,7 @@ impl Batch {
         Self {
             packed: Packed::probe(),
             purpose: Purpose::Probe,
+            checked_share: None,
             reserved: Amount::default(),
             at_most: Amount::default(),
             tier: Tier::Standard,
@@ -153,7 +155,7 @@ impl Planner<'_> {
             tasks.extract_if(.., |task| !task.history.review(health)).collect();
         for task in &mut failed {
             let error = task.note.take().unwrap_or_else(|| QueueFault::Damaged.into());
-            audit::give_up(task, error, self.spec, &self.profiles.instructions.audit, self.now);
+            audit::give_up(task, error, self.spec, &self.profiles.instructions.evidence, self.now);
         }
         failed
     }
@@ -162,18 +164,12 @@ impl Planner<'_> {
         self.accounts.pool.credits.knows_limits(self.now)
     }
 
-    /// Whether the next consolidated batch of `job` is a trial: one whose every answer is asked again alone.
-    pub fn is_on_trial(&self, job: &Job) -> bool {
-        self.spec.audits && self.profiles.instructions.audit.demands_trial(job.total)
-    }
-
-    /// What to do about `tasks`, the front of a lane whose first task is of `job`. `auditing`: some
-    /// of the lane's audits are running or delayed. Ready ones could be behind this very batch.
-    pub fn choose(&self, job: &Job, tasks: &[Task], auditing: bool) -> Choice {
+    /// What to do about `tasks`, the front of a lane whose first task is of `job`.
+    pub fn choose(&self, job: &Job, tasks: &[Task]) -> Choice {
         let packed = match self.fit(job, tasks) {
             Ok(Ok(packed)) => packed,
-            // An audit is given up, so that the answer that was paid for is not lost.
-            Ok(Err(Misfit::JobCap)) if tasks[0].audit.is_none() || job.is_under_test() => {
+            // In a job without a test, a check is given up, so that the answer that was paid for is not lost.
+            Ok(Err(Misfit::JobCap)) if tasks[0].audit.is_none() || job.selection.is_some() => {
                 return Choice::Pause;
             }
             Ok(Err(misfit)) => return Choice::Fail(misfit),
@@ -182,26 +178,16 @@ impl Planner<'_> {
         let consolidated = packed.layout == Layout::Envelope;
         let purpose = self.purpose(job, &tasks[0], packed.layout);
         match self.tier(job, purpose) {
-            Tier::Batch
-                if purpose == Purpose::Trial
-                    && (auditing || self.in_flight.iter().any(|it| it.job == job.id)) =>
-            {
-                return Choice::Wait(Wait::Trial);
-            }
             // This tier skips the waits below, since an earlier request's reply could take hours.
             Tier::Batch => return Choice::Send(self.batch(job, packed, purpose)),
             Tier::Flex if let Some(wait) = self.lacks_flex_room(job) => return Choice::Wait(wait),
             _ => {}
         }
         let is_like_ours = |other: &InFlight| other.profile.as_ref() == Some(&self.spec.profile);
-        let awaits_evidence = match purpose {
-            Purpose::Trial => auditing || self.in_flight.iter().any(is_like_ours),
-            _ if consolidated && self.is_wary(job, tasks, &packed) => {
-                self.in_flight.iter().any(is_like_ours)
-            }
-            _ => false,
-        };
-        if awaits_evidence {
+        if consolidated
+            && self.is_wary(job, tasks, &packed)
+            && self.in_flight.iter().any(is_like_ours)
+        {
             return Choice::Wait(Wait::Trial);
         }
         if consolidated && self.is_calibrating(job) {
@@ -235,8 +221,7 @@ impl Planner<'_> {
     pub(super) fn purpose(&self, job: &Job, first: &Task, layout: Layout) -> Purpose {
         match first.audit {
             Some(_) => Purpose::Audit,
-            None if layout == Layout::Envelope && self.is_on_trial(job) => Purpose::Trial,
-            None if job.is_under_test() => Purpose::Provisional,
+            None if layout == Layout::Envelope && job.withholds(self.spec) => Purpose::Provisional,
             None => Purpose::Answer,
         }
     }
@@ -248,6 +233,10 @@ impl Planner<'_> {
             at_most: self.at_most(job, &packed),
             tier,
             fallback_at: self.fallback_at(job).filter(|_| !tier.is_standard()),
+            checked_share: job
+                .selection
+                .as_ref()
+                .and_then(|it| it.checked_share(job.total, self.spec.audit_every)),
             packed,
             purpose,
         }
@@ -286,10 +275,7 @@ impl Planner<'_> {
         let recurs = tasks[0].history.batch_limit.is_none()
             && (size < tasks.len() || size >= self.profiles.batch_limit(self.spec) as usize);
         let to_come = if recurs { job.pending as usize } else { size };
-        let ahead = TasksAhead {
-            tasks: job.group.is_none().then_some(to_come),
-            has_trial: self.is_on_trial(job),
-        };
+        let ahead = job.group.is_none().then_some(to_come);
         cost_model.ratio(cost_model.work(size, text, tasks[0].history.allowance), ahead)
     }
 
@@ -315,7 +301,7 @@ impl Planner<'_> {
         if limits.layout == Layout::Envelope {
             limits.tasks = limits.tasks.min(job.batch_limit());
         }
-        // A guarantee's test batches even at a loss, so that the planned size is the one tested.
+        // A test batches even at a loss, so that the planned size is the one tested.
         let pays = |packed: &Packed| {
             job.is_under_test() || self.batch_cost_ratio(job, tasks, packed) < 1.0
         };

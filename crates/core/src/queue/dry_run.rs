@@ -1,22 +1,25 @@
-//! Runs a job through the planner without sending anything. Every task is answered at its first attempt, every check
-//! agrees, and each request uses what the cost model expects.
+//! Runs a job through the planner without sending anything. Every task is answered at its first attempt, checks differ
+//! as often as earlier ones have, and each request uses what the cost model expects.
 
 use llm_batcher_base::config::Tier;
 
 use super::TaskId;
 use super::accounts::Accounts;
-use super::admit::{AnswerSource, NewJob};
+use super::admit::NewJob;
 use super::audit;
 use super::choose::{Planner, take_members};
-use super::job::{GuaranteeTest, Job};
+use super::job::Job;
 use super::request::{Purpose, Request};
+use super::selection::{self, Selection};
+use super::sources::{AnswerSource, Sources};
+use super::task::Ending;
 use super::task::{State, Task};
 use crate::cost::CostModel;
 use crate::cost::bill::Bill;
 use crate::policy::calibration::Work;
 use crate::policy::credits::Credits;
-use crate::policy::guarantee::Guarantee;
 use crate::policy::packing::Layout;
+use crate::policy::selector::{Goal, Rehearsal, Row};
 use crate::policy::tokens::Estimate;
 
 #[derive(Default)]
@@ -28,29 +31,25 @@ pub struct DryRun {
     pub answers: f64,
     pub sent_alone: Work,
     pub too_large: usize,
-    pub guarantee: Option<Guarantee>,
-    /// The parts of the bill that a trial or a guarantee's test takes, and that later audits take.
+    /// How the job's test goes, if it has one.
+    pub rehearsal: Option<Rehearsal>,
+    /// The parts of the bill that the test takes, and that later checks take.
     test_usd: f64,
     audit_usd: f64,
 }
 
 impl DryRun {
-    pub fn of(
-        new: &NewJob,
-        sources: &[AnswerSource],
-        model: CostModel<'_>,
-        credits: &Credits,
-    ) -> Self {
-        let mut run = Self { guarantee: new.guarantee(sources, model), ..Self::default() };
-        let mut checks_left = run.guarantee.as_ref().map_or(0, Guarantee::checks_needed) as usize;
-        let asked = || (0..sources.len()).filter(|index| sources[*index].is_asked());
+    pub fn of(new: &NewJob, sources: &Sources, model: CostModel<'_>, credits: &Credits) -> Self {
+        let rehearsal = sources.goal.map(|goal| rehearse(new, sources, goal, model, credits));
+        let mut run = Self { rehearsal, ..Self::default() };
+        let mut test =
+            rehearsal.unwrap_or(Rehearsal { alone_from: u32::MAX, ..Rehearsal::default() });
+        let asked = || (0..new.tasks.len()).filter(|index| sources.of_tasks[*index].is_asked());
         let mut job = Job {
             group: new.settings.group.clone(),
-            total: sources.len() as u32,
+            total: new.tasks.len() as u32,
             pending: asked().count() as u32,
-            // Its test passes at the first size that it tries.
-            guarantee_test: (run.guarantee.clone())
-                .map(|guarantee| GuaranteeTest::new(guarantee.passed())),
+            selection: sources.goal.map(|goal| Selection::rehearsed(goal, test)),
             ..Job::default()
         };
         let mut accounts = Accounts::default();
@@ -70,14 +69,18 @@ impl DryRun {
         let (mut waiting, mut front) = (asked(), Vec::new());
         loop {
             for index in waiting.by_ref().take(planner.lookahead().saturating_sub(front.len())) {
-                front.push(new.task(
+                let mut task = new.task(
                     &job,
                     index,
                     &AnswerSource::Provider,
                     State::Ready,
                     |_, _| Bill::default(),
                     0,
-                ));
+                );
+                if index as u32 >= test.alone_from {
+                    task.history.batch_limit = Some(1);
+                }
+                front.push(task);
             }
             if front.is_empty() {
                 return run;
@@ -88,20 +91,24 @@ impl DryRun {
                 job.pending -= 1;
                 continue;
             };
-            let is_test = planner.is_on_trial(&job) && request.purpose != Purpose::Answer
-                || run.guarantee.is_some()
-                    && (checks_left > 0 || request.purpose == Purpose::Audit);
+            let is_test = request.purpose == Purpose::Provisional && test.batched > 0;
             run.charge(&request, work(new, &request.tasks, model), model, is_test);
-
-            let (spec, findings) = (model.spec, &mut planner.profiles.instructions.audit);
-            let mut sampled = audit::sample(tasks.len(), &request, spec, findings).into_iter();
-            for task in &mut tasks {
-                let is_checked = checks_left > 0 && request.layout == Layout::Envelope;
-                checks_left -= usize::from(is_checked);
-                let is_sampled = sampled.next() == Some(true) || is_checked;
+            let (spec, evidence) = (model.spec, &mut planner.profiles.instructions.evidence);
+            let mut sampled = Vec::new();
+            if is_test {
+                test.batched = test.batched.saturating_sub(tasks.len());
+            } else {
+                sampled = audit::sample(tasks.len(), &request, spec, evidence);
+            }
+            for (at, task) in tasks.iter_mut().enumerate() {
+                let is_drawn = is_test && test.checks > 0;
+                test.checks -= usize::from(is_drawn);
                 match task.audit.take() {
-                    Some(pending) => audit::compare(task, pending, "", spec, findings, 0),
-                    None => audit::accept(task, "", &request, is_sampled, Bill::default(), 0),
+                    Some(batched) => audit::compare(task, batched, "", "", spec, evidence, 0),
+                    None if is_drawn || sampled.get(at) == Some(&true) => {
+                        audit::accept(task, "", &request, true, Bill::default(), 0);
+                    }
+                    None => task.end(Ending::Done(String::new()), 0),
                 }
             }
             job.pending -= tasks.extract_if(.., |task| !task.status().is_pending()).count() as u32;
@@ -140,6 +147,33 @@ impl DryRun {
         let standard = self.test_usd + if tier == Tier::Batch { self.audit_usd } else { 0.0 };
         if self.bill.usd > 0.0 { 1.0 - standard / self.bill.usd } else { 0.0 }
     }
+}
+
+fn rehearse(
+    new: &NewJob,
+    sources: &Sources,
+    goal: Goal,
+    model: CostModel<'_>,
+    credits: &Credits,
+) -> Rehearsal {
+    let row = |(index, source): (u32, &AnswerSource)| Row {
+        index,
+        weight: 1,
+        is_batched: source.has_answer(),
+    };
+    let mut rows: Vec<Row> = (0..).zip(&sources.of_tasks).map(row).collect();
+    for (index, source) in sources.of_tasks.iter().enumerate() {
+        match source {
+            AnswerSource::Follows(leader) => rows[*leader].weight += 1,
+            _ if source.needs_proof() => continue,
+            _ => {}
+        }
+        rows[index].weight = 0;
+    }
+    rows.retain(|row| row.weight > 0 && sources.of_tasks[row.index as usize].needs_proof());
+    let tokens: f64 =
+        rows.iter().map(|row| f64::from(new.tasks[row.index as usize].size.tokens)).sum();
+    selection::selector(goal, &rows, tokens / rows.len() as f64, model, credits, 0).rehearse(rows)
 }
 
 /// Takes a request's tasks out of `front`. `None` if the first of them can never be sent.

@@ -9,12 +9,12 @@ use serde_json::Value;
 use strum::{EnumString, IntoStaticStr};
 
 use super::job_health::{JobHealth, Stop};
+use super::selection::{Selection, Stage};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
 use crate::policy::agreement::{Check, Checks};
-use crate::policy::guarantee::{Guarantee, Reason, Step, Unanswered};
 use crate::spec::Spec;
 
 /// How a job's inputs become prompts.
@@ -85,7 +85,8 @@ pub struct Job {
     pub health: JobHealth,
     /// What its tasks fail with, in place of being sent.
     pub stopped: Option<TaskFailure>,
-    pub guarantee_test: Option<GuaranteeTest>,
+    /// Given if it proves a goal on its own rows.
+    pub selection: Option<Selection>,
     pub cost_cap: Option<CostCap>,
     /// Some of its tasks wait for the answers of equal ones.
     pub has_followers: bool,
@@ -103,52 +104,6 @@ pub struct CostCap {
     pub unconfirmed: f64,
     /// What is left would not pay for the next request.
     pub is_reached: bool,
-}
-
-/// A job's guarantee, and what testing it has cost.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct GuaranteeTest {
-    pub guarantee: Guarantee,
-    /// Checks, and batches whose answers were discarded.
-    pub cost: Bill,
-    /// The batches whose answers are withheld.
-    pub at_stake: Bill,
-}
-
-impl GuaranteeTest {
-    pub fn new(guarantee: Guarantee) -> Self {
-        Self { guarantee, cost: Bill::default(), at_stake: Bill::default() }
-    }
-
-    /// The next step of the test. No size above the `largest` can pass.
-    pub fn next_step(&mut self, unanswered: &[Unanswered], largest: u32, is_stopped: bool) -> Step {
-        let step = if is_stopped && self.guarantee.is_testing() {
-            self.guarantee.give_up(Reason::Cut);
-            Step::Discard
-        } else {
-            self.guarantee.next(unanswered)
-        };
-        match step {
-            Step::Discard => self.cost += std::mem::take(&mut self.at_stake),
-            Step::Release => self.guarantee.size = self.guarantee.size.min(largest),
-            Step::Batch(_) | Step::Check(_) => {}
-        }
-        step
-    }
-
-    fn note_change(&mut self, task: &Task) {
-        let is_done = task.status() == Status::Done;
-        match (task.state(), task.check) {
-            (State::Withheld, _) => self.at_stake += task.news.billed,
-            (_, check) if check.is_some() || task.audit.is_some() => self.cost += task.news.billed,
-            _ => {}
-        }
-        if task.news.ended_from.is_some() {
-            // One that went alone after all is as good as one that agreed.
-            let agreed = task.check.map(|check| check.agreed() == Some(true));
-            self.guarantee.observe(task.id, is_done, agreed.or(is_done.then_some(true)));
-        }
-    }
 }
 
 /// Sums over tasks.
@@ -191,8 +146,7 @@ impl Counts {
             self.end_times = self.end_times.saturating_add(at);
         }
         let State::Ended(Ending::Done(answer), _) = task.state() else { return };
-        let was_asked = task.sent_at.is_some() && task.bill.repeats == 0.0;
-        self.batched += u64::from(was_asked && task.batch_size > Some(1));
+        self.batched += u64::from(task.was_asked() && task.batch_size > Some(1));
         if let Some(choices) = &mut self.choices {
             *choices.entry(answer.clone()).or_default() += 1;
         }
@@ -238,21 +192,26 @@ impl Job {
         format!("{}-{}", self.key, task - self.first_task + 1)
     }
 
-    /// Cuts its tasks from `first` on into so many equal `parts`, and returns of each the IDs from a
-    /// random one to its end.
-    pub fn strata(&self, first: TaskId, parts: usize) -> Vec<(TaskId, TaskId)> {
-        let mut rng = fastrand::Rng::with_seed(seed_of(&self.key) ^ u64::from(self.pending));
-        let (tasks, parts) = (self.last_task() + 1 - first, parts as TaskId);
-        let start = |part: TaskId| first + tasks * part / parts;
-        let whole = (0..parts).map(|part| (start(part), start(part + 1) - 1));
-        whole
-            .filter(|(low, high)| low <= high)
-            .map(|(low, high)| (rng.i64(low..=high), high))
-            .collect()
+    /// The place of one of its tasks in it, from 0.
+    pub fn index_of(&self, task: TaskId) -> u32 {
+        (task - self.first_task) as u32
+    }
+
+    pub fn task_at(&self, index: u32) -> TaskId {
+        self.first_task + TaskId::from(index)
     }
 
     pub fn is_under_test(&self) -> bool {
-        self.guarantee_test.as_ref().is_some_and(|it| it.guarantee.is_testing())
+        self.selection.as_ref().is_some_and(Selection::is_testing)
+    }
+
+    /// Whether its batched answers wait for checks of others.
+    pub fn withholds(&self, spec: &Spec) -> bool {
+        self.is_under_test() || self.is_certified() && spec.audit_every > 0
+    }
+
+    pub fn is_certified(&self) -> bool {
+        self.selection.as_ref().is_some_and(|it| it.stage == Stage::Certified)
     }
 
     /// Its cap, if it is paused for having reached that.
@@ -260,9 +219,9 @@ impl Job {
         self.cost_cap.filter(|cap| cap.is_reached && self.parked && self.pending > 0)
     }
 
-    /// The largest batch that its guarantee allows.
+    /// The largest batch that its goal allows.
     pub fn batch_limit(&self) -> u32 {
-        self.guarantee_test.as_ref().map_or(u32::MAX, |it| it.guarantee.size)
+        self.selection.as_ref().map_or(u32::MAX, |it| it.size)
     }
 
     /// The first cause stands.
@@ -283,10 +242,8 @@ impl Job {
             cap.spent += task.news.billed.usd;
             cap.unconfirmed += task.news.billed.unconfirmed_usd;
         }
-        if let Some(guarantee_test) =
-            self.guarantee_test.as_mut().filter(|it| it.guarantee.is_testing())
-        {
-            guarantee_test.note_change(task);
+        if let Some(selection) = &mut self.selection {
+            selection.note_change(task);
         }
         if task.news.ended_from.is_some() {
             if let Some(counts) = &mut self.counts {
@@ -309,7 +266,7 @@ impl Job {
         match task.status() {
             Status::Done => {
                 fact.done += 1;
-                fact.batched += u32::from(task.batch_size > Some(1) && !task.news.was_following);
+                fact.batched += u32::from(task.batch_size > Some(1) && task.was_asked());
             }
             Status::Failed => fact.failed += 1,
             Status::Expired => return fact.expired += 1,

@@ -6,15 +6,14 @@
 //! then can it fail.
 
 use llm_batcher_base::config::Tier;
-use llm_batcher_base::event::{self, RequestOutcome};
+use llm_batcher_base::event::RequestOutcome;
 use llm_batcher_base::time::Millis;
 
 use super::job::Ownership;
-use super::request::{Purpose, Request};
+use super::request::Request;
+use super::settle::Settlement;
 use super::task::Task;
-use crate::cost::bill::Bill;
-use crate::policy::packing::Layout;
-use crate::policy::usage::Usage;
+use crate::policy::usage::PriceList;
 use crate::queue::task::QueueFault;
 
 /// Hosts kill their servers without notice, so one crash means nothing.
@@ -74,35 +73,15 @@ pub fn take_back(
     }
 }
 
-/// The bill of `request` if it had left, and so was probably paid for, and the monitor's fact.
-pub fn presumed_bill(request: &Request, used: Usage) -> Option<(Bill, event::Request)> {
-    if !request.has_left() || request.tier == Tier::Batch {
-        return None;
-    }
+/// How `request` is taken to have ended, if it had left and so was probably paid for.
+pub fn presumed_settlement(request: &Request) -> Option<Settlement> {
     let price = request.price.map(|price| price.times(request.premium));
-    let is_overhead = request.layout == Layout::Envelope
-        || matches!(request.purpose, Purpose::Audit | Purpose::Probe);
-    let bill = match is_overhead {
-        true => Bill::overhead(used, price),
-        false => Bill::without_saving(used, price),
-    };
-    let bill = bill.discounted(request.discount).at_most(request.at_most);
-    Some((bill, event::Request { outcome: RequestOutcome::Abandoned, ..request.fact(bill, false) }))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::usage::tests::PRICE;
-
-    #[test]
-    fn a_lost_flex_request_has_only_the_discount_that_its_provider_gives() {
-        for (discount, usd) in [(0.0, 1.0), (0.5, 0.5)] {
-            let price = Some(PRICE);
-            let request =
-                Request { tier: Tier::Flex, price, premium: 1.0, discount, ..Request::default() };
-            let used = Usage { input: 1e6, ..Usage::default() };
-            assert_eq!(presumed_bill(&request, used).unwrap().0.usd, usd);
-        }
-    }
+    (request.has_left() && request.tier != Tier::Batch).then(|| Settlement {
+        outcome: RequestOutcome::Abandoned,
+        used: Some(request.expected),
+        is_presumed: true,
+        prices: PriceList { price, ..PriceList::default() },
+        discount: request.discount,
+        ..Settlement::default()
+    })
 }

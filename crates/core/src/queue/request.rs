@@ -30,6 +30,8 @@ pub struct Request {
     pub wire_ids: Vec<String>,
     pub layout: Layout,
     pub purpose: Purpose,
+    /// The share of its answers to check, if its job decides that and not the evidence of all jobs.
+    pub checked_share: Option<f64>,
     pub cap: OutputCap,
     pub omitted: Omitted,
     /// The provider is to enforce the answers' schema.
@@ -76,9 +78,8 @@ pub struct Request {
 pub enum Purpose {
     #[default]
     Answer,
-    /// All its answers are to be audited.
-    Trial,
-    /// Its answers are withheld until their job's guarantee has been tested.
+
+    /// Its answers are withheld until checks have spoken for them.
     Provisional,
     /// Its one task has a batched answer already, and is asked again for comparison.
     Audit,
@@ -155,7 +156,7 @@ impl Request {
         Usage { output, reasoning: (share * seen.used.reasoning).min(output), ..estimate }
     }
 
-    /// Whether its answers do not count until a guarantee's test has ended.
+    /// Whether its answers do not count yet.
     pub fn withholds(&self) -> bool {
         self.purpose == Purpose::Provisional && self.layout == Layout::Envelope
     }

@@ -27,6 +27,7 @@ impl Planner<'_> {
         let Batch {
             packed: Packed { layout, cap, cost, .. },
             purpose,
+            checked_share,
             reserved,
             at_most,
             tier,
@@ -95,6 +96,7 @@ impl Planner<'_> {
             wire_ids,
             layout,
             purpose,
+            checked_share,
             cap,
             omitted: self.profiles.omitted(),
             enforced,

@@ -17,11 +17,13 @@ use super::task::{Ending, State, Task};
 use crate::cost::baseline::TokenEstimates;
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
+use crate::policy::agreement::Check;
 use crate::policy::credits::{RateCost, Report};
 use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
+use crate::policy::selector::Finding;
 use crate::policy::spending::Amount;
 use crate::policy::usage::{PriceList, Usage};
 use crate::profile::{Lesson, Profiles};
@@ -35,6 +37,8 @@ pub type Verdict = Result<String, Setback>;
 pub struct Settlement {
     /// For each of its tasks, in order.
     pub verdicts: Vec<Verdict>,
+    /// The text of each, if answers are JSON, whose strings may be copied out of it.
+    pub prompts: Vec<String>,
     pub outcome: RequestOutcome,
     /// On the wall clock. It is settled later if the store is away.
     pub ended_at: Option<Millis>,
@@ -76,6 +80,13 @@ impl Settlement {
     /// Whether the provider is known to have taken the request.
     fn was_accepted(&self) -> bool {
         self.used.is_some() && !self.is_presumed
+    }
+
+    /// The same, with none of its answers trusted to be under the right ID.
+    pub fn as_muddled(&self) -> Self {
+        let doubt =
+            |verdict: &Verdict| verdict.clone().and(Err(Setback::Misplaced { is_seen: false }));
+        Self { verdicts: self.verdicts.iter().map(doubt).collect(), ..self.clone() }
     }
 
     /// The same, with its refusal taken for an outage.
@@ -184,9 +195,11 @@ impl Settler<'_> {
         let share = bill * (1.0 / tasks.len() as f64);
         let answers = settlement.verdicts.iter().flatten().count();
         let mut sample =
-            audit::sample(answers, request, spec, &mut self.profiles.instructions.audit)
+            audit::sample(answers, request, spec, &mut self.profiles.instructions.evidence)
                 .into_iter();
+        let mut prompts = settlement.prompts.iter();
         let settle = |(task, verdict): (&mut Option<Task>, &Verdict)| {
+            let prompt = prompts.next().map_or("", String::as_str);
             let is_sampled = verdict.is_ok() && sample.next() == Some(true);
             let Some(task) = task else { return Fate::Over };
             task.charge(share);
@@ -194,7 +207,7 @@ impl Settler<'_> {
                 return Fate::Over;
             }
             match verdict {
-                Ok(answer) => self.take_answer(task, answer, is_sampled, saving),
+                Ok(answer) => self.take_answer(task, answer, prompt, is_sampled, saving),
                 Err(setback) => self.take_setback(task, setback, settlement),
             }
         };
@@ -299,6 +312,14 @@ impl Settler<'_> {
             settlement.verdicts.iter().filter(|verdict| kind(verdict)).count() as u32
         };
         let (tasks, answered) = (self.request.tasks.len() as u32, count(Result::is_ok));
+        let misplaced = count(|verdict| matches!(verdict, Err(Setback::Misplaced { .. })));
+        if self.request.layout == Layout::Envelope && self.spec.instructions.choices.is_none() {
+            let seen = count(|verdict| *verdict == Err(Setback::Misplaced { is_seen: true }));
+            self.profiles
+                .instructions
+                .evidence
+                .observe_places((answered + misplaced) as usize, seen as usize);
+        }
         let cut_off = count(|verdict| matches!(verdict, Err(Setback::CutOff(_))));
         let failed = cut_off + count(|verdict| matches!(verdict, Err(Setback::Doubt(_))));
         // Outages and refusals say nothing of the model.
@@ -317,13 +338,19 @@ impl Settler<'_> {
         &mut self,
         task: &mut Task,
         answer: &str,
+        prompt: &str,
         is_sampled: bool,
         saving: Bill,
     ) -> Fate {
-        let findings = &mut self.profiles.instructions.audit;
+        let (spec, evidence) = (self.spec, &mut self.profiles.instructions.evidence);
         match task.audit.take() {
-            Some(pending) => audit::compare(task, pending, answer, self.spec, findings, self.now),
-            None => audit::accept(task, answer, self.request, is_sampled, saving, self.now),
+            Some(batched) => {
+                audit::compare(task, batched, answer, prompt, spec, evidence, self.now)
+            }
+            None => {
+                audit::observe_fields(answer, prompt, spec, evidence);
+                audit::accept(task, answer, self.request, is_sampled, saving, self.now);
+            }
         }
         Fate::of(task)
     }
@@ -362,12 +389,15 @@ impl Settler<'_> {
             Setback::Rejected(_) if doubts_schema => Setback::SchemaDoubted,
             other => other.clone(),
         };
+        if let Setback::Misplaced { .. } = setback {
+            task.check = Some(Check { finding: Finding::Misplaced, batch_size: attempt.tasks });
+        }
         let next = task.history.on_failure(setback, &attempt);
         // Once it has been sent in earnest, a task no longer expires.
         task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
         let (after, note) = match next {
             Next::Fail(error) => {
-                audit::fail(task, error, spec, &mut self.profiles.instructions.audit, now);
+                audit::fail(task, error, spec, &mut self.profiles.instructions.evidence, now);
                 return Fate::of(task);
             }
             Next::Retry { after, note } => (after, note),

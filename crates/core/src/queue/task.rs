@@ -26,7 +26,7 @@ pub enum State {
     Delayed,
     /// Its submitter has gone.
     Parked,
-    /// Its job's guarantee is being tested. It may have an answer, which does not count yet.
+    /// It waits for checks of other tasks of its job. It may have an answer, which does not count yet.
     Withheld,
     /// It will take the answer of an equal task of its job, whose place in line it shares.
     Following,
@@ -52,12 +52,12 @@ impl Transition {
     pub const RESUME: Self = Self { from: &[StateName::Parked], to: StateName::Ready };
     pub const CLOSE_WINDOW: Self = Self { from: &[StateName::Held], to: StateName::Ready };
     pub const END_DELAY: Self = Self { from: &[StateName::Delayed], to: StateName::Ready };
+    pub const RETEST: Self =
+        Self { from: &[StateName::Ready, StateName::Parked], to: StateName::Withheld };
     pub const END_TEST: Self = Self { from: &[StateName::Withheld], to: StateName::Ready };
 }
 
 impl StateName {
-    /// The task has been sent, and has no outcome yet.
-    pub const UNDER_WAY: &[Self] = &[Self::Running, Self::Delayed];
     /// The task will come to an outcome without waiting for another task of its job.
     pub const MOVING: &[Self] = &[Self::Ready, Self::Running, Self::Delayed, Self::Parked];
 }
@@ -131,15 +131,26 @@ impl State {
     }
 }
 
-/// The answers so far of a task that is being asked again alone.
+/// An answer from a batch that does not count yet, as it is withheld or being checked.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct PendingAudit {
+pub struct BatchedAnswer {
     pub batched: String,
     pub batch_size: u32,
+    /// A lone answer that differed, if a second is being asked for.
     pub first_lone: Option<String>,
-    /// What a withheld answer saves, which does not count until the task is done.
+    /// What it saves, once the task is done.
     #[serde(default, rename = "credit")]
     pub saving: Bill,
+    /// It is reused from a job whose own test has passed it, and is withheld only in case its size is condemned. It comes
+    /// last, where the store looks for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_proven: bool,
+}
+
+impl BatchedAnswer {
+    pub fn new(answer: &str, batch_size: u32, saving: Bill) -> Self {
+        Self { batched: answer.into(), batch_size, saving, ..Self::default() }
+    }
 }
 
 /// What can change about a task, and what decides the changes. Its prompt is kept apart.
@@ -161,8 +172,8 @@ pub struct Task {
     pub batch_size: Option<u32>,
     /// Its share of the requests that it was in.
     pub bill: Bill,
-    pub audit: Option<PendingAudit>,
-    /// What its audit found.
+    pub audit: Option<BatchedAnswer>,
+    /// How its batched answer fared.
     pub check: Option<Check>,
     /// Why its last attempt failed.
     pub note: Option<TaskFailure>,
@@ -204,6 +215,11 @@ impl Task {
 
     pub fn error(&self) -> Option<&TaskFailure> {
         if let State::Ended(Ending::Failed(error), _) = &self.state { Some(error) } else { None }
+    }
+
+    /// False if it has not been sent yet, or has taken the answer of an equal task or an earlier run.
+    pub fn was_asked(&self) -> bool {
+        self.sent_at.is_some() && self.bill.repeats == 0.0
     }
 
     /// False if it has only been given to a request, which changes nothing of its job.
@@ -248,8 +264,7 @@ impl Task {
         }
         self.news.ended_from = Some(self.state.status());
         self.news.was_following = self.state == State::Following;
-        let was_asked = matches!(ending, Ending::Done(_)) && !self.news.was_following;
-        self.history.attempts += u32::from(was_asked);
+        self.history.attempts += u32::from(matches!(ending, Ending::Done(_)) && self.was_asked());
         self.expires_at = None;
         self.audit = None;
         self.note = None;
@@ -302,9 +317,14 @@ impl Task {
         self.news.billed += share;
     }
 
-    pub fn add_saving(&mut self, saving: Bill) {
+    /// Adds the `saving` of an answer that was withheld.
+    pub fn add_saving(&mut self, saving: Bill, now: Millis) {
         self.charge(saving);
-        self.news.credited += saving;
+        if saving.repeats > 0.0 {
+            self.sent_at.get_or_insert(now);
+        } else {
+            self.news.credited += saving;
+        }
     }
 
     pub fn candidate(&self, usual_allowance: u32) -> Candidate {

@@ -11,17 +11,13 @@ use crate::policy::optional::Optional;
 use crate::policy::tiers::flex_slots;
 
 impl Planner<'_> {
-    /// Checks that the rest of a job waits for go at the standard tier, and so does any audit that would
+    /// A test goes at the standard tier, since the rest of its job waits for it. So does any check that would
     /// hold an answer back for another day.
     pub(super) fn tier(&self, job: &Job, purpose: Purpose) -> Tier {
         if self.has_only_batch_api() {
             return Tier::Batch;
         }
-        let is_check = match purpose {
-            Purpose::Trial => true,
-            Purpose::Audit => self.spec.tier == Tier::Batch || self.is_on_trial(job),
-            _ => false,
-        };
+        let is_check = purpose == Purpose::Audit && self.spec.tier == Tier::Batch;
         let is_late = self.fallback_at(job).is_some_and(|at| at <= self.now);
         if is_check || is_late || job.is_under_test() { Tier::Standard } else { self.spec.tier }
     }

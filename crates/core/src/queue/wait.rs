@@ -19,7 +19,7 @@ pub enum Wait {
     /// This process has no provider on its route.
     NoRoute,
     NextInLine,
-    /// A trial batch, its audits, or a batch that may be wasted must end first.
+    /// A batch that may be wasted must end first.
     Trial,
     /// The job's first lone requests, which its savings are measured by, must end first.
     Calibration,
@@ -27,8 +27,8 @@ pub enum Wait {
     Warming {
         until: Millis,
     },
-    /// Its job's guarantee is being tested.
-    Guarantee,
+    /// Other answers of its job are being checked.
+    Checks,
     /// An equal task is asked in its stead.
     Leader,
     /// Its job's requests have only been rejected, so they go one at a time.

@@ -19,7 +19,7 @@ macro_rules! select {
         concat!(
             "SELECT id, key, company, group_name, spec, account, lane, ownership, submitter,
                 parked, first_task, total, pending, submitted_at, finished_at, counts,
-                health, stopped, guarantee_test, cap, has_followers, question, listed FROM jobs WHERE ",
+                health, stopped, selection, cap, has_followers, question, listed FROM jobs WHERE ",
             $rest
         )
     };
@@ -45,7 +45,7 @@ fn decode(row: &mut Row<'_>) -> Job {
         counts: row.json(),
         health: row.json().unwrap_or_default(),
         stopped: row.json(),
-        guarantee_test: row.json(),
+        selection: row.json(),
         cost_cap: row.json(),
         has_followers: row.take(),
         question: row.take(),
@@ -106,7 +106,7 @@ pub fn insert(
         job.finished_at,
         job.counts.as_ref().map(Json),
         health(job),
-        job.guarantee_test.as_ref().map(Json),
+        job.selection.as_ref().map(Json),
         job.cost_cap.as_ref().map(Json),
         job.has_followers,
         job.question.as_ref(),
@@ -115,21 +115,21 @@ pub fn insert(
     sql.execute_set(
         "INSERT INTO jobs (id, key, company, group_name, spec, account, lane, priority, ownership,
             submitter, first_task, total, pending, idempotency_key, fingerprint, submitted_at,
-            finished_at, counts, health, guarantee_test, cap, has_followers, question, listed) $rows",
+            finished_at, counts, health, selection, cap, has_followers, question, listed) $rows",
         [row],
     )
 }
 
 pub fn save_progress<'a>(sql: Sql<'_>, jobs: impl IntoIterator<Item = &'a Job>) -> Result<()> {
     sql.execute_set(
-        "WITH new (id, pending, finished_at, counts, health, stopped, guarantee_test, cap, listed) AS ($rows)
+        "WITH new (id, pending, finished_at, counts, health, stopped, selection, cap, listed) AS ($rows)
          UPDATE jobs SET pending = new.pending, finished_at = new.finished_at, counts = new.counts,
-            health = new.health, stopped = new.stopped, guarantee_test = new.guarantee_test,
+            health = new.health, stopped = new.stopped, selection = new.selection,
             cap = new.cap, listed = jobs.listed OR new.listed
          FROM new WHERE jobs.id = new.id",
         jobs.into_iter().map(|job| {
 let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map(Json));
-            let (health, guarantee_test) = (health(job), job.guarantee_test.as_ref().map(Json));
+            let (health, selection) = (health(job), job.selection.as_ref().map(Json));
             let cap = job.cost_cap.as_ref().map(Json);
             values![
                 job.id,
@@ -138,7 +138,7 @@ let (counts, stopped) = (job.counts.as_ref().map(Json), job.stopped.as_ref().map
                 counts,
                 health,
                 stopped,
-                guarantee_test,
+                selection,
                 cap,
                 job.is_listed
             ]

@@ -24,8 +24,13 @@ pub static BATCHER: Schema = Schema {
         include_str!("batcher/sqlite/2.sql"),
         include_str!("batcher/sqlite/3.sql"),
         include_str!("batcher/sqlite/4.sql"),
+        include_str!("batcher/sqlite/5.sql"),
     ],
-    postgres: &[include_str!("batcher/postgres/1.sql"), include_str!("batcher/postgres/2.sql")],
+    postgres: &[
+        include_str!("batcher/postgres/1.sql"),
+        include_str!("batcher/postgres/2.sql"),
+        include_str!("batcher/postgres/3.sql"),
+    ],
 };
 
 pub static MONITOR: Schema = Schema {

@@ -83,7 +83,7 @@ pub fn show(job: &JobSummary) -> String {
         format!("For {}, {}.", tasks(it.tasks as usize), printable(&it.to_string(), 700))
     }));
     lines.extend(job.savings.iter().flat_map(summary::spending));
-    lines.extend(job.audit.iter().filter(|_| job.count("done") > 0).map(summary::audit));
+    lines.extend(job.trust.iter().map(|trust| format!("Audit: {}.", printable(trust, 700))));
     for score in &job.scores {
         let column = printable(&score.column, 60);
         lines.push(format!("Score against `{column}`: {} of {} right.", score.right, score.scored));

@@ -68,6 +68,7 @@ fn lines(forecast: &Forecast) -> Vec<String> {
     lines.extend((tiers.len() > 1).then(|| format!("By --tier: {}", tiers.join(", "))));
     lines.extend(forecast.dedupe.map(|it| dedupe("saves", it)));
     lines.extend(forecast.dedupe_would_save.map(|it| dedupe("would save", it)));
+    lines.extend(forecast.audit.as_ref().map(|plan| format!("Audit:     {plan}")));
     lines.extend(forecast.guarantee.as_ref().map(|plan| format!("Guarantee: {plan}")));
     lines.extend(forecast.consolidate.as_ref().map(|choice| format!("Time:      {choice}")));
     lines.push(format!("Prompt:    {}", indented(&forecast.prompt)));

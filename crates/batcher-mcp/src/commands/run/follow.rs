@@ -74,15 +74,16 @@ impl Following<'_> {
     /// Returns the exit code.
     pub async fn finish(mut self, sheet: &mut Sheet, mut output: Output) -> Result<u8, Failure> {
         let query = Query::job(self.job);
-        let start =
+        let count =
             async || self.engine.list(query.clone(), |it| Ok((it.reused()?, it.tally()?))).await;
-        let (reused, start) = patiently(&self.interrupt, start).await?;
+        let (reused, start) = patiently(&self.interrupt, count).await?;
         let total = self.repeats.len() as u64;
         let progress = Progress::new(total, reused + start.count(Status::Skipped));
         let written = self.write(sheet, &mut output, progress).await?;
         output.finish()?;
 
-        let tally = self.tally().await?;
+        // Some reused answers were withheld at the start.
+        let (reused, tally) = patiently(&self.interrupt, count).await?;
         let repeats =
             self.repeats.iter().filter(|is_repeat| **is_repeat && !self.dedupes).count() as u64;
         let summary = Summary { tally: &tally, total, reused, repeats };
@@ -163,12 +164,6 @@ impl Following<'_> {
 
     /// Says how to go on, if the job is at its cap.
     fn exit_code(&self, tally: &Tally, unanswered: u64) -> u8 {
-        if unanswered > 0 && tally.guarantee.as_ref().is_some_and(|it| it.status == "testing") {
-            tell(
-                "Warning: the guarantee's test had not ended, so the batched answers that it withheld \
-                 are not kept, and the next run starts the test again. Let that one run to its end.",
-            );
-        }
         match &tally.cap_reached {
             _ if unanswered == 0 => {
                 let is_whole = tally.count(Status::Done) + tally.count(Status::Skipped)

@@ -48,6 +48,8 @@ impl Progress {
         let (pending, finished) = (tally.pending(), self.total.saturating_sub(tally.pending()));
         let left = match finished.saturating_sub(self.reused) {
             _ if !has_reply => "waiting for the model's first reply".into(),
+            // Checks take far longer for each row than the rest will.
+            _ if tally.is_under_test => "testing whether batches keep the answers".into(),
             0 => "no answer is final yet".into(),
             fresh => format!(
                 "{} left",
@@ -57,7 +59,8 @@ impl Progress {
         // A running task has a reason only in a provider's batch, whose answers all come at once.
         let batch = first.waiting_reason.clone().filter(|_| first.status == Status::Running);
         let message = batch.clone().unwrap_or_else(|| {
-            first.waiting_reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"))
+            let reason = first.waiting_reason.filter(|_| first.wait != Some(Wait::Checks));
+            reason.map_or_else(|| left.clone(), |reason| format!("{left}; {reason}"))
         });
         let is_slow_start = !has_reply && self.started.elapsed() >= SLOW_START;
         let kind = first.wait.as_ref().map(discriminant);

@@ -1,7 +1,7 @@
 //! What `run` says when it ends: what was done, what it cost, and how far it can be trusted.
 
 use llm_batcher_base::terminal::dollars;
-use llm_batcher_core::internal::{Agreement, GuaranteeView, Savings, Status, Tally};
+use llm_batcher_core::internal::{Savings, Status, Tally};
 
 pub struct Summary<'a> {
     pub tally: &'a Tally,
@@ -20,14 +20,9 @@ impl Summary<'_> {
             lines.extend(spending(savings));
             lines.extend(self.dedupe(savings));
         }
-        let has_answers = tally.count(Status::Done) > 0;
-        lines.extend(tally.audit.as_ref().filter(|_| has_answers).map(|it| {
-            let earlier = self.reused > 0 && it.at_least < 1.0;
-            audit(it)
-                + if earlier { " Answers of earlier runs count as unchecked here." } else { "" }
-        }));
-        lines.extend(tally.guarantee.as_ref().map(guarantee));
-        let is_new = |warning: &&String| tally.guarantee.iter().all(|it| it.message != **warning);
+        let heading = if tally.guarantee.is_some() { "Guarantee" } else { "Audit" };
+        lines.extend(tally.trust.as_ref().map(|trust| format!("{heading}: {trust}.")));
+        let is_new = |warning: &&String| tally.trust.iter().all(|trust| !trust.contains(*warning));
         let warnings = tally.warnings.iter().filter(is_new);
         lines.extend(warnings.map(|warning| format!("Warning: {warning}")));
         lines
@@ -40,7 +35,7 @@ impl Summary<'_> {
         let spent = self.tally.savings.filter(|savings| asked > 0 && savings.total_tokens > 0);
         let of_thousand = |figure: f64| 1_000.0 * figure / asked as f64;
         let cost = match (spent, usual_usd) {
-            // A try bears the whole trial, and the writing of the cache.
+            // A try bears the whole test, and the writing of the cache.
             (Some(Savings { estimated_cost_usd: Some(usd), .. }), Some(usual))
                 if usd > 1.25 * usual * asked as f64 =>
             {
@@ -119,30 +114,6 @@ pub fn spending(savings: &Savings) -> Vec<String> {
             .map(|usd| format!("The cheaper tier saved about {} besides.", dollars(usd))),
     );
     lines
-}
-
-pub fn audit(Agreement { checked, agreed, at_least }: &Agreement) -> String {
-    let share = (at_least * 1e3).round() / 10.0;
-    match checked {
-        0 if *at_least == 1.0 => "Audit: 0 checked, as every answer was asked alone.".into(),
-        0 => "Audit: 0 checked, so it is not known whether batching changed answers.".into(),
-        _ => format!(
-            "Audit: {agreed} of {checked} checked answers agreed with asking alone. With 95% \
-             confidence, at least {share}% of all the answers do."
-        ),
-    }
-}
-
-fn guarantee(view: &GuaranteeView) -> String {
-    let cost = match view.test_requests {
-        0 => String::new(),
-        requests => format!(
-            " The test cost {} and about {}.",
-            counted(requests, "extra request"),
-            amount(view.test_tokens, view.test_cost_usd)
-        ),
-    };
-    format!("Guarantee: {}.{cost}", view.message)
 }
 
 pub fn counted(count: i64, noun: &str) -> String {

@@ -9,16 +9,15 @@ use crate::operations::lease::{self, Reserved};
 use crate::operations::task_changes::{end_tasks, save_tasks};
 use crate::operations::{Transaction, control};
 use crate::policy::packing::Layout;
-use crate::queue::choose::{Batch, Choice, OutageAction, Planner, take_members};
+use crate::queue::audit;
+use crate::queue::choose::{Choice, OutageAction, Planner, take_members};
 use crate::queue::job::{Job, PromptSource};
-use crate::queue::request::Purpose;
 use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::turn::{Head, Turn};
 use crate::queue::wait::Wait;
-use crate::queue::{TaskId, audit};
 use crate::spec::Spec;
-use crate::storage::tasks::{self, Filter, sampling};
+use crate::storage::tasks::{self, Filter};
 use crate::storage::{MOST_ROWS, Result, Sql, jobs};
 
 impl Dispatch<'_, '_> {
@@ -79,9 +78,6 @@ impl Dispatch<'_, '_> {
         if !exhausted.is_empty() {
             return save_tasks(tx, exhausted).map(|()| Step::Moved);
         }
-        let mut auditing =
-            planner.is_on_trial(&job) && sampling::has_audits_under_way(tx.sql, head.lane)?;
-
         let (mut reserved, mut failed, mut is_at_cap) = (Vec::new(), Vec::new(), false);
         let step = loop {
             let first_job = if front[0].job == job.id {
@@ -89,7 +85,7 @@ impl Dispatch<'_, '_> {
             } else {
                 &jobs::by_id(tx.sql, front[0].job)?.unwrap_or_default()
             };
-            match planner.choose(first_job, &front[..lookahead.min(front.len())], auditing) {
+            match planner.choose(first_job, &front[..lookahead.min(front.len())]) {
                 Choice::Wait(wait) => break Step::Wait(wait),
                 Choice::Pause => {
                     is_at_cap = true;
@@ -97,12 +93,11 @@ impl Dispatch<'_, '_> {
                 }
                 Choice::Fail(misfit) => {
                     let mut task = front.remove(0);
-                    let findings = &planner.profiles.instructions.audit;
-                    audit::give_up(&mut task, misfit.into(), &spec, findings, tx.now);
+                    let evidence = &planner.profiles.instructions.evidence;
+                    audit::give_up(&mut task, misfit.into(), &spec, evidence, tx.now);
                     failed.push(task);
                 }
                 Choice::Send(batch) => {
-                    auditing |= batch.purpose == Purpose::Audit;
                     let members = take_members(&mut front, &batch.packed);
                     let priorities: Vec<u8> = members.iter().map(|task| task.priority).collect();
                     planner.accounts.company.turns.serve(&priorities, turn.in_order, tx.now);
@@ -150,8 +145,11 @@ fn load_candidates(
     head: &Head,
     batches: usize,
 ) -> Result<(Vec<Task>, bool)> {
-    if let Some(place) = job.health.sample(head.task..=job.last_task()) {
-        return Ok((sample(tx, head, place)?, true));
+    // A test sends tasks out of order, and holds back the others.
+    let first = if job.is_under_test() { job.first_task } else { head.task };
+    if let Some(place) = job.health.sample(first..=job.last_task()) {
+        let sampled = Filter::range(first..=place).last_unsent(tx.sql)?.unwrap_or(head.task);
+        return Ok((tasks::load(tx.sql, [sampled])?, true));
     }
     let alone = planner.spec.layout(&planner.terms) == Layout::Alone;
     let batch = if alone { 1 } else { planner.spec.max_tasks as usize };
@@ -160,10 +158,7 @@ fn load_candidates(
         most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
         most => most,
     };
-    let (front, is_whole) = front_of_lane(tx, job, head, wanted, alone)?;
-    let first = &front[..planner.lookahead().min(front.len())];
-    let trial = front_on_trial(tx, planner, job, head, first)?;
-    Ok(trial.map_or((front, is_whole), |trial| (trial, true)))
+    front_of_lane(tx, job, head, wanted, alone)
 }
 
 /// Up to `wanted` ready tasks of the lane, and whether those are all. If so, the held ones follow,
@@ -187,36 +182,6 @@ fn front_of_lane(
         front.append(&mut held);
     }
     Ok((front, is_whole))
-}
-
-/// What goes in place of the `front` of a lane while its batches are on trial: the audits, wherever
-/// they stand in line, and then a batch from all over the job.
-fn front_on_trial(
-    tx: &Transaction<'_>,
-    planner: &Planner<'_>,
-    job: &Job,
-    head: &Head,
-    front: &[Task],
-) -> Result<Option<Vec<Task>>> {
-    if !planner.is_on_trial(job) || front.is_empty() {
-        return Ok(None);
-    }
-    let audits = sampling::ready_audits(tx.sql, head.lane, MOST_ROWS)?;
-    if !audits.is_empty() {
-        return Ok(Some(audits));
-    }
-    let size = match planner.choose(job, front, false) {
-        Choice::Send(Batch { packed, purpose: Purpose::Trial, .. }) => packed.members.len(),
-        _ => return Ok(None),
-    };
-    let drawn = sampling::first_fresh(tx.sql, &job.strata(head.task, size))?;
-    // The sample is not used for a retry, which has its own limit, or if too few tasks are left to fill it.
-    Ok((front[0].history.batch_limit.is_none() && drawn.len() == size).then_some(drawn))
-}
-
-/// The last ready task from `head` up to `place`.
-fn sample(tx: &Transaction<'_>, head: &Head, place: TaskId) -> Result<Vec<Task>> {
-    tasks::load(tx.sql, Filter::range(head.task..=place).last_ready(tx.sql)?)
 }
 
 /// Takes out the tasks that have a template, which only a peer can render. False if the first has.
@@ -244,9 +209,9 @@ fn fail_stopped(
     if tasks.is_empty() {
         return fail_damaged(tx, Filter::range(head.task..=head.task));
     }
-    let findings = tx.rows.profiles(spec, &job.company)?.instructions.audit;
+    let evidence = tx.rows.profiles(spec, &job.company)?.instructions.evidence;
     for task in &mut tasks {
-        audit::give_up(task, error.clone(), spec, &findings, tx.now);
+        audit::give_up(task, error.clone(), spec, &evidence, tx.now);
     }
     save_tasks(tx, tasks).map(|()| Step::Moved)
 }

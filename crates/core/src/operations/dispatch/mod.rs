@@ -11,7 +11,7 @@ use llm_batcher_base::time::Millis;
 use super::lease::Lease;
 use super::process::Waits;
 use super::provider_batch::{self, Claim};
-use super::{Transaction, control, guarantee};
+use super::{Transaction, control, selection};
 use crate::operations::task_changes::{release_tasks, save_tasks};
 use crate::queue::request::{InFlight, Phase, slots_taken};
 use crate::queue::task::Ending;
@@ -53,7 +53,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Dispatched
         meet_deadlines(tx)?;
         deadline = tasks::next_deadline(tx.sql)?;
     }
-    guarantee::advance(tx)?;
+    while selection::advance(tx)? {}
     let mut dispatched =
         Dispatched { alarm: deadline.unwrap_or(Millis::MAX), ..Dispatched::default() };
     if !dispatching {
@@ -75,7 +75,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Dispatched
         Dispatch { tx, dispatched, pool, in_flight, passed: Vec::new() }.run(max_concurrent)?;
     }
     // Tasks that fail unsent can end a step of a test too.
-    if guarantee::advance(tx)? {
+    if selection::advance(tx)? {
         dispatched.alarm = tx.now;
     }
     let started = dispatched

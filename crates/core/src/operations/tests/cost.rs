@@ -56,6 +56,9 @@ fn settling_and_leasing_a_batch_takes_at_most_25_statements_whatever_its_size() 
     };
     let of_single_prompts = |size| {
         let mut world = batching_by(size);
+        // The first answers under new instructions are counted in their profile.
+        world.submit(0, of("a"), 20, 5);
+        world.run_until(START + 10 * SECOND, answered);
         for _ in 0..3 * size {
             let entries = vec![Entry::new("word".into())];
             let single = Submission::new(in_group("g"), PromptSource::Prompts, "prompt", entries);

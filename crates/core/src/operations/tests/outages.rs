@@ -79,8 +79,7 @@ fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_d
     assert!(ready.request.awaits_slot);
     let owed = |world: &mut World| {
         let stored = world.act(0, |tx| requests::load(tx.sql, [ready.request.id]));
-        recover::presumed_bill(&stored[&ready.request.id], ready.request.expected)
-            .map(|(bill, _)| bill)
+        recover::presumed_settlement(&stored[&ready.request.id]).and_then(|it| it.used)
     };
     assert_eq!(owed(&mut world), None);
     assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), lease::Slot::NoneFree);
@@ -88,7 +87,7 @@ fn slow_templates_give_up_their_slots_and_never_exceed_the_limit_when_they_are_d
     assert_eq!(world.act(0, |tx| lease::take_slot(tx, &ready)), lease::Slot::Taken);
     // A crash would now lose the whole batch.
     let lost = owed(&mut world).unwrap();
-    assert!(lost.tokens > 0.0 && lost.tokens_saved == -lost.tokens, "{lost:?}");
+    assert!(lost.tokens() > 0.0, "{lost:?}");
 }
 
 #[test]

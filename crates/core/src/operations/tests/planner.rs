@@ -143,15 +143,15 @@ fn the_gap_in_service_between_busy_companies_stays_bounded() {
 }
 
 #[test]
-fn a_lane_that_waits_for_its_trial_holds_up_no_other_of_its_company() {
+fn a_lane_that_waits_for_its_test_holds_up_no_other_of_its_company() {
     let mut world = World::plain(1);
     let choosing = JobSettings {
         choices: Some(vec!["answer".into(), "other".into()]),
         priority: Some(9),
         ..of("a")
     };
-    let on_trial = world.submit(0, choosing, 500, 5);
-    // The trial batch never ends.
+    let tested = world.submit(0, choosing, 500, 5);
+    // Its first batch never ends.
     world.in_flight.clear();
     let others = [9, 5].map(|priority| {
         world.submit(0, JobSettings { priority: Some(priority), ..of("a") }, 30, 5)
@@ -159,7 +159,7 @@ fn a_lane_that_waits_for_its_trial_holds_up_no_other_of_its_company() {
     world.run_until(START + MINUTE, answered);
 
     assert_eq!(others.map(|job| world.tally(&job).count(Status::Done)), [30, 30]);
-    assert_eq!(world.tally(&on_trial).count(Status::Running), 10);
-    let waiting = world.tasks(&on_trial).into_iter().filter(|task| task.wait == Some(Wait::Trial));
+    assert_eq!(world.tally(&tested).count(Status::Running), 10);
+    let waiting = world.tasks(&tested).into_iter().filter(|task| task.wait == Some(Wait::Checks));
     assert_eq!(waiting.count(), 490);
 }

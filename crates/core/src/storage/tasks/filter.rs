@@ -116,8 +116,10 @@ impl Filter {
         Ok(self.column(sql, ["SELECT id FROM tasks WHERE", "ORDER BY id DESC LIMIT 1"])?.pop())
     }
 
-    pub fn last_ready(&self, sql: Sql<'_>) -> Result<Option<TaskId>> {
-        let around = ["SELECT id FROM tasks WHERE", "AND state = 'ready' ORDER BY id DESC LIMIT 1"];
+    /// The last that is ready, or is withheld without an answer.
+    pub fn last_unsent(&self, sql: Sql<'_>) -> Result<Option<TaskId>> {
+        let last = "AND (state = 'ready' OR state = 'withheld' AND audit IS NULL) ORDER BY id DESC LIMIT 1";
+        let around = ["SELECT id FROM tasks WHERE", last];
         Ok(self.column(sql, around)?.pop())
     }
 

@@ -1,6 +1,6 @@
 //! The `tasks` table, and their `inputs`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 pub use filter::Filter;
@@ -11,7 +11,7 @@ use super::{Result, Row, Sql, Statement};
 use crate::failure::TaskFailure;
 use crate::policy::packing::Size;
 use crate::policy::retry::{History, Troubles};
-use crate::queue::admit::{EarlierAnswer, NewTask};
+use crate::queue::admit::NewTask;
 use crate::queue::job::Job;
 use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, StateName, Status, Task, Transition};
@@ -36,10 +36,11 @@ macro_rules! select {
 }
 
 // After the macros, which it uses.
+pub mod earlier;
 pub mod failures;
 mod filter;
 pub mod followers;
-pub mod sampling;
+pub mod withheld;
 
 fn encode(task: &Task) -> [Value<'_>; 20] {
     let (state, request, finished_at) = match task.state() {
@@ -287,52 +288,9 @@ pub fn unfinished_among(
     sql.query_set(unfinished, &[], ids(tasks), |row| (row.take(), row.take()))
 }
 
-/// The latest answer to each of `cache keys` that has one.
-pub fn earlier_answers(
-    sql: Sql<'_>,
-    cache_keys: impl Iterator<Item = String>,
-) -> Result<HashMap<String, EarlierAnswer>> {
-    let latest = "WITH wanted (cache_key) AS ($rows) SELECT wanted.cache_key, answer, batch_size,
-            (SELECT finished_at FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done' AND attempts > 0
-                ORDER BY id DESC LIMIT 1)
-        FROM wanted JOIN tasks ON id = (
-            SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done')";
-    let found =
-        sql.query_set(latest, &[], cache_keys.map(|cache_key| values![cache_key]), |row| {
-            let found = (
-                row.take(),
-                EarlierAnswer { answer: row.take(), batch_size: row.take(), asked_at: row.take() },
-            );
-            (!row.damaged).then_some(found)
-        })?;
-    Ok(found.into_iter().flatten().collect())
-}
-
 pub fn forget_unanswered_cache_keys(sql: Sql<'_>, job: &Job) -> Result<()> {
     let forget = "UPDATE tasks SET cache_key = NULL WHERE id BETWEEN ?1 AND ?2 AND state != 'done'";
     sql.execute(forget, &values![job.first_task, job.last_task()])
-}
-
-/// The unfinished tasks with these `cache keys`, of jobs that are parked.
-pub fn parked_with<'a>(
-    sql: Sql<'_>,
-    cache_keys: impl Iterator<Item = &'a String>,
-) -> Result<Vec<TaskId>> {
-    let parked = "SELECT id FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL
-        AND (SELECT parked FROM jobs WHERE jobs.id = job)";
-    sql.query_set(parked, &[], cache_keys.map(|it| values![it]), |row| row.take())
-}
-
-/// The jobs of the unfinished tasks with these `cache keys`.
-pub fn jobs_asking<'a>(
-    sql: Sql<'_>,
-    cache_keys: impl Iterator<Item = &'a String>,
-) -> Result<BTreeSet<JobId>> {
-    let jobs = "SELECT DISTINCT job FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL";
-    Ok(sql
-        .query_set(jobs, &[], cache_keys.map(|it| values![it]), |row| row.take())?
-        .into_iter()
-        .collect())
 }
 
 /// Stands the tasks of `job` that may yet be sent in its lane, of this sender `queue`.
@@ -428,12 +386,16 @@ pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<Acco
     sql.rows(Statement { sql: &update, params: &params, rows: &rows, width: 1 }, |row| row.take())
 }
 
-/// Parks those of `tasks` that wait.
-pub fn park(sql: Sql<'_>, tasks: RangeInclusive<TaskId>) -> Result<()> {
-    let (is_waiting, to): (_, &str) = (is_in(Transition::PARK.from), Transition::PARK.to.into());
-    let park =
+/// Takes those of `tasks` out of line that can make the `transition`.
+pub fn hold_back(
+    sql: Sql<'_>,
+    transition: Transition,
+    tasks: RangeInclusive<TaskId>,
+) -> Result<()> {
+    let (is_waiting, to): (_, &str) = (is_in(transition.from), transition.to.into());
+    let update =
         format!("UPDATE tasks SET state = '{to}' WHERE id BETWEEN ?1 AND ?2 AND {is_waiting}");
-    sql.execute(&park, &values![*tasks.start(), *tasks.end()])
+    sql.execute(&update, &values![*tasks.start(), *tasks.end()])
 }
 
 /// When a window, a delay or a task's time to be sent next ends.

@@ -1,0 +1,194 @@
+//! Where each task of a new job gets its answer: from the provider, or from a task that has asked the same.
+
+use std::collections::HashMap;
+
+use llm_batcher_base::time::Millis;
+
+use super::admit::{Freshness, NewJob, NewTask};
+use super::cache_key;
+use super::task::BatchedAnswer;
+use crate::cost::bill::Bill;
+use crate::policy::agreement::Check;
+use crate::policy::evidence::{Evidence, FLOOR_TASKS};
+use crate::policy::selector::Goal;
+use llm_batcher_base::config::Mode;
+
+#[derive(Debug, Clone, Default)]
+pub struct EarlierAnswer {
+    pub answer: String,
+    pub batch_size: Option<u32>,
+    pub check: Option<Check>,
+    /// When the model last answered under this cache key, if that task is still kept.
+    pub asked_at: Option<Millis>,
+    /// That task's job had a test of its own.
+    pub is_proven: bool,
+    /// It counts only once the new job's test has ended.
+    pub is_withheld: bool,
+}
+
+impl EarlierAnswer {
+    /// The size of its batch, unless a lone request has given or confirmed it.
+    fn unchecked_among(&self) -> Option<u32> {
+        self.batch_size.filter(|size| *size > 1 && !self.check.is_some_and(Check::confirms))
+    }
+
+    pub fn withheld(&self, saving: Bill) -> Option<BatchedAnswer> {
+        let size = self.unchecked_among().filter(|_| self.is_withheld)?;
+        Some(BatchedAnswer {
+            is_proven: self.is_proven,
+            ..BatchedAnswer::new(&self.answer, size, saving)
+        })
+    }
+}
+
+/// How a task will come by its answer.
+#[derive(Debug, Clone)]
+pub enum AnswerSource {
+    Provider,
+    /// An earlier run of the same file has it.
+    EarlierRun(EarlierAnswer),
+    /// An earlier run had withheld it when it was paused.
+    Paused(BatchedAnswer),
+    /// The stored answer of an equal prompt, taken under `dedupe`.
+    Duplicate(EarlierAnswer),
+    /// The equal task at this index is asked.
+    Follows(usize),
+    Skipped,
+}
+
+impl AnswerSource {
+    pub fn is_asked(&self) -> bool {
+        matches!(self, Self::Provider)
+    }
+
+    pub fn has_answer(&self) -> bool {
+        matches!(self, Self::EarlierRun(_) | Self::Paused(_) | Self::Duplicate(_))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.earlier().map_or(!matches!(self, Self::Skipped), |earlier| earlier.is_withheld)
+    }
+
+    /// Whether a test must speak for its answer.
+    pub fn needs_proof(&self) -> bool {
+        let is_unproven = |it: &EarlierAnswer| !it.is_proven && it.unchecked_among().is_some();
+        self.earlier().map_or(!matches!(self, Self::Skipped), is_unproven)
+    }
+
+    fn earlier(&self) -> Option<&EarlierAnswer> {
+        match self {
+            Self::EarlierRun(earlier) | Self::Duplicate(earlier) => Some(earlier),
+            _ => None,
+        }
+    }
+}
+
+/// The answers that the store has for a new job, by their cache keys.
+#[derive(Debug, Default)]
+pub struct Stored {
+    pub done: HashMap<String, EarlierAnswer>,
+    pub paused: HashMap<String, BatchedAnswer>,
+    /// None that the model gave before this is taken.
+    pub since: Option<Millis>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Sources {
+    pub of_tasks: Vec<AnswerSource>,
+    /// Given if the job is to prove it on its own rows.
+    pub goal: Option<Goal>,
+}
+
+impl Sources {
+    pub fn count(&self, is: impl Fn(&AnswerSource) -> bool) -> usize {
+        self.of_tasks.iter().filter(|source| is(source)).count()
+    }
+}
+
+impl NewJob {
+    /// The source of each task's answer. One that the `evidence` has since condemned is not taken.
+    pub fn sources(&self, mut stored: Stored, evidence: &Evidence) -> Sources {
+        let stands = |size| evidence.lets_stand(size, self.spec.goal);
+        stored.done.retain(|_, earlier| earlier.unchecked_among().is_none_or(stands));
+        stored.paused.retain(|_, answer| stands(answer.batch_size) && self.spec.goal.is_some());
+        let mut of_tasks: Vec<AnswerSource> = Vec::with_capacity(self.tasks.len());
+        for task in self.tasks.iter() {
+            of_tasks.push(self.source(task, &stored, &of_tasks));
+        }
+        let mut sources = Sources { of_tasks, goal: None };
+        sources.goal = self.spec.goal.filter(|goal| self.needs_test(*goal, &sources, evidence));
+        if sources.goal.is_some() {
+            self.withhold_unchecked(&mut sources.of_tasks);
+        }
+        sources
+    }
+
+    fn source(&self, task: &NewTask, stored: &Stored, before: &[AnswerSource]) -> AnswerSource {
+        let is_fresh = |answer: &&EarlierAnswer| answer.asked_at >= stored.since;
+        let original =
+            self.kept_cache_keys(task).find_map(|key| stored.done.get(&key).filter(is_fresh));
+        let own_key = self.own_cache_key(task);
+        let recalled = own_key.and_then(|key| stored.done.get(key));
+        let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
+        let paused = own_key.and_then(|key| stored.paused.get(key));
+        match (recalled, task.repeats.filter(|_| self.settings.dedupe), paused) {
+            _ if task.is_skipped => AnswerSource::Skipped,
+            (Some(answer), ..) => AnswerSource::EarlierRun(answer.clone()),
+            (None, Some(first), _) => before[first]
+                .earlier()
+                .cloned()
+                .map_or(AnswerSource::Follows(first), AnswerSource::Duplicate),
+            (None, None, Some(answer)) => AnswerSource::Paused(answer.clone()),
+            (None, None, None) => {
+                let kept = original.filter(|_| self.settings.dedupe);
+                kept.cloned().map_or(AnswerSource::Provider, AnswerSource::Duplicate)
+            }
+        }
+    }
+
+    fn needs_test(&self, goal: Goal, sources: &Sources, evidence: &Evidence) -> bool {
+        let was_paused = sources.count(|source| matches!(source, AnswerSource::Paused(_))) > 0;
+        let can_batch = self.spec.mode != Mode::Separate && self.spec.max_tasks > 1;
+        let has_floor = can_batch
+            && !self.spec.streams
+            && !evidence.compares_nothing()
+            && sources.count(AnswerSource::needs_proof) >= FLOOR_TASKS;
+        was_paused || sources.count(AnswerSource::is_asked) > 0 && (goal.is_guarantee || has_floor)
+    }
+
+    /// Holds back the reused answers that came from batches, since the test may yet condemn those.
+    fn withhold_unchecked(&self, sources: &mut [AnswerSource]) {
+        for (index, task) in self.tasks.iter().enumerate() {
+            let leader = task.repeats.filter(|first| sources[*first].is_pending());
+            match (&mut sources[index], leader) {
+                (source @ AnswerSource::Duplicate(_), Some(first)) => {
+                    *source = AnswerSource::Follows(first)
+                }
+                (AnswerSource::EarlierRun(earlier) | AnswerSource::Duplicate(earlier), _) => {
+                    earlier.is_withheld = earlier.unchecked_among().is_some();
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The cache keys under which earlier answers may serve it.
+    pub fn wanted_cache_keys(&self) -> impl Iterator<Item = String> {
+        (self.tasks.iter()).flat_map(|task| {
+            // A repeat's are those of the task that it repeats.
+            let kept = self.kept_cache_keys(task).filter(|_| task.repeats.is_none());
+            kept.chain(self.own_cache_key(task).cloned())
+        })
+    }
+
+    fn own_cache_key<'a>(&self, task: &'a NewTask) -> Option<&'a String> {
+        task.cache_key.as_ref().filter(|_| self.reuses_answers)
+    }
+
+    fn kept_cache_keys(&self, task: &NewTask) -> impl Iterator<Item = String> {
+        let is_wanted = self.reuses_any_answer
+            && (self.settings.dedupe || self.freshness == Freshness::Retained);
+        let cache_keys = task.cache_key.iter().filter(move |_| is_wanted);
+        cache_keys.flat_map(|cache_key| cache_key::of_any_job(cache_key))
+    }
+}

@@ -1,0 +1,72 @@
+//! Earlier tasks that have asked the same as those of a new job, found by their cache keys.
+
+use std::collections::{BTreeSet, HashMap};
+
+use llm_batcher_store::values;
+
+use crate::queue::sources::EarlierAnswer;
+use crate::queue::task::BatchedAnswer;
+use crate::queue::{JobId, TaskId};
+use crate::storage::{Result, Sql};
+
+/// The latest answer under each of `cache_keys` that has one.
+pub fn answers(
+    sql: Sql<'_>,
+    cache_keys: impl Iterator<Item = String>,
+) -> Result<HashMap<String, EarlierAnswer>> {
+    // The latest may be a copy. The original is the last that the model was asked.
+    let latest = "WITH wanted (cache_key) AS ($rows)
+        SELECT wanted.cache_key, latest.answer, latest.batch_size, latest.checked, original.finished_at,
+            EXISTS (SELECT 1 FROM jobs WHERE jobs.id = original.job AND selection IS NOT NULL)
+        FROM wanted JOIN tasks AS latest ON latest.id = (
+            SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done')
+        LEFT JOIN tasks AS original ON original.id = (
+            SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done' AND attempts > 0)";
+    let found =
+        sql.query_set(latest, &[], cache_keys.map(|cache_key| values![cache_key]), |row| {
+            let cache_key = row.take();
+            let answer = EarlierAnswer {
+                answer: row.take(),
+                batch_size: row.take(),
+                check: row.json(),
+                asked_at: row.take(),
+                is_proven: row.take(),
+                is_withheld: false,
+            };
+            (!row.damaged).then_some((cache_key, answer))
+        })?;
+    Ok(found.into_iter().flatten().collect())
+}
+
+/// An unfinished task of a job that is parked.
+#[derive(Debug)]
+pub struct Paused {
+    pub id: TaskId,
+    pub job: JobId,
+    pub cache_key: String,
+    pub answer: Option<BatchedAnswer>,
+}
+
+pub fn paused<'a>(
+    sql: Sql<'_>,
+    cache_keys: impl Iterator<Item = &'a String>,
+) -> Result<Vec<Paused>> {
+    let paused = "SELECT id, job, cache_key, audit FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL
+        AND (SELECT parked FROM jobs WHERE jobs.id = job)";
+    sql.query_set(paused, &[], cache_keys.map(|it| values![it]), |row| Paused {
+        id: row.take(),
+        job: row.take(),
+        cache_key: row.take(),
+        answer: row.json(),
+    })
+}
+
+/// The jobs of the unfinished tasks with these `cache_keys`.
+pub fn jobs_asking<'a>(
+    sql: Sql<'_>,
+    cache_keys: impl Iterator<Item = &'a String>,
+) -> Result<BTreeSet<JobId>> {
+    let jobs = "SELECT DISTINCT job FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL";
+    let found = sql.query_set(jobs, &[], cache_keys.map(|it| values![it]), |row| row.take())?;
+    Ok(found.into_iter().collect())
+}

@@ -1,0 +1,94 @@
+//! The tasks of a job that wait for checks, and the `selectors` that decide about them.
+
+use std::collections::HashMap;
+
+use llm_batcher_store::{Json, values};
+
+use super::is_in;
+use crate::policy::selector::{Row, Selector};
+use crate::queue::job::Job;
+use crate::queue::task::StateName;
+use crate::queue::{JobId, TaskId};
+use crate::storage::{Result, Sql};
+
+/// A task that has not ended, and follows no other.
+#[derive(Debug, Clone, Copy)]
+pub struct Waiting {
+    pub row: Row,
+    pub tokens: u32,
+    /// That of its batched answer, if it has one.
+    pub batch_size: u32,
+    /// Another job's test has passed that answer.
+    pub is_proven: bool,
+}
+
+/// Whether any task of `job` is on its way to an answer.
+pub fn is_moving(sql: Sql<'_>, job: &Job) -> Result<bool> {
+    // A ready task is found by an index, which mostly spares the scan.
+    let any = format!(
+        "SELECT CASE WHEN EXISTS (SELECT 1 FROM tasks WHERE lane = ?3 AND state = 'ready') THEN true
+            ELSE EXISTS (SELECT 1 FROM tasks WHERE id BETWEEN ?1 AND ?2 AND {}) END",
+        is_in(StateName::MOVING)
+    );
+    Ok(sql.value(&any, &values![job.first_task, job.last_task(), job.lane])? == Some(true))
+}
+
+/// Those of `job`, in order.
+pub fn waiting(sql: Sql<'_>, job: &Job) -> Result<Vec<Waiting>> {
+    let all = r#"SELECT id, place, state = 'following', audit IS NOT NULL, tokens, coalesce(batch_size, 1),
+            coalesce(audit, '') LIKE '%"is_proven":true}'
+        FROM tasks WHERE id BETWEEN ?1 AND ?2 AND finished_at IS NULL ORDER BY id"#;
+    let (mut waiting, mut leaders) = (Vec::<Waiting>::new(), HashMap::new());
+    sql.query(all, &values![job.first_task, job.last_task()], |found| {
+        let (id, place, follows): (TaskId, TaskId, bool) =
+            (found.take(), found.take(), found.take());
+        // A leader comes before its followers, also one that has taken over.
+        if follows {
+            if let Some(&at) = leaders.get(&place) {
+                let leader: &mut Waiting = &mut waiting[at];
+                leader.row.weight += 1;
+            }
+            return;
+        }
+        if job.has_followers {
+            leaders.insert(place, waiting.len());
+        }
+        waiting.push(Waiting {
+            row: Row { index: job.index_of(id), weight: 1, is_batched: found.take() },
+            tokens: found.take(),
+            batch_size: found.take(),
+            is_proven: found.take(),
+        });
+    })?;
+    Ok(waiting)
+}
+
+/// The tasks of `job` up to the `last` whose answers are withheld.
+pub fn with_answers(sql: Sql<'_>, job: &Job, last: TaskId) -> Result<Vec<TaskId>> {
+    // The sum keeps the database from walking all the job's tasks.
+    let withheld = "SELECT id FROM tasks WHERE lane = ?1 AND audit IS NOT NULL AND state = 'withheld' AND id + 0 <= ?2";
+    sql.column(withheld, &values![job.lane, last])
+}
+
+/// Has the withheld tasks of `job` go alone, from the `first` on.
+pub fn send_alone(sql: Sql<'_>, job: &Job, first: TaskId) -> Result<()> {
+    let update =
+        "UPDATE tasks SET batch_limit = 1 WHERE id BETWEEN ?1 AND ?2 AND state = 'withheld'";
+    sql.execute(update, &values![first, job.last_task()])
+}
+
+/// `None` if the job has none yet, or it is damaged.
+pub fn selector(sql: Sql<'_>, job: JobId) -> Result<Option<Selector>> {
+    Ok(sql
+        .one("SELECT body FROM selectors WHERE job = ?1", &values![job], |row| row.json())?
+        .flatten())
+}
+
+pub fn save_selector(sql: Sql<'_>, job: JobId, selector: &Selector) -> Result<()> {
+    let save = "INSERT INTO selectors (job, body) $rows ON CONFLICT (job) DO UPDATE SET body = excluded.body";
+    sql.execute_set(save, [values![job, Json(selector)]])
+}
+
+pub fn delete_selector(sql: Sql<'_>, job: JobId) -> Result<()> {
+    sql.execute("DELETE FROM selectors WHERE job = ?1", &values![job])
+}

@@ -1,0 +1,250 @@
+//! What is known of a list's answers, in figures and in words.
+
+use llm_batcher_base::job::Savings;
+use llm_batcher_base::terminal::{dollars, thousands};
+use serde::Serialize;
+use serde_with::skip_serializing_none;
+
+use crate::policy::agreement::{Agreement, Checks};
+use crate::policy::evidence::{Concern, Evidence};
+use crate::policy::selector::{Goal, Reason, Rehearsal};
+use crate::queue::selection::{Selection, Stage};
+
+const FIELDS_NAMED: usize = 8;
+
+/// All that bears on a list of tasks with `choices` or a `schema`.
+pub struct Trust<'a> {
+    pub checks: &'a Checks,
+    /// Given if the tasks have the same instructions.
+    pub evidence: Option<&'a Evidence>,
+    /// Given if they are of one job, and that has a test of its own.
+    pub selection: Option<&'a Selection>,
+    /// They are all the tasks of that job, and have ended.
+    pub is_whole: bool,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Serialize)]
+pub struct GuaranteeView {
+    pub target: f64,
+    /// `testing`, `certified` or `alone`.
+    pub status: &'static str,
+    pub batch_size: u32,
+    /// What checking has taken, beyond the answers that were kept.
+    pub test_requests: i64,
+    pub test_tokens: i64,
+    pub test_cost_usd: Option<f64>,
+    pub message: String,
+}
+
+impl Trust<'_> {
+    /// `None` if the answers have turned out to be all free text.
+    pub fn agreement(&self) -> Option<Agreement> {
+        if self.evidence.is_some_and(Evidence::compares_nothing) && self.checks.has_unchecked() {
+            return None;
+        }
+        // Other jobs' checks forgive a model's own variation, and a job with a test has enough of its own.
+        let shared = self.evidence.filter(|_| self.selection.is_none() && !self.model_varies());
+        let mut agreement = self.checks.agreement(shared);
+        if let Some(goal) =
+            self.proven_goal().filter(|goal| goal.is_guarantee || !self.model_varies())
+        {
+            agreement.at_least = agreement.at_least.max(goal.share);
+        }
+        Some(agreement)
+    }
+
+    pub fn guarantee(&self) -> Option<GuaranteeView> {
+        let selection = self.selection.filter(|it| it.goal.is_guarantee)?;
+        let cost = Savings::from(selection.cost);
+        Some(GuaranteeView {
+            target: selection.goal.share,
+            status: match selection.stage {
+                Stage::Testing => "testing",
+                Stage::Certified => "certified",
+                Stage::Alone(_) | Stage::Unchecked => "alone",
+            },
+            batch_size: selection.size,
+            test_requests: cost.requests_total,
+            test_tokens: cost.total_tokens,
+            test_cost_usd: cost.estimated_cost_usd,
+            message: self.sentence(),
+        })
+    }
+
+    /// Why the job went alone, if its owner would not expect that.
+    pub fn warning(&self) -> Option<String> {
+        let Selection { goal, stage: Stage::Alone(reason), .. } = *self.selection? else {
+            return None;
+        };
+        let is_news = match reason {
+            Reason::Unbatched | Reason::Cut => false,
+            Reason::TooSmall(_) | Reason::NothingToCompare => goal.is_guarantee,
+            Reason::Disagreement => {
+                goal.is_guarantee || self.evidence.is_none_or(|it| it.concern(Some(goal)).is_none())
+            }
+        };
+        is_news.then(|| why_alone(goal, reason))
+    }
+
+    /// What is known, and what checking cost.
+    pub fn sentence(&self) -> String {
+        let Some(Agreement { checked, agreed, at_least }) = self.agreement() else {
+            return "the answers are free text, so it is not known whether batching changed them"
+                .into();
+        };
+        let tested = self.selection.map(|it| (it.goal, it.stage, it.size));
+        let fields = self.fields();
+        let known = match tested {
+            Some((_, Stage::Testing, size)) => {
+                format!("a random sample is testing batches of {size}")
+            }
+            Some((goal, Stage::Alone(reason), _)) if at_least == 1.0 || !self.is_whole => {
+                why_alone(goal, reason)
+            }
+            _ if at_least == 1.0 && checked == 0 => "every answer was asked alone".into(),
+            _ if at_least == 1.0 => format!("every answer equals asking alone{fields}"),
+            Some((goal, Stage::Certified, _)) if !goal.is_guarantee && self.model_varies() => {
+                format!(
+                    "with 95% confidence, batching changed at most {} of the answers{fields}, beyond what the model \
+                 varies by itself",
+                    percent(1.0 - goal.share)
+                )
+            }
+            Some((goal, Stage::Certified, _)) => {
+                let share = if self.is_whole { at_least } else { goal.share };
+                format!(
+                    "with 95% confidence, at least {} of the answers equal asking alone{fields}",
+                    percent(share)
+                )
+            }
+            _ if checked == 0 && at_least < 0.5 => {
+                "it is not known whether batching changed answers".into()
+            }
+            _ => format!(
+                "with 95% confidence, at least {} of the answers equal asking alone{fields}{}",
+                percent(at_least),
+                if self.selection.is_none() {
+                    ", going by the checks under these instructions"
+                } else {
+                    ""
+                }
+            ),
+        };
+        let mut details = vec![match checked {
+            0 => "0 checked".into(),
+            _ => format!("{} of {} checked answers agreed", thousands(agreed), thousands(checked)),
+        }];
+        if let Some(Selection { alone, cost, .. }) = self.selection {
+            details.extend(
+                (*alone > 0).then(|| format!("{} rows went alone to keep that", thousands(*alone))),
+            );
+            details.extend((cost.requests > 0.0).then(|| cost_of_checking((*cost).into())));
+        }
+        format!("{known} ({})", details.join("; "))
+    }
+
+    fn proven_goal(&self) -> Option<Goal> {
+        self.selection.filter(|it| self.is_whole && it.stage == Stage::Certified).map(|it| it.goal)
+    }
+
+    fn model_varies(&self) -> bool {
+        self.evidence.is_some_and(|evidence| evidence.consistency.has_contradicted_itself())
+    }
+
+    /// The fields that a claim covers, as in `` in `team` and `urgent` ``.
+    fn fields(&self) -> String {
+        let named = self
+            .evidence
+            .into_iter()
+            .flat_map(Evidence::compared_fields)
+            .filter(|it| !it.is_empty());
+        let mut names: Vec<String> = named.map(|field| format!("`{field}`")).collect();
+        if names.len() > FIELDS_NAMED {
+            let others = names.drain(FIELDS_NAMED - 1..).count();
+            names.push(format!("{others} other fields that are no free text"));
+        }
+        match names.split_last() {
+            None => String::new(),
+            Some((only, [])) => format!(" in {only}"),
+            Some((last, others)) => format!(" in {} and {last}", others.join(", ")),
+        }
+    }
+}
+
+fn cost_of_checking(cost: Savings) -> String {
+    let usd = cost.estimated_cost_usd.map_or(String::new(), |usd| format!(", or {}", dollars(usd)));
+    let plural = if cost.requests_total == 1 { "" } else { "s" };
+    format!(
+        "checking cost {} request{plural} and about {} tokens{usd}",
+        thousands(cost.requests_total),
+        thousands(cost.total_tokens)
+    )
+}
+
+fn why_alone(goal: Goal, reason: Reason) -> String {
+    let share = percent(goal.share);
+    match reason {
+        Reason::Unbatched => {
+            "every task is asked alone, as it would have been without checks".into()
+        }
+        Reason::TooSmall(checks) => format!(
+            "every task is asked alone, as the job is too small for batches to pay for the {checks} or more checks \
+             that would show {share} of the answers to be the same"
+        ),
+        Reason::Disagreement => format!(
+            "every task is asked alone, as no batch size could be shown to keep {share} of the answers; a stronger \
+             model or a temperature of 0 may pass"
+        ),
+        Reason::NothingToCompare => {
+            "every task is asked alone, as the answers are free text and cannot be compared".into()
+        }
+        Reason::Cut => "the job was stopped before its test had ended".into(),
+    }
+}
+
+/// What a dry run expects of a test.
+pub fn assumption(goal: Goal, test: Rehearsal) -> String {
+    if let Some(reason) = test.reason {
+        return why_alone(goal, reason);
+    }
+    let outcome = match test.rate {
+        0.0 => "all agree".into(),
+        rate => format!("{:.0}% differ, as earlier checks did", 100.0 * rate),
+    };
+    format!(
+        "these figures include {} checks of batches of {}, and hold if {outcome}; the more differ, the nearer the \
+         cost comes to asking alone",
+        test.checks, test.size
+    )
+}
+
+pub fn concern(concern: Concern) -> String {
+    match concern {
+        Concern::ChecksFail(count) => format!(
+            "the last {count} audits failed, as asking alone brought no answer, so batched answers are going \
+             unchecked; try a few tasks in mode `separate` to see why"
+        ),
+        Concern::Misplaced(record) => format!(
+            "{:.0} of {:.0} batched answers seemed to belong to another task of their batch and were asked again, so \
+             tasks with these instructions now go alone. A stronger model would batch better",
+            record.changed, record.checked
+        ),
+        Concern::Condemned { record, limit } => {
+            let now = match limit {
+                1 => "tasks with these instructions now go alone".into(),
+                _ => format!("batches with these instructions now hold at most {limit}"),
+            };
+            format!(
+                "the audit found that batching changes answers: {:.0} of {:.0} differed from asking alone, so {now}. \
+                 Unchecked answers of larger batches are not reused, and those that were given out may be wrong. A \
+                 stronger model would batch better",
+                record.changed, record.checked
+            )
+        }
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{}%", (share * 1e6).round() / 1e4)
+}
