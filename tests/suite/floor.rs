@@ -165,6 +165,25 @@ fn a_lone_request_has_the_schema_and_the_closing_rule_of_a_batch() {
 }
 
 #[test]
+fn a_part_of_a_job_claims_no_more_than_its_answers_bear() {
+    let (rig, _) = harming(|row, _| row < 90);
+    let (host, mut job) = (rig.batcher(), Choices(500).arguments(1_000));
+    let whole = labelled(&host, &job, &host.call("submit_prompts", job.clone())).0;
+    let ids: Vec<Value> =
+        host.all_tasks(&whole)[..100].iter().map(|task| task["id"].clone()).collect();
+    let head = host.call("get_results", json!({"ids": ids}));
+    let prompts = job["prompts"].take();
+    let is_right =
+        |(at, task): &(usize, &Value)| task["answer"] == label_of(prompts[*at].as_str().unwrap());
+    let right = tasks(&head).iter().enumerate().filter(is_right).count();
+    assert!(
+        head["audit"]["at_least"].as_f64().unwrap() <= (right + 5) as f64 / 100.0,
+        "{right}: {}",
+        head["trust"]
+    );
+}
+
+#[test]
 fn failed_tasks_that_are_retried_get_a_test_of_their_own() {
     let (rig, fault) = Rig::faulty(|_| Reply::error(401, "invalid_api_key", "revoked"));
     let prompts = prompts("question", 100);

@@ -104,7 +104,7 @@ fn sound_summaries_and_translations_draw_no_doubt() {
 fn a_schema_of_free_text_takes_no_test_and_claims_nothing() {
     let options = json!({"schema": schema(json!({"summary": {"type": "string"}}))});
     let (rig, list, _) = run(300, options, |row, _| json!({"summary": summary(row)}).to_string());
-    assert!(rig.provider.count() <= 36, "{}", rig.provider.count());
+    assert!(rig.provider.count() <= 39, "{}", rig.provider.count());
     assert_eq!(list["audit"], Value::Null);
     assert_mentions(list["trust"].as_str().unwrap(), &["free text"]);
 }
@@ -112,12 +112,21 @@ fn a_schema_of_free_text_takes_no_test_and_claims_nothing() {
 #[test]
 fn strings_that_are_copied_wrongly_are_found_by_asking_alone() {
     let options = json!({"schema": schema(json!({"name": {"type": "string"}}))});
-    let first_name = |row: usize, next| {
+    let misspelt = |row: usize, next| {
         let name = NAMES[row % 7];
-        json!({"name": if row == next { name } else { name.split(' ').next().unwrap() }})
+        json!({"name": if row == next { name.into() } else { name.replace(['a', 'e', 'i'], "y") }})
             .to_string()
     };
-    assert_eq!(run(60, options, first_name).2, 0);
+    assert_eq!(run(60, options, misspelt).2, 0);
+}
+
+#[test]
+fn a_field_that_is_mostly_empty_keeps_the_floor_on() {
+    let fields = json!({"summary": {"type": "string"}, "flags": {"type": "array", "items": {"enum": ["fraud"]}}});
+    let (_, list, _) = run(100, json!({"schema": schema(fields)}), |row, _| {
+        json!({"summary": summary(row), "flags": []}).to_string()
+    });
+    assert_mentions(list["trust"].as_str().unwrap(), &["95% confidence", "in `flags` ("]);
 }
 
 #[test]

@@ -19,8 +19,9 @@ pub struct Trust<'a> {
     pub evidence: Option<&'a Evidence>,
     /// Given if they are of one job, and that has a test of its own.
     pub selection: Option<&'a Selection>,
-    /// They are all the tasks of that job, and have ended.
-    pub is_whole: bool,
+    /// The answers that that job was meant to have, and whether it has ended.
+    pub job_answers: u32,
+    pub has_ended: bool,
 }
 
 #[skip_serializing_none]
@@ -46,10 +47,8 @@ impl Trust<'_> {
         // Other jobs' checks forgive a model's own variation, and a job with a test has enough of its own.
         let shared = self.evidence.filter(|_| self.selection.is_none() && !self.model_varies());
         let mut agreement = self.checks.agreement(shared);
-        if let Some(goal) =
-            self.proven_goal().filter(|goal| goal.is_guarantee || !self.model_varies())
-        {
-            agreement.at_least = agreement.at_least.max(goal.share);
+        if let Some(share) = self.proven_share().filter(|_| !self.forgives_variation()) {
+            agreement.at_least = agreement.at_least.max(share);
         }
         Some(agreement)
     }
@@ -99,36 +98,32 @@ impl Trust<'_> {
             Some((_, Stage::Testing, size)) => {
                 format!("a random sample is testing batches of {size}")
             }
-            Some((goal, Stage::Alone(reason), _)) if at_least == 1.0 || !self.is_whole => {
+            Some((goal, Stage::Alone(reason), _)) if at_least == 1.0 || !self.has_ended => {
                 why_alone(goal, reason)
             }
+            Some((goal, Stage::Certified, _)) if !self.has_ended => format!(
+                "with 95% confidence, at least {} of the whole job's answers will equal asking alone{fields}",
+                percent(goal.share)
+            ),
             _ if at_least == 1.0 && checked == 0 => "every answer was asked alone".into(),
             _ if at_least == 1.0 => format!("every answer equals asking alone{fields}"),
-            Some((goal, Stage::Certified, _)) if !goal.is_guarantee && self.model_varies() => {
-                format!(
-                    "with 95% confidence, batching changed at most {} of the answers{fields}, beyond what the model \
+            Some((_, Stage::Certified, _)) if self.forgives_variation() => format!(
+                "with 95% confidence, batching changed at most {} of the answers{fields}, beyond what the model \
                  varies by itself",
-                    percent(1.0 - goal.share)
-                )
-            }
-            Some((goal, Stage::Certified, _)) => {
-                let share = if self.is_whole { at_least } else { goal.share };
-                format!(
-                    "with 95% confidence, at least {} of the answers equal asking alone{fields}",
-                    percent(share)
-                )
-            }
+                percent(1.0 - self.proven_share().unwrap_or(0.0))
+            ),
             _ if checked == 0 && at_least < 0.5 => {
                 "it is not known whether batching changed answers".into()
             }
-            _ => format!(
-                "with 95% confidence, at least {} of the answers equal asking alone{fields}{}",
-                percent(at_least),
-                if self.selection.is_none() {
-                    ", going by the checks under these instructions"
-                } else {
-                    ""
-                }
+            // Too few to prove anything of these very answers.
+            None => format!(
+                "going by the checks under these instructions, at least {} of such answers equal asking alone{fields}, \
+                 with 95% confidence",
+                percent(at_least)
+            ),
+            Some(_) => format!(
+                "with 95% confidence, at least {} of the answers equal asking alone{fields}",
+                percent(at_least)
             ),
         };
         let mut details = vec![match checked {
@@ -144,8 +139,15 @@ impl Trust<'_> {
         format!("{known} ({})", details.join("; "))
     }
 
-    fn proven_goal(&self) -> Option<Goal> {
-        self.selection.filter(|it| self.is_whole && it.stage == Stage::Certified).map(|it| it.goal)
+    /// What the job's test has shown of these answers. It bounds a count, which may all lie among them.
+    fn proven_share(&self) -> Option<f64> {
+        let selection = self.selection.filter(|it| it.stage == Stage::Certified)?;
+        let allowance = selection.goal.allowance(self.job_answers.saturating_sub(selection.lost));
+        Some(self.checks.share_besides(allowance))
+    }
+
+    fn forgives_variation(&self) -> bool {
+        self.model_varies() && self.selection.is_some_and(|it| !it.goal.is_guarantee)
     }
 
     fn model_varies(&self) -> bool {

@@ -56,7 +56,7 @@ fn checks_go_to_the_live_deployment_or_else_through_the_batch_api_too() {
             "{list}"
         );
         assert!(rig.provider.texts().len() < 360, "{}", list["trust"]);
-assert!(!rig.provider.batches().created.is_empty());
+        assert!(!rig.provider.batches().created.is_empty());
 
         let task = batcher.call("submit_prompt", json!({"prompt": "a"}));
         if !live_answers {

@@ -12,15 +12,8 @@ pub struct Shape {
     words: HashSet<String>,
     /// Its fields' names, at any depth. Other keys are a map's, and may hold a user's text.
     names: HashSet<String>,
-}
-
-/// A value that holds no others.
-#[derive(Debug)]
-pub struct Leaf {
-    /// Such as `items.label`. Empty for an answer that is no object.
-    pub field: String,
-    /// Its text, if it is a string that the model has worded or copied.
-    pub text: Option<String>,
+    /// It has enums, booleans or numbers.
+    pub has_facts: bool,
 }
 
 impl Shape {
@@ -31,6 +24,11 @@ impl Shape {
     }
 
     fn gather(&mut self, schema: &Value) {
+        let types = schema["type"].as_array().into_iter().flatten().chain([&schema["type"]]);
+        self.has_facts |= schema["enum"].is_array()
+            || types
+                .filter_map(Value::as_str)
+                .any(|it| matches!(it, "boolean" | "number" | "integer"));
         let words = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
         self.words.extend(words.filter_map(Value::as_str).map(String::from));
         self.names
@@ -42,32 +40,46 @@ impl Shape {
         }
     }
 
-    /// The values of `answer`, less those that are null or blank.
-    pub fn leaves(&self, answer: &str) -> Vec<Leaf> {
-        let mut leaves = Vec::new();
-        self.facts(&parse(answer), "", &mut |field, value| {
-            let text = value.as_str().filter(|text| !self.words.contains(*text));
-            leaves.push(Leaf { field: field.into(), text: text.map(String::from) });
+    /// The strings of `answer` that the model has worded or copied.
+    pub fn strings(&self, answer: &str) -> Vec<String> {
+        let mut strings = Vec::new();
+        self.facts(&parse(answer), "", &mut |_, value| {
+            strings.extend(self.text_of(value).map(String::from));
             None
         });
-        leaves
+        strings
     }
 
-    /// Whether two valid answers to `prompt` say the same, in all but the fields that are `free` text.
-    pub fn agree(&self, answers: [&str; 2], prompt: &str, is_free: impl Fn(&str) -> bool) -> bool {
-        let source = Source::of(prompt);
-        let mut fact = |field: &str, value: &Value| match value {
-            Value::Number(number) => number.as_f64().map(Value::from),
-            Value::String(text) if !self.words.contains(text) => {
-                (!is_free(field) && source.holds(text)).then(|| squeezed(text).into())
-            }
+    /// For each value of an `answer` to `prompt`, its field, such as `items.label`; and unless it is empty, whether it is
+    /// exact.
+    pub fn exactness(&self, answer: &str, prompt: &str) -> Vec<(String, Option<bool>)> {
+        let (source, mut values) = (squeezed(prompt), Vec::new());
+        self.facts(&parse(answer), "", &mut |field, value| {
+            let is_exact = self.text_of(value).is_none_or(|text| source.contains(&squeezed(text)));
+            values.push((field.into(), (!value.is_null()).then_some(is_exact)));
+            None
+        });
+        values
+    }
+
+    /// Whether two valid answers say the same, but for the strings of fields that are free text.
+    pub fn agree(&self, answers: [&str; 2], is_free: impl Fn(&str) -> bool) -> bool {
+        let mut fact = |field: &str, value: &Value| match (value, self.text_of(value)) {
+            (_, Some(text)) => (!is_free(field)).then(|| squeezed(text).into()),
+            (Value::Null, _) => None,
+            (Value::Number(number), _) => number.as_f64().map(Value::from),
             _ => Some(value.clone()),
         };
         let [first, second] = answers.map(|answer| self.facts(&parse(answer), "", &mut fact));
         first == second
     }
 
-    /// What `fact` makes of the leaves of `value`, in their places. A list of strings has no order.
+    fn text_of<'a>(&self, value: &'a Value) -> Option<&'a str> {
+        value.as_str().filter(|text| !self.words.contains(*text))
+    }
+
+    /// What `fact` makes of the leaves of `value`, in their places. An empty one is null, and a list of strings has no
+    /// order.
     fn facts(
         &self,
         value: &Value,
@@ -75,8 +87,8 @@ impl Shape {
         fact: &mut impl FnMut(&str, &Value) -> Option<Value>,
     ) -> Option<Value> {
         match value {
-            Value::Null => None,
-            Value::String(text) if text.trim().is_empty() && !self.words.contains(text) => None,
+            Value::String(text) if text.trim().is_empty() => fact(field, &Value::Null),
+            Value::Array(items) if items.is_empty() => fact(field, &Value::Null),
             Value::Array(items) => {
                 let mut facts: Vec<Value> =
                     items.iter().filter_map(|item| self.facts(item, field, fact)).collect();
@@ -103,19 +115,7 @@ impl Shape {
     }
 }
 
-/// A task's text, in which strings are looked for whatever their case and spacing.
-pub struct Source(String);
-
-impl Source {
-    pub fn of(prompt: &str) -> Self {
-        Self(squeezed(prompt))
-    }
-
-    pub fn holds(&self, text: &str) -> bool {
-        self.0.contains(&squeezed(text))
-    }
-}
-
+/// Case and spacing make no difference.
 fn squeezed(text: &str) -> String {
     text.chars().filter(|c| !c.is_whitespace()).flat_map(char::to_lowercase).collect()
 }
@@ -136,9 +136,8 @@ mod tests {
     use super::*;
 
     fn agree(first: &str, second: &str) -> bool {
-        let schema = json!({"properties": {"kind": {"enum": ["bug", "idea"]}, "summary": {}}});
-        let prompt = "Anna Meier of Lyon says that order AB 123 crashes the app.";
-        Shape::of(&schema).agree([first, second], prompt, |field| field == "summary")
+        let schema = json!({"properties": {"kind": {"enum": ["bug", "idea"]}, "why": {}}});
+        Shape::of(&schema).agree([first, second], |field| field == "why")
     }
 
     #[test]
@@ -156,7 +155,6 @@ mod tests {
         for name in ["\"Anna\"", "\"Lyon\"", "\"Ben Roth\"", "\"\"", "null"] {
             assert!(!agree(first, &format!(r#"{{"name": {name}, "code": "AB 123"}}"#)), "{name}");
         }
-        assert!(agree(r#"{"summary": "crashes the app"}"#, r#"{"summary": "a fault"}"#));
     }
 
     #[test]
@@ -174,7 +172,9 @@ mod tests {
         let shape = Shape::of(
             &json!({"properties": {"people": {"additionalProperties": {"properties": {"age": {}}}}}}),
         );
-        let leaves = shape.leaves(r#"{"people": {"Anna": {"age": 3}}}"#);
-        assert_eq!(leaves[0].field, "people.age");
+        let answer =
+            r#"{"people": {"Anna": {"age": "Three"}, "Ben": {"age": "4"}, "Eva": {"age": ""}}}"#;
+        let found = shape.exactness(answer, "Anna is three, and Ben four.");
+        assert_eq!(found, [Some(true), Some(false), None].map(|it| ("people.age".into(), it)));
     }
 }

@@ -15,9 +15,7 @@ pub(super) fn doubt(lease: &Lease, verdicts: &mut [Verdict]) {
     for (task, verdict) in verdicts.iter().enumerate() {
         match (verdict, &spec.shape) {
             (Ok(answer), Some(shape)) => {
-                strings.extend(
-                    shape.leaves(answer).into_iter().filter_map(|leaf| Some((task, leaf.text?))),
-                );
+                strings.extend(shape.strings(answer).into_iter().map(|text| (task, text)));
             }
             (Ok(answer), None) => strings.push((task, answer.clone())),
             (Err(_), _) => {}

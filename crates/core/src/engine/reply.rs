@@ -197,10 +197,7 @@ impl<'a> ReplyReader<'a> {
             may_be_outage: failures().any(Failure::is_bare_not_found),
             lesson,
             reasoning: self.reasoning,
-            prompts: match self.lease.spec.shape {
-                Some(_) => self.prompts().map(String::from).collect(),
-                None => Vec::new(),
-            },
+            prompt: self.prompts().filter(|_| self.lease.is_audit()).collect(),
             ..billed
         };
         let notices = match self.lease.spec.instructions.call {

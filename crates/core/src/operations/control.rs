@@ -33,7 +33,11 @@ pub fn resume(tx: &mut Transaction<'_>, query: &Query) -> Result<usize> {
 /// Unparks `jobs`, and those of their tasks that are in `filter`.
 pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> Result<usize> {
     jobs::unpark(tx.sql, jobs)?;
-    let released = release_tasks(tx, Release::Parked(filter))?;
+    let mut released = release_tasks(tx, Release::Parked(filter))?;
+    // Any of their tasks may wait for checks of the others.
+    for job in jobs.iter().filter(|job| job.is_under_test() || job.is_certified()) {
+        released += release_tasks(tx, Release::Parked(&Filter::of(job)))?;
+    }
     if released > 0 || jobs.iter().any(|job| job.parked) {
         jobs::renew_parking(tx.sql, jobs, tx.now)?;
     }

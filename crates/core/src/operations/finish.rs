@@ -2,12 +2,15 @@
 
 use llm_batcher_base::event::{self, Fact};
 
+use super::selection;
 use super::{Effects, Transaction, summary};
 use crate::messages;
 use crate::storage::{Result, events, jobs};
 
 /// Writes the cached rows and the monitor's events. Returns what is to be done after the commit.
 pub fn finish(mut tx: Transaction<'_>) -> Result<Effects> {
+    // A transaction without a dispatch must not lose a job's next step.
+    selection::advance(&mut tx)?;
     let mut ended = jobs::load(tx.sql, std::mem::take(&mut tx.effects.ended_jobs))?;
     ended.retain(|job| job.pending == 0);
     summary::report_ends(&mut tx, &ended)?;

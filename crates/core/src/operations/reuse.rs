@@ -6,7 +6,7 @@ use super::Transaction;
 use super::task_changes::end_tasks;
 use crate::queue::admit::{Freshness, NewJob};
 use crate::queue::job::Ownership;
-use crate::queue::selection::Selection;
+use crate::queue::selection::{Selection, Stage};
 use crate::queue::sources::{AnswerSource, Sources, Stored};
 use crate::queue::task::Ending;
 use crate::queue::{JobId, TaskId};
@@ -25,8 +25,17 @@ pub(super) fn sources_among(
     new: &NewJob,
     paused: &[Paused],
 ) -> Result<Sources> {
+    let mut done = earlier::answers(tx.sql, new.wanted_cache_keys())?;
+    if let Some(goal) = new.spec.goal {
+        let jobs = jobs::by_ids(tx.sql, done.values().filter_map(|earlier| earlier.asked_in))?;
+        for earlier in done.values_mut() {
+            let selection = earlier.asked_in.and_then(|id| jobs.get(&id)?.selection.as_ref());
+            earlier.is_proven = selection
+                .is_some_and(|it| it.stage == Stage::Certified && it.goal.share >= goal.share);
+        }
+    }
     let stored = Stored {
-        done: earlier::answers(tx.sql, new.wanted_cache_keys())?,
+        done,
         paused: paused
             .iter()
             .filter_map(|it| Some((it.cache_key.clone(), it.answer.clone()?)))

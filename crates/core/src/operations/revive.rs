@@ -12,6 +12,7 @@ use crate::policy::evidence::FLOOR_TASKS;
 use crate::queue::TaskId;
 use crate::queue::job::{Counts, Job, Ownership, PromptSource};
 use crate::queue::job_health::JobHealth;
+use crate::queue::selection::Stage;
 use crate::queue::task::{State, Status};
 use crate::spec::{Destination, Spec, SpecBody};
 use crate::storage::tasks::failures::{self, Retriable};
@@ -41,9 +42,10 @@ pub fn retry(tx: &mut Transaction<'_>, revival: &Revival) -> Result<usize> {
     quota::refuse_tasks(tx, &job.company, unfinished, failed as i64)?.map_or(Ok(()), Err)?;
     take_over(tx, &mut job, revival.ownership)?;
 
-    // So many tasks get a test of their own. Otherwise a lone answer keeps the goal.
+    // So many tasks get a test of their own, unless the others had none. Otherwise a lone answer keeps the goal.
+    let is_tested = job.pending == 0 && failed as usize >= FLOOR_TASKS;
     if let Some(selection) =
-        job.selection.as_mut().filter(|_| job.pending == 0 && failed as usize >= FLOOR_TASKS)
+        job.selection.as_mut().filter(|it| is_tested && it.stage != Stage::Unchecked)
     {
         *selection = selection.renewed();
         withheld::delete_selector(tx.sql, job.id)?;
@@ -122,8 +124,7 @@ fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> 
             if let State::Ended(_, at) = *task.state() {
                 *reopened.entry((at - tx.skew()) / MINUTE * MINUTE).or_default() += 1;
             }
-            let has_no_test = job.selection.is_some() && !job.is_under_test();
-            task.reopen(has_no_test || mentions_envelope(&input), tx.now);
+            task.reopen(job.is_certified() || mentions_envelope(&input), tx.now);
             if job.is_under_test() {
                 task.withhold();
             }

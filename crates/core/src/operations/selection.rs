@@ -7,7 +7,7 @@ use llm_batcher_store::MOST_ROWS;
 use super::Transaction;
 use super::task_changes::{release_tasks, save_tasks};
 use crate::cost::CostModel;
-use crate::policy::evidence::Evidence;
+use crate::policy::evidence::{Evidence, FEW_VALUES};
 use crate::policy::selector::{Finding, Reason, Row, Selector, Step};
 use crate::queue::job::{Job, seed_of};
 use crate::queue::selection::{self, Selection, Stage};
@@ -18,10 +18,13 @@ use crate::storage::tasks::withheld::{self, Waiting};
 use crate::storage::tasks::{self, Filter, Release};
 use crate::storage::{Result, jobs};
 
-/// Looks at the jobs that have had news. Returns whether any has moved.
+/// So many lone answers show whether a schema's strings are copied or freely worded.
+const FIELD_CHECKS: usize = FEW_VALUES as usize;
+
+/// Looks at the jobs that have had news, until none has more. Returns whether any has moved.
 pub(super) fn advance(tx: &mut Transaction<'_>) -> Result<bool> {
     let mut has_moved = false;
-    for id in std::mem::take(&mut tx.effects.selecting_jobs) {
+    while let Some(id) = tx.effects.selecting_jobs.pop_first() {
         let Some(job) = jobs::by_id(tx.sql, id)? else { continue };
         let (Some(selection), Some(spec)) = (job.selection.clone(), tx.spec_of(&job)?) else {
             continue;
@@ -52,7 +55,7 @@ impl Selecting<'_, '_> {
     fn watch(&mut self, is_moving: bool) -> Result<bool> {
         let is_condemned = self.selection.size > self.evidence.limit(self.spec.goal);
         let is_alarmed = is_condemned || self.selection.is_alarmed(!is_moving);
-        if is_alarmed && self.job.pending > 0 && self.job.stopped.is_none() {
+        if is_alarmed && self.job.pending > 0 {
             self.selection = self.selection.renewed();
             self.save()?;
             withheld::delete_selector(self.tx.sql, self.job.id)?;
@@ -89,7 +92,15 @@ impl Selecting<'_, '_> {
             withheld::save_selector(self.tx.sql, self.job.id, &selector)?;
             return match step {
                 Step::Batch(rows) => self.send(&rows, |task| task.requeue(0, now)),
-                Step::Check(rows) => self.send(&rows, |task| audit::ask_alone(task, now)),
+                Step::Check(mut rows) => {
+                    // If the answers are all free text, the other checks would be wasted.
+                    if self.spec.shape.as_ref().is_some_and(|it| !it.has_facts)
+                        && !self.evidence.has_seen_fields()
+                    {
+                        rows.truncate(FIELD_CHECKS);
+                    }
+                    self.send(&rows, |task| audit::ask_alone(task, now))
+                }
                 Step::Discard(plan) => {
                     self.evidence.adopt(plan.size, plan.record, goal);
                     self.save_evidence()?;

@@ -100,12 +100,13 @@ impl Listing<'_, '_> {
             }
             None => None,
         };
-        let count = statuses.values().sum::<u64>();
+        let skipped = statuses.get(&Status::Skipped).copied().unwrap_or(0) as u32;
         let trust = checks.as_ref().map(|checks| Trust {
             checks,
             evidence: evidence.as_ref(),
             selection: job.and_then(|job| job.selection.as_ref()),
-            is_whole: job.is_some_and(|job| job.pending == 0 && count == u64::from(job.total)),
+            job_answers: job.map_or(0, |job| job.total.saturating_sub(skipped)),
+            has_ended: job.is_some_and(|job| job.pending == 0),
         });
         warnings.extend(trust.as_ref().and_then(Trust::warning));
         let has_news =

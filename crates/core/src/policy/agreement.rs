@@ -79,6 +79,15 @@ impl Checks {
         }
     }
 
+    /// The share of the answers that are left if so many of the unchecked ones are taken away.
+    pub fn share_besides(&self, unchecked: u32) -> f64 {
+        self.share(self.known.max(self.answers.saturating_sub(unchecked.into())) as f64)
+    }
+
+    fn share(&self, answers: f64) -> f64 {
+        (answers * 1e3 / self.answers.max(1) as f64).floor() / 1e3
+    }
+
     pub fn has_unchecked(&self) -> bool {
         self.known < self.answers
     }
@@ -92,8 +101,7 @@ impl Checks {
         };
         let equal = self.known as f64 + self.by_batch_size.iter().map(inferred).sum::<f64>();
         let Stratum { checked, agreed, .. } = self.by_batch_size.values().copied().sum();
-        let at_least = (equal / self.answers.max(1) as f64 * 1e3).floor() / 1e3;
-        Agreement { checked, agreed, at_least }
+        Agreement { checked, agreed, at_least: self.share(equal) }
     }
 
     /// Checks of larger batches speak for smaller ones, never the other way round. Those of about

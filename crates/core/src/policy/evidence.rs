@@ -20,9 +20,9 @@ const FEW_CHECKS: f64 = 8.0;
 const FAILED_TO_WARN: u32 = 10;
 /// Misplaced answers are counted among about so many of the latest.
 const PLACED_ANSWERS: f64 = 100.0;
-/// So many values of a field show whether it is copied out of the text or freely worded.
-const FIELD_VALUES: u32 = 100;
-const MOST_FIELDS: usize = 64;
+/// So many values show whether a field is copied out of the text or freely worded.
+pub const FEW_VALUES: u32 = 3;
+const MOST_FIELDS: usize = 1_000;
 /// Its multiples fall evenly between whole numbers, however many are taken.
 const GOLDEN_RATIO: f64 = 1.618_033_988_75;
 
@@ -34,8 +34,10 @@ pub struct Evidence {
     /// Batched answers, and those of them that seemed to be another task's.
     misplaced: Record,
     pub consistency: Consistency,
-    /// For each field of a schema, how many values were exact, and how many were freely worded.
+    /// For each field of a schema, how many lone values were exact, and how many were freely worded.
     fields: BTreeMap<String, (u32, u32)>,
+    /// The schema has enums, booleans or numbers.
+    has_facts: bool,
     /// Batched answers, up to [`FLOOR_TASKS`].
     answers: usize,
     /// The part of a check that the answers since the last one have earned.
@@ -183,23 +185,25 @@ impl Evidence {
         }
     }
 
-    pub fn observe_field(&mut self, name: &str, is_exact: bool) {
-        if self.fields.len() < MOST_FIELDS || self.fields.contains_key(name) {
-            let (exact, free) = self.fields.entry(name.into()).or_default();
-            if *exact + *free < FIELD_VALUES {
-                *(if is_exact { exact } else { free }) += 1;
+    /// Takes in the `values` of a lone answer: each one's field, and unless it is empty, whether it is exact.
+    pub fn observe_fields(&mut self, has_facts: bool, values: Vec<(String, Option<bool>)>) {
+        self.has_facts = has_facts;
+        for (field, is_exact) in values {
+            if self.fields.len() < MOST_FIELDS || self.fields.contains_key(&field) {
+                let (exact, free) = self.fields.entry(field).or_default();
+                *exact = exact.saturating_add((is_exact == Some(true)).into());
+                *free = free.saturating_add((is_exact == Some(false)).into());
             }
         }
     }
 
-    pub fn knows_fields(&self) -> bool {
+    pub fn has_seen_fields(&self) -> bool {
         !self.fields.is_empty()
-            && self.fields.values().all(|(exact, free)| exact + free >= FIELD_VALUES)
     }
 
     /// Whether a field's values are mostly worded freely, so that two good ones may differ.
     pub fn is_free_text(&self, field: &str) -> bool {
-        self.fields.get(field).is_some_and(|(exact, free)| *free > 2 * exact && *free >= 5)
+        self.fields.get(field).is_some_and(|(exact, free)| free > exact)
     }
 
     /// The fields that checks compare.
@@ -208,7 +212,8 @@ impl Evidence {
     }
 
     pub fn compares_nothing(&self) -> bool {
-        !self.fields.is_empty() && self.compared_fields().next().is_none()
+        let is_free = |(exact, free): &(u32, u32)| *free >= exact.saturating_add(FEW_VALUES);
+        self.has_seen_fields() && !self.has_facts && self.fields.values().all(is_free)
     }
 }
 

@@ -4,7 +4,6 @@ use llm_batcher_base::time::Millis;
 
 use super::request::Request;
 use super::task::{BatchedAnswer, Ending, Task};
-use crate::consolidation::facts::Source;
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
 use crate::policy::agreement::Check;
@@ -33,19 +32,6 @@ pub fn sample(
     evidence.sample(answers, size, share, every)
 }
 
-/// Learns which fields of a batched `answer` are exact, and which are free text.
-pub fn observe_fields(answer: &str, prompt: &str, spec: &Spec, evidence: &mut Evidence) {
-    let Some(shape) =
-        spec.shape.as_ref().filter(|_| spec.goal.is_some() && !evidence.knows_fields())
-    else {
-        return;
-    };
-    let source = Source::of(prompt);
-    for leaf in shape.leaves(answer) {
-        evidence.observe_field(&leaf.field, leaf.text.is_none_or(|text| source.holds(&text)));
-    }
-}
-
 /// Takes a valid answer of a task that is not being checked. `saving` is what it saves, if it is withheld.
 pub fn accept(
     task: &mut Task,
@@ -68,13 +54,19 @@ pub fn accept(
     }
 }
 
-/// Lets a task have the answer that was withheld.
+/// Lets a task have the answer that was withheld, or a lone one that has differed from that.
 pub fn release(task: &mut Task, now: Millis) {
-    if let Some(BatchedAnswer { batched, batch_size, saving, .. }) = task.audit.take() {
-        task.batch_size = Some(batch_size);
-        task.add_saving(saving, now);
-        task.end(Ending::Done(batched), now);
+    let Some(BatchedAnswer { batched, batch_size, first_lone, saving, .. }) = task.audit.take()
+    else {
+        return;
+    };
+    task.batch_size = Some(batch_size);
+    if first_lone.is_some() {
+        task.batch_size = Some(1);
+        task.check = Some(Check { finding: Finding::Overturned, batch_size });
     }
+    task.add_saving(saving, now);
+    task.end(Ending::Done(first_lone.unwrap_or(batched)), now);
 }
 
 /// Takes a `lone` answer to `prompt` as evidence on the `batched` one of a task.
@@ -87,8 +79,12 @@ pub fn compare(
     evidence: &mut Evidence,
     now: Millis,
 ) {
+    // Lone answers show which fields are free text. A batched one may have garbled what it should have copied.
+    if let Some(shape) = &spec.shape {
+        evidence.observe_fields(shape.has_facts, shape.exactness(lone, prompt));
+    }
     let agrees_with = |other: &str| match &spec.shape {
-        Some(shape) => shape.agree([lone, other], prompt, |field| evidence.is_free_text(field)),
+        Some(shape) => shape.agree([lone, other], |field| evidence.is_free_text(field)),
         None => lone == other,
     };
     let confirms = agrees_with(&batched.batched);
@@ -133,16 +129,13 @@ pub fn fail(
 /// Ends a task that will not be asked again. If only its check failed, it keeps the first lone answer, or else the
 /// batched one, unless other checks have spoken against that or a guarantee has yet to speak for it.
 pub fn give_up(task: &mut Task, error: TaskFailure, spec: &Spec, evidence: &Evidence, now: Millis) {
-    let Some(BatchedAnswer { batch_size, first_lone, saving, .. }) = task.audit.clone() else {
+    let Some(BatchedAnswer { batch_size, ref first_lone, .. }) = task.audit else {
         return task.fail(error, now);
     };
-    let finding = if first_lone.is_some() { Finding::Overturned } else { Finding::Failed };
-    task.check = Some(Check { finding, batch_size });
-    if let Some(lone) = first_lone {
-        task.batch_size = Some(1);
-        task.add_saving(saving, now);
-        task.end(Ending::Done(lone), now);
-    } else if spec.guarantee.is_none() && evidence.lets_stand(batch_size, spec.goal) {
+    task.check = Some(Check { finding: Finding::Failed, batch_size });
+    if first_lone.is_some()
+        || spec.guarantee.is_none() && evidence.lets_stand(batch_size, spec.goal)
+    {
         release(task, now);
     } else {
         task.fail(error, now);

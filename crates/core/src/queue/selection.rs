@@ -45,7 +45,7 @@ pub struct Selection {
     /// Tasks that go alone, although others are batched.
     #[serde(default)]
     pub alone: u32,
-    /// Tasks that have ended without an answer.
+    /// Tasks that ended without an answer during the test.
     #[serde(default)]
     pub lost: u32,
     /// The logarithm of the cumulative sum.
@@ -122,7 +122,7 @@ impl Selection {
         if task.news.ended_from.is_none() {
             return;
         }
-        self.lost += u32::from(task.status() != Status::Done);
+        self.lost += u32::from(self.is_testing() && task.status() != Status::Done);
         if let Some(check) =
             check.filter(|it| self.stage == Stage::Certified && it.agreed().is_some())
         {

@@ -37,8 +37,8 @@ pub type Verdict = Result<String, Setback>;
 pub struct Settlement {
     /// For each of its tasks, in order.
     pub verdicts: Vec<Verdict>,
-    /// The text of each, if answers are JSON, whose strings may be copied out of it.
-    pub prompts: Vec<String>,
+    /// The text of its task, if it is a check. Strings of the answer may be copied out of that.
+    pub prompt: String,
     pub outcome: RequestOutcome,
     /// On the wall clock. It is settled later if the store is away.
     pub ended_at: Option<Millis>,
@@ -197,9 +197,8 @@ impl Settler<'_> {
         let mut sample =
             audit::sample(answers, request, spec, &mut self.profiles.instructions.evidence)
                 .into_iter();
-        let mut prompts = settlement.prompts.iter();
+
         let settle = |(task, verdict): (&mut Option<Task>, &Verdict)| {
-            let prompt = prompts.next().map_or("", String::as_str);
             let is_sampled = verdict.is_ok() && sample.next() == Some(true);
             let Some(task) = task else { return Fate::Over };
             task.charge(share);
@@ -207,7 +206,9 @@ impl Settler<'_> {
                 return Fate::Over;
             }
             match verdict {
-                Ok(answer) => self.take_answer(task, answer, prompt, is_sampled, saving),
+                Ok(answer) => {
+                    self.take_answer(task, answer, &settlement.prompt, is_sampled, saving)
+                }
                 Err(setback) => self.take_setback(task, setback, settlement),
             }
         };
@@ -347,10 +348,7 @@ impl Settler<'_> {
             Some(batched) => {
                 audit::compare(task, batched, answer, prompt, spec, evidence, self.now)
             }
-            None => {
-                audit::observe_fields(answer, prompt, spec, evidence);
-                audit::accept(task, answer, self.request, is_sampled, saving, self.now);
-            }
+            None => audit::accept(task, answer, self.request, is_sampled, saving, self.now),
         }
         Fate::of(task)
     }

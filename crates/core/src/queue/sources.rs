@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use llm_batcher_base::time::Millis;
 
+use super::JobId;
 use super::admit::{Freshness, NewJob, NewTask};
 use super::cache_key;
 use super::task::BatchedAnswer;
@@ -20,7 +21,8 @@ pub struct EarlierAnswer {
     pub check: Option<Check>,
     /// When the model last answered under this cache key, if that task is still kept.
     pub asked_at: Option<Millis>,
-    /// That task's job had a test of its own.
+    /// That task's job, and whether its test has shown as much as the new job wants.
+    pub asked_in: Option<JobId>,
     pub is_proven: bool,
     /// It counts only once the new job's test has ended.
     pub is_withheld: bool,

@@ -53,7 +53,7 @@ pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Dispatched
         meet_deadlines(tx)?;
         deadline = tasks::next_deadline(tx.sql)?;
     }
-    while selection::advance(tx)? {}
+    selection::advance(tx)?;
     let mut dispatched =
         Dispatched { alarm: deadline.unwrap_or(Millis::MAX), ..Dispatched::default() };
     if !dispatching {

@@ -163,3 +163,55 @@ fn a_lane_that_waits_for_its_test_holds_up_no_other_of_its_company() {
     let waiting = world.tasks(&tested).into_iter().filter(|task| task.wait == Some(Wait::Checks));
     assert_eq!(waiting.count(), 490);
 }
+
+#[test]
+fn a_tested_job_ends_whatever_happens_to_it() {
+    for seed in 0..20 {
+        let (mut world, mut rng) = (World::plain(2), Rng::with_seed(seed));
+        let settings = JobSettings {
+            choices: Some(vec!["answer".into(), "other".into()]),
+            guarantee: rng.bool().then_some(0.9),
+            dedupe: rng.bool(),
+            ..of("a")
+        };
+        let entries =
+            (0..rng.usize(20..300)).map(|row| Entry::new(format!("row {}", row % 170))).collect();
+        let job = world
+            .submit_as(0, Submission::new(settings, PromptSource::Prompts, "prompts", entries));
+        let (mut faults, harm, sound_for) = (rng.fork(), rng.u8(..40), rng.usize(..30));
+        let mut batches = 0;
+        let mut verdict = |lease: &Lease| {
+            batches += usize::from(lease.tasks.len() > 1);
+            match faults.u8(..100) {
+                0..3 => Err(Setback::Final(Code::Refused.because("refused"))),
+                3..6 => Err(Setback::Doubt(Code::InvalidAnswer.because("doubt"))),
+                draw if lease.tasks.len() > 1 && batches > sound_for && draw >= 100 - 2 * harm => {
+                    Ok("other".into())
+                }
+                _ => Ok("answer".into()),
+            }
+        };
+        for _ in 0..20 {
+            world.run_until(world.now + rng.i64(0..900), &mut verdict);
+            let one = Query {
+                ids: Some(vec![format!("{job}-{}", rng.usize(1..=20))]),
+                ..Query::default()
+            };
+            match rng.u8(..6) {
+                0 => drop(world.act(1, |tx| control::cancel(tx, &one))),
+                1 => world.act(0, |tx| control::pause_at_cap(tx, 1)),
+                2 => drop(world.act(0, |tx| control::resume(tx, &one))),
+                _ => {}
+            }
+        }
+        world.act(0, |tx| control::resume(tx, &Query::job(&job)));
+        world.run_until(START + 9 * MINUTE, &mut verdict);
+        assert_eq!(
+            (world.tally(&job).pending(), world.endings.len()),
+            (0, world.submitted),
+            "seed {seed}"
+        );
+        assert!(world.endings.values().all(|endings| *endings == 1), "seed {seed}");
+        assert_counts_as_its_tasks_do(&world, &job);
+    }
+}

@@ -16,8 +16,7 @@ pub fn answers(
 ) -> Result<HashMap<String, EarlierAnswer>> {
     // The latest may be a copy. The original is the last that the model was asked.
     let latest = "WITH wanted (cache_key) AS ($rows)
-        SELECT wanted.cache_key, latest.answer, latest.batch_size, latest.checked, original.finished_at,
-            EXISTS (SELECT 1 FROM jobs WHERE jobs.id = original.job AND selection IS NOT NULL)
+        SELECT wanted.cache_key, latest.answer, latest.batch_size, latest.checked, original.finished_at, original.job
         FROM wanted JOIN tasks AS latest ON latest.id = (
             SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done')
         LEFT JOIN tasks AS original ON original.id = (
@@ -30,8 +29,8 @@ pub fn answers(
                 batch_size: row.take(),
                 check: row.json(),
                 asked_at: row.take(),
-                is_proven: row.take(),
-                is_withheld: false,
+                asked_in: row.take(),
+                ..EarlierAnswer::default()
             };
             (!row.damaged).then_some((cache_key, answer))
         })?;
