@@ -201,11 +201,7 @@ fn a_list_says_how_much_was_checked_and_its_bound_holds() {
     let list = classify(&rig.batcher(), 300).0;
     let checked = rig.provider.count() - 30;
     assert_eq!([&list["audit"]["checked"], &list["audit"]["agreed"]], [checked; 2]);
-    assert!(
-        (0.9..0.96).contains(&list["audit"]["at_least"].as_f64().unwrap()),
-        "{}",
-        list["audit"]
-    );
+    assert_eq!(list["audit"]["at_least"], 0.9);
     let (trust, cost) =
         (list["trust"].as_str().unwrap(), format!("checking cost {checked} requests"));
     assert_mentions(trust, &["with 95% confidence", &cost]);

@@ -11,6 +11,9 @@ const GOODS: [&str; 11] = [
     "guitar", "wallet",
 ];
 
+/// Its answer for a row, given the next row of the batch. Alone, that is the same row.
+type Model = fn(usize, usize) -> String;
+
 fn note(row: usize) -> String {
     let (name, city, goods) = (NAMES[row % 7], CITIES[row % 5], GOODS[row % 11]);
     format!(
@@ -31,8 +34,8 @@ fn schema(fields: Value) -> Value {
     json!({"type": "object", "properties": fields})
 }
 
-/// Runs so many notes. In a batch, the model gives `answer(its row, the next one's)`. Returns the list, and the wrong answers.
-fn run(rows: usize, options: Value, answer: fn(usize, usize) -> String) -> (Rig, Value, usize) {
+/// Runs so many notes. Returns the list, and how many answers differ from the lone ones.
+fn run(rows: usize, options: Value, answer: Model) -> (Rig, Value, usize) {
     let rig = Rig::new(move |request| {
         let rows: Vec<usize> = request.texts().iter().map(|text| row_of(text)).collect();
         Reply::each(request, |text| {
@@ -58,7 +61,7 @@ fn run(rows: usize, options: Value, answer: fn(usize, usize) -> String) -> (Rig,
 fn no_answer_of_a_neighbour_is_done_and_such_batches_are_given_up() {
     let strings = schema(json!({"name": {"type": "string"}, "code": {"type": "string"}}));
     let with_boolean = schema(json!({"city": {"type": "string"}, "urgent": {"type": "boolean"}}));
-    let cases: [(Value, fn(usize, usize) -> String); 4] = [
+    let cases: [(Value, Model); 4] = [
         (json!({}), |_, next| summary(next)),
         (json!({"schema": strings}), |_, next| extracted(next)),
         (json!({"schema": with_boolean}), |_, next| {

@@ -48,7 +48,7 @@ impl Trust<'_> {
         let shared = self.evidence.filter(|_| self.selection.is_none() && !self.model_varies());
         let mut agreement = self.checks.agreement(shared);
         if let Some(share) = self.proven_share().filter(|_| !self.forgives_variation()) {
-            agreement.at_least = agreement.at_least.max(share);
+            agreement.at_least = share;
         }
         Some(agreement)
     }

@@ -1,6 +1,7 @@
 //! Creates a provider's batch at most once.
 
 use llm_batcher_base::time::DAY;
+use serde_json::Value;
 
 use super::{Break, Collector, GROUP, MOST_REFUSALS, line};
 use crate::operations::provider_batch::step;
@@ -83,13 +84,22 @@ impl Collector<'_> {
         Ok(lines)
     }
 
+    /// Given if `errors` say that the provider's queue is full, and a smaller batch may be tried. It holds the limit, if
+    /// they state one.
+    pub(super) fn queue_limit<'a>(
+        &self,
+        errors: impl IntoIterator<Item = &'a Value>,
+    ) -> Option<Option<f64>> {
+        errors
+            .into_iter()
+            .find_map(batch_api::token_limit)
+            .filter(|_| self.batch.refusals < MOST_REFUSALS)
+    }
+
     /// For a `failure` after which the provider certainly has no such batch.
     async fn face_refusal(&mut self, failure: Failure) -> Result<(), Break> {
         // Some of Azure's regions say at once that their queue has no room.
-        let error = failure.report.as_ref().map(|it| &it.1);
-        if let Some(stated) =
-            error.and_then(batch_api::token_limit).filter(|_| self.batch.refusals < MOST_REFUSALS)
-        {
+        if let Some(stated) = self.queue_limit(failure.report.iter().map(|it| &it.1)) {
             return self.close(Vec::new(), move |tx, batch| step::shrink(tx, batch, stated)).await;
         }
         if failure.class == Class::Oversized && self.batch.load.requests > 1 {

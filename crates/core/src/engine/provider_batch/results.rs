@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::{Break, Collector, GROUP, MOST_REFUSALS};
+use super::{Break, Collector, GROUP};
 use crate::engine::reply::ReplyReader;
 use crate::engine::request::log_failure;
 use crate::operations::lease::Lease;
 use crate::operations::provider_batch::step;
-use crate::provider::batch_api::{self, Line, Outcome, Remote};
+use crate::provider::batch_api::{Line, Outcome, Remote};
 use crate::provider::{Class, Failure};
 use crate::queue::RequestId;
 use crate::queue::settle::Settlement;
@@ -38,12 +38,7 @@ impl Collector<'_> {
     }
 
     async fn collect(&mut self, remote: Remote) -> Result<(), Break> {
-        if let Some(stated) = remote
-            .errors
-            .iter()
-            .find_map(batch_api::token_limit)
-            .filter(|_| self.batch.refusals < MOST_REFUSALS)
-        {
+        if let Some(stated) = self.queue_limit(&remote.errors) {
             return self
                 .close(remote.leftovers, move |tx, batch| step::shrink(tx, batch, stated))
                 .await;

@@ -188,3 +188,18 @@ fn listed_jobs_that_end_together_share_their_round_trips() {
     });
     assert!(trips[1] <= 6 && world.endings.len() == 20, "{trips:?}");
 }
+
+#[test]
+fn a_job_that_is_tested_and_watched_costs_no_more_for_each_task_when_it_is_larger() {
+    let [small, large] = [1_000, 5_000].map(|tasks| {
+        let mut world = on_sqlite(World::plain(1));
+        let choices = Some(vec!["answer".into(), "other".into()]);
+        let effort = effort_of(&mut world, |world| {
+            world.submit(0, JobSettings { choices, ..of("a") }, tasks, 5);
+            world.run_until(START + HOUR, answered);
+        });
+        assert_eq!(world.endings.len(), tasks);
+        effort.steps as f64 / tasks as f64
+    });
+    assert!(large < 1.2 * small, "{small}, {large}");
+}

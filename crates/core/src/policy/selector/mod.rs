@@ -272,8 +272,9 @@ impl Selector {
     fn observe(&mut self, finding: impl Fn(u32) -> Option<Finding>) {
         self.probed.clear();
         for Draw { index, weight, among } in std::mem::take(&mut self.round) {
-            // A row without a finding was asked alone anyway, or has no answer, so it does not differ.
-            let found = finding(index);
+            // A row without a finding was asked alone anyway, or has no answer, so it does not differ. Nor does a misplaced
+            // one, which is mended whether it is drawn or not. Only a probe holds that against the plan.
+            let found = finding(index).filter(|found| among == 0 || *found != Finding::Misplaced);
             let score = found.map_or(0, |found| self.goal.score(found));
             self.bet.observe(among, score, weight);
             match (found, self.plans.first_mut()) {
