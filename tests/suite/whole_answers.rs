@@ -89,7 +89,7 @@ fn a_schema_that_is_too_large_for_ten_answers_is_enforced_for_fewer() {
         ),
         None => keyed(request, json!({"a": "x"})),
     });
-    let rig = rig.provider_config(
+    let rig = rig.without_audit().provider_config(
         json!({"kind": "anthropic", "structuredOutput": true, "maxConcurrent": 1}),
     );
     let schema = json!({"type": "object", "properties": {"a": {"type": "string"}}});
