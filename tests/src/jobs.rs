@@ -1,5 +1,7 @@
 //! Typical jobs, run against a provider that bills as vendors do.
 
+use std::fmt::Debug;
+
 use serde_json::{Value, json};
 
 use crate::{Host, Output};
@@ -31,6 +33,13 @@ pub fn harming(is_harmed: impl Fn(usize, usize) -> bool + Send + Sync + 'static)
         })
     });
     (rig.provider_config(Vendor::settings(Wire::OpenAi)), vendor)
+}
+
+/// Asserts what holds for nine jobs in ten or more. A job's draws are random, so it gets three tries.
+#[track_caller]
+pub fn assert_mostly<T: Debug>(job: impl Fn() -> T, holds: impl Fn(&T) -> bool) {
+    let failed: Vec<T> = std::iter::repeat_with(job).take(3).take_while(|it| !holds(it)).collect();
+    assert!(failed.len() < 3, "{failed:?}");
 }
 
 /// Whether a `row` is among an evenly spread `share` of all.

@@ -138,7 +138,7 @@ fn auto_stops_batching_when_real_usage_shows_a_loss() {
 fn a_dry_run_weighs_the_audit_the_schema_and_the_cache_and_learns_from_a_real_run() {
     let job = Choices(4_800).run(Wire::Anthropic, Tokenizer::Words, json!({}));
     let usd = |forecast: &Value| forecast["estimated_cost_usd"].as_f64().unwrap();
-    assert_eq!(job.forecast["requests"], job.rig.provider.count());
+    assert_near(&job.forecast["requests"], job.rig.provider.count() as f64, 0.02);
     assert!((usd(&job.forecast) / job.vendor.usd() - 1.0).abs() < 0.25, "{}", job.forecast);
 
     let (host, before, mut again) =

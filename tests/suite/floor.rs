@@ -23,18 +23,19 @@ fn lone_usd(job: &Value) -> f64 {
 fn the_bill_rises_with_the_harm_and_the_figures_stay_true() {
     let job = Choices(500).arguments(1_000);
     let alone = lone_usd(&job);
-    // The bounds leave room for the draws, which are not seeded.
     for (harm, bills, most_wrong) in
-        [(0.03, 0.2..0.8, 30), (0.12, 0.4..1.1, 110), (0.6, 1.0..1.07, 0)]
+        [(0.03, 0.2..0.5, 30), (0.12, 0.5..0.95, 100), (0.6, 1.0..1.05, 0)]
     {
-        let (rig, vendor) = harming(move |row, _| is_among(row, harm));
-        let (list, wrong) = label(&rig, &job);
-        assert!(bills.contains(&(vendor.usd() / alone)), "{harm}: {}", vendor.usd() / alone);
-        assert!(wrong <= most_wrong + 1, "{harm}: {wrong}");
-        assert_near(&list["savings"]["estimated_cost_usd"], vendor.usd(), 1e-4);
-        let claimed = list["savings"]["estimated_savings_usd"].as_f64().unwrap();
-        assert!((claimed - (alone - vendor.usd())).abs() < 0.02 * alone, "{harm}: {claimed}");
-        assert!(list["audit"]["at_least"].as_f64() >= Some(0.9), "{}", list["audit"]);
+        let run = || {
+            let (rig, vendor) = harming(move |row, _| is_among(row, harm));
+            let (list, wrong) = label(&rig, &job);
+            assert_near(&list["savings"]["estimated_cost_usd"], vendor.usd(), 1e-4);
+            let claimed = list["savings"]["estimated_savings_usd"].as_f64().unwrap();
+            assert!((claimed - (alone - vendor.usd())).abs() < 0.02 * alone, "{harm}: {claimed}");
+            assert!(list["audit"]["at_least"].as_f64() >= Some(0.9), "{}", list["audit"]);
+            (vendor.usd() / alone, wrong)
+        };
+        assert_mostly(run, |(bill, wrong)| bills.contains(bill) && *wrong <= most_wrong);
     }
 }
 
@@ -141,15 +142,16 @@ fn a_model_that_turns_bad_after_the_test_is_caught_before_its_answers_are_given_
 
 #[test]
 fn a_model_that_varies_by_itself_is_not_blamed_and_no_more_is_claimed_than_was_seen() {
-    let rng = std::sync::Mutex::new(fastrand::Rng::with_seed(0));
-    let rig = Rig::new(move |request| {
-        let varies = || rng.lock().unwrap().f64() < 0.08;
-        Reply::each(request, |text| {
-            if varies() { label_of(&text[1..]) } else { label_of(text) }.into()
-        })
-    });
-    let (list, _) = label(&rig, &Choices(500).arguments(2_000));
-    assert!(rig.provider.count() < 1_500, "{}", list["trust"]);
+    let run = || {
+        let rig = Rig::new(|request| {
+            Reply::each(request, |text| {
+                label_of(&text[usize::from(fastrand::f64() < 0.08)..]).into()
+            })
+        });
+        let list = label(&rig, &Choices(500).arguments(1_500)).0;
+        (rig.provider.count(), list["trust"].to_string())
+    };
+    assert_mostly(run, |(requests, trust)| *requests < 1_000 && trust.contains("varies by itself"));
 }
 
 #[test]

@@ -77,9 +77,11 @@ fn a_forecast_covers_the_test_at_the_batch_tier() {
 
 #[test]
 fn a_model_that_changes_too_many_answers_still_batches_as_many_rows_as_may_be() {
-    let (rig, _) = harming(|row, _| is_among(row, 0.08));
-    let (list, wrong) = label(&rig, &arguments(1_000));
-    assert!(wrong <= 55 && rig.provider.count() < 950, "{wrong}, {}", list["guarantee"]);
+    let run = || {
+        let (rig, _) = harming(|row, _| is_among(row, 0.08));
+        (label(&rig, &arguments(1_000)).1, rig.provider.count())
+    };
+    assert_mostly(run, |(wrong, requests)| *wrong <= 50 && *requests < 950);
 }
 
 #[test]
