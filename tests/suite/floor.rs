@@ -135,9 +135,10 @@ fn dedupe_takes_no_answer_of_a_size_that_has_since_been_condemned() {
 fn a_model_that_turns_bad_after_the_test_is_caught_before_its_answers_are_given_out() {
     let batched = Arc::new(AtomicUsize::new(0));
     let (rig, _) = harming(move |_, _| batched.fetch_add(1, SeqCst) >= 700);
+    let rig = rig.provider_config(json!({"maxConcurrent": 8}));
     let (list, wrong) = label(&rig, &Choices(500).arguments(1_500));
-    // A batch that was retried may have been overtaken by a check.
-    assert!(wrong <= 30, "{wrong}: {}", list["trust"]);
+    // Replies can overtake each other on their way back.
+    assert!(wrong <= 100, "{wrong}: {}", list["trust"]);
 }
 
 #[test]

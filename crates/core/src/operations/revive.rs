@@ -126,7 +126,7 @@ fn reopen(tx: &mut Transaction<'_>, job: &Job) -> Result<BTreeMap<Millis, u32>> 
             }
             task.reopen(job.is_certified() || mentions_envelope(&input), tx.now);
             if job.is_under_test() {
-                task.withhold();
+                task.withhold(tx.now);
             }
             if job.has_followers && !places.insert(place) {
                 task.follow_leader();

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use llm_batcher_base::time::Millis;
 use llm_batcher_store::MOST_ROWS;
 
 use super::Transaction;
@@ -67,11 +68,11 @@ impl Selecting<'_, '_> {
             self.tx.effects.selecting_jobs.insert(self.job.id);
             return Ok(true);
         }
-        let cleared = if is_moving { self.selection.cleared } else { Some(TaskId::MAX) };
-        let Some(last) = cleared.filter(|_| self.job.pending > 0) else { return Ok(false) };
+        let cleared = if is_moving { self.selection.cleared } else { Some(Millis::MAX) };
+        let Some(before) = cleared.filter(|_| self.job.pending > 0) else { return Ok(false) };
         self.selection.cleared = None;
         self.save()?;
-        let (cleared, now) = (withheld::with_answers(self.tx.sql, &self.job, last)?, self.tx.now);
+        let (cleared, now) = (withheld::with_answers(self.tx.sql, &self.job, before)?, self.tx.now);
         self.change(cleared.iter().copied(), |task| audit::release(task, now))?;
         Ok(!cleared.is_empty())
     }

@@ -44,13 +44,14 @@ pub fn accept(
     if !is_sampled && !request.withholds() {
         return task.end(Ending::Done(answer.into()), now);
     }
-    task.audit = Some(BatchedAnswer::new(answer, request.tasks.len() as u32, saving));
+    let batched = BatchedAnswer::new(answer, request.tasks.len() as u32, saving);
+    task.audit = Some(BatchedAnswer { answered_at: now, ..batched });
     task.expires_at = None;
     task.history.troubles.was_invalid = false;
     if is_sampled {
         ask_alone(task, now);
     } else {
-        task.withhold();
+        task.withhold(now);
     }
 }
 
@@ -101,7 +102,8 @@ pub fn compare(
         Some(true) => Finding::Overturned,
         Some(false) => Finding::Inconsistent,
     };
-    let BatchedAnswer { batched, batch_size, first_lone, saving, .. } = batched;
+    let BatchedAnswer { batched, batch_size, first_lone, saving, answered_at, .. } = batched;
+    task.news.batched_at = answered_at;
     record(task, Check { finding, batch_size }, spec, evidence);
     task.batch_size = Some(if confirms { batch_size } else { 1 });
     task.add_saving(saving, now);

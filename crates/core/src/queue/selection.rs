@@ -1,12 +1,12 @@
 //! How a job stands with its goal: the selector's outcome, what that has cost, and the watch that is kept afterwards.
 //!
 //! The test covers all the job's rows, but not a model that changes while the job runs. So some later answers are
-//! checked too, and each batched answer is withheld until a check behind it in line has agreed.
+//! checked too, and each batched answer is withheld until the check of a later one has agreed.
 
 use llm_batcher_base::config::Mode;
+use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
-use super::TaskId;
 use super::task::{State, Status, Task};
 use crate::cost::CostModel;
 use crate::cost::bill::Bill;
@@ -51,9 +51,9 @@ pub struct Selection {
     /// The logarithm of the cumulative sum.
     #[serde(default)]
     suspicion: f64,
-    /// The withheld answers up to this task may be given out.
+    /// The withheld answers that came before this time may be given out.
     #[serde(default)]
-    pub cleared: Option<TaskId>,
+    pub cleared: Option<Millis>,
 }
 
 impl Selection {
@@ -128,8 +128,11 @@ impl Selection {
         {
             let ratio = if self.goal.score(check.finding) > 0 { DIFFERED } else { AGREED };
             self.suspicion = (self.suspicion + ratio.ln()).max(0.0);
-            self.cleared =
-                if self.suspicion == 0.0 { self.cleared.max(Some(task.id)) } else { None };
+            self.cleared = if self.suspicion == 0.0 {
+                self.cleared.max(Some(task.news.batched_at))
+            } else {
+                None
+            };
         }
     }
 }

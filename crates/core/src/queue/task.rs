@@ -141,6 +141,9 @@ pub struct BatchedAnswer {
     /// What it saves, once the task is done.
     #[serde(default, rename = "credit")]
     pub saving: Bill,
+    /// When it came, if that was in this job.
+    #[serde(default)]
+    pub answered_at: Millis,
     /// It is reused from a job whose own test has passed it, and is withheld only in case its size is condemned. It comes
     /// last, where the store looks for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -165,7 +168,7 @@ pub struct Task {
     pub history: History,
     /// How often its process died, or its prompt was never built, while it was running.
     pub crashes: u32,
-    /// When it became ready, or will.
+    /// When it became ready, or will; or when it was withheld.
     pub due_at: Millis,
     pub expires_at: Option<Millis>,
     pub sent_at: Option<Millis>,
@@ -192,6 +195,8 @@ pub struct News {
     pub credited: Bill,
     /// It has ended as a follower, so no other task waits for it.
     pub was_following: bool,
+    /// When the batched answer came that has just been checked.
+    pub batched_at: Millis,
     /// It has failed, and may be asked again.
     pub keeps_input: bool,
 }
@@ -243,8 +248,9 @@ impl Task {
         self.state = State::Parked;
     }
 
-    pub fn withhold(&mut self) {
+    pub fn withhold(&mut self, now: Millis) {
         self.state = State::Withheld;
+        self.due_at = now;
     }
 
     /// Has it wait for the answer of an equal task.

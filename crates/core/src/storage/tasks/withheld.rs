@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, values};
 
 use super::is_in;
@@ -63,11 +64,10 @@ pub fn waiting(sql: Sql<'_>, job: &Job) -> Result<Vec<Waiting>> {
     Ok(waiting)
 }
 
-/// The tasks of `job` up to the `last` whose answers are withheld.
-pub fn with_answers(sql: Sql<'_>, job: &Job, last: TaskId) -> Result<Vec<TaskId>> {
-    // The sum keeps the database from walking all the job's tasks.
-    let withheld = "SELECT id FROM tasks WHERE lane = ?1 AND audit IS NOT NULL AND state = 'withheld' AND id + 0 <= ?2";
-    sql.column(withheld, &values![job.lane, last])
+/// The tasks of `job` whose answers have been withheld since `before` a time.
+pub fn with_answers(sql: Sql<'_>, job: &Job, before: Millis) -> Result<Vec<TaskId>> {
+    let withheld = "SELECT id FROM tasks WHERE lane = ?1 AND audit IS NOT NULL AND state = 'withheld' AND due_at < ?2";
+    sql.column(withheld, &values![job.lane, before])
 }
 
 /// Has the withheld tasks of `job` go alone, from the `first` on.
