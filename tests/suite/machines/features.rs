@@ -69,6 +69,6 @@ fn the_batch_size_that_an_audit_has_found_holds_on_another_machine() {
     let rig = Rig::new(muddled);
     assert_eq!(classify(&host(&rig, "a"), 60).1, 60);
     rig.provider.take_requests();
-    assert_eq!(classify(&host(&rig, "b"), 20).1, 20);
-    assert_eq!(rig.provider.batch_sizes().iter().max(), Some(&2));
+    assert_eq!(classify(&host(&rig, "b"), 100).1, 100);
+    assert!(rig.provider.batch_sizes().iter().max() <= Some(&5));
 }

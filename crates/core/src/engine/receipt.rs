@@ -62,7 +62,8 @@ impl Receipt {
         let tier = match self.service {
             _ if lease.request.tier == Tier::Batch => Tier::Batch,
             Some(Service::Flex) => Tier::Flex,
-            None if is_presumed => lease.request.tier,
+            // The end of the reply, which may name the tier, was never read.
+            None if is_presumed || seen.hung_up && self.usage.is_none() => lease.request.tier,
             _ => Tier::Standard,
         };
         let mut settlement = Settlement {
