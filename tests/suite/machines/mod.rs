@@ -43,7 +43,10 @@ fn assert_job(host: &Host, job: &Value, prompts: &[String]) {
 }
 
 fn until_usable(host: &Host) {
+    let works = |tool, arguments| host.outcome(host.start(tool, arguments)).is_ok();
     until("the database is back", || {
-        host.outcome(host.start("set_state", json!({"key": "k", "value": {}}))).is_ok()
+        // Each reader finds out for itself that its old connection is dead.
+        works("set_state", json!({"key": "k", "value": {}}))
+            && (0..4).all(|_| works("list_jobs", json!({})))
     });
 }
