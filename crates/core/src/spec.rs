@@ -14,6 +14,7 @@ use crate::api_call::{ApiCall, Context, Raw};
 use crate::consolidation::constraint::Constraint;
 use crate::consolidation::envelope::{Prompt, reminder};
 use crate::consolidation::facts::Shape;
+use crate::consolidation::keyed::LONE_KEY;
 use crate::consolidation::length::Length;
 use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
@@ -241,8 +242,9 @@ impl Spec {
     /// What a lone request holds besides its task, and its reply besides the answer.
     pub fn lone_extras(&self, is_enforced: bool, schema_is_free: bool) -> (Estimate, Estimate) {
         let schema = if is_enforced && !schema_is_free { self.schema_tokens.0 } else { 0.0 };
-        let key = if is_enforced && self.keys_lone_answers() { r#"{"answer":""}"# } else { "" };
-        (self.lone_frame + Estimate::exactly(schema), Estimate::of(key))
+        let key =
+            (is_enforced && self.keys_lone_answers()).then(|| format!(r#"{{"{LONE_KEY}":""}}"#));
+        (self.lone_frame + Estimate::exactly(schema), Estimate::of(&key.unwrap_or_default()))
     }
 
     /// How its tasks are laid out when several go together.

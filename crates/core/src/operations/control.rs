@@ -35,7 +35,7 @@ pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> R
     jobs::unpark(tx.sql, jobs)?;
     let mut released = release_tasks(tx, Release::Parked(filter))?;
     // Any of their tasks may wait for checks of the others.
-    for job in jobs.iter().filter(|job| job.is_under_test() || job.is_certified()) {
+    for job in jobs.iter().filter(|job| job.may_withhold()) {
         released += release_tasks(tx, Release::Parked(&Filter::of(job)))?;
     }
     if released > 0 || jobs.iter().any(|job| job.parked) {

@@ -58,7 +58,7 @@ impl Effects {
 
     /// Notes what is owed to a `job` that is new or has changed.
     pub(super) fn note_job(&mut self, job: &Job) {
-        if job.is_under_test() || job.is_certified() {
+        if job.may_withhold() {
             self.selecting_jobs.insert(job.id);
         }
         if job.pending == 0 && (job.is_listed || tracing::enabled!(Level::INFO)) {

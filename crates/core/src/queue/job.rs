@@ -205,6 +205,11 @@ impl Job {
         self.selection.as_ref().is_some_and(Selection::is_testing)
     }
 
+    /// Whether any of its tasks may be waiting for checks of others.
+    pub fn may_withhold(&self) -> bool {
+        self.is_under_test() || self.is_certified()
+    }
+
     /// Whether its batched answers wait for checks of others.
     pub fn withholds(&self, spec: &Spec) -> bool {
         self.is_under_test() || self.is_certified() && spec.audit_every > 0

@@ -182,16 +182,16 @@ impl Selector {
             return if self.goal.is_guarantee { self.condemn() } else { Step::StopChecking };
         };
         self.bet.stake(plan.record, allowance);
-        if self.bet.shortfall(allowance) > 0.0 {
-            self.narrow(rows, plan, allowance);
+        let shortfall = self.bet.shortfall(allowance);
+        if shortfall > 0.0 {
+            self.narrow(rows, plan, allowance, shortfall);
         }
 
         let is_tested = |row: &Row| row.is_batched || row.index < self.alone_from;
         let tested: Vec<Row> = rows.iter().copied().filter(is_tested).collect();
         if tested.is_empty() && !self.bet.has_begun() {
-            return self.give_up(rows, plan, allowance);
+            return self.give_up(rows, plan, allowance, shortfall);
         }
-        let shortfall = self.bet.shortfall(allowance);
         let may_be_harmful = plan.record.bound(1.0, PLAUSIBLE) > self.goal.most_harm();
         if may_be_harmful && self.most_probed > 0 {
             self.draw_probe(&tested, plan);
@@ -237,11 +237,11 @@ impl Selector {
         Step::Discard(plan)
     }
 
-    fn give_up(&mut self, rows: &[Row], plan: Plan, allowance: u32) -> Step {
+    fn give_up(&mut self, rows: &[Row], plan: Plan, allowance: u32, shortfall: f64) -> Step {
         if plan.record.changed > 0.0 {
             self.reason = Reason::Disagreement;
         } else if self.reason == Reason::Unbatched && plan.ratio < 1.0 {
-            let needed = self.bet.shortfall(allowance) + SPLIT_STAKE;
+            let needed = shortfall + SPLIT_STAKE;
             self.reason =
                 Reason::TooSmall(checks_needed(weight_of(rows), 0.0, allowance, needed) as u32);
         }
@@ -287,12 +287,12 @@ impl Selector {
     }
 
     /// Takes the last unsent rows out of the test, as far as that makes the job cheaper.
-    fn narrow(&mut self, rows: &[Row], plan: Plan, allowance: u32) {
+    fn narrow(&mut self, rows: &[Row], plan: Plan, allowance: u32, shortfall: f64) {
         let unsent = rows.iter().filter(|row| !row.is_batched && row.index < self.alone_from);
         let unsent: Vec<Row> = unsent.copied().collect();
         let batched: Vec<Row> = rows.iter().copied().filter(|row| row.is_batched).collect();
         let rate = plan.record.bound(0.0, HOPEFUL);
-        let needed = self.bet.shortfall(allowance) + SPLIT_STAKE;
+        let needed = shortfall + SPLIT_STAKE;
         // A first probe is paid for, but is no evidence.
         let probe = if plan.record.checked == 0.0 { FIRST_CHECKS as f64 } else { 0.0 };
         // In lone requests, against sending all the unsent rows alone.

@@ -94,7 +94,8 @@ impl Record {
     }
 
     pub fn condemns(self, goal: Goal) -> bool {
-        self.bound(0.0, CLEAR) > goal.most_harm()
+        // The bound is never above the rate, so most records need no search.
+        self.rate() > goal.most_harm() && self.bound(0.0, CLEAR) > goal.most_harm()
     }
 
     /// The rate furthest towards `end`, which is 0 or 1, against which the record has at most this log-likelihood
