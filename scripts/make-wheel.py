@@ -1,4 +1,4 @@
-"""Makes a wheel that holds both programs, for `pip install` and `uvx`.
+"""Makes a wheel that holds both programs and the Python package, for `pip install` and `uvx`.
 
     python3 scripts/make-wheel.py PROGRAMS FOLDER
 
@@ -45,6 +45,7 @@ def contents(programs: list[Path], version: str, tag: str) -> dict[str, bytes]:
         "Name: llm-batcher",
         f"Version: {version}",
         f"Summary: {SUMMARY}",
+        "Requires-Python: >=3.10",
         "License-Expression: MIT",
         "License-File: LICENSE",
         "Description-Content-Type: text/markdown",
@@ -53,6 +54,8 @@ def contents(programs: list[Path], version: str, tag: str) -> dict[str, bytes]:
     ]
     wheel = f"Wheel-Version: 1.0\nGenerator: llm-batcher\nRoot-Is-Purelib: false\nTag: {tag}\n"
     files = {f"{name}.data/scripts/{program.name}": program.read_bytes() for program in programs}
+    for source in sorted((ROOT / "python/llm_batcher").glob("*.*")):
+        files[f"llm_batcher/{source.name}"] = source.read_bytes()
     files[f"{name}.dist-info/licenses/LICENSE"] = (ROOT / "LICENSE").read_bytes()
     files[f"{name}.dist-info/METADATA"] = "\n".join(metadata).encode()
     files[f"{name}.dist-info/WHEEL"] = wheel.encode()

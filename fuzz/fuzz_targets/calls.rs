@@ -51,7 +51,7 @@ fn check(api: Api, body: &[u8]) {
         let Ok(adapted) = request.conversation().and_then(|it| it.adapted_to(Some(to))) else {
             continue;
         };
-        let mut written = adapted.into_body(to, false);
+        let mut written = adapted.into_body(to, None);
         written["model"] = "m".into();
         let again =
             Request::parse(to, written.to_string().as_bytes()).unwrap().conversation().unwrap();

@@ -53,7 +53,7 @@ fn is_sound(mut table: Table, answer: &str) {
     for row in &rows {
         writer.write((0..width).map(|at| row.cell(at)).chain([&cell])).unwrap();
     }
-    writer.finish().unwrap();
+    writer.finish(|| Ok(Vec::new())).unwrap();
     let records: Vec<_> =
         csv::Reader::from_reader(&sheet[..]).records().map(Result::unwrap).collect();
     assert_eq!(records.len(), rows.len());

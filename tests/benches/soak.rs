@@ -1,6 +1,6 @@
 //! Several batchers on one store, killed at random like their monitors, and a provider that keeps
 //! failing. At the end each task must have its own answer, and have been counted once. Beside them,
-//! two jobs live through an outage each.
+//! two jobs live through an outage each, and one with a fallback through several.
 //!
 //!     cargo bench --workspace --bench soak -- [TASKS [KILLS [PROCESSES [SEED [OUTAGE_SECONDS]]]]]
 //!
@@ -189,6 +189,52 @@ fn outage(refuses: bool, span: Duration) -> String {
     format!("5000 tasks lived through {span:?} of {fault}, and wasted {wasted} requests")
 }
 
+/// Takes the provider from a job of 20,000 labels again and again, while a fallback stands by and calls come in.
+fn fallback() -> String {
+    let model = |request: &Request| Reply::each(request, truth).after(ms(100));
+    let (rig, spare) = (Rig::new(model), Provider::start(model));
+    let providers = json!({"default": {"fallback": ["spare"]}, "spare": {"baseUrl": spare.url(), "model": "spare"}});
+    let rig = rig.config(json!({"providers": providers}));
+    let (host, prompts) = (rig.batcher(), prompts("choose", 20_000));
+    let job =
+        host.call("submit_prompts", json!({"prompts": prompts, "choices": CHOICES, "wait_ms": 0}))
+            ["job_id"]
+            .take();
+    let (mut outages, mut calls, mut slowest) = (0, 0, Duration::ZERO);
+    let mut ask = || {
+        let started = Instant::now();
+        let task = host.call("submit_prompt", json!({"prompt": "tell", "priority": 9}));
+        assert_eq!(task["answer"], truth("tell"), "{task}");
+        (calls, slowest) = (calls + 1, slowest.max(started.elapsed()));
+        task["answered_by"] == "spare"
+    };
+    rig.provider.request(100);
+    assert_eq!(spare.count(), 0);
+    while host.call("get_status", json!({}))["pending"] != 0 {
+        rig.provider.go_down();
+        assert!((0..10).all(|_| ask()));
+        rig.provider.come_back();
+        until("work returns", || !ask());
+        std::thread::sleep(ms(2_000));
+        outages += 1;
+    }
+    Job { prompts, arguments: Value::Null, id: job }.verify(&host);
+    let total = rig.metrics(20_000 + calls)["total"].take();
+    let (counted, billed) =
+        (total["total_tokens"].as_u64().unwrap(), rig.provider.tokens() + spare.tokens());
+    // The requests that an outage cuts off are billed here, but their count never arrives. Each takes under 400 tokens.
+    let cut_off = outages * 16 * 400;
+    assert!(
+        total["task_count"] == 20_000 + calls && (counted..=counted + cut_off).contains(&billed),
+        "{total} {billed}"
+    );
+    format!(
+        "20000 tasks and {calls} calls lived through {outages} outages with a fallback, which had {} requests; the slowest \
+         call took {slowest:.1?}, and {counted} of {billed} billed tokens were reported",
+        spare.count()
+    )
+}
+
 #[cfg(not(target_os = "linux"))]
 fn main() {
     eprintln!("the soak finds monitors in /proc, so it runs only on Linux");
@@ -208,6 +254,8 @@ fn main() {
 
     let span = Duration::from_secs(seconds as u64);
     let outages = [true, false].map(|refuses| std::thread::spawn(move || outage(refuses, span)));
+
+    let outages = outages.into_iter().chain([std::thread::spawn(fallback)]);
 
     let mut rng = Rng::with_seed(seed as u64);
     let faults = Arc::new(AtomicUsize::new(0));
@@ -306,5 +354,5 @@ fn main() {
             "PostgreSQL crashed {crashes} times, and connections were cut or frozen {cuts} times"
         );
     }
-    outages.into_iter().for_each(|outage| println!("{}", outage.join().unwrap()));
+    outages.for_each(|outage| println!("{}", outage.join().unwrap()));
 }

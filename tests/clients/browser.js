@@ -35,7 +35,7 @@ export async function signIn(page, token) {
 export async function drive(scenarios) {
   const browser = await chromium.launch({ executablePath: findBrowser(), args: ["--disable-gpu", "--disable-quic"] });
   try {
-    const page = await browser.newPage({ colorScheme: "light", hasTouch: true });
+    const page = await browser.newPage({ colorScheme: "light", hasTouch: true, timezoneId: "Asia/Kathmandu", locale: "en-GB" });
     const mishaps = [];
     page.on("pageerror", (error) => mishaps.push(error.message));
     page.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));

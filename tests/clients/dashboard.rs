@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 const HOSTILE: &str = "<img src=x onerror=alert(1)>";
 
 /// Starts a `scenario`, which is a script's name and that of one of its functions.
-fn open(rig: &Rig, server: &Served, scenario: &str, expected: Value) -> Run {
+pub fn open(rig: &Rig, server: &Served, scenario: &str, expected: Value) -> Run {
     let (script, function) = scenario.split_once('.').unwrap();
     let mut browser = super::client(rig, "node", &format!("{script}.js"));
     browser.args([function, &server.url(), &expected.to_string()]);
@@ -16,7 +16,7 @@ fn open(rig: &Rig, server: &Served, scenario: &str, expected: Value) -> Run {
 }
 
 #[track_caller]
-fn browse(rig: &Rig, scenario: &str, expected: Value) {
+pub fn browse(rig: &Rig, scenario: &str, expected: Value) {
     let server = Served::dashboard(rig);
     open(rig, &server, scenario, expected).finish().expect_code(0);
 }

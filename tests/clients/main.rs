@@ -3,8 +3,12 @@
 
 #[cfg(unix)]
 mod bundle;
+#[cfg(unix)]
+mod coding_agents;
 mod conformance;
 mod dashboard;
+#[cfg(unix)]
+mod jobs;
 mod sdks;
 
 use std::path::{Path, PathBuf};
@@ -61,6 +65,16 @@ fn the_python_client_does_the_main_job_in_both_eras() {
 fn the_typescript_clients_do_the_main_job_in_both_eras() {
     assert_does_the_main_job("node", "main_job.js", "sdk", HANDSHAKE);
     assert_does_the_main_job("node", "main_job.js", "client", STATELESS);
+}
+
+#[cfg(unix)]
+#[test]
+fn the_python_client_gets_a_killed_servers_task_from_another() {
+    let (never, prompts) = (Gate::default(), prompts("question", 6));
+    let rig = Rig::first(move |request| Reply::sound(request).behind(&never));
+    let output = Run::start(client(&rig, here(PYTHON), "tasks.py").args(&prompts)).finish();
+    assert_answered(tasks(&output.expect_code(0).json_lines()[0]), &prompts);
+    assert_eq!(rig.provider.count(), 2);
 }
 
 #[test]

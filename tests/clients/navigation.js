@@ -57,6 +57,9 @@ await drive({
     assert.deepEqual(await names(), upwards);
     await heading.click();
     await refreshed(page);
+    assert.ok(await heading.evaluate((button) => button === document.activeElement));
+    await page.reload();
+    await heading.waitFor();
     assert.deepEqual(await names(), upwards.toReversed());
 
     const isInView = (button) => {

@@ -93,6 +93,15 @@ fn an_sdk_that_times_out_and_retries_pays_once() {
 }
 
 #[test]
+fn the_output_of_a_batch_file_has_the_types_of_openais_sdk() {
+    let rig = Rig::sound();
+    Run::start(client(&rig, here(PYTHON), "batch_file.py").arg(Program::Batcher.path()))
+        .finish()
+        .expect_code(0);
+    assert!(rig.provider.count() <= 35, "{:?}", rig.provider.batch_sizes());
+}
+
+#[test]
 fn the_scripted_batch_apis_are_what_the_vendors_sdks_expect() {
     let rig = Rig::sound();
     rig.provider.batches().fates =
@@ -101,4 +110,49 @@ fn the_scripted_batch_apis_are_what_the_vendors_sdks_expect() {
         Run::start(client(&rig, here(PYTHON), "batch_apis.py").arg(rig.provider.url())).finish();
     assert_eq!(output.expect_code(0).stdout.lines().collect::<Vec<_>>(), [&answer_to("Hello"); 2]);
     assert!(rig.provider.batches().is_clean());
+}
+
+/// Gemini signs its tool call and wants the signature back. Claude takes no temperature beside thinking.
+fn strict_model(request: &Request) -> Reply {
+    let (body, signed) = (&request.body, json!({"google": {"thought_signature": "c2ln+/=="}}));
+    let refusal = |message| Reply::error(400, "invalid_request_error", message);
+    let returned = &body["messages"][1]["tool_calls"][0];
+    match body["model"].as_str().unwrap() {
+        _ if request.uri.path().ends_with("count_tokens") => {
+            Reply::json(200, json!({"input_tokens": 12}))
+        }
+        "claude-x" if body["thinking"].is_null() => {
+            Reply::text(body["system"][0]["cache_control"]["type"].to_string())
+        }
+        "claude-x" if body["temperature"].is_null() => Reply::text("thought"),
+        "claude-x" => refusal("It may only be 1 when thinking is enabled."),
+        _ if returned.is_null() => {
+            let function = json!({"name": "look", "arguments": "{}"});
+            let calls = json!([{"index": 0, "id": "call_1", "type": "function", "function": function, "extra_content": signed}]);
+            let reply = |key: &str| json!({"choices": [{"index": 0, key: {"tool_calls": calls}, "finish_reason": "tool_calls"}]});
+            if request.is_streamed() {
+                Reply::events([reply("delta")])
+            } else {
+                Reply::json(200, reply("message"))
+            }
+        }
+        _ if returned["extra_content"] != signed
+            || body["messages"][2]["tool_call_id"] != "call_1" =>
+        {
+            refusal("Function call is missing a thought_signature.")
+        }
+        _ => Reply::text(body["messages"][3]["content"][1]["type"].to_string()),
+    }
+}
+
+#[test]
+fn marks_thinking_hints_images_and_signatures_get_through() {
+    let rig = Rig::new(strict_model);
+    let claude = json!({"kind": "anthropic", "baseUrl": rig.provider.url(), "model": "claude-x", "temperature": 0});
+    let rig =
+        rig.config(json!({"providers": {"claude": claude, "default": {"aliases": ["gemini"]}}}));
+    let server = Served::start(&rig);
+    let output = Run::start(client(&rig, here(PYTHON), "habits.py").arg(server.url())).finish();
+    let seen = json!({"tool": ["\"image_url\"", "\"image_url\""], "marked": "\"ephemeral\"", "thought": "thought", "tokens": 12});
+    assert_eq!(output.expect_code(0).json_lines(), [seen]);
 }

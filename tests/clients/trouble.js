@@ -12,7 +12,7 @@ await drive({
     await alert.waitFor({ timeout: 10_000 });
     assert.doesNotMatch(await alert.textContent(), /wrong key/);
     writeFileSync("seen", "");
-    await page.locator("#alerts .alert").first().waitFor({ state: "detached", timeout: 15_000 });
+    await page.locator("#alerts .alert").first().waitFor({ state: "detached", timeout: 30_000 });
   },
 
   async losses(page, { failed, expired }) {

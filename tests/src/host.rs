@@ -32,6 +32,7 @@ pub struct Host {
     readers: [JoinHandle<()>; 2],
     next_id: AtomicU64,
     stateless: bool,
+    capabilities: Value,
 }
 
 #[derive(Default)]
@@ -59,6 +60,15 @@ impl Host {
         host
     }
 
+    /// The same as a client that declares the Tasks extension.
+    #[track_caller]
+    pub fn taking_tasks(command: &mut Command) -> Self {
+        let mut host = Self::spawn(command);
+        host.capabilities = task_capabilities();
+        host.greet(STATELESS);
+        host
+    }
+
     /// Starts a server and says nothing.
     pub fn spawn(command: &mut Command) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -76,7 +86,16 @@ impl Host {
         ];
         let stdin = Mutex::new(child.stdin.take());
         let child = Owned(child);
-        Self { child, stdin, inbox, stderr, readers, next_id: 1.into(), stateless: false }
+        Self {
+            child,
+            stdin,
+            inbox,
+            stderr,
+            readers,
+            next_id: 1.into(),
+            stateless: false,
+            capabilities: json!({}),
+        }
     }
 
     /// Opens the conversation as `revision` prescribes, and returns the server's description.
@@ -199,7 +218,7 @@ impl Host {
             let meta = json!({
                 "io.modelcontextprotocol/protocolVersion": STATELESS,
                 "io.modelcontextprotocol/clientInfo": client(),
-                "io.modelcontextprotocol/clientCapabilities": {},
+                "io.modelcontextprotocol/clientCapabilities": self.capabilities,
             });
             merge(&mut params["_meta"], meta);
         }
@@ -281,6 +300,10 @@ impl Drop for Host {
             assert!(violations.is_empty(), "not JSON-RPC on stdout: {violations:#?}");
         }
     }
+}
+
+pub(crate) fn task_capabilities() -> Value {
+    json!({"extensions": {"io.modelcontextprotocol/tasks": {}}})
 }
 
 fn client() -> Value {

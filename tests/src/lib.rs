@@ -9,10 +9,12 @@ mod host;
 mod installed;
 mod jobs;
 mod list;
+pub mod pdf;
 #[cfg(unix)]
 pub mod process;
 mod program;
 mod provider;
+mod replay;
 mod rig;
 mod served;
 #[cfg(target_os = "linux")]
@@ -32,6 +34,7 @@ pub use provider::{
     BatchCall, Batches, Ending, Gate, Limit, LineFate, Mishap, Provider, Reply, Request, Switch,
     Task, Tokenizer, Usage, Vendor, Wire, answer_to, sse,
 };
+pub use replay::{LabelSet, Replay};
 pub use rig::{Rig, merge};
 pub use served::{Exchange, Served, Session};
 pub use wait::{PATIENCE, eventually, ms, until, within};

@@ -14,6 +14,15 @@ pub fn cpu(pid: u32) -> Duration {
     Duration::from_nanos(nanoseconds.sum()) + children(pid).into_iter().map(cpu).sum::<Duration>()
 }
 
+/// The CPU time of `pid` alone, over all the threads that it has had, in hundredths of a second.
+pub fn cpu_with_ended_threads(pid: u32) -> Duration {
+    let stat = read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let user_and_system = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(2);
+    Duration::from_millis(
+        10 * user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>(),
+    )
+}
+
 /// The peak resident memory of `pid` and its children, in megabytes.
 pub fn peak_memory(pid: u32) -> f64 {
     try_peak_memory(pid).unwrap()

@@ -265,3 +265,25 @@ fn one_request_leaves_a_minutes_gauge_nearly_full() {
     std::thread::sleep(Duration::from_secs(1));
     assert_eq!(available(&report_when(&rig, "it is read", |_| true)), Some(60));
 }
+
+#[test]
+fn a_retry_has_the_configuration_and_the_roots_of_its_own_job() {
+    let (rig, fault) = Rig::faulty(|_| Reply::error(400, "invalid_request_error", "No."));
+    (0..4).for_each(|number| rig.write(&format!("work/{number}.txt"), format!("text {number}")));
+    fault.set(true);
+    let host = Host::connect(rig.command(Program::Batcher).args(["--root", "work"]));
+    host.call("submit_prompts", json!({"files": "*.txt", "system": "Sum it up."}));
+    alert(&rig, "tasks_failing");
+    drop(host);
+    fault.set(false);
+
+    let other = Provider::start(Reply::sound);
+    rig.write(
+        "other.json",
+        json!({"providers": {"default": {"baseUrl": other.url(), "model": "other"}}}).to_string(),
+    );
+    rig.write("one.txt", "a");
+    rig.run(Program::Batcher, &["run", "one.txt", "--config", "other.json"]).expect_code(0);
+    obey(&rig, &alert(&rig, "tasks_failing"), "batcher-mcp jobs retry");
+    assert_eq!(other.count(), 1);
+}

@@ -101,6 +101,9 @@ fn check(case: Case) {
     }
     // A request that is stopped on its way is counted, although the provider never sees it.
     let await_arrivals = |host: &Host| {
+        // Its estimate rests on the replies before it, so those are let finish.
+        let held = || rig.provider.count().saturating_sub(case.held_from);
+        until("only held requests are open", || rig.provider.open() <= held());
         until("all that was leased has arrived", || in_flight(host) == rig.provider.open());
     };
     if case.is_interrupted() {

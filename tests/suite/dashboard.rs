@@ -139,3 +139,21 @@ fn an_unusable_store_is_explained_and_a_signal_ends_the_server() {
     process::signal(server.pid(), "TERM");
     assert_eq!(server.exit_code(), Some(0));
 }
+
+#[test]
+fn a_tokens_holder_gets_no_path_with_a_job_or_from_a_damaged_store() {
+    let rig = Rig::sound()
+        .config(json!({"companies": {"acme": {"tokenEnv": "A"}}}))
+        .env("A", "token-of-acme");
+    rig.batcher().call("submit_prompts", json!({"prompts": ["a", "b"], "company": "acme"}));
+    rig.metrics(2);
+    let server = Served::dashboard(&rig);
+    let get = || server.get("/api/dashboard/jobs", Some("token-of-acme")).text();
+    let folder = rig.path("").display().to_string();
+    let listed = eventually("the job is listed", || Some(get()).filter(|it| it.contains("job_id")));
+    rig.write("junk", "not a database, but long enough to be taken for one".repeat(50));
+    std::fs::rename(rig.path("junk"), rig.path("data/monitor.db")).unwrap();
+    let refusal =
+        eventually("it is noticed", || Some(get()).filter(|it| it.contains("store_unavailable")));
+    assert!(!listed.contains(&folder) && !refusal.contains(&folder), "{listed} {refusal}");
+}

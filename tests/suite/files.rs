@@ -44,17 +44,22 @@ fn hidden_ignored_binary_and_linked_files_are_never_sent() {
     rig.write("repo/sub/.gitignore", "local.rs\n");
     let private = [".env", ".git/config", "sub/.env.local", "target/a.rs", "a.log", "sub/local.rs"];
     private.iter().for_each(|name| rig.write(&format!("repo/{name}"), "PRIVATE"));
-    rig.write("repo/logo.png", b"\x89PNG\0\0PRIVATE");
+    rig.write("repo/app.exe", b"MZ\0\0PRIVATE");
     rig.write("outside/notes.rs", "PRIVATE");
     #[cfg(unix)]
     for (link, to) in [("out.rs", "outside/notes.rs"), ("out", "outside"), ("in.rs", "repo/.env")] {
         std::os::unix::fs::symlink(rig.path(to), rig.path("repo").join(link)).unwrap();
     }
     let host = rig.batcher();
-    assert_eq!(column(tasks(&ask(&host, "**/*")), "label"), ["main.rs"]);
+    let job = ask(&host, "**/*");
+    assert_eq!(column(tasks(&job), "label"), ["main.rs"]);
+    assert_mentions(
+        &job["warnings"].to_string(),
+        &["app.exe", ".env", "a.log", "sub/local.rs", "and more"],
+    );
     let outside = rig.path("outside/*").display().to_string();
     for glob in
-        private.into_iter().chain([".*", "logo.png", "out/*", "in.rs", "../outside/*", &outside])
+        private.into_iter().chain([".*", "app.exe", "out/*", "in.rs", "../outside/*", &outside])
     {
         let refusal = host.refusal("submit_prompts", json!({"files": glob, "template": TEMPLATE}));
         assert_mentions(&refusal, &["`files`", "matches no file"]);

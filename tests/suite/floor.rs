@@ -206,3 +206,49 @@ fn failed_tasks_that_are_retried_get_a_test_of_their_own() {
     );
     assert!(rig.provider.count() < 70);
 }
+
+/// Runs the rows of `job` with `more` flags, scored against a column of its first choice.
+fn run_scored(rig: &Rig, job: &Value, more: &[&str]) -> String {
+    let row = |prompt| format!("{}\n", json!({"prompt": prompt, "truth": job["choices"][0]}));
+    rig.write("in.jsonl", job["prompts"].as_array().unwrap().iter().map(row).collect::<String>());
+    let choices: Vec<_> =
+        job["choices"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
+    let flags = ["in.jsonl", "--choices", &choices.join(","), "--expect", "truth"];
+    rig.run_rows(&[&flags, more].concat()).expect_code(0).stderr
+}
+
+#[test]
+fn the_cost_of_a_thousand_counts_the_rows_that_must_go_alone() {
+    let job = Choices(500).arguments(300);
+    let (rig, vendor) = harming(|row, _| is_among(row, 0.12));
+    let told = run_scored(
+        &rig,
+        &job,
+        &["--system", job["system"].as_str().unwrap(), "--guarantee", "0.95"],
+    );
+    let line = told.lines().find(|line| line.starts_with("Cost for 1,000 rows")).unwrap();
+    let last: f64 = line
+        .rsplit('$')
+        .next()
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap()
+        .trim_end_matches('.')
+        .parse()
+        .unwrap();
+    let checks = told.split(" checked answers").next().unwrap().rsplit(' ').next().unwrap();
+    let without_checks =
+        vendor.usd() - 1.5 * checks.parse::<f64>().unwrap() * lone_usd(&job) / 300.0;
+    assert!(last >= 0.9 * without_checks / 0.3, "{told}");
+}
+
+#[test]
+fn a_job_that_batches_would_not_make_cheaper_says_so() {
+    let rig = Rig::new(|request| Reply::each(request, |_| "a".into()))
+        .provider_config(json!({"price": {"input": 1, "output": 5}}));
+    let told =
+        run_scored(&rig, &json!({"prompts": prompts("row", 100), "choices": ["a", "b"]}), &[]);
+    assert_mentions(&told, &["too short or too cheap for batches"]);
+    assert_eq!(rig.provider.count(), 100);
+}

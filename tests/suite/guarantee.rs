@@ -12,7 +12,7 @@ fn arguments(tasks: usize) -> Value {
 
 #[test]
 fn a_sound_models_3000_tasks_are_certified_in_few_requests_and_the_cost_is_told() {
-    let (rig, _) = harming(|_, _| false);
+    let rig = harming(|_, _| false).0.batching(json!({"maxTasks": 10}));
     let mut dry_run = arguments(3_000);
     dry_run["dry_run"] = true.into();
     let forecast = rig.batcher().call("submit_prompts", dry_run)["requests"].as_u64().unwrap();
@@ -168,7 +168,7 @@ fn what_cannot_be_guaranteed_is_refused() {
     for (options, word) in [
         (json!({"guarantee": 95}), "0.95"),
         (json!({"guarantee": 1}), "separate"),
-        (json!({"guarantee": 0}), "above 0"),
+        (json!({"guarantee": -0.5}), "above 0"),
         (json!({"choices": null}), "free text"),
         (json!({"stream": true}), "stream"),
     ] {

@@ -1,10 +1,12 @@
 //! Black-box tests of the built programs. They are one executable, so that they link once.
 
+mod agents;
 mod alerts;
 mod analyst;
 mod answers;
 mod arguments;
 mod audit;
+mod batch_files;
 mod batching;
 mod bills;
 mod combinations;
@@ -14,6 +16,9 @@ mod credits;
 mod dashboard;
 mod dedupe;
 mod dialects;
+mod documents;
+mod fallback;
+mod fields;
 mod files;
 mod floor;
 mod guarantee;
@@ -32,15 +37,19 @@ mod llm_batch;
 mod log;
 #[cfg(target_os = "linux")]
 mod machines;
+mod manual;
 mod misplaced;
 mod money;
 mod order;
 mod outages;
+mod plans;
 #[cfg(target_os = "linux")]
 mod power_cuts;
 mod processes;
 mod provider_errors;
+mod python;
 mod reasoning;
+mod recipes;
 mod record;
 mod replies;
 mod results;
@@ -53,17 +62,21 @@ mod schedule_actions;
 mod schedule_watches;
 mod schedules;
 mod setup;
+mod sheets;
 mod spending;
 mod store_faults;
 #[cfg(target_os = "linux")]
 mod store_files;
 mod stream;
 mod structured;
+mod summary;
 #[cfg(target_os = "linux")]
 mod template_limits;
 mod templates;
 mod tiers;
 mod timeline;
+#[cfg(unix)]
+mod tutorial;
 mod upgrade;
 mod whole_answers;
 mod wire;

@@ -86,3 +86,30 @@ fn answers_are_not_reused_under_another_effort() {
         assert_eq!(rig.provider.count(), requests);
     }
 }
+
+#[test]
+fn auto_batches_once_lone_requests_have_shown_what_reasoning_costs() {
+    for workload in [Workload::FreeText(0), Workload::Choices(0)] {
+        let rig = Rig::new(move |request| {
+            Reply::each(request, |it| workload.answer(it)).reasoning(request, 900)
+        });
+        let rig = rig.provider_config(json!({"price": {"input": 1, "output": 5}}));
+        let list = rig.batcher().call("submit_prompts", workload.arguments(1_000));
+        assert!(
+            list["counts"]["done"] == 1_000 && rig.provider.count() < 200,
+            "{workload:?}: {}",
+            rig.provider.count()
+        );
+    }
+}
+
+#[test]
+fn auto_stops_batching_if_a_batch_reasons_as_much_as_its_tasks_would_alone() {
+    let rig = Rig::new(|request| {
+        Reply::sound(request).reasoning(request, 100 * request.tasks.len() as u64)
+    });
+    let rig = rig.provider_config(json!({"price": {"input": 1, "output": 5}}));
+    rig.batcher().call("submit_prompts", Workload::FreeText(0).arguments(300));
+    let batched: usize = rig.provider.batch_sizes().iter().filter(|size| **size > 1).sum();
+    assert!((1..=100).contains(&batched), "{batched}");
+}

@@ -59,12 +59,8 @@ fn a_broken_sheet_or_a_missing_column_is_refused_with_its_line_before_anything_i
         ("in.csv", "id,ticket_text\n1,a\n2,b, c\n", &["line 3", "more cells"]),
         ("in.csv", "id,ticket_text,ID\n1,a,2\n", &["`id`", "twice"]),
         ("in.csv", "id,ticket_txt\n1,a\n", &["ticket_text", "ticket_txt"]),
-        (
-            "in.jsonl",
-            "{\"id\": 1, \"ticket_text\": \"a\"}\n{\"id\": 2}\n",
-            &["line 2", "ticket_text"],
-        ),
-        ("in.xlsx", "PK", &["CSV"]),
+        ("in.jsonl", "{\"id\": 1, \"text\": \"a\"}\n", &["line 1", "ticket_text"]),
+        ("in.xlsx", "PK\x03\x04", &["CSV"]),
     ] {
         rig.write(name, content);
         let output = rig.run_rows(&[name, "--template", TEMPLATE, "-o", "out.csv"]).expect_code(2);
@@ -285,17 +281,17 @@ fn repeated_columns_are_carried_along() {
 fn a_glob_names_the_files_that_are_not_text_and_needs_no_template() {
     let rig = rooted();
     for (name, content) in
-        [("docs/a.md", "Hello"), ("docs/b.pdf", "%PDF-1.7"), ("docs/c.docx", "PK\u{3}\u{4}\0\0")]
+        [("docs/a.md", "Hello"), ("docs/b.exe", "MZ\0"), ("docs/c.zip", "PK\u{3}\u{4}\0\0")]
     {
         rig.write(name, content);
     }
     let host = rig.batcher();
     let list = host.call("submit_prompts", json!({"files": "docs/*", "system": "Summarise it."}));
     assert_answered(tasks(&list), &["docs/a.md\n\nHello"]);
-    assert_mentions(&list["warnings"].to_string(), &["2 of the", "docs/b.pdf", "docs/c.docx"]);
+    assert_mentions(&list["warnings"].to_string(), &["2 left out", "docs/b.exe", "docs/c.zip"]);
     assert_mentions(
-        &host.refusal("submit_prompts", json!({"files": "docs/*.pdf", "system": "?"})),
-        &["b.pdf"],
+        &host.refusal("submit_prompts", json!({"files": "docs/*.exe", "system": "?"})),
+        &["b.exe"],
     );
     assert_mentions(&host.refusal("submit_prompts", json!({"files": "docs/*"})), &["`system`"]);
 }

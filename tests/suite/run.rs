@@ -155,7 +155,7 @@ fn bad_input_exits_2_and_sends_nothing() {
     let rig = Rig::sound();
     for (name, content, words) in [
         ("empty.txt", "\n\n", &["empty.txt"][..]),
-        ("in.jsonl", "{\"prompt\": \"a\"}\n{oops\n", &["in.jsonl", "line 2"]),
+        ("in.jsonl", "\n{oops\n", &["in.jsonl", "line 2"]),
         ("in.csv", "id,text\n1,a\n", &["prompt", "--template"]),
         ("binary.txt", "PK\u{3}\u{4}\0\0\0\0", &["binary.txt", "UTF-8"]),
     ] {

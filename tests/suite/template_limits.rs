@@ -235,7 +235,7 @@ fn a_worker_has_no_keys_is_reused_and_may_be_killed() {
     ask();
     assert_eq!((first.len(), &first), (1, &workers(host.pid())));
     let environment = std::fs::read(format!("/proc/{}/environ", first[0])).unwrap_or_default();
-    assert_eq!(String::from_utf8_lossy(&environment), "");
+    assert_eq!(String::from_utf8_lossy(&environment).replace("RAYON_NUM_THREADS=1\0", ""), "");
 
     process::signal(first[0], "KILL");
     ask();

@@ -8,13 +8,13 @@ use llm_batcher_tests::*;
 use rust_xlsxwriter::{ExcelDateTime, Format, Formula, Workbook, Worksheet, XlsxError};
 use serde_json::json;
 
-fn save(rig: &Rig, sheets: impl IntoIterator<Item = Worksheet>) {
+pub fn save(rig: &Rig, sheets: impl IntoIterator<Item = Worksheet>) {
     let mut workbook = Workbook::new();
     sheets.into_iter().for_each(|sheet| workbook.push_worksheet(sheet));
     workbook.save(rig.path("in.xlsx")).unwrap();
 }
 
-fn sheet(name: &str, rows: &[&[&str]]) -> Worksheet {
+pub fn sheet(name: &str, rows: &[&[&str]]) -> Worksheet {
     let mut sheet = Worksheet::new();
     sheet
         .set_name(name)
@@ -25,7 +25,7 @@ fn sheet(name: &str, rows: &[&[&str]]) -> Worksheet {
 }
 
 /// The first sheet's cells, which must hold no formula.
-fn load(rig: &Rig, name: &str) -> Vec<Vec<Data>> {
+pub fn load(rig: &Rig, name: &str) -> Vec<Vec<Data>> {
     let mut workbook: Xlsx<_> = calamine::open_workbook(rig.path(name)).unwrap();
     let sheet = workbook.sheet_names().remove(0);
     assert_eq!(workbook.worksheet_formula(&sheet).unwrap().used_cells().count(), 0);
@@ -99,7 +99,7 @@ fn the_sheet_is_the_one_named_or_else_the_first_with_the_columns() {
     let host = rig.batcher();
     let list = host.call("submit_prompts", json!({"items_file": "in.xlsx", "sheet": "June"}));
     host.call("get_results", json!({"job_id": list["job_id"], "output_file": "tool.xlsx"}));
-    assert_eq!(load(&rig, "tool.xlsx")[1][2], Data::String(answer_to("June")));
+    assert_eq!(load(&rig, "tool.xlsx")[1][1], Data::String(answer_to("June")));
 }
 
 #[test]
@@ -121,24 +121,13 @@ fn a_workbook_that_unpacks_too_far_is_refused_whatever_it_says_of_itself() {
 }
 
 #[test]
-fn a_formula_that_was_never_computed_draws_a_warning() {
-    let (rig, mut sheet) = (Rig::sound(), sheet("Data", &[&["id", "prompt"], &["1"]]));
-    sheet.set_formula_result_default("").write_formula(1, 1, "=A2").unwrap();
-    save(&rig, [sheet]);
-    assert!(!rig.run_rows(&["in.xlsx"]).stderr.contains("formula"), "it has come to an empty text");
-
-    // As openpyxl writes it, without a type.
-    let mut computed =
-        zip::ZipArchive::new(std::fs::File::open(rig.path("in.xlsx")).unwrap()).unwrap();
-    let mut bare = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    for index in 0..computed.len() {
-        let part = computed.by_index(index).unwrap();
-        bare.start_file(part.name().unwrap(), zip::write::SimpleFileOptions::default()).unwrap();
-        bare.write_all(std::io::read_to_string(part).unwrap().replace(" t=\"str\"", "").as_bytes())
-            .unwrap();
-    }
-    rig.write("in.xlsx", bare.finish().unwrap().into_inner());
-    assert_mentions(&rig.run_rows(&["in.xlsx"]).stderr, &["row 2 has a formula"]);
+fn numbers_and_yes_or_no_are_typed_cells_and_text_stays_text() {
+    let answer = json!({"total": 12.5, "paid": true, "code": "007"});
+    let rig = Rig::new(move |request| Reply::each(request, |_| answer.to_string()));
+    rig.write("in.txt", "a");
+    let fields = ["--field", "total:number", "--field", "paid:yes-no", "--field", "code"];
+    rig.run_rows(&[&["in.txt", "-o", "out.xlsx"][..], &fields].concat()).expect_code(0);
+    assert_eq!(load(&rig, "out.xlsx")[1][4..], [Data::Float(12.5), Data::Bool(true), "007".into()]);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 //!
 //! Events wait in an outbox across upgrades, so a field added later needs a default.
 
+use std::ops::AddAssign;
+
 use serde::{Deserialize, Serialize};
 
 use crate::config::Tier;
@@ -108,6 +110,35 @@ pub struct Tasks {
     pub requests_saved: i64,
     pub tokens_saved: f64,
     pub savings_usd: f64,
+    /// Of those done, the ones that a cheaper model answered, and those that a classifier did.
+    #[serde(skip_serializing_if = "PlanShare::is_empty")]
+    pub cheaper: PlanShare,
+    #[serde(skip_serializing_if = "PlanShare::is_empty")]
+    pub classifier: PlanShare,
+}
+
+/// Some tasks, and their part of the savings.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlanShare {
+    pub tasks: u64,
+    /// Other than by batching.
+    pub tokens_saved: f64,
+    pub savings_usd: f64,
+}
+
+impl PlanShare {
+    pub fn is_empty(&self) -> bool {
+        self.tasks == 0
+    }
+}
+
+impl AddAssign for PlanShare {
+    fn add_assign(&mut self, more: Self) {
+        self.tasks = self.tasks.saturating_add(more.tasks);
+        self.tokens_saved += more.tokens_saved;
+        self.savings_usd += more.savings_usd;
+    }
 }
 
 /// Calls of the batcher's own tools have ended.

@@ -20,6 +20,9 @@ const DATABASES: [&str; 6] = [
     "monitor.db-shm",
 ];
 
+/// The folder of the data directory that holds the pictures and scans of tasks.
+pub const ATTACHMENTS: &str = "attachments";
+
 static DATA_DIRS: RwLock<Vec<PathBuf>> = RwLock::new(Vec::new());
 
 /// Puts the stores of `data_dir` out of reach. Other files in that folder stay usable.
@@ -94,6 +97,7 @@ fn has_store_name(path: &Path) -> bool {
             rest.starts_with(['/', '\\']) && rest[1..].chars().all(|c| c.is_ascii_hexdigit())
         });
         is_process
+            || Path::new(name).parent().is_some_and(|folder| folder == ATTACHMENTS)
             || DATABASES.contains(&name)
             || ["batcher.db-journal", "monitor.db-journal"].contains(&name)
             || ["batcher.lock", "monitor.lock", "outcomes.lock"].contains(&name)

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::config::Tier;
-use crate::terminal::thousands;
+use crate::snapshot::Launch;
+use crate::terminal::{dollars, printable, thousands};
 use crate::time::Millis;
 
 #[skip_serializing_none]
@@ -17,6 +18,8 @@ pub struct JobSummary {
     pub job_id: String,
     pub company: String,
     pub group: Option<String>,
+    /// Only for the monitor: that of the batcher which ended it.
+    pub launch: Option<Launch>,
     /// Empty for a scheduled action.
     pub provider: String,
     /// Given if it was chosen in place of the provider's own.
@@ -45,6 +48,12 @@ pub struct JobSummary {
     pub audit: Option<Agreement>,
     /// What is known of its answers, and what checking cost, in a sentence.
     pub trust: Option<String>,
+    pub guarantee: Option<GuaranteeView>,
+    /// Given if it has `cheaper` or `learn`. Like examples, its labels are never sent to the monitor.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub plans: Vec<PlanFigures>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<LabelFigures>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub scores: Vec<Score>,
     /// The commonest first. Expired tasks are among them.
@@ -193,6 +202,91 @@ pub struct Agreement {
     pub at_least: f64,
 }
 
+/// How a job stands with its guarantee.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GuaranteeView {
+    pub target: f64,
+    /// `testing`, `certified` or `alone`.
+    pub status: String,
+    pub batch_size: u32,
+    /// What checking has taken, beyond the answers that were kept.
+    pub test_requests: i64,
+    pub test_tokens: i64,
+    pub test_cost_usd: Option<f64>,
+    pub message: String,
+}
+
+/// The tasks of a job that one plan has answered, and their part of its bill.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlanFigures {
+    /// The model's name, or `classifier`.
+    pub answered_by: String,
+    /// `alone` or `batched` for the job's own model, `cheaper`, `classifier` or `fallback`.
+    pub method: String,
+    pub tasks: u64,
+    pub total_tokens: i64,
+    pub tokens_saved: i64,
+    pub estimated_cost_usd: Option<f64>,
+    pub estimated_savings_usd: Option<f64>,
+}
+
+impl fmt::Display for PlanFigures {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, tasks) = (printable(&self.answered_by, 60), thousands(self.tasks));
+        match self.method.as_str() {
+            "classifier" => write!(f, "{tasks} by the classifier"),
+            "alone" => write!(f, "{tasks} by {name} alone, checks included"),
+            "batched" => write!(f, "{tasks} by {name} in batches"),
+            "fallback" => write!(f, "{tasks} by {name}, as a fallback"),
+            _ => write!(f, "{tasks} by {name}"),
+        }?;
+        let tokens = |tokens: i64| format!("{} tokens", thousands(tokens.abs()));
+        let cost = self.estimated_cost_usd.map_or_else(|| tokens(self.total_tokens), dollars);
+        let (is_loss, saved) = match self.estimated_savings_usd {
+            Some(usd) => (usd < 0.0, dollars(usd.abs())),
+            None => (self.tokens_saved < 0, tokens(self.tokens_saved)),
+        };
+        write!(f, ": cost {cost}, {} {saved}", if is_loss { "lost" } else { "saved" })
+    }
+}
+
+/// What is known of one label of a job that mixes plans.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct LabelFigures {
+    pub label: String,
+    /// The tasks that have it, and those of them that the job's own model answered.
+    pub tasks: u64,
+    pub by_own_model: u64,
+    /// Checks in which asking alone gave it, and a cheaper model or the classifier had answered otherwise.
+    pub missed_in_checks: u64,
+    /// A one-sided 95% bound on the same among their unchecked answers.
+    pub missed_at_most: u64,
+}
+
+impl fmt::Display for LabelFigures {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [tasks, own, found, most] =
+            [self.tasks, self.by_own_model, self.missed_in_checks, self.missed_at_most]
+                .map(thousands);
+        write!(
+            f,
+            "`{}`: {tasks}, of which the job's own model gave {own}",
+            printable(&self.label, 60)
+        )?;
+        match self.missed_at_most {
+            0 => Ok(()),
+            _ => write!(
+                f,
+                "; checks found {found} that others had missed, and at most {most} more are missed"
+            ),
+        }
+    }
+}
+
 /// A bill, under the names of the monitor's metrics.
 #[skip_serializing_none]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -201,12 +295,37 @@ pub struct Savings {
     pub requests_saved: i64,
     pub total_tokens: i64,
     pub tokens_saved_via_batching: i64,
+    pub tokens_saved_via_classifier: Option<i64>,
     pub estimated_cost_usd: Option<f64>,
     pub estimated_savings_usd: Option<f64>,
     /// The discount of a cheaper tier, which is no part of the savings of batching.
     pub tier_savings_usd: Option<f64>,
     #[serde(flatten)]
     pub dedupe: Option<DedupeSavings>,
+}
+
+impl Savings {
+    /// Those of two jobs that neither mix plans nor use `dedupe`.
+    pub fn plus(self, more: Self) -> Self {
+        let add = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(|a, b| a + b);
+        Self {
+            requests_total: self.requests_total + more.requests_total,
+            requests_saved: self.requests_saved + more.requests_saved,
+            total_tokens: self.total_tokens + more.total_tokens,
+            tokens_saved_via_batching: self.tokens_saved_via_batching
+                + more.tokens_saved_via_batching,
+            estimated_cost_usd: self
+                .estimated_cost_usd
+                .zip(more.estimated_cost_usd)
+                .map(|(a, b)| a + b),
+            estimated_savings_usd: self
+                .estimated_savings_usd
+                .zip(more.estimated_savings_usd)
+                .map(|(a, b)| a + b),
+            tier_savings_usd: add(self.tier_savings_usd, more.tier_savings_usd),
+            ..self
+        }
+    }
 }
 
 /// What was saved by not asking equal prompts again. It is no part of the savings of batching.

@@ -2,6 +2,7 @@
 //! the same names; its spans count from the moment that it was taken.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -27,12 +28,40 @@ pub struct Snapshot {
     /// What keeps schedules from running as written. They name files, so no company sees them.
     pub schedule_warnings: Vec<String>,
     pub warnings: Vec<Warning>,
+    pub launch: Launch,
+    /// Its batcher stopped while a Batch API still had work.
+    pub is_parting: bool,
+}
+
+/// What a batcher was started with, for the commands that alerts suggest. No token's holder may see it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Launch {
+    pub config_file: Option<PathBuf>,
+    /// Those given as `--root`.
+    pub roots: Vec<PathBuf>,
+}
+
+impl Launch {
+    pub fn new(config_file: Option<&Path>, roots: &[PathBuf]) -> Self {
+        // JSON can hold only a path that is text.
+        let whole = |path: &Path| std::path::absolute(path).ok().filter(|it| it.to_str().is_some());
+        Self {
+            config_file: config_file.and_then(whole),
+            roots: roots.iter().filter_map(|it| whole(it)).collect(),
+        }
+    }
 }
 
 impl Snapshot {
     /// Whether a batcher should be at work, so that silence from it means trouble.
     pub fn is_busy(&self) -> bool {
         self.queues.iter().any(|queue| queue.active() > 0)
+    }
+
+    /// Whether a Batch API has work whose answers a batcher must collect.
+    pub fn awaits_provider(&self) -> bool {
+        self.queues.iter().any(|queue| queue.at_provider > 0)
     }
 }
 
@@ -77,8 +106,18 @@ pub struct Provider {
     pub paused_for_ms: Option<Millis>,
     pub waiting_reason: Option<String>,
     pub trouble: Option<Trouble>,
+    pub throttling: Option<Throttling>,
     /// Why it cannot be used as it is configured.
     pub error: Option<String>,
+}
+
+/// A spell of 429s, which may have gaps.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Throttling {
+    /// In RFC 3339.
+    pub since: String,
+    /// Unless there are more.
+    pub ends_at: Millis,
 }
 
 /// Why a provider's requests have been failing.

@@ -75,6 +75,12 @@ pub fn dollars(usd: f64) -> String {
     format!("{sign}${amount:.places$}")
 }
 
+/// `word` as a POSIX shell reads it back.
+pub fn quoted(word: &str) -> String {
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,47 +2,54 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+pub use encoding_rs::Encoding;
+use encoding_rs::UTF_8;
+
+/// An encoding is guessed from this many bytes, from the first that is not ASCII.
+const SAMPLE_BYTES: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line} {cause}; save the file as UTF-8 text")]
 pub struct NotText {
     line: usize,
-    cause: &'static str,
+    cause: String,
 }
 
-/// Decodes UTF-8, UTF-16 or Windows-1252, with or without a byte order mark.
+/// The text of a file, in the encoding that it has marked or seems to have.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or_else(|| (guess_encoding(bytes), 0));
-    let (text, damaged) = encoding.decode_without_bom_handling(&bytes[mark..]);
-    let fault = match text.find('\0') {
-        Some(at) => Some((at, "holds binary data")),
-        None if damaged => text.find('\u{fffd}').map(|at| (at, "mixes encodings or is damaged")),
-        None => None,
-    };
-    match fault {
-        Some((at, cause)) => Err(NotText { line: text[..at].matches('\n').count() + 1, cause }),
-        None => Ok(text),
-    }
+    decode_as(bytes, None).map(|(text, _)| text)
 }
 
-fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
-    let head = &bytes[..bytes.len().min(4096)];
-    let zeros = |start: usize| head.iter().skip(start).step_by(2).filter(|b| **b == 0).count();
-    let (even, odd) = (zeros(0), zeros(1));
-    if odd > head.len() / 16 && odd > 8 * even {
-        return UTF_16LE;
+/// The same, with the encoding that was used. Only a byte order mark overrules one that is `stated`.
+pub fn decode_as<'a>(
+    bytes: &'a [u8],
+    stated: Option<&'static Encoding>,
+) -> Result<(Cow<'a, str>, &'static Encoding), NotText> {
+    let (text, encoding, is_damaged) = stated.unwrap_or_else(|| guess(bytes)).decode(bytes);
+    let refuse = |at: usize, cause| NotText { line: text[..at].matches('\n').count() + 1, cause };
+    if let Some(at) = text.find('\0') {
+        return Err(refuse(at, "holds binary data, or UTF-16 without its mark".into()));
     }
-    if even > head.len() / 16 && even > 8 * odd {
-        return UTF_16BE;
+    if let Some(at) = text.find('\u{fffd}').filter(|_| is_damaged) {
+        return Err(refuse(at, format!("mixes encodings, or is damaged {}", encoding.name())));
     }
-    // Windows-1252 seldom forms UTF-8 sequences by chance, so a file with many is damaged UTF-8.
-    let (mut sound, mut broken) = (0, 0);
-    for chunk in bytes.utf8_chunks() {
-        sound += chunk.valid().chars().filter(|c| !c.is_ascii()).count();
-        broken += usize::from(!chunk.invalid().is_empty());
+    // Any bytes are valid in such an encoding, so lines of UTF-8 would be garbled without an error.
+    let is_mostly_utf8 = || {
+        let lines = bytes.split(|it| *it == b'\n').filter(|line| !line.is_ascii());
+        lines.map(|line| if str::from_utf8(line).is_ok() { 1 } else { -1 }).sum::<i64>() >= 0
+    };
+    if stated.is_none() && encoding.is_single_byte() && is_mostly_utf8() {
+        return decode_as(bytes, Some(UTF_8));
     }
-    if sound >= broken { UTF_8 } else { WINDOWS_1252 }
+    Ok((text, encoding))
+}
+
+fn guess(bytes: &[u8]) -> &'static Encoding {
+    let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(bytes) + SAMPLE_BYTES)];
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(sample, sample.len() == bytes.len());
+    detector.guess(None, Utf8Detection::Allow)
 }
 
 /// The known name that `typed` was most likely meant to be.
@@ -79,8 +86,6 @@ mod tests {
             [b"\xef\xbb\xbf", text.as_bytes()].concat(),
             [b"\xff\xfe", &little[..]].concat(),
             [b"\xfe\xff", &big[..]].concat(),
-            little,
-            big,
             b"caf\xe9, 5 \x80\n".to_vec(),
         ] {
             assert_eq!(decode(&bytes).unwrap(), text);
@@ -89,6 +94,8 @@ mod tests {
 
     #[test]
     fn mixed_encodings_and_binary_data_are_refused_with_their_line() {
+        let by_chance = b"NESTL\xc9\xae\ncaf\xe9 cr\xe8me\nd\xe9j\xe0 vu\n";
+        assert_eq!(decode(by_chance).unwrap(), "NESTLÉ®\ncafé crème\ndéjà vu\n");
         let mixed = ["café\n".as_bytes(), b"caf\xe9\n"].concat();
         assert!(decode(&mixed).unwrap_err().to_string().starts_with("line 2 mixes"));
         assert!(decode(b"PK\x03\x04\0\0\0\0").unwrap_err().to_string().contains("binary"));

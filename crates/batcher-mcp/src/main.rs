@@ -2,6 +2,7 @@
 
 mod child;
 mod commands;
+mod documents;
 mod failure;
 mod http;
 mod input;
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use llm_batcher_base::places;
+use llm_batcher_base::snapshot::Launch;
 use llm_batcher_core::internal::{Setup, WORKER_COMMAND, run_worker};
 use llm_batcher_mcp_kit::Locations;
 
@@ -35,7 +37,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Answers a file of prompts or rows
+    /// Answers a file of prompts or rows, or a folder of documents
     Run(Box<commands::run::Args>),
     /// Lists recent and running jobs; shows, cancels, retries or resumes one
     Jobs(commands::jobs::Args),
@@ -66,7 +68,7 @@ const BAD_INPUT: u8 = 2;
 fn main() -> ExitCode {
     // Not a command for people, and it needs neither a configuration nor a runtime.
     if std::env::args_os().nth(1).is_some_and(|command| command == WORKER_COMMAND) {
-        return run_worker();
+        return run_worker(documents::read);
     }
     let cli = Cli::parse();
     llm_batcher_mcp_kit::run(async {
@@ -88,8 +90,11 @@ fn own_program() -> Option<PathBuf> {
 
 async fn start(cli: Cli) -> Result<ExitCode, failure::Failure> {
     let (mut config, data_dir) = cli.locations.load()?;
-    config.roots.extend(cli.roots.iter().filter(|root| places::is_set(root)).map(PathBuf::from));
+    let roots: Vec<_> =
+        cli.roots.iter().filter(|root| places::is_set(root)).map(PathBuf::from).collect();
+    config.roots.extend(roots.clone());
     let setup = Setup {
+        launch: Launch::new(config.file.as_deref(), &roots),
         has_monitor: monitor::locate().is_some(),
         render_worker: own_program(),
         ..Setup::new(config, &data_dir)?

@@ -47,6 +47,9 @@ pub struct Context {
     /// A digest of the end user that the caller named, unless the group mixes users.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    /// The caller has marked its earlier turns as worth caching.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asks_for_cache: bool,
     /// This is the store's copy, which lacks the system text and the earlier turns.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_blanked: bool,
@@ -56,6 +59,8 @@ pub struct Context {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Update {
     Event(Event),
+    /// A request is leaving for the provider of this name. Only a call with fallbacks is told.
+    Asking(String),
     /// More of a raw reply. It is final: the task will not be asked again.
     Frame(Frame),
     /// A request has ended, of which this is the task's share, in whole tokens.
@@ -94,6 +99,8 @@ pub struct ToolCall {
     pub id: String,
     pub name: String,
     pub arguments: String,
+    /// What Gemini wants back with the call.
+    pub signature: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

@@ -10,6 +10,10 @@ pub const DIGEST_LENGTH: usize = 22;
 
 /// 128 bits of a hash of `parts`. Lengths are hashed too, so that no two lists run together.
 pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    of_bytes(parts.into_iter().map(str::as_bytes))
+}
+
+pub fn of_bytes<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let mut hash = Sha256::new();
     for part in parts {
         hash.update((part.len() as u64).to_le_bytes());

@@ -26,6 +26,7 @@
 //! ```
 
 mod api_call;
+mod attachment;
 mod batcher;
 mod consolidation;
 mod cost;
@@ -38,6 +39,7 @@ mod policy;
 mod profile;
 mod provider;
 mod queue;
+mod review;
 mod roots;
 mod runtime;
 mod setup;
@@ -54,31 +56,37 @@ pub use task::{Error, Event, Options, Outcome, TaskError};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::api_call::*;
+    pub use crate::attachment::Media;
     pub use crate::consolidation::form;
     pub use crate::digest::digest;
     pub use crate::engine::{
-        Engine, Entry, Flaw, Forecast, ItemUse, Listener, Reuse, Submission, Template,
-        WORKER_COMMAND, is_usable_schema, run_worker,
+        CheckedRun, Content, Engine, Entry, Flaw, Forecast, ItemUse, Listener, Reuse, Submission,
+        Template, WORKER_COMMAND, is_usable_schema, run_worker,
     };
 
+    pub use crate::failure::Code;
     pub use crate::operations::listing::{Listing, TaskView};
     pub use crate::operations::query::Query;
     pub use crate::operations::summary::JobFilter;
     pub use crate::operations::tally::{Tally, TallyCache};
     pub use crate::policy::agreement::Agreement;
     pub use crate::policy::credits::{Allowance, CHARACTERS_PER_CREDIT, RateCost};
+    pub use crate::policy::tokens::Estimate;
     pub use crate::policy::usage::Usage;
     pub use crate::provider::Endpoint;
+    pub use crate::provider::read_reply;
     pub use crate::queue::TaskId;
     pub use crate::queue::job::{Ownership, PromptSource};
     pub use crate::queue::task::Status;
     pub use crate::queue::wait::Wait;
+    pub use crate::review::review;
     pub use crate::roots::Roots;
     pub use crate::setup::{DEFAULT_COMPANY, Setup};
+    pub use crate::storage::calls::Ticket;
     pub use crate::storage::presence::any_exists as is_in_use;
     pub use crate::storage::routes::bind_to_machine;
-    pub use crate::trust::GuaranteeView;
-    pub use llm_batcher_base::job::{DedupeSavings, Savings};
+
+    pub use llm_batcher_base::job::{DedupeSavings, GuaranteeView, Savings};
 
     pub mod schedules {
         pub use crate::failure::{Code, TaskFailure};

@@ -8,6 +8,7 @@ use llm_batcher_base::time::{Millis, SECOND, spell};
 use crate::cost::TradeOff;
 use crate::failure::{Code, TaskFailure};
 use crate::policy::credits;
+use crate::policy::evidence::Concern;
 use crate::profile::{ModelProfile, Profiles};
 use crate::queue::job::CostCap;
 use crate::queue::job_health::{INVALID_ANSWERS, Stop};
@@ -85,6 +86,7 @@ pub fn waiting(wait: &Wait, name: &str, now: Millis, skew: Millis) -> String {
              submission may send it, and if it reads files, only on that machine (see \
              BATCHER_MACHINE); start one, or cancel and submit again"
         ),
+        Wait::Elsewhere { provider, wait } => waiting(wait, provider, now, skew),
         Wait::NextInLine => "next in line".into(),
         Wait::Trial => {
             "waiting for a trial batch to show whether the model batches these tasks well".into()
@@ -170,8 +172,10 @@ pub fn correction(failure: &TaskFailure) -> String {
 
 /// Why batches of `spec` are smaller than was asked, if they are.
 pub fn batch_warning(profile: &ModelProfile, spec: &Spec) -> Option<Warning> {
-    let audited = profile.evidence.concern(spec.goal).map(trust::concern);
-    let warning = audited.or_else(|| profile.sizing.warning(spec.max_tasks))?;
+    // A larger size that a guarantee has tried is no loss to anyone.
+    let is_felt = |it: &Concern| !matches!(it, Concern::Condemned { limit, .. } if *limit >= spec.usual_tasks);
+    let audited = profile.evidence.concern(spec.goal).filter(is_felt).map(trust::concern);
+    let warning = audited.or_else(|| profile.sizing.warning(spec.usual_tasks))?;
     Some(Warning {
         message: format!("provider `{}`: {warning}", spec.destination.provider),
         ..Warning::default()

@@ -84,10 +84,6 @@ impl Lesson {
 }
 
 impl ModelProfile {
-    fn batch_limit(&self, spec: &Spec) -> u32 {
-        self.sizing.limit(spec.max_tasks).min(self.evidence.limit(spec.goal))
-    }
-
     /// The output to allow a task whose caller did not say.
     pub fn allowance(&self, spec: &Spec) -> u32 {
         let with_room = |tokens: f64| (OUTPUT_FACTOR * tokens + OUTPUT_MARGIN) as u32;
@@ -98,8 +94,11 @@ impl ModelProfile {
 impl Profiles {
     /// Whether the provider can be asked to enforce the schema of `spec` in a request of this `layout`.
     pub fn can_enforce(&self, spec: &Spec, terms: &ProviderTerms, layout: Layout) -> bool {
+        // Tags keep a batch at its size, where a schema for so many answers would be rejected.
+        let answers = if layout == Layout::Envelope { spec.max_tasks } else { 1 };
         terms.structured_output
             && spec.answer_schema.is_some()
+            && spec.unions.saturating_mul(answers) <= terms.most_unions
             && self.schema_rejection(spec).is_none()
             && (layout != Layout::Envelope || self.enforced_size(spec) > 1)
     }
@@ -110,10 +109,16 @@ impl Profiles {
 
     /// The most tasks of `spec` to consolidate.
     pub fn batch_limit(&self, spec: &Spec) -> u32 {
+        self.limit_up_to(spec.max_tasks, spec)
+    }
+
+    /// The same if `spec` allowed so many.
+    pub fn limit_up_to(&self, max_tasks: u32, spec: &Spec) -> u32 {
+        let ModelProfile { sizing, evidence, .. } = &self.instructions;
         // If not even two can be enforced, batches go in tags, at any size.
         let enforced = Some(self.enforced_size(spec))
             .filter(|size| *size > 1 && self.schema_rejection(spec).is_none());
-        self.instructions.batch_limit(spec).min(enforced.unwrap_or(u32::MAX))
+        sizing.limit(max_tasks).min(evidence.limit(spec.goal)).min(enforced.unwrap_or(u32::MAX))
     }
 
     /// The parts to leave out of a request.

@@ -1,6 +1,5 @@
 //! The folders that tools and templates may use. No path leaves them, not through a link either.
 
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +8,9 @@ use llm_batcher_base::{files, text};
 use parking_lot::RwLock;
 
 use crate::task::Error;
+
+const ADD_ROOT: &str =
+    "or add its folder to `roots` in the configuration, or start with --root DIR";
 
 #[derive(Debug, Clone)]
 pub struct Roots {
@@ -65,6 +67,11 @@ impl Roots {
         Self { folders, secrets: self.secrets.clone(), confined: true }
     }
 
+    /// The same with a canonical `folder` before the others.
+    pub fn starting_at(&self, folder: PathBuf) -> Self {
+        Self { folders: [&[folder], &*self.folders].concat(), ..self.clone() }
+    }
+
     /// `path`, as it reads from each root.
     fn readings(&self, path: &str) -> Result<Vec<PathBuf>, String> {
         // Whether a detour such as `../other/plans/../../own/file` works tells what others have.
@@ -112,31 +119,21 @@ impl Roots {
             .ok_or_else(|| self.outside(path, "in an existing folder"))
     }
 
-    /// The text of the file that `path` names.
-    pub fn read(&self, path: &str, max_bytes: usize) -> Result<String, String> {
-        let mut bytes = Vec::new();
-        files::open(&self.file(path)?)
-            .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| format!("cannot read `{path}`: {error}"))?;
-        if bytes.len() > max_bytes {
-            return Err(format!(
-                "`{path}` is over {max_bytes} bytes; split it, or raise `limits.maxPromptBytes`"
-            ));
-        }
-        text::decode(&bytes).map(Into::into).map_err(|error| format!("`{path}`: {error}"))
+    /// The folders, as a caller would write them.
+    pub fn names(&self) -> Vec<String> {
+        self.folders.iter().map(|folder| folder.display().to_string()).collect()
     }
 
-    fn outside(&self, path: &str, what: &str) -> String {
-        let folders: Vec<String> =
-            self.folders.iter().map(|folder| folder.display().to_string()).collect();
+    /// Says that `path` is not `what` it must be, where the folders are, and how to add one.
+    pub fn outside(&self, path: &str, what: &str) -> String {
         let (place, remedy) = match self.confined {
             true => ("your company's folders on the server", "without `..`"),
-            false => ("`roots`", "or add its folder to `roots`"),
+            false => ("`roots`", ADD_ROOT),
         };
         format!(
             "`{}` is not {what} under {place} ({}); give a path inside one, {remedy}",
             text::excerpt(path, 200),
-            folders.join(", ")
+            self.names().join(", ")
         )
     }
 }

@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use llm_batcher_base::config::Tier;
 use llm_batcher_base::config::{Company, Config};
 use llm_batcher_base::places;
+use llm_batcher_base::snapshot::Launch;
 use llm_batcher_store::Location;
 use parking_lot::RwLock;
 
 use crate::digest::digest;
 use crate::provider::{Endpoint, Endpoints};
-use crate::queue::job::PromptSource;
+
 use crate::roots::Roots;
+use crate::spec::Cheaper;
 use crate::spec::Destination;
 use crate::task::Error;
 
@@ -49,6 +52,7 @@ pub struct Setup {
     pub tenant: Option<String>,
     /// The one that was chosen in place of its provider's own.
     pub model: Option<String>,
+    pub launch: Launch,
 }
 
 impl Setup {
@@ -64,6 +68,7 @@ impl Setup {
         let data_dir = data_dir.into();
         Ok(Self {
             companies: Companies(Arc::new(RwLock::new(config.companies.clone().into()))),
+            launch: Launch::new(config.file.as_deref(), &[]),
             config,
             data_dir,
             location,
@@ -104,23 +109,41 @@ impl Setup {
         Self { endpoints, model: Some(model.into()), ..self }
     }
 
-    /// Where tasks of `source` go, if they are for `endpoint`.
-    pub(crate) fn destination(&self, endpoint: &Endpoint, source: &PromptSource) -> Destination {
+    /// Where tasks go that are for `endpoint`.
+    pub(crate) fn destination(&self, endpoint: &Endpoint, needs_files: bool) -> Destination {
         Destination {
             provider: endpoint.name.clone(),
             pool: endpoint.pool.clone(),
-            route: self.route(endpoint, source),
+            route: self.route(endpoint, needs_files),
             model: endpoint.model_key(),
+            model_name: endpoint.model.clone(),
             chosen_model: None,
         }
     }
 
-    /// Who may send tasks of `source` to `endpoint`. On one machine, that is whoever has the same roots.
+    /// The provider of this `name` as a cheaper one, for a job at `tier`. Whoever may send the job's tasks may send them there.
+    pub(crate) fn cheaper(&self, name: &str, tier: Tier) -> Result<Cheaper, Error> {
+        let endpoint = self.endpoints.get(Some(name)).map_err(|error| match error {
+            Error::Argument { problem, .. } => Error::argument("cheaper", problem),
+            other => other,
+        })?;
+        let route = endpoint.pool.clone();
+        let destination = Destination { route, ..self.destination(endpoint, false) };
+        Ok(Cheaper { destination, tier: if endpoint.has(tier) { tier } else { Tier::Standard } })
+    }
+
+    /// The providers that stand in for `own`, less those that cannot be used.
+    pub fn fallbacks<'a>(&'a self, own: &'a Endpoint) -> impl Iterator<Item = &'a Arc<Endpoint>> {
+        let named = self.config.fallbacks(&own.name).into_iter();
+        named.flat_map(|name| self.endpoints.get(Some(name))).filter(|it| it.pool != own.pool)
+    }
+
+    /// Who may send tasks to `endpoint`. On one machine, that is whoever has the same roots.
     /// Among several, files are this machine's alone, and a task that reads none can go from anywhere.
-    fn route(&self, endpoint: &Endpoint, source: &PromptSource) -> String {
+    fn route(&self, endpoint: &Endpoint, needs_files: bool) -> String {
         match &self.machine {
             None => endpoint.route.clone(),
-            Some(machine) if source.may_read_files() => format!("{}@{machine}", endpoint.route),
+            Some(machine) if needs_files => format!("{}@{machine}", endpoint.route),
             Some(_) => endpoint.pool.clone(),
         }
     }

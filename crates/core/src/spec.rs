@@ -14,8 +14,11 @@ use crate::api_call::{ApiCall, Context, Raw};
 use crate::consolidation::constraint::Constraint;
 use crate::consolidation::envelope::{Prompt, reminder};
 use crate::consolidation::facts::Shape;
+use crate::consolidation::form;
 use crate::consolidation::keyed::LONE_KEY;
+use crate::consolidation::labels::Labels;
 use crate::consolidation::length::Length;
+use crate::consolidation::quotes::Quotes;
 use crate::consolidation::schema::AnswerSchema;
 use crate::digest::digest;
 use crate::policy::credits::{Credits, Meter};
@@ -24,6 +27,7 @@ use crate::policy::packing::{
 };
 use crate::policy::reasoning::Reasoning;
 use crate::policy::selector::Goal;
+use crate::policy::selector::{Answerer, Plan};
 use crate::policy::spending::Demands;
 use crate::policy::terms::ProviderTerms;
 use crate::policy::tokens::Estimate;
@@ -33,6 +37,7 @@ use crate::task::Error;
 const USUAL_ALLOWANCE: u32 = 256;
 /// Room around a choice, for quotes and a full stop.
 const CHOICE_MARGIN: u32 = 8;
+const FALLBACK: &str = "fallback";
 
 /// What is asked of each task, whichever model answers.
 #[skip_serializing_none]
@@ -42,11 +47,14 @@ pub struct Instructions {
     pub choices: Option<Vec<String>>,
     pub schema: Option<Value>,
     pub call: Option<ApiCall>,
+    /// What its template adds to each row, if answers must quote the row.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub boilerplate: Vec<String>,
 }
 
 /// The model that is asked, and who can reach it.
 #[skip_serializing_none]
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Destination {
     /// The provider's name in the configuration.
     pub provider: String,
@@ -56,8 +64,63 @@ pub struct Destination {
     pub route: String,
     /// Names the model, whatever the key.
     pub model: String,
+    /// What its provider calls the model.
+    #[serde(default)]
+    pub model_name: String,
     /// The model's name, if the submitter chose that in place of the provider's own.
     pub chosen_model: Option<String>,
+}
+
+/// The plans that a job with a guarantee may try, besides its own model in batches of up to `max_tasks`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Search {
+    pub largest_batch: u32,
+    pub cheaper: Vec<Cheaper>,
+    pub learns: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cheaper {
+    pub destination: Destination,
+    /// The job's, unless this provider lacks that.
+    pub tier: Tier,
+}
+
+/// A provider that takes a job's work while the job's own cannot. It is then the reference for its own answers.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Fallback {
+    pub destination: Destination,
+    pub tier: Tier,
+    /// Given for a call, which is put in each provider's own terms.
+    pub instructions: Option<Instructions>,
+}
+
+/// Which model serves a job: its own, or the one at this place among its fallbacks.
+pub type Serving = Option<u8>;
+
+impl Instructions {
+    fn is_blanked(&self) -> bool {
+        matches!(&self.call, Some(ApiCall::Text(context)) if context.is_blanked)
+    }
+
+    /// Forgets the conversation, if they have one.
+    fn blank(&mut self) {
+        if let Some(ApiCall::Text(context)) = &mut self.call {
+            (context.history, context.is_blanked, self.system) = (Vec::new(), true, String::new());
+        }
+    }
+}
+
+impl Search {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Whether others than the job's own model may answer.
+    pub fn mixes_plans(&self) -> bool {
+        self.learns || !self.cheaper.is_empty()
+    }
 }
 
 /// All that decides how tasks are sent. It is stored with their job, so that any process sends them the same way,
@@ -84,6 +147,10 @@ pub struct SpecBody {
     pub tenant: Option<String>,
     /// The share of a job's answers that must equal asking alone.
     pub guarantee: Option<f64>,
+    #[serde(default, skip_serializing_if = "Search::is_empty")]
+    pub search: Search,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<Fallback>,
     #[serde(default, skip_serializing_if = "Tier::is_standard")]
     pub tier: Tier,
     /// How long after its submission a job falls back to the standard tier.
@@ -91,6 +158,12 @@ pub struct SpecBody {
     /// Its caller reads answers as they are written, so none can be withheld.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub streams: bool,
+    /// Its tasks came with attachments, which only this machine has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_attachments: bool,
+    /// Its calls are lines of a file. Nobody waits on a connection, so the store keeps all that they ask and get.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_calls: bool,
 }
 
 impl SpecBody {
@@ -122,18 +195,49 @@ impl SpecBody {
     /// What the store keeps of it. Only the process that took a call can send it, so the call's conversation
     /// stays in that one's memory.
     pub fn for_store(&self) -> Cow<'_, Self> {
-        let Some(context) = self.context() else { return Cow::Borrowed(self) };
-        let context = Context { history: Vec::new(), is_blanked: true, ..context.clone() };
-        let instructions = Instructions {
-            system: String::new(),
-            call: Some(ApiCall::Text(context)),
-            ..self.instructions.clone()
-        };
-        Cow::Owned(Self { instructions, ..self.clone() })
+        if !self.is_live_call() {
+            return Cow::Borrowed(self);
+        }
+        let mut kept = self.clone();
+        kept.instructions.blank();
+        kept.fallbacks.iter_mut().flat_map(|it| &mut it.instructions).for_each(Instructions::blank);
+        Cow::Owned(kept)
+    }
+
+    /// Whether others than the job's own model may answer.
+    pub fn has_answerers(&self) -> bool {
+        self.search.mixes_plans() || !self.fallbacks.is_empty()
+    }
+
+    pub fn fallback(&self, serving: Serving) -> Option<&Fallback> {
+        self.fallbacks.get(usize::from(serving?))
+    }
+
+    /// What callers are told of who gave an answer.
+    pub fn name_of(&self, answerer: Answerer) -> &str {
+        match self.cheaper(answerer) {
+            Some(cheaper) => &cheaper.destination.model_name,
+            None if answerer == Answerer::Classifier => "classifier",
+            None => &self.destination.model_name,
+        }
+    }
+
+    pub fn cheaper(&self, answerer: Answerer) -> Option<&Cheaper> {
+        let Answerer::Cheaper(place) = answerer else { return None };
+        self.search.cheaper.get(place as usize)
+    }
+
+    /// Whether its tasks stand for calls that only their own process can send, and only once.
+    pub fn is_live_call(&self) -> bool {
+        self.instructions.call.is_some() && !self.keeps_calls
     }
 
     pub fn is_blanked(&self) -> bool {
-        self.context().is_some_and(|context| context.is_blanked)
+        self.fallbacks
+            .iter()
+            .flat_map(|it| &it.instructions)
+            .chain([&self.instructions])
+            .any(Instructions::is_blanked)
     }
 
     /// The most output that any one of its tasks may have.
@@ -161,12 +265,23 @@ pub struct Spec {
     /// The key of what is learnt of its model under its instructions.
     pub profile: String,
     pub answer_schema: Option<AnswerSchema>,
+    /// How many union types the schema of one answer has.
+    pub unions: u32,
+    pub quotes: Quotes,
     /// Names its `choices` or `schema`.
     pub form: String,
     /// Given if it has a `schema`.
     pub shape: Option<Shape>,
     /// `None` if its answers are never compared with lone ones.
     pub goal: Option<Goal>,
+    pub labels: Labels,
+    /// The fields of its answers that hold choices, or yes or no.
+    pub choice_fields: Vec<String>,
+    /// Who answers under it, and its job's `max_tasks`. See [`Self::under`].
+    pub answerer: Answerer,
+    pub usual_tasks: u32,
+    /// See [`Self::served_by`].
+    pub serving: Serving,
 }
 
 impl Spec {
@@ -209,6 +324,8 @@ impl Spec {
                     .chain(turns())
                     .chain(raw),
             ),
+            unions: answer_schema.as_ref().map_or(0, AnswerSchema::unions),
+            quotes: Quotes::of(body.instructions.schema.as_ref(), &body.instructions.boilerplate),
             answer_schema,
             form: digest([form.as_str()]),
             shape: body.instructions.schema.as_ref().map(Shape::of),
@@ -218,11 +335,76 @@ impl Spec {
                 None if body.audit_every == 0 => None,
                 None => Some(Goal { share: body.min_agreement, is_guarantee: false }),
             },
+            labels: Labels::of(&constraint),
+            choice_fields: (body.instructions.schema.iter().flat_map(form::fields))
+                .filter_map(|field| (!field.labels.is_empty()).then_some(field.name))
+                .collect(),
+            answerer: Answerer::Own,
+            usual_tasks: body.max_tasks,
+            serving: None,
             body,
             hash,
             constraint,
             shared,
         })
+    }
+
+    /// The hash of the spec that its job's tasks are sent under by `plan`. Such a spec is never stored.
+    pub fn hash_under(&self, plan: Plan) -> String {
+        match plan.answerer.is_own() && plan.size <= self.max_tasks {
+            true => self.hash.clone(),
+            false => format!("{}/{}/{}", self.hash, u32::from(plan.answerer), plan.size),
+        }
+    }
+
+    /// The hash of the spec that its job's tasks are sent under while this model is `serving`.
+    pub fn hash_served_by(&self, serving: Serving) -> String {
+        let stored = self.hash.split('/').next().unwrap_or_default();
+        serving.map_or_else(|| stored.into(), |place| format!("{stored}/{FALLBACK}/{place}"))
+    }
+
+    /// The spec whose hash is this one's, a slash and `suffix`.
+    pub fn variant(&self, suffix: &str) -> Option<Self> {
+        match suffix.split_once('/')? {
+            (FALLBACK, place) => self.served_by(place.parse().ok()?),
+            (answerer, size) => self
+                .under(Plan {
+                    answerer: answerer.parse::<u32>().ok()?.into(),
+                    size: size.parse().ok()?,
+                })
+                .ok(),
+        }
+    }
+
+    /// The same job at the fallback in this `place`, with that model's own profile and evidence.
+    fn served_by(&self, place: u8) -> Option<Self> {
+        let Fallback { destination, tier, instructions } = self.fallback(Some(place))?.clone();
+        let instructions = instructions.unwrap_or_else(|| self.instructions.clone());
+        let body = SpecBody { destination, tier, instructions, ..self.body.clone() };
+        Some(Self {
+            serving: Some(place),
+            ..Self::stored_as(self.hash_served_by(Some(place)), body).ok()?
+        })
+    }
+
+    /// The same instructions under another `plan`.
+    pub fn under(&self, plan: Plan) -> Result<Self, Error> {
+        let mut body = SpecBody { max_tasks: plan.size, ..self.body.clone() };
+        if let Some(Cheaper { destination, tier }) = self.cheaper(plan.answerer) {
+            body.destination = destination.clone();
+            body.tier = *tier;
+        }
+        // The selector has weighed the cost, and its test is of batches.
+        if body.mode == Mode::Auto {
+            body.mode = Mode::Consolidate;
+        }
+        let spec = Self::stored_as(self.hash_under(plan), body)?;
+        Ok(Self { answerer: plan.answerer, usual_tasks: self.max_tasks, ..spec })
+    }
+
+    /// Whether a classifier is trained for its job: to answer, or to keep rare labels from a cheaper model.
+    pub fn trains(&self) -> bool {
+        self.search.mixes_plans() && !self.labels.is_empty()
     }
 
     /// The keys of what is learnt of its model: under its instructions, under any, and from `company`.

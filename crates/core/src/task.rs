@@ -94,6 +94,13 @@ pub struct TaskError {
     pub message: String,
 }
 
+impl TaskError {
+    #[doc(hidden)]
+    pub fn new(code: &str, message: String) -> Self {
+        Self { code: code.into(), message }
+    }
+}
+
 /// Why a call was refused. Nothing was queued or changed.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]

@@ -1,14 +1,15 @@
 //! What is known of a list's answers, in figures and in words.
 
-use llm_batcher_base::job::Savings;
+use llm_batcher_base::job::{GuaranteeView, Savings};
+use llm_batcher_base::terminal::printable;
 use llm_batcher_base::terminal::{dollars, thousands};
-use serde::Serialize;
-use serde_with::skip_serializing_none;
 
 use crate::policy::agreement::{Agreement, Checks};
 use crate::policy::evidence::{Concern, Evidence};
+use crate::policy::selector::{Answerer, Obstacle, Plan, Record};
 use crate::policy::selector::{Goal, Reason, Rehearsal};
 use crate::queue::selection::{Selection, Stage};
+use crate::spec::Spec;
 
 const FIELDS_NAMED: usize = 8;
 
@@ -22,20 +23,8 @@ pub struct Trust<'a> {
     /// The answers that that job was meant to have, and whether it has ended.
     pub job_answers: u32,
     pub has_ended: bool,
-}
-
-#[skip_serializing_none]
-#[derive(Debug, Clone, Serialize)]
-pub struct GuaranteeView {
-    pub target: f64,
-    /// `testing`, `certified` or `alone`.
-    pub status: &'static str,
-    pub batch_size: u32,
-    /// What checking has taken, beyond the answers that were kept.
-    pub test_requests: i64,
-    pub test_tokens: i64,
-    pub test_cost_usd: Option<f64>,
-    pub message: String,
+    /// That of their job, to name its models.
+    pub spec: Option<&'a Spec>,
 }
 
 impl Trust<'_> {
@@ -62,7 +51,8 @@ impl Trust<'_> {
                 Stage::Testing => "testing",
                 Stage::Certified => "certified",
                 Stage::Alone(_) | Stage::Unchecked => "alone",
-            },
+            }
+            .into(),
             batch_size: selection.size,
             test_requests: cost.requests_total,
             test_tokens: cost.total_tokens,
@@ -77,7 +67,7 @@ impl Trust<'_> {
             return None;
         };
         let is_news = match reason {
-            Reason::Unbatched | Reason::Cut => false,
+            Reason::Unbatched | Reason::NoSaving | Reason::Cut => false,
             Reason::TooSmall(_) | Reason::NothingToCompare => goal.is_guarantee,
             Reason::Disagreement => {
                 goal.is_guarantee || self.evidence.is_none_or(|it| it.concern(Some(goal)).is_none())
@@ -93,8 +83,15 @@ impl Trust<'_> {
                 .into();
         };
         let tested = self.selection.map(|it| (it.goal, it.stage, it.size));
-        let fields = self.fields();
+        let (fields, answerer) =
+            (self.fields(), self.selection.map(|it| it.answerer).unwrap_or_default());
         let known = match tested {
+            Some((_, Stage::Testing, _)) if matches!(answerer, Answerer::Cheaper(_)) => {
+                "a random sample is testing a cheaper model".into()
+            }
+            Some((_, Stage::Testing, _)) if answerer == Answerer::Classifier => {
+                "a classifier is learning from the answers so far".into()
+            }
             Some((_, Stage::Testing, size)) => {
                 format!("a random sample is testing batches of {size}")
             }
@@ -130,11 +127,14 @@ impl Trust<'_> {
             0 => "0 checked".into(),
             _ => format!("{} of {} checked answers agreed", thousands(agreed), thousands(checked)),
         }];
-        if let Some(Selection { alone, cost, .. }) = self.selection {
+        if let Some(Selection { alone, cost, obstacles, .. }) = self.selection {
             details.extend(
                 (*alone > 0).then(|| format!("{} rows went alone to keep that", thousands(*alone))),
             );
             details.extend((cost.requests > 0.0).then(|| cost_of_checking((*cost).into())));
+            if let Some(spec) = self.spec {
+                details.extend(obstacles.iter().map(|(plan, it)| why_not(*plan, it, spec)));
+            }
         }
         format!("{known} ({})", details.join("; "))
     }
@@ -190,7 +190,8 @@ fn why_alone(goal: Goal, reason: Reason) -> String {
         Reason::Unbatched => {
             "every task is asked alone, as it would have been without checks".into()
         }
-        Reason::TooSmall(checks) => format!(
+        Reason::NoSaving => "every task is asked alone, as the instructions that they share are too short or too cheap for batches to cost less".into(),
+Reason::TooSmall(checks) => format!(
             "every task is asked alone, as the job is too small for batches to pay for the {checks} or more checks \
              that would show {share} of the answers to be the same"
         ),
@@ -205,19 +206,65 @@ fn why_alone(goal: Goal, reason: Reason) -> String {
     }
 }
 
-/// What a dry run expects of a test.
-pub fn assumption(goal: Goal, test: Rehearsal) -> String {
-    if let Some(reason) = test.reason {
-        return why_alone(goal, reason);
+fn why_not(plan: Plan, obstacle: &Obstacle, spec: &Spec) -> String {
+    let name = printable(spec.name_of(plan.answerer), 60);
+    let subject = match plan.answerer {
+        Answerer::Classifier => "the classifier".into(),
+        Answerer::Own => format!("a batch size of {}", plan.size),
+        Answerer::Cheaper(_) if plan.size <= spec.max_tasks => format!("model `{name}`"),
+        Answerer::Cheaper(_) => format!("model `{name}` in batches of {}", plan.size),
+    };
+    match obstacle {
+        Obstacle::SmallSaving => {
+            format!("{subject} was not tried, as it could not save what its checks would cost")
+        }
+        Obstacle::Differs(Record { checked, changed }) => {
+            format!(
+                "{subject} was given up, as it differed too often: in about {changed:.0} of {checked:.0} checks"
+            )
+        }
+        Obstacle::TooLarge => {
+            format!("{subject} was given up, as such batches were refused or not answered in form")
+        }
+        Obstacle::Unsure(examples) => {
+            format!(
+                "{subject} was given up after {} examples, as it was sure of too few rows to pay for checking them",
+                thousands(*examples)
+            )
+        }
+        Obstacle::Failed(cause) => format!("{subject} was given up, as it failed: {cause}"),
     }
+}
+
+/// What a dry run expects of a test. `has_range`: cheaper plans are to be tried.
+pub fn assumption(goal: Goal, test: &Rehearsal, has_range: bool) -> String {
     let outcome = match test.rate {
         0.0 => "all agree".into(),
         rate => format!("{:.0}% differ, as earlier checks did", 100.0 * rate),
     };
+    let expected = match test.reason {
+        Some(reason) => why_alone(goal, reason),
+        None => format!(
+            "these figures include {} checks and batches of {}, and hold if {outcome}; the more differ, the nearer the \
+             cost comes to asking alone",
+            test.checks, test.plan.size
+        ),
+    };
+    let range =
+        ". The range goes from all going well with every cheaper plan to none of them passing";
+    expected + if has_range { range } else { "" }
+}
+
+/// What a large job of labels might cost with a classifier: this `share` of asking `alone`.
+pub fn hint(share: f64, alone: Savings) -> String {
+    let cost = match alone.estimated_cost_usd {
+        Some(usd) => dollars(share * usd),
+        None => format!("{} tokens", thousands((share * alone.total_tokens as f64) as i64)),
+    };
     format!(
-        "these figures include {} checks of batches of {}, and hold if {outcome}; the more differ, the nearer the \
-         cost comes to asking alone",
-        test.checks, test.size
+        "with `guarantee` 0.95, `learn` lets a classifier answer the easy rows and `cheaper` tries a cheaper model. If \
+         the labels are easy to tell apart, such a job may then cost as little as {cost}, or {:.0}% of asking alone",
+        (100.0 * share).ceil()
     )
 }
 

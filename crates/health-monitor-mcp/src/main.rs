@@ -5,8 +5,10 @@ mod dashboard;
 mod health;
 mod histogram;
 mod history;
+mod job_pages;
 mod metrics;
 mod monitor;
+mod paths;
 mod present;
 mod prometheus;
 mod record;
@@ -31,6 +33,7 @@ use llm_batcher_store::Location;
 
 use crate::metrics::{Scope, Summary};
 use crate::monitor::Monitor;
+use crate::paths::Paths;
 
 /// Shows what batching saved. Without a command, serves MCP over stdio.
 #[derive(Parser)]
@@ -85,7 +88,11 @@ fn main() -> ExitCode {
             .and_then(|dir| Location::configured(&locations.database(), &dir))
         {
             Ok(location) => run(async {
-                record::record(&Monitor::new(location, &Timeline::default()), options).await;
+                record::record(
+                    &Monitor::new(location, &Timeline::default(), Paths::default()),
+                    options,
+                )
+                .await;
                 ExitCode::SUCCESS
             }),
             Err(mistake) => fail(mistake, 0),
@@ -96,7 +103,11 @@ fn main() -> ExitCode {
         Err(mistake) => return fail(mistake, 2),
     };
     let monitor = match Location::configured(&config.database, &data_dir) {
-        Ok(location) => Monitor::new(location, &config.timeline),
+        Ok(location) => Monitor::new(
+            location,
+            &config.timeline,
+            Paths { data_dir: Some(data_dir), config_file: config.file.clone() },
+        ),
         Err(mistake) => return fail(mistake, 2),
     };
     run(async {

@@ -1,6 +1,7 @@
 //! The figures that users see, worked out from tallies.
 
 use llm_batcher_base::event;
+use llm_batcher_base::event::PlanShare;
 use llm_batcher_base::job::JobSummary;
 use llm_batcher_base::time::{DAY, HOUR, Millis};
 use schemars::JsonSchema;
@@ -18,6 +19,10 @@ pub struct Scope {
     /// How far back to look; by default, all time
     #[arg(long)]
     pub timeframe: Option<Timeframe>,
+    /// Its reader holds a company's token, and is no operator.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub has_token: bool,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -91,6 +96,12 @@ pub struct Metrics {
     pub deduplicated_tasks: Option<u64>,
     pub tokens_saved_via_dedupe: Option<i64>,
     pub dedupe_savings_usd: Option<Figure>,
+    /// The tasks that a cheaper model or a classifier answered, and their parts of `estimated_savings_usd`.
+    pub cheaper_tasks: Option<u64>,
+    pub cheaper_savings_usd: Option<Figure>,
+    pub classifier_tasks: Option<u64>,
+    pub classifier_savings_usd: Option<Figure>,
+    pub tokens_saved_via_classifier: Option<i64>,
 }
 
 /// A number that is written `100` rather than `100.0` when it is whole.
@@ -135,7 +146,19 @@ impl Summary {
             0,
         );
         tally.requests.replied.0 = bill.requests_total as u64;
+        let share = |method: &str| {
+            let plans = || job.plans.iter().filter(|plan| plan.method == method);
+            let savings_usd = plans().filter_map(|plan| plan.estimated_savings_usd).sum();
+            PlanShare {
+                tasks: plans().map(|plan| plan.tasks).sum(),
+                tokens_saved: 0.0,
+                savings_usd,
+            }
+        };
+        let tokens_saved = bill.tokens_saved_via_classifier.unwrap_or(0) as f64;
         tally.tasks.add(&event::Tasks {
+            cheaper: share("cheaper"),
+            classifier: PlanShare { tokens_saved, ..share("classifier") },
             done: job.count("done") as u32,
             failed: job.count("failed") as u32,
             expired: job.count("expired") as u32,
@@ -160,6 +183,11 @@ impl Metrics {
         let deduplicated = Some(tasks.deduplicated.0).filter(|tasks| *tasks > 0);
         // Billionths keep the cost of a single token, and drop the noise of adding floats.
         let dollars = |usd: f64| Figure((usd * 1e9).round() / 1e9);
+        let [cheaper, classifier] =
+            [tasks.cheaper, tasks.classifier].map(|it| Some(it).filter(|it| !it.is_empty()));
+        let saved = |share: Option<PlanShare>| {
+            requests.savings.usd().and(share).map(|it| dollars(it.savings_usd))
+        };
         Self {
             batched_prompts_total: tasks.batched.0,
             tokens_saved_via_batching: requests.tokens_saved.round() as i64,
@@ -181,6 +209,11 @@ impl Metrics {
             deduplicated_tasks: deduplicated,
             tokens_saved_via_dedupe: deduplicated.map(|_| tasks.dedupe_tokens.round() as i64),
             dedupe_savings_usd: Some(tasks.dedupe_usd).filter(|usd| *usd > 0.0).map(dollars),
+            cheaper_tasks: cheaper.map(|it| it.tasks),
+            cheaper_savings_usd: saved(cheaper),
+            classifier_tasks: classifier.map(|it| it.tasks),
+            classifier_savings_usd: saved(classifier),
+            tokens_saved_via_classifier: classifier.map(|it| it.tokens_saved.round() as i64),
         }
     }
 }

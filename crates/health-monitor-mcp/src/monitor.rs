@@ -12,26 +12,30 @@ use tokio::sync::Mutex;
 use crate::alerts::{self, Evidence, FAILURE_SPAN, LOSS_SPAN, STALL_SPAN};
 use crate::health::Health;
 use crate::history::History;
+use crate::job_pages::{JobFilter, JobPage};
 use crate::metrics::{Scope, Summary};
+use crate::paths::{Flags, Paths};
+use crate::present::Present;
 use crate::prometheus::{MOST_COMPANIES, Scrape};
 use crate::store::{MOST_SESSIONS, Store, View};
 use crate::timeline::{self, Expand, Page, Rules, Session, Step};
 
 const SESSIONS_LISTED: i64 = 20;
-const JOBS_LISTED: u32 = 30;
+
 /// Enough to tell whether tasks fail often.
 const JOBS_WEIGHED: u32 = 300;
 
 pub struct Monitor {
     location: Location,
     rules: Rules,
+    paths: Paths,
     /// Opened on first use. A host shows a refused call's message, but seldom a dead server's.
     store: Arc<Mutex<Option<Store>>>,
 }
 
 impl Monitor {
-    pub fn new(location: Location, timeline: &Timeline) -> Self {
-        Self { location, rules: Rules::new(timeline), store: Arc::default() }
+    pub fn new(location: Location, timeline: &Timeline, paths: Paths) -> Self {
+        Self { location, rules: Rules::new(timeline), paths, store: Arc::default() }
     }
 
     /// Returns how many of `events` were new.
@@ -61,13 +65,25 @@ impl Monitor {
         .await
     }
 
-    pub async fn jobs(&self, scope: Scope) -> Result<Vec<JobSummary>, StoreError> {
-        self.read(scope, |view, span| view.jobs(None, span, JOBS_LISTED)).await
+    pub async fn jobs(&self, scope: Scope, filter: JobFilter) -> Result<JobPage, StoreError> {
+        let paths = self.paths_for(&scope);
+        self.read(scope, move |view, span| {
+            Ok(filter.page_of(
+                view.jobs(None, span, filter.depth())?,
+                &flags(paths.as_ref(), view.present()?.as_ref()),
+            ))
+        })
+        .await
     }
 
     pub async fn job(&self, scope: Scope, id: String) -> Result<Option<JobSummary>, StoreError> {
-        self.read(scope, move |view, _| Ok(view.jobs(id.trim().split('-').next(), None, 1)?.pop()))
-            .await
+        self.read(scope, move |view, _| {
+            Ok(view
+                .jobs(id.trim().split('-').next(), None, 1)?
+                .pop()
+                .map(|job| JobSummary { launch: None, ..job }))
+        })
+        .await
     }
 
     /// All that are kept, the most recent first.
@@ -76,8 +92,11 @@ impl Monitor {
     }
 
     pub async fn health(&self, scope: Scope) -> Result<Health, StoreError> {
-        self.read(scope, |view, span| Ok(Health::new(&view.breakdown(span)?, evidence(view)?)))
-            .await
+        let paths = self.paths_for(&scope);
+        self.read(scope, move |view, span| {
+            Ok(Health::new(&view.breakdown(span)?, evidence(view, paths.as_ref())?))
+        })
+        .await
     }
 
     /// With a `group`, the points are that group's alone.
@@ -119,7 +138,7 @@ impl Monitor {
 
     pub async fn scrape(&self, scope: Scope) -> Result<Scrape, StoreError> {
         self.read(scope, |view, _| {
-            let evidence = evidence(view)?;
+            let evidence = evidence(view, None)?;
             Ok(Scrape {
                 named: view.first_companies(MOST_COMPANIES)?,
                 all_time: view.breakdown(None)?,
@@ -128,6 +147,10 @@ impl Monitor {
             })
         })
         .await
+    }
+
+    fn paths_for(&self, scope: &Scope) -> Option<Paths> {
+        (!scope.has_token).then(|| self.paths.clone())
     }
 
     /// Hands `work` what `scope`'s company may see, and its span.
@@ -164,12 +187,20 @@ impl Monitor {
     }
 }
 
-fn evidence(view: &View) -> Result<Evidence, StoreError> {
+fn flags(paths: Option<&Paths>, present: Option<&Present>) -> Flags {
+    Flags::new(paths.cloned(), present.map(|it| &it.snapshot.launch))
+}
+
+/// Without `paths` it names no file of the server.
+fn evidence(view: &View, paths: Option<&Paths>) -> Result<Evidence, StoreError> {
+    let mut present = view.present()?;
+    present.iter_mut().filter(|_| paths.is_none()).for_each(Present::drop_paths);
     Ok(Evidence {
+        flags: flags(paths, present.as_ref()),
         losses: view.breakdown(Some(LOSS_SPAN))?,
         lately: view.breakdown(Some(FAILURE_SPAN))?,
         jobs: view.jobs(None, Some(FAILURE_SPAN), JOBS_WEIGHED)?,
         progress: view.breakdown(Some(STALL_SPAN))?,
-        present: view.present()?,
+        present,
     })
 }

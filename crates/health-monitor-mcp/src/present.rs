@@ -1,6 +1,6 @@
 //! What can be said about now from the batcher's latest snapshot.
 
-use llm_batcher_base::snapshot::{Balance, HEARTBEAT, Snapshot};
+use llm_batcher_base::snapshot::{Balance, HEARTBEAT, Snapshot, TroubleKind};
 use llm_batcher_base::time::{DAY, MINUTE, Millis};
 
 /// Several heartbeats, since a busy batcher may be late with one.
@@ -39,7 +39,12 @@ impl Present {
             provider.paused_for_ms = left(provider.paused_for_ms);
             provider.silent_for_ms =
                 provider.silent_for_ms.filter(|_| !stale).map(|it| it.saturating_add(age_ms));
-            provider.trouble.take_if(|it| now.saturating_sub(it.last_met_at) > TROUBLE_SPAN);
+            provider.throttling.take_if(|it| it.ends_at <= now);
+            let is_calm = provider.throttling.is_none();
+            provider.trouble.take_if(|it| {
+                now.saturating_sub(it.last_met_at) > TROUBLE_SPAN
+                    || is_calm && it.state == TroubleKind::Throttled
+            });
             // A busy batcher goes on spending what is refilled.
             if snapshot.pending == 0 || provider.in_flight == 0 && provider.waiting_reason.is_none()
             {
@@ -56,6 +61,23 @@ impl Present {
             });
         }
         Self { age_ms, stale, snapshot }
+    }
+
+    /// Whether no batcher is there to collect from a Batch API. One that is reports at every heartbeat.
+    pub fn lacks_collector(&self) -> bool {
+        self.snapshot.is_parting || self.age_ms > STALE_AFTER
+    }
+
+    /// Takes out the errors of the configuration, which may name its files.
+    pub fn drop_paths(&mut self) {
+        let Snapshot { providers, schedules, .. } = &mut self.snapshot;
+        let errors = providers
+            .iter_mut()
+            .map(|it| &mut it.error)
+            .chain(schedules.iter_mut().flatten().map(|it| &mut it.error));
+        for error in errors.flatten().filter(|it| it.contains(['/', '\\'])) {
+            *error = "its settings are at fault; ask the operator.".into();
+        }
     }
 }
 

@@ -21,7 +21,7 @@ const BUCKET_POWERS: [u32; 8] = [6, 8, 10, 12, 14, 16, 18, 20];
 type Simple = (&'static str, &'static str, fn(&Tally) -> Option<f64>);
 
 /// Savings can fall, so they are gauges; a counter's name ends in `_total`.
-const BY_COMPANY: [Simple; 13] = [
+const BY_COMPANY: [Simple; 15] = [
     ("batched_prompts_total", "Tasks answered in a batch of two or more.", |t| {
         Some(t.tasks.batched.0 as f64)
     }),
@@ -45,6 +45,12 @@ const BY_COMPANY: [Simple; 13] = [
     }),
     ("tokens_saved_via_dedupe_total", "Estimated tokens that those would have taken.", |t| {
         Some(t.tasks.dedupe_tokens.round())
+    }),
+    ("cheaper_tasks_total", "Tasks that a cheaper model answered.", |t| {
+        Some(t.tasks.cheaper.tasks as f64)
+    }),
+    ("classifier_tasks_total", "Tasks that a classifier answered.", |t| {
+        Some(t.tasks.classifier.tasks as f64)
     }),
     ("estimated_cost_usd_total", "Absent if a price is unknown.", |t| t.requests.cost.usd()),
     ("estimated_savings_usd", "Absent if a price is unknown.", |t| t.requests.savings.usd()),

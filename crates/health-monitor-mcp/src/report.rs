@@ -8,7 +8,7 @@ use crate::metrics::{Metrics, Summary};
 /// A heading, and how to fill a cell.
 type Column = (&'static str, fn(&Metrics) -> Option<String>);
 
-const COLUMNS: [Column; 16] = [
+const COLUMNS: [Column; 20] = [
     ("Tasks", |m| Some(thousands(m.task_count))),
     ("Batched", |m| Some(thousands(m.batched_prompts_total))),
     ("Success", |m| (m.task_count > 0).then(|| format!("{}%", m.success_rate.0))),
@@ -26,6 +26,14 @@ const COLUMNS: [Column; 16] = [
     ("Cost", |m| m.estimated_cost_usd.map(|usd| dollars(usd.0))),
     ("Cost saved", |m| m.estimated_savings_usd.map(|usd| dollars(usd.0))),
     ("Tier saved", |m| m.tier_savings_usd.map(|usd| dollars(usd.0))),
+    ("By cheaper", |m| m.cheaper_tasks.map(thousands)),
+    ("Cheaper saved", |m| m.cheaper_savings_usd.map(|usd| dollars(usd.0))),
+    ("By classifier", |m| m.classifier_tasks.map(thousands)),
+    ("Classifier saved", |m| {
+        let tokens =
+            m.tokens_saved_via_classifier.map(|tokens| format!("{} tokens", thousands(tokens)));
+        m.classifier_savings_usd.map(|usd| dollars(usd.0)).or(tokens)
+    }),
     ("Deduplicated", |m| m.deduplicated_tasks.map(thousands)),
     ("Dedupe saved", |m| {
         let tokens =
@@ -54,9 +62,14 @@ pub fn render(summary: &Summary) -> String {
     if let Some(job) = &summary.job {
         text +=
             &format!("\n\nJob {}: {}.", printable(&job.job_id, 60), printable(&job.outcome(), 200));
+        text.extend(job.plans.iter().map(|plan| format!("\n  {plan}.")));
         text.extend(
             job.failures.iter().map(|it| format!("\n{}.", printable(&it.to_string(), 700))),
         );
     }
-    text + "\n\nSavings are estimates, against sending each task alone.\n"
+    text += "\n\nSavings are estimates, against sending each task alone.\n";
+    if summary.total.total_tokens > 0 && summary.total.estimated_cost_usd.is_none() {
+        text += "Money is left out of any sum that includes a model without a `price`.\n";
+    }
+    text
 }

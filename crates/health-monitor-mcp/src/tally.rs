@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::Saturating;
 use std::ops::AddAssign;
 
+use llm_batcher_base::event::PlanShare;
 use llm_batcher_base::event::{Fact, Request, RequestOutcome, Tasks};
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
@@ -83,6 +84,10 @@ pub struct TaskTally {
     pub deduplicated: Count,
     pub dedupe_tokens: f64,
     pub dedupe_usd: f64,
+    #[serde(skip_serializing_if = "PlanShare::is_empty")]
+    pub cheaper: PlanShare,
+    #[serde(skip_serializing_if = "PlanShare::is_empty")]
+    pub classifier: PlanShare,
 }
 
 /// A sum of dollars that knows whether it is the whole sum.
@@ -199,6 +204,8 @@ impl TaskTally {
         self.deduplicated += u64::from(tasks.deduplicated);
         self.dedupe_tokens += tasks.dedupe_tokens;
         self.dedupe_usd += tasks.dedupe_usd;
+        self.cheaper += tasks.cheaper;
+        self.classifier += tasks.classifier;
     }
 }
 
@@ -259,6 +266,8 @@ impl AddAssign<&Self> for TaskTally {
         self.deduplicated += other.deduplicated;
         self.dedupe_tokens += other.dedupe_tokens;
         self.dedupe_usd += other.dedupe_usd;
+        self.cheaper += other.cheaper;
+        self.classifier += other.classifier;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use llm_batcher_base::event::{Event, Fact};
 use llm_batcher_base::time::now;
-use llm_batcher_mcp_kit::{Arguments, Call, Effect, Refusal, Tool, Tools, tool};
+use llm_batcher_mcp_kit::{Arguments, Call, Description, Effect, Refusal, Tool, Tools, tool};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,16 +11,45 @@ use crate::metrics::Scope;
 use crate::monitor::Monitor;
 use crate::timeline::{DEFAULT, Expand, Status, Step, Update};
 
-const AGGREGATE: &str = "What batching has saved, for each company and in total: tasks, success \
-    rate, requests and tokens used and saved, and cost where prices are known. Savings are \
-    estimates against sending each task alone, and are negative where batching does not pay.";
-const HEALTH: &str = "Whether anything is wrong: `alerts` with remedies, queues, credits, budgets \
-    and schedules as they stand now; and over the timeframe, queue wait and latency percentiles, \
-    batch fill, retries, and error and throttle rates (0 to 100).";
-const RECORD: &str = "Add a tool call to a session's timeline. The same `call_id` again updates \
-    that call. The batcher's own calls are recorded without this.";
-const TIMELINE: &str = "A session's latest tool calls, oldest first, with each run of reads or \
-    searches collapsed into one item that counts its failures. Also lists the recent sessions.";
+const AGGREGATE: Description = Description {
+    name: "aggregate_company_metrics",
+    title: "Show savings",
+    text: "What batching has saved, for each company and in total: tasks, success \
+        rate, requests and tokens used and saved, and cost where prices are known. Savings are \
+        estimates against sending each task alone, and are negative where batching does not pay.",
+    effect: Effect::Reads,
+    result: &[("companies", "array"), ("total", "object")],
+};
+const HEALTH: Description = Description {
+    name: "get_health_report",
+    title: "Check health",
+    text: "Whether anything is wrong: `alerts` with remedies, queues, credits, budgets \
+        and schedules as they stand now; and over the timeframe, queue wait and latency percentiles, \
+        batch fill, retries, and error and throttle rates (0 to 100).",
+    effect: Effect::Reads,
+    result: &[
+        ("status", "string"),
+        ("alerts", "array"),
+        ("queues", "array"),
+        ("providers", "array"),
+    ],
+};
+const RECORD: Description = Description {
+    name: "record_tool_call",
+    title: "Record a tool call",
+    text: "Add a tool call to a session's timeline. The same `call_id` again updates \
+        that call. The batcher's own calls are recorded without this.",
+    effect: Effect::Writes,
+    result: &[("recorded", "boolean")],
+};
+const TIMELINE: Description = Description {
+    name: "get_timeline",
+    title: "Show a timeline",
+    text: "A session's latest tool calls, oldest first, with each run of reads or \
+        searches collapsed into one item that counts its failures. Also lists the recent sessions.",
+    effect: Effect::Reads,
+    result: &[("items", "array"), ("next_before", "integer"), ("sessions", "array")],
+};
 
 impl Tools for Monitor {
     const NAME: &str = env!("CARGO_PKG_NAME");
@@ -34,10 +63,10 @@ impl Tools for Monitor {
     /// `record_events` is left out: it is for the batcher, and a model could only falsify figures.
     fn list(&self) -> Vec<Tool> {
         vec![
-            tool::<Scope>("aggregate_company_metrics", AGGREGATE, Effect::Reads),
-            tool::<Scope>("get_health_report", HEALTH, Effect::Reads),
-            tool::<RecordToolCall>("record_tool_call", RECORD, Effect::Writes),
-            tool::<GetTimeline>("get_timeline", TIMELINE, Effect::Reads),
+            tool::<Scope>(AGGREGATE),
+            tool::<Scope>(HEALTH),
+            tool::<RecordToolCall>(RECORD),
+            tool::<GetTimeline>(TIMELINE),
         ]
     }
 
@@ -94,6 +123,7 @@ struct GetTimeline {
     /// Also list the calls of each collapsed item
     expand: Option<bool>,
     /// A result's `next_before`, for the earlier items
+    #[schemars(range(min = 1))]
     before: Option<i64>,
     /// Only this company's calls
     company: Option<String>,
@@ -101,7 +131,7 @@ struct GetTimeline {
 
 async fn get_timeline(monitor: &Monitor, asked: GetTimeline) -> Result<Value, Refusal> {
     let expand = if asked.expand == Some(true) { Expand::All } else { Expand::Only(Vec::new()) };
-    let scope = Scope { company: asked.company, timeframe: None };
+    let scope = Scope { company: asked.company, ..Scope::default() };
     Ok(json!(monitor.timeline(scope, asked.session, asked.before, expand).await?))
 }
 

@@ -88,6 +88,7 @@ acme           4        3      75%    250 ms         1        3     900         
 Total          4        3      75%    250 ms         2        3     900          70         4,080  50% of 2 checked        -           -
 
 Savings are estimates, against sending each task alone.
+Money is left out of any sum that includes a model without a `price`.
 "
     );
     monitor.close().await;

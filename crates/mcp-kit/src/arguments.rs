@@ -15,7 +15,7 @@ use serde_json::{Number, Value};
 use crate::{Refusal, schema};
 
 /// The arguments of one call, as yet unchecked.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Hash)]
 pub struct Arguments(JsonObject);
 
 impl From<JsonObject> for Arguments {
@@ -30,7 +30,7 @@ impl Arguments {
         self.0.get(name)?.as_str().filter(|text| !text.trim().is_empty())
     }
 
-    /// Numbers, booleans, arrays and objects may come as strings, and `null` means absent.
+    /// Numbers, booleans, arrays and objects may come as strings, and an empty one means absent.
     pub fn parse<A: DeserializeOwned + JsonSchema>(self) -> Result<A, Refusal> {
         let mut arguments = Value::Object(self.0);
         conform(&mut arguments, &schema::of::<A>(), &Place::Top, &mut ValueAllowance::default())?;
@@ -80,6 +80,9 @@ fn conform(
     if let Some(converted) = convert(value, kind) {
         *value = converted;
     }
+    if schema["x-bare-item"] == true && !value.is_array() {
+        *value = vec![value.take()].into();
+    }
     if !fits(value, kind, schema) {
         return Err(mismatch(value, schema, place));
     }
@@ -105,14 +108,17 @@ fn conform_fields(
             conform(value, schema, &Place::Field(place, name), room)
         });
     };
-    fields.retain(|name, value| !is_absent(value, known.get(name)));
+    let required = || schema["required"].as_array().into_iter().flatten().flat_map(Value::as_str);
+    fields.retain(|name, value| match known.get(name) {
+        Some(schema) if required().all(|it| it != name) => !is_unused(value, schema),
+        _ => !value.is_null(),
+    });
     for (name, value) in fields.iter_mut() {
         let place = Place::Field(place, name);
         let schema = known.get(name).or(others).ok_or_else(|| unknown(name, known, &place))?;
         conform(value, schema, &place, room)?;
     }
-    let mut required = schema["required"].as_array().into_iter().flatten().flat_map(Value::as_str);
-    match required.find(|name| !fields.contains_key(*name)) {
+    match required().find(|name| !fields.contains_key(*name)) {
         Some(name) => {
             let wanted = describe(&schema["properties"][name]);
             Err(Refusal::new(format!("`{}` is missing; give {wanted}", Place::Field(place, name))))
@@ -121,13 +127,26 @@ fn conform_fields(
     }
 }
 
-/// A host that sends everything as a string sends nothing as `""` or `"null"`.
-fn is_absent(value: &Value, schema: Option<&Value>) -> bool {
-    match (value, schema) {
-        (Value::String(text), Some(schema)) if schema["type"] != "string" => {
-            matches!(text.trim(), "" | "null")
+/// Whether `value` is what hosts fill an optional argument with. A schema can say that 0 or `{}` has a meaning.
+fn is_unused(value: &Value, schema: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(_) => false,
+        Value::String(text) if schema["type"] == "string" => text.is_empty(),
+        // Some hosts send everything as a string.
+        Value::String(text) => match text.trim() {
+            text @ ("null" | "[]" | "{}" | "0" | "0.0") => {
+                is_unused(&text.parse().unwrap_or_default(), schema)
+            }
+            text => text.is_empty(),
+        },
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty() && schema["minProperties"] != 0,
+        Value::Number(number) => {
+            let excludes_zero =
+                schema["minimum"].as_f64() > Some(0.0) || schema["exclusiveMinimum"] == 0;
+            number.as_f64() == Some(0.0) && excludes_zero
         }
-        _ => value.is_null(),
     }
 }
 

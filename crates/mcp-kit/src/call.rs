@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::request::Parts;
-use rmcp::model::{ProgressNotificationParam, ProgressToken};
+use rmcp::model::{ProgressNotificationParam, ProgressToken, ProtocolVersion};
 use rmcp::service::RequestContext;
 use rmcp::{Peer, RoleServer};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::Task;
 use crate::http::Line;
 
 /// Hosts that read a notification and the reply together may handle the reply first. They then
@@ -24,6 +25,9 @@ pub struct Call {
     progress: Option<Arc<Progress>>,
     /// Over HTTP only.
     line: Option<Arc<Line>>,
+    /// Given if the client takes a task in place of a result.
+    task: Option<Arc<parking_lot::Mutex<Option<Task>>>>,
+    may_be_resent: bool,
 }
 
 struct Progress {
@@ -42,10 +46,50 @@ struct Sent {
 
 impl Call {
     pub(crate) fn new(context: RequestContext<RoleServer>) -> Self {
+        let task =
+            context.client_capabilities().filter(|it| it.supports_tasks()).map(|_| Arc::default());
+        let may_be_resent = context
+            .protocol_version()
+            .is_some_and(|it| it.as_str() >= ProtocolVersion::V_2026_07_28.as_str());
         let RequestContext { ct, peer, meta, extensions, .. } = context;
         let progress = |token| Arc::new(Progress { peer, token, sent: Mutex::default() });
         let line = extensions.get::<Parts>().and_then(|head| head.extensions.get()).cloned();
-        Self { interrupted: ct, progress: meta.get_progress_token().map(progress), line }
+        Self {
+            interrupted: ct,
+            progress: meta.get_progress_token().map(progress),
+            line,
+            task,
+            may_be_resent,
+        }
+    }
+
+    pub fn takes_tasks(&self) -> bool {
+        self.task.is_some()
+    }
+
+    /// Has the reply be this `task`, if the client takes one.
+    pub fn continue_as(&self, task: Task) {
+        if let Some(place) = &self.task {
+            *place.lock() = Some(task);
+        }
+    }
+
+    pub(crate) fn take_task(&self) -> Option<Task> {
+        self.task.as_ref()?.lock().take()
+    }
+
+    /// Its revision cannot resume a broken stream, so the client would send the call again.
+    pub fn may_be_resent(&self) -> bool {
+        self.may_be_resent
+    }
+
+    /// Its connection has gone and cannot be resumed, so no reply will arrive.
+    pub fn is_broken(&self) -> bool {
+        self.may_be_resent && self.breaking().is_cancelled()
+    }
+
+    pub(crate) fn breaking(&self) -> CancellationToken {
+        self.line.as_ref().map(|line| line.hung_up()).unwrap_or_default()
     }
 
     /// Resolves when the call is cancelled or the host is leaving: reply now with what there is.

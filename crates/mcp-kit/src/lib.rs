@@ -16,6 +16,8 @@ mod reload;
 mod schema;
 mod server;
 mod stdio;
+mod task;
+mod tool;
 
 pub use arguments::Arguments;
 pub use call::Call;
@@ -26,8 +28,10 @@ pub use process::{run, stop_requested, termination_requested};
 pub use refusal::Refusal;
 pub use reload::Reloader;
 pub use rmcp::model::Tool;
-pub use server::{Effect, Server, Tools, tool};
+pub use server::{Server, Tools};
 pub use stdio::serve_stdio;
+pub use task::{Task, TaskState};
+pub use tool::{Description, Effect, tool};
 
 /// Hosts cut a longer result, or turn it into a file.
 pub const LONGEST_RESULT: usize = 45_000;

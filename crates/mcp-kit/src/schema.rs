@@ -10,6 +10,10 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
+/// Hosts warn of these or refuse them. We keep them to know an integer's range, whether 0 or `{}` has a meaning, and
+/// whether a string may stand for a list of one.
+const UNPUBLISHED: [&str; 4] = ["format", "exclusiveMinimum", "minProperties", "x-bare-item"];
+
 /// The schema of `A` that arguments are checked against. It is derived once.
 pub fn of<A: JsonSchema>() -> Arc<Value> {
     static DERIVED: Mutex<BTreeMap<&str, Arc<Value>>> = Mutex::new(BTreeMap::new());
@@ -20,7 +24,7 @@ pub fn of<A: JsonSchema>() -> Arc<Value> {
 /// The schema of `A` that hosts see.
 pub fn published<A: JsonSchema>() -> JsonObject {
     let mut schema = Value::clone(&of::<A>());
-    drop_formats(&mut schema);
+    drop_unpublished(&mut schema);
     schema.as_object_mut().map(std::mem::take).unwrap_or_default()
 }
 
@@ -54,9 +58,8 @@ fn flatten(schema: &Value) -> JsonObject {
                 properties.iter().map(|(name, schema)| (name.clone(), flatten(schema))).collect()
             }
             ("items", _) | ("additionalProperties", Value::Object(_)) => flatten(value).into(),
-            ("type" | "required" | "default" | "format" | "minimum" | "maximum", _) => {
-                value.clone()
-            }
+            ("type" | "required" | "default" | "minimum" | "maximum", _) => value.clone(),
+            (keyword, _) if UNPUBLISHED.contains(&keyword) => value.clone(),
             _ => continue,
         };
         flat.insert(keyword.clone(), value);
@@ -83,14 +86,13 @@ fn merge_alternatives(schema: &Value) -> JsonObject {
     merged
 }
 
-/// Validators warn of formats such as `uint32`. We keep them only to know an integer's range.
-fn drop_formats(schema: &mut Value) {
+fn drop_unpublished(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else { return };
-    schema.shift_remove("format");
+    schema.retain(|keyword, _| !UNPUBLISHED.contains(&keyword.as_str()));
     for (keyword, value) in schema {
         match (keyword.as_str(), value) {
-            ("properties", Value::Object(all)) => all.values_mut().for_each(drop_formats),
-            ("items" | "additionalProperties", inner) => drop_formats(inner),
+            ("properties", Value::Object(all)) => all.values_mut().for_each(drop_unpublished),
+            ("items" | "additionalProperties", inner) => drop_unpublished(inner),
             _ => {}
         }
     }

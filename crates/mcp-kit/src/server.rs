@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
+    CallToolRequestParams, CallToolResponse, CallToolResult, CancelTaskParams, CreateTaskResult,
+    GetTaskParams, GetTaskResult, Implementation, ListToolsResult, PaginatedRequestParams,
+    ServerCapabilities, ServerConfig, Tool, UpdateTaskParams,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-use schemars::JsonSchema;
 use serde_json::Value;
 
-use crate::{Arguments, Call, Refusal, schema};
+use crate::{Arguments, Call, Refusal, Task};
 
 /// What a server offers.
 pub trait Tools: Send + Sync + 'static {
@@ -21,6 +21,8 @@ pub trait Tools: Send + Sync + 'static {
     const VERSION: &str;
     /// Tells the host's model when to use which tool.
     const INSTRUCTIONS: &str;
+    /// Its calls may [`Call::continue_as`] a task.
+    const HAS_TASKS: bool = false;
 
     /// The tools that hosts see. [`Tools::call`] may know more.
     fn list(&self) -> Vec<Tool>;
@@ -32,30 +34,11 @@ pub trait Tools: Send + Sync + 'static {
         arguments: Arguments,
         call: Call,
     ) -> impl Future<Output = Result<Value, Refusal>> + Send;
-}
 
-/// What calling a tool does. Hosts decide from this whether to ask first or run calls together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
-    /// Changes nothing and spends nothing.
-    Reads,
-    /// Adds to what the server keeps.
-    Writes,
-    /// May send requests to a provider, which cost money.
-    Spends,
-    /// Ends work for good.
-    Cancels,
-}
-
-/// Describes a tool whose arguments are the fields of `A`, documented by their doc comments.
-pub fn tool<A: JsonSchema>(name: &'static str, description: &'static str, effect: Effect) -> Tool {
-    let annotations = ToolAnnotations::new()
-        .read_only(effect == Effect::Reads)
-        .destructive(effect == Effect::Cancels)
-        // Cancelling a group again would end the tasks that have joined it since.
-        .idempotent(effect == Effect::Reads)
-        .open_world(effect == Effect::Spends);
-    Tool::new(name, description, schema::published::<A>()).with_annotations(annotations)
+    /// How a task stands, after trying to `cancel` it.
+    fn task(&self, id: &str, _cancel: bool) -> impl Future<Output = Result<Task, Refusal>> + Send {
+        std::future::ready(Err(Refusal::unknown_task(id)))
+    }
 }
 
 /// Serves [`Tools`] over any rmcp transport.
@@ -69,7 +52,8 @@ impl<T> Clone for Server<T> {
 
 impl<T: Tools> ServerHandler for Server<T> {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+        let tools = ServerCapabilities::builder().enable_tools();
+        ServerConfig::new(if T::HAS_TASKS { tools.enable_tasks().build() } else { tools.build() })
             .with_server_info(Implementation::new(T::NAME, T::VERSION))
             .with_instructions(T::INSTRUCTIONS)
     }
@@ -90,19 +74,61 @@ impl<T: Tools> ServerHandler for Server<T> {
         let (name, call) = (request.name, Call::new(context));
         let arguments = Arguments::from(request.arguments.unwrap_or_default());
         let work = async { self.0.call(&name, arguments, call.clone()).await };
-        // Left alone, a panic would end the task and the caller would wait for ever.
-        let outcome = AssertUnwindSafe(work).catch_unwind().await;
+        let outcome = without_panic::<T, _>(&name, work).await;
         call.end_progress().await;
-
-        let result = match outcome {
-            Ok(Ok(value)) => CallToolResult::structured(value),
-            Ok(Err(refusal)) => refusal.into_reply()?,
-            Err(_) => {
-                let server = T::NAME;
-                let message = format!("`{name}` met a bug in {server}; report it with the log");
-                return Err(ErrorData::internal_error(message, None));
+        Ok(match (outcome?, call.take_task()) {
+            (Ok(_), Some(task)) => {
+                CallToolResponse::Task(CreateTaskResult::new(task.into_wire()?.task))
             }
-        };
-        Ok(CallToolResponse::Complete(result))
+            (Ok(value), None) => CallToolResponse::Complete(CallToolResult::structured(value)),
+            (Err(refusal), _) => CallToolResponse::Complete(refusal.into_reply()?),
+        })
     }
+
+    async fn get_task(
+        &self,
+        request: GetTaskParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<GetTaskResult, ErrorData> {
+        Ok(GetTaskResult::new(self.task(&request.task_id, false).await?.into_wire()?))
+    }
+
+    /// No task asks for input, so there is nothing to take.
+    async fn update_task(
+        &self,
+        request: UpdateTaskParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<(), ErrorData> {
+        self.task(&request.task_id, false).await.map(drop)
+    }
+
+    async fn cancel_task(
+        &self,
+        request: CancelTaskParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<(), ErrorData> {
+        self.task(&request.task_id, true).await.map(drop)
+    }
+}
+
+impl<T: Tools> Server<T> {
+    async fn task(&self, id: &str, cancel: bool) -> Result<Task, ErrorData> {
+        without_panic::<T, _>("tasks/get", self.0.task(id, cancel))
+            .await?
+            .map_err(Refusal::into_error)
+    }
+}
+
+/// Left alone, a panic would end the handler and the caller would wait for ever.
+async fn without_panic<T: Tools, R>(
+    name: &str,
+    work: impl Future<Output = R>,
+) -> Result<R, ErrorData> {
+    let bug = |_| {
+        ErrorData::internal_error(
+            format!("`{name}` met a bug in {}; report it with the log", T::NAME),
+            None,
+        )
+    };
+    AssertUnwindSafe(work).catch_unwind().await.map_err(bug)
 }

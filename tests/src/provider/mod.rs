@@ -201,7 +201,8 @@ fn listen(socket: TcpSocket, shared: Arc<Shared>) -> Port {
     // A script that expects these looks at the request's `uri`.
     let other =
         move |State(shared), uri, headers, body| serve(shared, Wire::OpenAi, uri, headers, body);
-    let router = router.route("/v1/responses", post(other)).route("/v1/embeddings", post(other));
+    let others = ["/v1/responses", "/v1/embeddings", "/v1/messages/count_tokens"];
+    let router = others.into_iter().fold(router, |router, path| router.route(path, post(other)));
     let router = ["/v1/files", "/v1/batches", "/v1/messages/batches"].into_iter().fold(
         router,
         |router, path| {

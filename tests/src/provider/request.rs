@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use axum::http::{HeaderMap, Uri};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::Value;
 
 use super::Wire;
@@ -101,6 +102,40 @@ impl Request {
     pub fn schema(&self) -> Option<&Value> {
         let places = ["/response_format/json_schema/schema", "/output_config/format/schema"];
         places.into_iter().find_map(|place| self.body.pointer(place))
+    }
+
+    /// The media type and the bytes of each picture and PDF, which must be in the form that its vendor documents.
+    pub fn attachments(&self) -> Vec<(String, Vec<u8>)> {
+        let last =
+            self.body["messages"].as_array().and_then(|turns| turns.last()?["content"].as_array());
+        let attached = |part: &Value| {
+            let in_url = |url: &Value| {
+                let (kind, data) = url
+                    .as_str()
+                    .unwrap()
+                    .strip_prefix("data:")
+                    .unwrap()
+                    .split_once(";base64,")
+                    .unwrap();
+                (kind.to_owned(), data.to_owned())
+            };
+            let (kind, data) = match (self.wire, part["type"].as_str().unwrap()) {
+                (Wire::OpenAi, "image_url") => in_url(&part["image_url"]["url"]),
+                (Wire::OpenAi, "file") if part["file"]["filename"].is_string() => {
+                    in_url(&part["file"]["file_data"])
+                }
+                (Wire::Anthropic, "image" | "document") if part["source"]["type"] == "base64" => {
+                    (text_of(&part["source"]["media_type"]), text_of(&part["source"]["data"]))
+                }
+                _ => panic!("no vendor takes the part {part}"),
+            };
+            assert_eq!(
+                kind == "application/pdf",
+                part["type"] == "file" || part["type"] == "document"
+            );
+            (kind, BASE64_STANDARD.decode(data).unwrap())
+        };
+        last.into_iter().flatten().filter(|part| part["type"] != "text").map(attached).collect()
     }
 
     pub fn input_tokens(&self) -> u64 {

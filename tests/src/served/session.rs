@@ -17,6 +17,7 @@ pub struct Session<'a> {
     /// What the server said of itself.
     pub description: Value,
     next_request: AtomicU64,
+    capabilities: Value,
 }
 
 impl<'a> Session<'a> {
@@ -24,8 +25,15 @@ impl<'a> Session<'a> {
     pub fn open(server: &'a Served, token: Option<&str>, revision: &'a str) -> Self {
         let bearer = token.map(|token| format!("Bearer {token}"));
         let description = Value::Null;
-        let mut session =
-            Self { server, revision, bearer, id: None, description, next_request: 1.into() };
+        let mut session = Self {
+            server,
+            revision,
+            bearer,
+            id: None,
+            description,
+            next_request: 1.into(),
+            capabilities: json!({}),
+        };
         if revision == STATELESS {
             session.description = Self::result(session.send("server/discover", json!({})));
             return session;
@@ -37,6 +45,13 @@ impl<'a> Session<'a> {
         session.description = reply.last().expect("a reply")["result"].take();
         session.notify("notifications/initialized", json!({}));
         session
+    }
+
+    pub fn taking_tasks(server: &'a Served, token: Option<&str>) -> Self {
+        Self {
+            capabilities: crate::host::task_capabilities(),
+            ..Self::open(server, token, STATELESS)
+        }
     }
 
     /// Calls a tool that must succeed, and returns its result object.
@@ -79,7 +94,7 @@ impl<'a> Session<'a> {
             let meta = json!({
                 "io.modelcontextprotocol/protocolVersion": STATELESS,
                 "io.modelcontextprotocol/clientInfo": client(),
-                "io.modelcontextprotocol/clientCapabilities": {},
+                "io.modelcontextprotocol/clientCapabilities": self.capabilities,
             });
             merge(&mut params["_meta"], meta);
         }
@@ -96,7 +111,9 @@ impl<'a> Session<'a> {
     fn post(&self, message: Value) -> TcpStream {
         let stateless =
             |value: &Value| value.as_str().filter(|_| self.revision == STATELESS).map(String::from);
-        let (method, name) = (stateless(&message["method"]), stateless(&message["params"]["name"]));
+        let name = stateless(&message["params"]["name"])
+            .or_else(|| stateless(&message["params"]["taskId"]));
+        let method = stateless(&message["method"]);
         let headers = [
             ("MCP-Protocol-Version", Some(self.revision)),
             ("Authorization", self.bearer.as_deref()),

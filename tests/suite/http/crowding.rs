@@ -219,7 +219,12 @@ fn a_stream_that_broke_off_can_be_resumed() {
     let headers = [("Mcp-Session-Id", session.id.as_deref().unwrap()), ("Last-Event-ID", "0/0")];
     let resumed = server.request("GET /mcp", &headers, "").with_status(200);
     gate.open();
-    assert_eq!(resumed.last().unwrap()["result"]["structuredContent"]["answer"], "Go north");
+    let events: Vec<_> = resumed.collect();
+    assert_eq!(
+        events.last().unwrap()["result"]["structuredContent"]["answer"],
+        "Go north",
+        "{events:?}"
+    );
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use super::*;
 use crate::audit::{classify, muddled};
 use crate::order::{assert_share, names};
+use crate::plans::{answered_by, tickets};
 
 #[test]
 #[ignore = "needs PostgreSQL"]
@@ -71,4 +72,21 @@ fn the_batch_size_that_an_audit_has_found_holds_on_another_machine() {
     rig.provider.take_requests();
     assert!(classify(&host(&rig, "b"), 100).1 >= 90);
     assert!(rig.provider.batch_sizes().iter().max() <= Some(&5));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn another_machine_goes_on_with_learning_and_a_cheaper_model() {
+    let replay = tickets(5_000).replay();
+    let mut first = host(&replay.rig, "a");
+    let list = first.call(
+        "submit_prompts",
+        replay.job(json!({"learn": true, "cheaper": ["mini"], "wait_ms": 0})),
+    );
+    replay.rig.provider.request(60);
+    first.kill();
+    let (_, tasks) = replay.finish(&host(&replay.rig, "b"), &list);
+    assert!(
+        answered_by(&tasks, "scripted") < 2_000 && replay.share_right(&tasks, |_| true) >= 0.95
+    );
 }

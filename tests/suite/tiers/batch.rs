@@ -170,6 +170,7 @@ fn what_is_at_the_provider_counts_against_caps_and_budgets() {
 #[test]
 fn a_guarantee_is_tested_at_the_standard_tier_before_the_rest_goes() {
     let (rig, _) = Workload::Choices(700).rig(Wire::OpenAi, Tokenizer::Length);
+    let rig = rig.batching(json!({"maxTasks": 10}));
     rig.provider.batches().is_slow = true;
     let (batcher, mut job) = (rig.batcher(), Workload::Choices(700).arguments(1_500));
     merge(&mut job, json!({"guarantee": 0.9}));

@@ -32,12 +32,10 @@ fn left_at_provider() -> Rig {
 #[test]
 fn after_ctrl_c_the_same_command_collects_the_batch_and_asks_only_new_rows() {
     let rig = left_at_provider();
-    let report =
-        crate::alerts::report_when(&rig, "it is shown", |it| it["queues"][0]["at_provider"] == 40);
-    assert_eq!(
-        (&report["alerts"], rig.provider.batches().count(BatchCall::Cancel)),
-        (&json!([]), 0)
-    );
+    let report = crate::alerts::report_when(&rig, "it is shown", |it| it["alerts"] != json!([]));
+    assert_eq!(column(report["alerts"].as_array().unwrap(), "kind"), ["batch_uncollected"]);
+    assert_eq!(report["queues"][0]["at_provider"], 40);
+    assert_eq!(rig.provider.batches().count(BatchCall::Cancel), 0);
 
     rig.provider.batches().is_slow = false;
     rig.write("rows.txt", prompts("q", 42).join("\n"));

@@ -22,8 +22,8 @@ pub struct JobSettings {
     /// Each answer must be JSON valid against this JSON Schema
     #[arg(long, value_name = "JSON|FILE", value_parser = unread)]
     pub schema: Option<Value>,
-    /// In place of a schema, each one of: NAME=A,B (a choice), NAME:many=A,B, NAME:number, NAME:yes-no, NAME (text)
-    #[arg(long = "field", value_name = "FIELD")]
+    /// In place of a schema, each one of: NAME=A,B (a choice), NAME:many=A,B, NAME:number, NAME:integer, NAME:yes-no, NAME:date, NAME:quote (copied from the text), NAME (text)
+    #[arg(long = "field", alias = "fields", value_name = "FIELD")]
     pub fields: Option<Vec<String>>,
     /// Output allowance per task
     #[arg(long)]
@@ -46,6 +46,7 @@ pub struct JobSettings {
     pub tier: Option<Tier>,
     /// Then send the rest at the standard tier
     #[arg(long)]
+    #[schemars(extend("exclusiveMinimum" = 0))]
     pub fallback_after_ms: Option<u64>,
     /// Higher goes first; default 5
     #[arg(long, value_name = "0-10")]
@@ -53,6 +54,7 @@ pub struct JobSettings {
     pub priority: Option<u8>,
     /// A task still unsent after this long expires
     #[arg(long)]
+    #[schemars(extend("exclusiveMinimum" = 0))]
     pub expires_in_ms: Option<u64>,
     /// Ask equal prompts once, and reuse the company's kept answers
     #[arg(long)]
@@ -60,15 +62,30 @@ pub struct JobSettings {
     pub dedupe: bool,
     /// Such as 0.95: with 95% confidence, at least that share of the answers equal asking alone
     #[arg(long, value_name = "SHARE")]
+    #[schemars(extend("exclusiveMinimum" = 0))]
     pub guarantee: Option<f64>,
+    /// With `guarantee`: configured providers to try in place of the job's own model
+    #[arg(long, value_name = "NAME")]
+    pub cheaper: Option<Vec<String>>,
+    /// With `guarantee`: a classifier learns from the model's labels, and answers the easy tasks
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub learn: bool,
     /// Pause the job before it would spend more than this
-    #[arg(long = "max-cost", value_name = "USD", value_parser = dollars)]
+    #[arg(long = "max-cost", alias = "max-cost-usd", value_name = "USD", value_parser = dollars)]
+    #[schemars(extend("exclusiveMinimum" = 0))]
     pub max_cost_usd: Option<f64>,
 }
 
 impl JobSettings {
     /// Those that `submit_prompt` does not take.
-    pub const ONLY_FOR_MANY: [&str; 3] = ["fields", "guarantee", "max_cost_usd"];
+    pub const ONLY_FOR_MANY: [&str; 5] =
+        ["fields", "guarantee", "cheaper", "learn", "max_cost_usd"];
+
+    /// Whether others than the job's own model may answer its tasks.
+    pub fn mixes_plans(&self) -> bool {
+        self.learn || self.cheaper.as_ref().is_some_and(|names| !names.is_empty())
+    }
 
     /// The same, with its gaps filled from the configuration of its group.
     pub fn or(self, batching: &Batching) -> Self {

@@ -4,6 +4,7 @@ mod database;
 mod file;
 mod header;
 mod job_settings;
+mod names;
 mod price;
 mod schedules;
 mod sections;
@@ -121,7 +122,10 @@ impl Config {
         }
         let within = |section: String| move |(key, problem)| (format!("{section}.{key}"), problem);
         for (name, provider) in &self.providers {
-            provider.validate().map_err(within(format!("providers.{name}")))?;
+            let checked = provider.validate().and_then(|()| self.check_aliases(name));
+            checked
+                .and_then(|()| self.check_fallbacks(name))
+                .map_err(within(format!("providers.{name}")))?;
         }
         for (name, company) in &self.companies {
             company.validate().map_err(within(format!("companies.{name}")))?;

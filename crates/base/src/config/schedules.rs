@@ -33,6 +33,7 @@ pub struct Definition {
     pub prompt: Option<String>,
     pub template: Option<String>,
     pub vars: Option<Map<String, Value>>,
+    pub recipe: Option<PathBuf>,
     pub batching_group: Option<String>,
     pub system: Option<String>,
     pub priority: Option<u8>,
@@ -143,7 +144,12 @@ fn of_file(
     for (section, definitions) in [("tasks", tasks), ("scheduledTasks", scheduled_tasks)] {
         for (index, written) in definitions.iter().enumerate() {
             let mut definition = written.clone();
-            for path in definition.path.iter_mut().chain(&mut definition.output_file) {
+            for path in definition
+                .path
+                .iter_mut()
+                .chain(&mut definition.output_file)
+                .chain(&mut definition.recipe)
+            {
                 *path = file::resolve(folder, path);
             }
             let place = format!("{section}[{index}]");
@@ -195,10 +201,12 @@ impl Definition {
     }
 
     fn validate_work(&self) -> Result<(), Mistake> {
-        let kinds = [self.prompt.is_some(), self.template.is_some(), self.action.is_some()];
-        let advice = "give exactly one of `prompt`, `template` and `action`";
+        let has_template =
+            self.template.is_some() || self.recipe.is_some() && self.prompt.is_none();
+        let kinds = [self.prompt.is_some(), has_template, self.action.is_some()];
+        let advice = "give exactly one of `prompt`, `template` (or `recipe`) and `action`";
         require(kinds.into_iter().filter(|given| *given).count() == 1, "prompt", advice)?;
-        let stray_vars = self.vars.is_some() && self.template.is_none();
+        let stray_vars = self.vars.is_some() && !has_template;
         require(!stray_vars, "vars", "only a `template` sees them; use one, or remove them")?;
         if self.action.is_some() {
             let advice = "is missing; add {\"server\": …, \"tool\": …, \"arguments\": {…}}";

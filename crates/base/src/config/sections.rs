@@ -73,6 +73,10 @@ pub struct Provider {
     pub tiers: Option<Vec<Tier>>,
     /// How long a batch that was created may be missing from its listings.
     pub listing_lag_ms: Option<u32>,
+    /// Other providers, which take its work while it cannot.
+    pub fallback: Vec<String>,
+    /// Further values of a call's `model` that mean it.
+    pub aliases: Vec<String>,
 }
 
 impl Provider {
@@ -180,6 +184,11 @@ impl Batching {
 
     pub fn max_tasks(&self) -> u32 {
         self.max_tasks.map_or(10, NonZeroU32::get)
+    }
+
+    /// How far a job with a guarantee may go up from that.
+    pub fn largest_batch(&self) -> u32 {
+        self.max_tasks.map_or(100, NonZeroU32::get)
     }
 
     pub fn max_attempts(&self) -> u32 {

@@ -3,7 +3,7 @@
 
 mod llm_batch;
 mod relay;
-mod v1;
+pub mod v1;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -108,6 +108,7 @@ fn guarded(service: &Arc<Service>, interrupt: &CancellationToken) -> Router {
         async |client: Client, Path::<String>(name)| v1::models::show(&client.engine.setup, &name);
     let mut routes = Router::new()
         .route("/llm/batch", post(llm_batch))
+        .route("/v1/messages/count_tokens", post(v1::count_tokens))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model));
     for api in Api::ALL {

@@ -7,7 +7,9 @@ use serde_json::{Map, Value, json};
 use crate::rows::split_list;
 
 const FORMS: &str = "write NAME=A,B for one of these, NAME:many=A,B for any of them, NAME:number, \
-    NAME:integer, NAME:yes-no, or NAME for free text";
+    NAME:integer, NAME:yes-no, NAME:date, NAME:quote, or NAME for free text";
+/// Without it, small models make up a value although the schema allows none.
+const NULL_RULE: &str = "Give null for what the text does not say";
 
 /// The schema of an object with these `fields`.
 pub fn schema(fields: &[String]) -> Result<Value, Error> {
@@ -25,9 +27,11 @@ pub fn schema(fields: &[String]) -> Result<Value, Error> {
         }
     }
     let required: Vec<&String> = properties.keys().collect();
-    Ok(
-        json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false}),
-    )
+    let mut schema = json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
+    if properties.values().any(|field| field["type"].is_array()) {
+        schema["description"] = NULL_RULE.into();
+    }
+    Ok(schema)
 }
 
 fn parse(field: &str) -> Result<(&str, Value), &'static str> {
@@ -44,12 +48,20 @@ fn parse(field: &str) -> Result<(&str, Value), &'static str> {
     let schema = match (kind.trim().to_lowercase().as_str(), labels) {
         ("" | "one" | "choice", Some(labels)) => json!({"type": "string", "enum": labels}),
         ("many" | "labels", Some(labels)) => {
-            json!({"type": "array", "items": {"type": "string", "enum": labels}})
+            json!({"type": ["array", "null"], "items": {"type": "string", "enum": labels}})
         }
-        ("" | "text" | "string", None) => json!({"type": "string"}),
-        ("number" | "float", None) => json!({"type": "number"}),
-        ("integer" | "int", None) => json!({"type": "integer"}),
-        ("yes-no" | "yesno" | "yes/no" | "bool" | "boolean", None) => json!({"type": "boolean"}),
+        ("" | "text" | "string", None) => json!({"type": ["string", "null"]}),
+        ("number" | "float", None) => json!({"type": ["number", "null"]}),
+        ("integer" | "int", None) => json!({"type": ["integer", "null"]}),
+        ("yes-no" | "yesno" | "yes/no" | "bool" | "boolean", None) => {
+            json!({"type": ["boolean", "null"]})
+        }
+        ("date", None) => {
+            json!({"type": ["string", "null"], "format": "date", "description": "YYYY-MM-DD"})
+        }
+        ("quote", None) => {
+            json!({"type": ["string", "null"], "format": "quote", "description": "Copied exactly from the text"})
+        }
         _ => return Err("is none of the forms"),
     };
     Ok((name.trim(), schema))
@@ -71,8 +83,9 @@ mod tests {
         let schema = schema(&fields.map(String::from)).unwrap();
         let expected = json!({
             "team": {"type": "string", "enum": ["bug", "Food, drink"]},
-            "tags": {"type": "array", "items": {"type": "string", "enum": ["a", "b"]}},
-            "stars": {"type": "number"}, "urgent": {"type": "boolean"}, "summary": {"type": "string"},
+            "tags": {"type": ["array", "null"], "items": {"type": "string", "enum": ["a", "b"]}},
+            "stars": {"type": ["number", "null"]}, "urgent": {"type": ["boolean", "null"]},
+            "summary": {"type": ["string", "null"]},
         });
         assert_eq!(schema["properties"], expected);
         assert_eq!(schema["required"], json!(["team", "tags", "stars", "urgent", "summary"]));

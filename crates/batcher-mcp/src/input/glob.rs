@@ -1,120 +1,73 @@
-//! Finds the files that a glob names under the roots, less those that must never be sent.
+//! The files that a tool's glob names under the roots.
 
 use std::collections::BTreeSet;
 use std::io::Read;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
-use globset::GlobBuilder;
-use ignore::WalkBuilder;
 use llm_batcher_base::files;
-use llm_batcher_base::text::excerpt;
 use llm_batcher_core::internal::Roots;
+
+use super::walk::{self, Found};
+use crate::documents;
 
 /// As much of a file as Git reads to call it binary.
 const SNIFFED_BYTES: u64 = 8_000;
-/// So many files that were left out are named.
-const NAMED: usize = 10;
 
-/// Paths in order, each as it is to be named to [`Roots::file`].
 #[derive(Debug, Default)]
 pub struct Matches {
-    pub texts: BTreeSet<String>,
-    /// Those that are not text, such as PDF and Word files.
-    others: BTreeSet<String>,
+    /// In order, each as it is to be named to [`Roots::file`].
+    pub paths: BTreeSet<String>,
+    pub warnings: Vec<String>,
 }
 
-impl Matches {
-    pub fn warning(&self) -> Option<String> {
-        let named: Vec<_> = self.others.iter().take(NAMED).map(|path| excerpt(path, 200)).collect();
-        let more = if self.others.len() > NAMED { ", and more" } else { "" };
-        (!named.is_empty()).then(|| {
-            format!(
-                "{} of the matching files are not text, and were left out: {}{more}. Convert them to \
-                 text to have them read",
-                self.others.len(),
-                named.join(", ")
-            )
-        })
-    }
-}
-
-/// Hidden and git-ignored files are left out, and links are not followed. Stops after `most`.
+/// Stops after `most` in each root.
 pub fn matching(roots: &Roots, pattern: &str, most: usize) -> Result<Matches, String> {
-    let mut found = Matches::default();
+    let (mut paths, mut unseen, mut binaries) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let mut is_cut = false;
     for root in roots.folders().map_err(|problem| format!("cannot be used: {problem}"))? {
         let relative = Path::new(pattern).strip_prefix(root).unwrap_or(Path::new(pattern));
-        let parts: Option<Vec<_>> =
-            (relative.components().filter(|part| *part != Component::CurDir))
-                .map(|part| {
-                    matches!(part, Component::Normal(_)).then(|| part.as_os_str().to_string_lossy())
-                })
-                .collect();
-        let Some(parts) = parts else { continue };
-        let glob = GlobBuilder::new(&parts.join("/")).literal_separator(true).build();
-        let glob = glob
-            .map_err(|error| format!("is not a glob ({error}); write one like src/**/*.rs"))?
-            .compile_matcher();
-
-        // Walking from the root applies every ignore file on the way; folders off the way are cut.
-        let fixed = parts.iter().take_while(|part| !part.contains(['*', '?', '[', '{', '\\']));
-        let start = fixed.fold(root.clone(), |path, part| path.join(&**part));
-        let on_the_way = move |entry: &ignore::DirEntry| {
-            entry.path().starts_with(&start) || start.starts_with(entry.path())
-        };
-        // An ignore file can un-ignore a hidden file such as `.env`, but not past this.
-        let visible = |entry: &ignore::DirEntry| {
-            entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
-        };
-        if root.ancestors().any(has_store_as_ignore_file) {
-            continue;
-        }
-        let is_safe = |entry: &ignore::DirEntry| {
-            !entry
-                .file_type()
-                .is_some_and(|kind| kind.is_dir() && has_store_as_ignore_file(entry.path()))
-        };
-        let walk = WalkBuilder::new(root)
-            .require_git(false)
-            .filter_entry(move |entry| visible(entry) && on_the_way(entry) && is_safe(entry))
-            .build();
-        for entry in
-            walk.flatten().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()))
-        {
-            let (path, relative) =
-                (entry.path(), entry.path().strip_prefix(root).unwrap_or(entry.path()));
-            if !glob.is_match(relative) || !roots.allows(path) {
-                continue;
-            }
+        let parts: Option<Vec<String>> = (relative
+            .components()
+            .filter(|part| *part != Component::CurDir))
+        .map(|part| {
+            matches!(part, Component::Normal(_)).then(|| part.as_os_str().to_string_lossy().into())
+        })
+        .collect();
+        // A company's folder may be a link, which gives access to nothing.
+        let Some(parts) = parts.filter(|_| !root.is_symlink()) else { continue };
+        let mut found = Found::default();
+        found.search(root, &parts, true, most)?;
+        is_cut |= found.is_cut;
+        let shown = |path: &PathBuf| path.strip_prefix(root).unwrap_or(path).display().to_string();
+        unseen.extend(found.left_out.iter().map(shown));
+        for path in &found.files {
             // An earlier root may hold another file of the same relative name.
-            let mut names = [relative, path].into_iter().filter_map(Path::to_str);
-            let kind = if is_text(path) { &mut found.texts } else { &mut found.others };
-            kind.extend(
-                names
-                    .find(|name| roots.file(name).is_ok_and(|file| file == path))
-                    .map(String::from),
-            );
-            if found.texts.len() >= most {
-                return Ok(found);
+            let mut names = [path.strip_prefix(root).unwrap_or(path), path]
+                .into_iter()
+                .filter_map(Path::to_str);
+            match names.find(|name| roots.file(name).is_ok_and(|file| file == *path)) {
+                None => unseen.push(shown(path)),
+                Some(name) if documents::is_document(path) || is_text(path) => {
+                    paths.insert(name.into());
+                }
+                Some(name) => binaries.push(name.into()),
             }
         }
     }
-    match found.warning() {
-        _ if !found.texts.is_empty() => Ok(found),
-        Some(warning) => Err(format!("matches no file of text: {warning}")),
-        None => Err(
-            "matches no file under `roots`; hidden and git-ignored files are skipped, and only \
-            ** crosses folders, as in src/**/*.rs"
-                .into(),
-        ),
+    let binaries = walk::warning(&binaries, "neither text, a document nor a picture");
+    let cut = is_cut.then(|| format!("only the first {most} files were looked at; narrow the glob, or raise `limits.maxJobTasks`"));
+    let warnings: Vec<String> =
+        [cut, binaries, walk::warning(&unseen, walk::UNSEEN)].into_iter().flatten().collect();
+    match paths.is_empty() {
+        false => Ok(Matches { paths, warnings }),
+        true if warnings.is_empty() => {
+            let outside = roots.outside(pattern, "a file");
+            Err(format!(
+                "matches no file. Only ** crosses folders, as in src/**/*.rs; and {outside}"
+            ))
+        }
+        true => Err(format!("matches no file that can be read: {}", warnings.join("; "))),
     }
-}
-
-/// The walk opens the ignore files of each folder that it enters, wherever they lead.
-fn has_store_as_ignore_file(folder: &Path) -> bool {
-    [".gitignore", ".ignore", ".git", ".git/info/exclude"]
-        .map(|name| folder.join(name))
-        .iter()
-        .any(|file| file.is_file() && files::is_store_file(file))
 }
 
 /// A file that cannot be read counts as text, so that its task fails in plain sight.
@@ -124,5 +77,5 @@ fn is_text(path: &Path) -> bool {
     let is_utf16 = head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff");
     let controls =
         head.iter().filter(|byte| **byte < 0x20 && !b"\t\n\r\x0c\x1b".contains(byte)).count();
-    is_utf16 || !head.starts_with(b"%PDF-") && !head.contains(&0) && controls * 50 <= head.len()
+    is_utf16 || !head.contains(&0) && controls * 50 <= head.len()
 }

@@ -1,18 +1,26 @@
 //! Turns the sources that people have, such as rows and files, into a job's entries.
 
 mod fields;
+pub mod folder;
 pub mod glob;
 pub mod misspelling;
 pub mod options;
+pub mod recipe;
 pub mod selection;
 pub mod sheet;
+mod walk;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use llm_batcher_base::config::JobSettings;
 use llm_batcher_core::internal::{DEFAULT_COMPANY, Engine, Entry, PromptSource, Template};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
+
+/// The template of a document that has none. Without its path, a file that is moved or renamed keeps its answer.
+pub const TEXT_ALONE: &str = "{{ item.text }}";
 
 pub fn company(given: Option<&str>) -> String {
     given.unwrap_or(DEFAULT_COMPANY).into()
@@ -31,7 +39,29 @@ pub fn numbered(inputs: impl IntoIterator<Item = String>) -> Vec<Entry> {
 pub fn entry(index: usize, input: Option<String>) -> Entry {
     let label = Some((index + 1).to_string());
     // A copy has no spare capacity, which would double the memory of a large job.
-    Entry { is_skipped: input.is_none(), input: input.as_deref().unwrap_or_default().into(), label }
+    Entry {
+        is_skipped: input.is_none(),
+        label,
+        ..Entry::new(input.as_deref().unwrap_or_default().into())
+    }
+}
+
+/// Whether each of `entries` has the same prompt as an earlier one.
+pub fn repeats(entries: &[Entry]) -> Vec<bool> {
+    let mut seen = HashSet::new();
+    entries
+        .iter()
+        .map(|entry| !entry.is_skipped && !seen.insert((&entry.input, &entry.attachments)))
+        .collect()
+}
+
+/// Whether a job says what is wanted without a template.
+pub fn has_question(engine: &Engine, settings: &JobSettings) -> bool {
+    let JobSettings { system, choices, schema, group, .. } = settings;
+    let usual_system = engine.setup.config.batching_for(group.as_deref()).system;
+    choices.is_some()
+        || schema.is_some()
+        || system.iter().chain(&usual_system).any(|it| !it.trim().is_empty())
 }
 
 /// Runs `work`, which reads files, where it holds up no other call.

@@ -4,7 +4,7 @@ use llm_batcher_base::config::JobSettings;
 use llm_batcher_base::{files, text};
 use llm_batcher_core::Error;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::fields;
@@ -12,7 +12,7 @@ use super::selection::Selection;
 use super::sheet::SheetOptions;
 
 /// Which rows of a file or a list make a job.
-#[derive(Debug, Default, Deserialize, JsonSchema, clap::Args)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema, clap::Args)]
 pub struct RowOptions {
     #[command(flatten)]
     #[serde(flatten)]
@@ -26,6 +26,9 @@ pub struct RowOptions {
 pub fn tidied(mut given: JobSettings) -> Result<JobSettings, Error> {
     for name in [&mut given.group, &mut given.company, &mut given.provider] {
         *name = non_empty(name);
+    }
+    if let Some(names) = &mut given.cheaper {
+        names.retain(|name| !name.is_empty());
     }
     for choice in given.choices.iter_mut().flatten() {
         *choice = choice.trim().into();

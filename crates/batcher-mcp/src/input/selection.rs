@@ -1,15 +1,17 @@
 //! Which rows a try takes.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema, clap::Args)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema, clap::Args)]
 pub struct Selection {
     /// Take only the first so many rows
     #[arg(long, value_name = "N", conflicts_with = "sample")]
+    #[schemars(range(min = 1))]
     limit: Option<usize>,
     /// Take only so many rows at random, the same ones each time
     #[arg(long, value_name = "N")]
+    #[schemars(range(min = 1))]
     sample: Option<usize>,
     /// Draws another sample
     #[arg(long, value_name = "N", requires = "sample")]

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use llm_batcher_core::internal::{Engine, Entry, Flaw, ItemUse};
+use llm_batcher_base::text::Encoding;
+use llm_batcher_core::Error;
+use llm_batcher_core::internal::{Code, Engine, Entry, Flaw, ItemUse};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::options::non_empty;
@@ -13,7 +15,7 @@ use crate::failure::Failure;
 use crate::input;
 use crate::rows::{self, Cell, Columns, PROMPT, Reading, Row, RowsError, Table, snake_case};
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema, clap::Args)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema, clap::Args)]
 pub struct SheetOptions {
     /// A workbook's sheet, by name or number
     #[arg(long, value_name = "NAME")]
@@ -22,6 +24,19 @@ pub struct SheetOptions {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=20))]
     #[schemars(range(min = 1, max = 20))]
     header_rows: Option<u8>,
+    /// A text's encoding, such as windows-1251
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+}
+
+impl SheetOptions {
+    fn encoding(&self) -> Result<Option<&'static Encoding>, Error> {
+        let problem =
+            "is not known; give a name such as utf-8, utf-16le, windows-1251 or shift_jis";
+        let find = |name: String| Encoding::for_label_no_replacement(name.as_bytes());
+        let found = non_empty(&self.encoding).map(find);
+        found.map(|it| it.ok_or_else(|| Error::argument("encoding", problem))).transpose()
+    }
 }
 
 pub struct Sheet {
@@ -34,6 +49,8 @@ pub struct Sheet {
     taken: Vec<bool>,
     /// For each row of the job, where it starts.
     lines: Vec<usize>,
+    /// Each row is the path of a file.
+    is_folder: bool,
 }
 
 impl Sheet {
@@ -48,6 +65,7 @@ impl Sheet {
             wanted: uses.as_ref().map_or_else(|| vec![PROMPT.into()], |uses| uses.fields.clone()),
             sheet: non_empty(&options.sheet),
             header_rows: options.header_rows.map(usize::from),
+            encoding: options.encoding()?,
             is_foreign: engine.tenant().is_some(),
         };
         let table = rows::read(file, &reading, &engine.setup.config.limits)?;
@@ -56,7 +74,13 @@ impl Sheet {
             reading.wanted.into_iter().filter(|name| uses.is_none() || table.columns.has(name));
         let used = names.map(|name| table.column(&name).map(|at| (name, at)));
         let used = used.collect::<Result<_, RowsError>>()?;
-        Ok(Self { table, uses, used, taken: Vec::new(), lines: Vec::new() })
+        Ok(Self { table, uses, used, taken: Vec::new(), lines: Vec::new(), is_folder: false })
+    }
+
+    /// `table` has a path in each row.
+    pub fn of_files(table: Table) -> Self {
+        let used = vec![(table.columns.names[0].clone(), 0)];
+        Self { table, uses: None, used, taken: Vec::new(), lines: Vec::new(), is_folder: true }
     }
 
     /// An entry for each row that `selection` takes. A sample is of rows that are not blank, and that
@@ -74,19 +98,43 @@ impl Sheet {
             true => self
                 .table
                 .rows()
-                .map(|row| row.map(|it| !maker.is_blank(&it) && has_required(&it)))
+                .map(|row| row.map(|it| has_required(&it) && !maker.is_blank(&as_seen(it))))
                 .collect::<Result<_, _>>()?,
             false => vec![true; self.table.row_count()],
         };
         self.taken = selection.of(&eligible)?;
         let (name, mut entries) = (self.table.path.display().to_string(), Vec::new());
+        let sent: Vec<usize> = (0..columns.names.len()).filter(|at| self.may_send(*at)).collect();
+        let broken = std::mem::take(&mut self.table.broken);
+        let (mut with_errors, mut with_gaps) = (Vec::new(), Vec::new());
         for (index, row) in taken(self.table.rows().enumerate(), &self.taken) {
             let row = row?;
+            with_errors
+                .extend(sent.iter().filter(|at| row.cell(**at).is_error()).map(|_| row.line));
+            let row = as_seen(row);
+            with_gaps.extend(maker.gaps(&row).filter(|_| !maker.is_blank(&row)).map(|_| row.line));
             let input = maker
                 .input(&row)
                 .map_err(|problem| format!("{name}, line {}: {problem}", row.line))?;
-            entries.push(input::entry(index, input));
+            entries.push(match input {
+                Some(path) if self.is_folder => {
+                    Entry { label: Some(path.clone()), ..Entry::new(path) }
+                }
+                input => {
+                    let fault = broken
+                        .get(&index)
+                        .map(|why| Code::RenderFailed.because("its row cannot be read").quote(why));
+                    Entry { fault, ..input::entry(index, input) }
+                }
+            });
             self.lines.push(row.line);
+        }
+        for (lines, what) in [(with_errors, "an error such as #N/A"), (with_gaps, "a missing key")]
+        {
+            self.table.warnings.extend(lines.first().map(|first| {
+                let cells = if lines.len() == 1 { "cell" } else { "cells" };
+                format!("{what} reads as empty, in {} {cells} from row {first} on", lines.len())
+            }));
         }
         Ok(entries)
     }
@@ -107,10 +155,18 @@ impl Sheet {
         let (line, mut fields) =
             (self.lines[index], self.uses.iter().flat_map(|uses| &uses.fields));
         match fields.find_map(|name| self.table.column(name).err()) {
+            _ if self.is_folder => {
+                format!("with file number {line}, whose `item` has `path` and `text`: {problem}")
+                    .into()
+            }
             Some(missing) => format!("the template fails at line {line} of {missing}").into(),
             None => format!("{}, line {line}: {problem}", self.table.path.display()).into(),
         }
     }
+}
+
+fn as_seen(row: Row) -> Row {
+    Row { cells: row.cells.into_iter().map(Cell::into_seen).collect(), ..row }
 }
 
 /// Turns rows into inputs.
@@ -144,6 +200,13 @@ impl InputMaker<'_> {
         }
     }
 
+    /// The keys that the template needs, and that other rows have but this one lacks.
+    fn gaps(&self, row: &Row) -> impl Iterator<Item = &String> {
+        let is_needed = |name| self.uses.is_some_and(|uses| !uses.optional.contains(name));
+        let absent = self.used.iter().filter(|(_, at)| *row.cell(*at) == Cell::Absent);
+        absent.map(|(name, _)| name).filter(move |name| is_needed(name))
+    }
+
     /// What the template sees: the cells that it names, as it spells them. If it may read any, it sees
     /// each under its column's name as written; and if it looks them up, in `lower_snake_case` too.
     fn item(&self, row: &Row, uses: &ItemUse) -> Map<String, Value> {
@@ -153,7 +216,8 @@ impl InputMaker<'_> {
         let snake: Vec<_> = aliased.map(|(name, cell)| (snake_case(name), cell.clone())).collect();
         let named =
             self.used.iter().filter_map(|(name, at)| Some((name.clone(), row.cell(*at).value()?)));
-        for (name, cell) in snake.into_iter().chain(named) {
+        let gaps = self.gaps(row).map(|name| (name.clone(), Value::Null));
+        for (name, cell) in snake.into_iter().chain(named).chain(gaps) {
             item.entry(name).or_insert(cell);
         }
         item

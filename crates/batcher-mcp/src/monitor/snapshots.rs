@@ -54,9 +54,11 @@ impl Snapshots {
         if self.owed {
             return Ok(None);
         }
-        let snapshot = self.look().await.map_err(|error| error.to_string())?;
+        let mut snapshot = self.look().await.map_err(|error| error.to_string())?;
+        snapshot.is_parting = is_last && snapshot.awaits_provider();
         self.next_at = began + (began.elapsed() * PAUSE_PER_EFFORT).clamp(LEAST_PAUSE, MOST_PAUSE);
-        if !snapshot.is_busy() && self.sent.as_ref() == Some(&snapshot) {
+        let is_idle = !snapshot.is_busy() && !snapshot.awaits_provider();
+        if is_idle && self.sent.as_ref() == Some(&snapshot) {
             return Ok(None);
         }
         self.sent = Some(snapshot.clone());
@@ -76,6 +78,7 @@ impl Snapshots {
             providers: status.providers,
             budgets: status.budgets,
             warnings: status.warnings,
+            launch: setup.launch.clone(),
             ..Snapshot::default()
         };
         snapshot.warnings.iter_mut().for_each(Warning::drop_quote);

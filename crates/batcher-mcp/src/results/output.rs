@@ -7,10 +7,16 @@ use std::path::{Path, PathBuf};
 use llm_batcher_base::files;
 use llm_batcher_base::terminal::inert;
 use llm_batcher_core::internal::TaskView;
+use llm_batcher_core::internal::form::{Field, FieldKind};
 use serde::Serialize;
 use serde_json::{Map, Value};
+use serde_with::skip_serializing_none;
 
-use crate::rows::{Cell, Columns, Row, SheetFormat, SheetWriter};
+use super::findings::{Findings, Notes};
+use super::report::Report;
+use super::sheets;
+
+use crate::rows::{Cell, Columns, Row, SheetFormat, SheetWriter, parse_json};
 
 const RESULT_COLUMNS: [&str; 3] = ["answer", "status", "error"];
 
@@ -35,13 +41,66 @@ pub struct Destination {
 struct Draft(Option<(PathBuf, PathBuf)>);
 
 /// What is written of each task besides its answer, status and error.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layout {
     /// Those of the tasks' rows. Without rows, a spreadsheet has the tasks' IDs and labels.
     pub columns: Option<Columns>,
     pub sheet: Option<String>,
     /// The fields of an answer that get a column each.
-    pub fields: Vec<String>,
+    pub fields: Vec<Field>,
+    /// Plans are mixed, so a last column says who answered.
+    pub has_answerers: bool,
+    /// The rows have [`Notes`] of these kinds.
+    pub has_mistakes: bool,
+    pub has_review: bool,
+}
+
+/// A column after the input's own.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Serialize)]
+pub struct AddedColumn {
+    /// Numbered, if the input has it too.
+    pub name: String,
+    /// Where a line of JSON has its value: under this key, or in this field of the answer.
+    key: Option<&'static str>,
+    field: Option<String>,
+    is_date: bool,
+}
+
+impl Layout {
+    /// A workbook lists mistakes on a sheet of their own, and so `marks_mistakes` in no column.
+    pub fn added(&self, marks_mistakes: bool) -> Vec<AddedColumn> {
+        let of_task =
+            |key| AddedColumn { name: String::new(), key: Some(key), field: None, is_date: false };
+        let of_answer = |it: &Field| AddedColumn {
+            key: None,
+            field: Some(it.name.clone()),
+            is_date: it.kind == FieldKind::Date,
+            ..of_task("")
+        };
+        let last = [
+            ("answered_by", self.has_answerers),
+            ("mistake", self.has_mistakes && marks_mistakes),
+            ("review", self.has_review),
+        ];
+        let last = last.into_iter().filter(|(_, is_there)| *is_there).map(|(key, _)| of_task(key));
+        let mut taken = self.own_columns();
+        let named = |column: AddedColumn| {
+            taken.push(column.field.as_deref().or(column.key).unwrap_or_default());
+            AddedColumn { name: taken.names[taken.names.len() - 1].clone(), ..column }
+        };
+        RESULT_COLUMNS
+            .map(of_task)
+            .into_iter()
+            .chain(self.fields.iter().map(of_answer))
+            .chain(last)
+            .map(named)
+            .collect()
+    }
+
+    fn own_columns(&self) -> Columns {
+        self.columns.clone().unwrap_or_else(|| Columns::new(vec!["id".into(), "label".into()]))
+    }
 }
 
 pub struct Output {
@@ -53,13 +112,15 @@ pub struct Output {
 
 enum Writer {
     Lines(Out),
-    Sheet(SheetWriter<Out>),
+    Sheet(SheetWriter<Out>, Vec<AddedColumn>),
 }
 
 #[derive(Serialize)]
 struct Line<'a> {
     #[serde(flatten)]
     task: &'a TaskView,
+    #[serde(flatten)]
+    notes: &'a Notes,
     #[serde(skip_serializing_if = "Option::is_none")]
     item: Option<Map<String, Value>>,
 }
@@ -70,8 +131,10 @@ impl Destination {
     }
 
     /// Replaces `file` once the new one is whole.
-    pub fn replacing(file: &Path, input: &Path) -> Result<Self, OutputError> {
-        let is_input = |file: PathBuf| input.canonicalize().is_ok_and(|input| input == file);
+    pub fn replacing(file: &Path, inputs: &[PathBuf]) -> Result<Self, OutputError> {
+        let is_input = |file: PathBuf| {
+            inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == file))
+        };
         if file.is_dir() || file.canonicalize().is_ok_and(is_input) {
             return Err(fault(file, "it is the input or a folder; choose another name"));
         }
@@ -125,35 +188,52 @@ impl Destination {
         let Some(format) = format else {
             return Ok(Output { writer: Writer::Lines(out), layout, draft });
         };
-        let mut columns = layout
-            .columns
-            .clone()
-            .unwrap_or_else(|| Columns::new(vec!["id".into(), "label".into()]));
-        RESULT_COLUMNS
-            .into_iter()
-            .chain(layout.fields.iter().map(String::as_str))
-            .for_each(|it| columns.push(it));
-        let sheet = SheetWriter::new(format, out, layout.sheet.as_deref(), &columns.names);
+        let added = layout.added(format != SheetFormat::Xlsx);
+        let mut names = layout.own_columns().names;
+        names.extend(added.iter().map(|column| column.name.clone()));
+        let is_free =
+            |name: &&str| sheets::NAMES.iter().all(|ours| !ours.eq_ignore_ascii_case(name));
+        let sheet = SheetWriter::new(format, out, layout.sheet.as_deref().filter(is_free), &names);
         Ok(Output {
-            writer: Writer::Sheet(sheet.map_err(|error| draft.failed(&error))?),
+            writer: Writer::Sheet(sheet.map_err(|error| draft.failed(&error))?, added),
             layout,
             draft,
         })
+    }
+
+    /// Writes `lines` of JSON, which are no tasks.
+    pub fn write_lines(
+        mut self,
+        mut lines: impl Iterator<Item = Value>,
+    ) -> Result<(), OutputError> {
+        let written = lines.try_for_each(|line| writeln!(self.out, "{}", inert(&line.to_string())));
+        written.map_err(|error| self.draft.failed(&error))?;
+        self.begin(Layout::default())?.finish(None)
+    }
+
+    pub fn takes_lines(&self) -> bool {
+        self.format.is_none()
     }
 }
 
 impl Output {
     /// Writes a task, with the `row` that it is of.
-    pub fn write(&mut self, task: &TaskView, row: Option<&Row>) -> Result<(), OutputError> {
+    pub fn write(
+        &mut self,
+        task: &TaskView,
+        row: Option<&Row>,
+        notes: &Notes,
+    ) -> Result<(), OutputError> {
         let row = row.zip(self.layout.columns.as_ref());
         let written = match &mut self.writer {
             Writer::Lines(out) => {
-                let line = Line { task, item: row.map(|(row, columns)| columns.fields(row)) };
+                let line =
+                    Line { task, notes, item: row.map(|(row, columns)| columns.fields(row)) };
                 let line = serde_json::to_string(&line).map_err(io::Error::from);
                 line.and_then(|line| writeln!(out, "{}", inert(&line)))
             }
-            Writer::Sheet(sheet) => {
-                let results = results(task, &self.layout.fields);
+            Writer::Sheet(sheet, added) => {
+                let results = results(task, notes, added);
                 let names =
                     [task.id.clone(), task.label.clone().unwrap_or_default()].map(Cell::Text);
                 match row {
@@ -173,12 +253,15 @@ impl Output {
         out.flush().map_err(|error| self.draft.failed(&error))
     }
 
-    pub fn finish(self) -> Result<(), OutputError> {
+    /// With a `summary`, a workbook gets sheets of that.
+    pub fn finish(self, summary: Option<(&Report, &Findings)>) -> Result<(), OutputError> {
         let Self { writer, mut draft, .. } = self;
         // This closes the file too, since Windows renames only what is closed.
         let closed = match writer {
             Writer::Lines(mut out) => out.flush(),
-            Writer::Sheet(sheet) => sheet.finish(),
+            Writer::Sheet(sheet, _) => sheet.finish(|| {
+                summary.map_or(Ok(Vec::new()), |(report, findings)| sheets::of(report, findings))
+            }),
         };
         closed.and_then(|()| draft.publish()).map_err(|error| draft.failed(&error))?;
         draft.0 = None;
@@ -225,21 +308,28 @@ fn create_alone(draft: &Path) -> io::Result<File> {
     }
 }
 
-/// The cells of the [`RESULT_COLUMNS`], and of the answer's `fields`.
-fn results(task: &TaskView, fields: &[String]) -> Vec<Cell> {
-    let (answer, error) =
-        (task.answer.clone().unwrap_or_default(), task.error.as_ref().map(ToString::to_string));
-    let object: Value = if fields.is_empty() {
-        Value::Null
-    } else {
-        serde_json::from_str(&answer).unwrap_or_default()
+/// The cells of `task` in the `added` columns.
+fn results(task: &TaskView, notes: &Notes, added: &[AddedColumn]) -> Vec<Cell> {
+    let answer = task.answer.as_ref().filter(|_| added.iter().any(|column| column.field.is_some()));
+    let object = answer.and_then(|answer| parse_json(answer).ok()).unwrap_or_default();
+    let cell = |column: &AddedColumn| {
+        let text = match (column.key, column.field.as_ref().map(|field| &object[field])) {
+            // Typed, so that a workbook can sum and sort them.
+            (_, Some(Value::String(date))) if column.is_date => return Cell::date(date),
+            (_, Some(value @ (Value::Number(_) | Value::Bool(_)))) => {
+                return Cell::Json(value.clone());
+            }
+            (_, Some(value)) => Some(spell(value)),
+            (Some("answer"), _) => task.answer.clone(),
+            (Some("status"), _) => Some(task.status.name().into()),
+            (Some("error"), _) => task.error.as_ref().map(ToString::to_string),
+            (Some("answered_by"), _) => task.answered_by.clone(),
+            (Some("mistake"), _) => notes.mistake.clone(),
+            _ => notes.review.clone(),
+        };
+        Cell::Text(text.unwrap_or_default())
     };
-    let fields = fields.iter().map(|field| spell(&object[field]));
-    [answer, task.status.name().into(), error.unwrap_or_default()]
-        .into_iter()
-        .chain(fields)
-        .map(Cell::Text)
-        .collect()
+    added.iter().map(cell).collect()
 }
 
 /// A field's value as a person would write it in a cell.

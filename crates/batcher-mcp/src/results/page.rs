@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use llm_batcher_base::job::{LabelFigures, PlanFigures};
+use llm_batcher_base::text::excerpt;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
     Agreement, Engine, GuaranteeView, Listing, Query, Savings, Status, Tally, TallyCache, TaskId,
@@ -12,6 +14,9 @@ use llm_batcher_core::internal::{
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
+
+use super::score::is_right;
+use crate::rows::{parse_json, snake_case};
 
 /// This leaves room for a tool's own fields.
 pub const PAGE_BYTES: usize = llm_batcher_mcp_kit::LONGEST_RESULT - 2_000;
@@ -55,19 +60,32 @@ impl Cursor {
         })
     }
 
+    pub fn is_at_start(&self) -> bool {
+        self.at == (0, 0)
+    }
+
     fn encode(&self, at: (TaskId, usize)) -> String {
         URL_SAFE_NO_PAD.encode(serde_json::to_vec(&Self { at, ..self.clone() }).unwrap_or_default())
     }
 
-    fn admits(&self, task: &TaskView) -> bool {
-        let same = |wanted: &String| {
-            task.answer
-                .as_ref()
-                .is_some_and(|answer| answer.to_lowercase() == wanted.trim().to_lowercase())
-        };
+    pub fn admits(&self, task: &TaskView) -> bool {
+        let has =
+            |wanted: &String| task.answer.as_ref().is_some_and(|answer| has_answer(answer, wanted));
         self.status.is_none_or(|status| status == task.status)
-            && self.answer.as_ref().is_none_or(same)
+            && self.answer.as_ref().is_none_or(has)
     }
+}
+
+/// Whether `answer` is the `wanted` one, or has the value that `FIELD=VALUE` names.
+fn has_answer(answer: &str, wanted: &str) -> bool {
+    let in_field = || {
+        let ((name, wanted), object) = (wanted.split_once('=')?, parse_json(answer).ok()?);
+        let (_, value) =
+            object.as_object()?.iter().find(|(field, _)| snake_case(field) == snake_case(name))?;
+        let mut values = value.as_array().into_iter().flatten().chain([value]);
+        Some(values.any(|value| is_right(value, wanted.trim())))
+    };
+    answer.to_lowercase() == wanted.trim().to_lowercase() || in_field() == Some(true)
 }
 
 #[skip_serializing_none]
@@ -82,12 +100,13 @@ pub struct List {
     pub trust: Option<String>,
     pub guarantee: Option<GuaranteeView>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub plans: Vec<PlanFigures>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<LabelFigures>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     pub job_id: Option<String>,
     pub next_cursor: Option<String>,
-    /// The top-level fields of the answers.
-    #[serde(skip)]
-    pub fields: Vec<String>,
 }
 
 /// A task, with all or part of its answer.
@@ -102,22 +121,20 @@ pub struct Part {
 }
 
 /// One page of tasks, with figures over all of them. Without `inline`, only a cursor to them.
-pub async fn list(engine: &Engine, cursor: Cursor, inline: bool) -> Result<List, Error> {
-    list_with(engine, cursor, inline, Vec::new()).await
-}
-
-/// The same, with the caller's own `warnings` first.
-pub async fn list_with(
+/// The caller's own `warnings` come first, and so many bytes are `kept_free`.
+pub async fn list(
     engine: &Engine,
     cursor: Cursor,
     inline: bool,
     mut warnings: Vec<String>,
+    kept_free: usize,
 ) -> Result<List, Error> {
     // The key of a kept cache, which must not reach another company.
     let company = engine.tenant().map(String::from).or(cursor.query.company.clone());
     let key = Query { company, ..cursor.query.clone() };
     let list = engine.list(cursor.query.clone(), move |tasks| {
         let tally = tally(tasks, key, cursor.at.0 > 0)?;
+        warnings.extend(cursor.answer.as_deref().and_then(|wanted| unknown_field(wanted, &tally)));
         warnings.extend(tally.cap_reached.clone().map(|why| why + RAISE_CAP));
         let mut list = List {
             tasks: Vec::new(),
@@ -128,12 +145,15 @@ pub async fn list_with(
             trust: tally.trust,
             guarantee: tally.guarantee,
             warnings: [warnings, tally.warnings].concat(),
-            fields: tally.fields,
+
+            plans: tally.plans,
+            labels: tally.labels,
+
             job_id: cursor.query.job.clone(),
             next_cursor: Some(cursor.encode(cursor.at)),
         };
         if inline {
-            fill(&mut list, tasks, &cursor)?;
+            fill(&mut list, tasks, &cursor, kept_free)?;
         }
         Ok(list)
     });
@@ -177,6 +197,18 @@ fn tally(tasks: &mut Listing<'_, '_>, key: Query, is_later_page: bool) -> Result
     Ok(tally)
 }
 
+/// Says so if a filter, which then matches nothing, names none of the answers' fields.
+fn unknown_field(wanted: &str, tally: &Tally) -> Option<String> {
+    let names: Vec<&str> = tally.fields.iter().map(|field| field.name.as_str()).collect();
+    let named = wanted.split_once('=').map(|(name, _)| snake_case(name));
+    let is_known =
+        wanted.starts_with('{') || names.iter().any(|name| named == Some(snake_case(name)));
+    let all = names.join(", ");
+    (!names.is_empty() && !is_known).then(|| {
+        format!("`answer` names no field; give FIELD=VALUE, with one of {}", excerpt(&all, 500))
+    })
+}
+
 /// A choice that is named like a status is prefixed, and the rarest of very many are summed.
 fn counts(tally: &Tally) -> BTreeMap<String, u64> {
     let mut counts: BTreeMap<String, u64> =
@@ -198,8 +230,13 @@ fn counts(tally: &Tally) -> BTreeMap<String, u64> {
     counts
 }
 
-fn fill(list: &mut List, tasks: &Listing<'_, '_>, cursor: &Cursor) -> Result<(), Error> {
-    let mut room = PAGE_BYTES.saturating_sub(json_length(list)).max(LEAST_ROOM);
+fn fill(
+    list: &mut List,
+    tasks: &Listing<'_, '_>,
+    cursor: &Cursor,
+    kept_free: usize,
+) -> Result<(), Error> {
+    let mut room = PAGE_BYTES.saturating_sub(json_length(list) + kept_free).max(LEAST_ROOM);
     let mut next = None;
     tasks.each(cursor.at.0, |id, task| {
         if !cursor.admits(&task) {

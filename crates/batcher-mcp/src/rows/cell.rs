@@ -18,13 +18,33 @@ pub enum Cell {
     /// those of a float, which JSON would not always give back exactly.
     Number {
         text: String,
+        /// As it is shown, such as `12.5%`. That may be rounded, so it is only for the model.
+        with_unit: Option<String>,
         bits: u64,
         format: Option<String>,
+    },
+    /// A workbook's cell with a hyperlink.
+    Link {
+        shown: Box<Cell>,
+        address: String,
     },
 }
 
 impl Cell {
     pub const EMPTY: Self = Self::Text(String::new());
+
+    /// A day that is written as YYYY-MM-DD. It stays text if it is before Excel's calendar begins.
+    pub fn date(text: &str) -> Self {
+        match rust_xlsxwriter::ExcelDateTime::parse_from_str(text) {
+            Ok(day) => Self::Number {
+                text: text.into(),
+                with_unit: None,
+                bits: day.to_excel().to_bits(),
+                format: Some("yyyy-mm-dd".into()),
+            },
+            Err(_) => Self::Text(text.into()),
+        }
+    }
 
     pub fn text(&self) -> Cow<'_, str> {
         match self {
@@ -37,6 +57,7 @@ impl Cell {
     pub(super) fn as_str(&self) -> &str {
         match self {
             Self::Text(text) | Self::Number { text, .. } => text,
+            Self::Link { shown, .. } => shown.as_str(),
             Self::Bool(true) => "TRUE",
             Self::Bool(false) => "FALSE",
             Self::Absent | Self::Json(_) => "",
@@ -49,6 +70,21 @@ impl Cell {
             Self::Absent => None,
             Self::Json(value) => Some(value.clone()),
             _ => Some(self.as_str().into()),
+        }
+    }
+
+    /// Whether it is what a formula gives when it fails, such as `#N/A`.
+    pub fn is_error(&self) -> bool {
+        self.as_str().starts_with('#') && self.as_str().parse::<calamine::CellErrorType>().is_ok()
+    }
+
+    /// What the model is to read: a number with its unit, and nothing for an error.
+    pub fn into_seen(self) -> Self {
+        match self {
+            Self::Link { shown, .. } => shown.into_seen(),
+            Self::Number { with_unit: Some(shown), .. } => Self::Text(shown),
+            _ if self.is_error() => Self::EMPTY,
+            _ => self,
         }
     }
 

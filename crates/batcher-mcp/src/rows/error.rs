@@ -54,7 +54,7 @@ pub(super) enum Fault {
         "its format is unknown; save it as .xlsx or CSV, or use a .txt, .tsv, .json or .jsonl file"
     )]
     UnknownFormat,
-    #[error(transparent)]
+    #[error("{0}, or state its encoding with --encoding (`encoding`)")]
     NotText(#[from] NotText),
     #[error("it holds no rows; add some (in a table, below the line that names the columns)")]
     NoRows,
@@ -81,8 +81,12 @@ pub(super) enum Fault {
     ExtraCells { line: usize, header: usize, delimiter: char },
     #[error("line {line} is not valid JSON ({cause}); correct it")]
     BadJson { line: usize, cause: String },
-    #[error("it is not a JSON array; put [ and ] around the rows, or name the file .jsonl")]
-    NotAnArray,
+    #[error("it holds the lists {lists}, so which has the rows is unclear; keep only that one")]
+    SeveralLists { lists: String },
+    #[error(
+        "it holds columns, not rows; write a list of objects, as pandas does with orient=\"records\""
+    )]
+    ByColumn,
     #[error("line {line} holds `{found}`, which is no row; write an object or a string")]
     NotARow { line: usize, found: String },
 }
@@ -103,7 +107,11 @@ impl Fault {
     pub fn no_column(name: &str, columns: &[String]) -> Self {
         let mut remedy = match closest(name, columns.iter().map(String::as_str)) {
             Some(column) => format!("did you mean `{}`? If not, add it", excerpt(column, 40)),
-            None => "add it".into(),
+            None if name == PROMPT => "add it".into(),
+            None => {
+                "add it, or use one of those; in a template, `Ticket Text` is `item.ticket_text`"
+                    .into()
+            }
         };
         if name == PROMPT {
             remedy += ", or build the prompts from other columns with `--template`";

@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::footer::Footer;
 use super::header::{Layout, SAMPLE};
 use super::records::Record;
-use super::{Cell, Fault, Found, Reading, Row, Spool, survey};
+use super::{Fault, Found, Reading, Row, Spool, survey};
+
+/// More blank lines than this are no empty cells, but the way to a stray one.
+const MOST_BLANKS: usize = 1_000;
 
 pub(super) fn build(
     records: impl Iterator<Item = Result<Record, Fault>>,
@@ -30,8 +34,8 @@ pub(super) fn build(
         (0..headers().map(Record::extent).max().unwrap_or(0)).map(name).collect();
     let mut grid = Grid::new(&header, &names, &top, layout.delimiter);
     // Exports that were joined end to end repeat their header.
-    let is_header =
-        |record: &Record| header.extent() > 1 && headers().any(|it| it.cells == record.cells);
+    let is_wide = header.extent() > 1;
+    let is_header = |record: &Record| is_wide && headers().any(|it| it.cells == record.cells);
     for record in top.into_iter().map(Ok).chain(records) {
         let record = record?;
         if !is_header(&record) {
@@ -41,9 +45,15 @@ pub(super) fn build(
     grid.check_widths()?;
     spool.dropped = (0..grid.in_use.len()).filter(|position| !grid.in_use[*position]).collect();
     let name = |position| name(position).map_or(format!("column {}", position + 1), String::from);
-    let columns =
+    let columns: Vec<String> =
         (0..grid.in_use.len()).filter(|position| grid.in_use[*position]).map(name).collect();
-    Ok(Found { columns, sheet: None, warnings: doubt.into_iter().collect() })
+    spool.width = columns.len();
+    Ok(Found {
+        broken: Default::default(),
+        columns,
+        sheet: None,
+        warnings: doubt.into_iter().chain(grid.footer.warning()).collect(),
+    })
 }
 
 struct Grid<'a> {
@@ -58,6 +68,7 @@ struct Grid<'a> {
     weight: usize,
     /// The first line of each number of cells.
     widths: BTreeMap<usize, usize>,
+    footer: Footer,
 }
 
 impl<'a> Grid<'a> {
@@ -78,10 +89,11 @@ impl<'a> Grid<'a> {
             in_use: names.iter().map(Option::is_some).collect(),
             weight: Spool::weight(names.iter().flatten().copied()),
             widths: BTreeMap::new(),
+            footer: Footer::default(),
         }
     }
 
-    fn add(&mut self, record: Record, spool: &mut Spool) -> Result<(), Fault> {
+    fn add(&mut self, mut record: Record, spool: &mut Spool) -> Result<(), Fault> {
         let (line, extent) = (record.line, record.extent());
         if extent > self.named {
             self.overfull(line)?;
@@ -90,17 +102,21 @@ impl<'a> Grid<'a> {
             self.widths.entry(record.cells.len()).or_insert(line);
         }
         self.in_use.resize(self.in_use.len().max(extent), false);
-        record.filled().for_each(|(position, _)| self.in_use[position] = true);
+        for (position, _) in record.filled() {
+            let is_new = !std::mem::replace(&mut self.in_use[position], true);
+            self.weight += if is_new { Spool::weight(["column 00"].into_iter()) } else { 0 };
+        }
+        let is_stray = record.blanks_before > MOST_BLANKS;
+        self.footer.see(&record, is_stray);
 
-        let row = |line, mut cells: Vec<Cell>| {
-            cells.resize(self.in_use.len(), Cell::EMPTY);
-            Row { line, cells }
-        };
-        for line in (line - record.blanks_before..line).filter(|_| self.keeps_blanks) {
-            spool.push(&row(line, Vec::new()), self.weight)?;
+        if self.keeps_blanks && !is_stray {
+            for line in line - record.blanks_before..line {
+                spool.push(&Row { line, cells: Vec::new() }, self.weight)?;
+            }
         }
         if extent > 0 || self.keeps_blanks {
-            spool.push(&row(line, record.cells), self.weight)?;
+            record.cells.truncate(extent.max(self.named));
+            spool.push(&Row { line, cells: record.cells }, self.weight)?;
         }
         Ok(())
     }

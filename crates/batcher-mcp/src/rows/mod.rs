@@ -6,9 +6,11 @@
 mod cell;
 mod columns;
 mod error;
+mod footer;
 mod grid;
 mod header;
 mod json;
+mod lenient;
 mod records;
 mod spool;
 mod survey;
@@ -18,16 +20,19 @@ mod text;
 mod workbook;
 mod write;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 pub use cell::Cell;
 pub use columns::{Columns, snake_case};
 use error::Fault;
 pub use error::RowsError;
+pub use lenient::parse_json;
 use llm_batcher_base::config::Limits;
+use llm_batcher_base::text::Encoding;
 use serde::{Deserialize, Serialize};
 use spool::Spool;
-pub use write::{SheetFormat, SheetWriter};
+pub use write::{SheetFormat, SheetWriter, fitted};
 
 /// The column that a line of text or a bare JSON string goes into.
 pub const PROMPT: &str = "prompt";
@@ -42,6 +47,8 @@ pub struct Reading {
     pub sheet: Option<String>,
     /// How many rows the header has, if that is not to be guessed.
     pub header_rows: Option<usize>,
+    /// That of a text, if it is not to be guessed.
+    pub encoding: Option<&'static Encoding>,
     /// It comes from someone who may be hostile.
     pub is_foreign: bool,
 }
@@ -55,6 +62,8 @@ pub struct Table {
     pub sheet: Option<String>,
     /// What was guessed, and may be wrong.
     pub warnings: Vec<String>,
+    /// Why the blank rows at these places could not be read.
+    pub broken: HashMap<usize, String>,
     spool: Spool,
 }
 
@@ -72,14 +81,51 @@ struct Found {
     columns: Vec<String>,
     sheet: Option<String>,
     warnings: Vec<String>,
+    broken: HashMap<usize, String>,
 }
 
 /// Reads `path` in the format that its extension names.
 pub fn read(path: &Path, reading: &Reading, limits: &Limits) -> Result<Table, RowsError> {
     let mut spool = Spool::new(limits);
-    let Found { columns, sheet, warnings } =
+    let Found { columns, sheet, warnings, broken } =
         parse(path, reading, limits, &mut spool).map_err(|fault| fault.in_file(path))?;
-    Ok(Table { columns: Columns::new(columns), path: path.into(), sheet, warnings, spool })
+    Ok(Table { columns: Columns::new(columns), path: path.into(), sheet, warnings, broken, spool })
+}
+
+/// The whole text of a file, as a table's would be read.
+pub fn read_text(path: &Path, limits: &Limits) -> Result<String, RowsError> {
+    text::read(path, None, limits.max_file_bytes.get())
+        .map(|(text, _)| text)
+        .map_err(|fault| fault.in_file(path))
+}
+
+/// A table of one column, which comes from `path`.
+pub fn of_column(
+    path: &Path,
+    name: &str,
+    cells: impl Iterator<Item = String>,
+    limits: &Limits,
+) -> Result<Table, RowsError> {
+    let mut spool = Spool::new(limits);
+    let mut rows = cells.zip(1..).map(|(text, line)| Row { line, cells: vec![Cell::Text(text)] });
+    rows.try_for_each(|row| spool.push(&row, 0))
+        .and_then(|()| spool.finish())
+        .map_err(|fault| fault.in_file(path))?;
+    Ok(Table {
+        columns: Columns::new(vec![name.into()]),
+        path: path.into(),
+        sheet: None,
+        warnings: Vec::new(),
+        broken: HashMap::new(),
+        spool,
+    })
+}
+
+/// Whether the name of `file` is that of a workbook, a CSV or JSON.
+pub fn is_table(file: &Path) -> bool {
+    let extension = file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    ["xlsx", "xlsm", "xls", "ods", "csv", "tsv", "json", "jsonl", "ndjson"]
+        .contains(&extension.as_str())
 }
 
 /// The entries of a list such as `a, "b, c"`, which is read as a row of a CSV is.
@@ -125,14 +171,23 @@ fn parse(
 ) -> Result<Found, Fault> {
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let max_bytes = limits.max_file_bytes.get();
-    let text = || text::read(path, max_bytes);
+    let mut of_text = |parse: fn(&str, &Reading, &mut Spool) -> Result<Found, Fault>| {
+        let (text, guess) = text::read(path, reading.encoding, max_bytes)?;
+        let mut found = parse(&text, reading, spool)?;
+        found.warnings.extend(guess);
+        Ok::<_, Fault>(found)
+    };
     let found = match extension.as_str() {
-        "xlsx" | "xlsm" | "xls" | "ods" => workbook::parse(path, reading, max_bytes, spool)?,
+        "xlsx" | "xlsm" | "xls" | "ods" => match workbook::open(path, reading, max_bytes)? {
+            Some(workbook) => workbook.parse(reading, spool)?,
+            // Many systems export text under such a name, since Excel opens it.
+            None => of_text(workbook::parse_text)?,
+        },
         _ if reading.sheet.is_some() => return Err(Fault::NoWorkbook),
-        "txt" => text::parse_lines(&text()?, spool)?,
-        "csv" | "tsv" => text::parse_delimited(&text()?, reading, spool)?,
-        "json" => json::parse_array(&text()?, spool)?,
-        "jsonl" | "ndjson" => json::parse_lines(&text()?, spool)?,
+        "txt" => of_text(text::parse_lines)?,
+        "csv" | "tsv" => of_text(text::parse_delimited)?,
+        "json" => of_text(json::parse_document)?,
+        "jsonl" | "ndjson" => of_text(json::parse_lines)?,
         _ => return Err(Fault::UnknownFormat),
     };
     spool.finish()?;

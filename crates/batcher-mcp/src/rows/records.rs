@@ -3,10 +3,11 @@
 //! The `csv` crate never refuses: it lets an unclosed quote swallow the rows below, and drops the
 //! quotes from `"Hi" she said`. Either would change a prompt without a word.
 
+use super::header::Layout;
 use super::{Cell, Fault};
 
 /// A line of a sheet.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Record {
     pub line: usize,
     pub cells: Vec<Cell>,
@@ -31,16 +32,68 @@ impl Record {
     }
 }
 
+/// What a file's double quotes mean.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Quoting {
+    /// They enclose a cell, inside which they are written twice.
+    Doubled,
+    /// They enclose a cell, inside which they follow a backslash, as Spark writes them.
+    Backslash,
+    /// They hide no delimiter and no line break, as in most files with tabs.
+    Plain,
+}
+
+impl Quoting {
+    pub fn of(text: &str, Layout { delimiter, header_line }: Layout) -> Self {
+        // A quoted cell of several lines would leave its first or its last one short of tabs.
+        let lines = text.lines().skip(header_line - 1).enumerate();
+        let lines = lines.filter(|(at, line)| *at == 0 || line.contains('"'));
+        let mut tabs = lines.map(|(_, line)| line.matches('\t').count());
+        let fits = |quoting| {
+            let mut records = Records::quoted(text, delimiter, quoting);
+            records.all(|record| record.is_ok()) && !records.has_stray_quote
+        };
+        if text.contains("\\\"") && !fits(Self::Doubled) && fits(Self::Backslash) {
+            Self::Backslash
+        } else if delimiter == Some('\t') && tabs.next().is_some_and(|n| tabs.all(|it| it == n)) {
+            Self::Plain
+        } else {
+            Self::Doubled
+        }
+    }
+
+    /// The inside of a cell whose opening quote comes before `text`, and what follows its closing one.
+    fn close(self, text: &str) -> Option<(String, &str)> {
+        let (mut inside, mut rest) = (String::new(), text.chars());
+        loop {
+            match (self, rest.next()?, rest.clone().next()) {
+                (Self::Backslash, '\\', Some('"' | '\\'))
+                | (Self::Doubled | Self::Plain, '"', Some('"')) => inside.extend(rest.next()),
+                (_, '"', _) => return Some((inside, rest.as_str())),
+                (Self::Plain, '\t' | '\n', _) => return None,
+                (_, other, _) => inside.push(other),
+            }
+        }
+    }
+}
+
 /// The records of a text, less its blank lines. Without a delimiter, each is one cell.
 pub(super) struct Records<'a> {
     rest: &'a str,
     line: usize,
     delimiter: Option<char>,
+    quoting: Quoting,
+    /// A cell has begun with a quote that did not enclose it.
+    has_stray_quote: bool,
 }
 
 impl<'a> Records<'a> {
     pub fn new(text: &'a str, delimiter: Option<char>) -> Self {
-        Self { rest: text, line: 1, delimiter }
+        Self::quoted(text, delimiter, Quoting::Doubled)
+    }
+
+    pub fn quoted(text: &'a str, delimiter: Option<char>, quoting: Quoting) -> Self {
+        Self { rest: text, line: 1, delimiter, quoting, has_stray_quote: false }
     }
 
     fn record(&mut self) -> Result<Record, Fault> {
@@ -61,20 +114,18 @@ impl<'a> Records<'a> {
     fn cell(&mut self) -> Result<String, Fault> {
         let text = self.skip_padding(self.rest);
         if let Some(opened) = text.strip_prefix('"') {
-            let unclosed = Fault::UnclosedQuote { line: self.line };
-            let Some((inside, after)) = split_at_closing_quote(opened) else {
-                return Err(unclosed);
-            };
-            let after = self.skip_padding(after);
-            if after.chars().next().is_none_or(|c| self.ends_cell(c)) {
-                self.rest = after;
-                self.line += inside.matches('\n').count();
-                return Ok(inside.replace("\"\"", "\""));
+            match self.quoting.close(opened).map(|(it, after)| (it, self.skip_padding(after))) {
+                Some((inside, after)) if after.chars().next().is_none_or(|c| self.ends_cell(c)) => {
+                    self.rest = after;
+                    self.line += inside.matches('\n').count();
+                    return Ok(inside);
+                }
+                // Text after the quote makes it a part of the cell, unless it had a boundary to hide.
+                Some((inside, _)) if !inside.contains(|c| self.ends_cell(c)) => {}
+                None if self.quoting == Quoting::Plain => {}
+                _ => return Err(Fault::UnclosedQuote { line: self.line }),
             }
-            // Text after the quote makes it a part of the cell, unless it had a boundary to hide.
-            if inside.contains(|c| self.ends_cell(c)) {
-                return Err(unclosed);
-            }
+            self.has_stray_quote = true;
         }
         let (cell, rest) = text.split_at(text.find(|c| self.ends_cell(c)).unwrap_or(text.len()));
         self.rest = rest;
@@ -108,18 +159,5 @@ impl<'a> Iterator for Records<'a> {
             }
         }
         None
-    }
-}
-
-/// The text before and after the first quote that is not doubled.
-fn split_at_closing_quote(text: &str) -> Option<(&str, &str)> {
-    let mut from = 0;
-    loop {
-        let quote = from + text[from..].find('"')?;
-        let after = &text[quote + 1..];
-        if !after.starts_with('"') {
-            return Some((&text[..quote], after));
-        }
-        from = quote + 2;
     }
 }

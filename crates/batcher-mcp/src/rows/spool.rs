@@ -23,6 +23,8 @@ pub(super) struct Spool {
     grid_bytes: usize,
     /// Positions that turned out to hold nothing, in order.
     pub dropped: Vec<usize>,
+    /// Shorter rows are filled to this with empty cells as they are read.
+    pub width: usize,
 }
 
 impl Spool {
@@ -37,6 +39,7 @@ impl Spool {
             text_bytes: bytes.saturating_mul(3),
             grid_bytes: bytes,
             dropped: Vec::new(),
+            width: 0,
         }
     }
 
@@ -63,7 +66,7 @@ impl Spool {
     }
 
     pub fn rows(&mut self) -> impl Iterator<Item = io::Result<Row>> {
-        let (file, dropped) = (self.file.get_mut(), &self.dropped);
+        let (file, dropped, width) = (self.file.get_mut(), &self.dropped, self.width);
         let failure = file.rewind().err().map(Err);
         let row = move |line: io::Result<String>| {
             let mut row: Row = serde_json::from_str(&line?)?;
@@ -74,6 +77,7 @@ impl Spool {
                 };
                 row.cells.retain(is_kept);
             }
+            row.cells.resize(row.cells.len().max(width), Cell::EMPTY);
             Ok(row)
         };
         failure.into_iter().chain(BufReader::new(file).lines().map(row))

@@ -46,7 +46,7 @@ fn written(mut table: Table, answer: &str) -> String {
             .write((0..table.columns.names.len()).map(|at| row.cell(at)).chain([&answer]))
             .unwrap();
     }
-    sheet.finish().unwrap();
+    sheet.finish(|| Ok(Vec::new())).unwrap();
     String::from_utf8(out).unwrap()
 }
 
@@ -84,6 +84,36 @@ fn a_single_column_keeps_its_commas_and_quotes() {
 }
 
 #[test]
+fn a_files_own_way_of_quoting_is_followed() {
+    for (content, expected) in [
+        ("id\tprompt\n1\t\"Best buy\n2\t13\"\n", ["\"Best buy", "13\""]),
+        ("id\tprompt\n1\t\"Best buy\n2\t\"a \"\"b\"\"\"\n", ["\"Best buy", "a \"b\""]),
+        ("id\tprompt\n1\t\"a\nb\"\n2\t\"c\td\"\n", ["a\nb", "c\td"]),
+        (r#"id,prompt|1,"The \"big\", red lid"|2,"C:\\ \d""#, [r#"The "big", red lid"#, r"C:\ \d"]),
+        (r#"id,prompt|1,"13\""|2,b"#, ["13\"", "b"]),
+        (r#"id,prompt|1,"C:\"|2,"a \""b""#, [r"C:\", r#"a \"b"#]),
+    ] {
+        assert_eq!(prompts("in.csv", &content.replace('|', "\n")), expected, "{content}");
+    }
+}
+
+#[test]
+fn only_what_looks_like_totals_or_notes_at_the_end_draws_a_warning() {
+    for (end, line) in [
+        ("Total:,,3\n", Some(4)),
+        ("\nExported,today\nConfidential\n", Some(5)),
+        ("Source: our own count\n", Some(4)),
+        ("3,,\n", None),
+        ("\n3,c,1\n", None),
+        ("Total,,3\n3,c,1\n", None),
+    ] {
+        let table = open("in.csv", format!("id,prompt,n\n1,a,1\n2,b,2\n{end}"), &[PROMPT]).unwrap();
+        let start = table.warnings.first().and_then(|it| it.split(" on,").next().map(String::from));
+        assert_eq!(start, line.map(|line| format!("from row {line}")), "{end}");
+    }
+}
+
+#[test]
 fn a_cell_that_equals_a_wanted_name_is_no_header() {
     let table = open("in.csv", "id,text\n1,prompt\n2,b\n", &[PROMPT]).unwrap();
     assert_eq!(grid(table), [["id", "text"], ["1", "prompt"], ["2", "b"]]);
@@ -97,6 +127,14 @@ fn short_rows_and_unnamed_columns_are_filled_in() {
 
 #[test]
 fn json_rows_are_objects_or_strings() {
+    assert_eq!(prompts("in.json", r#"{"prompt": "a", "tags": ["b"]}"#), ["a"]);
+    assert_eq!(
+        prompts(
+            "in.jsonl",
+            " {\"prompt\": \n {\"prompt\": 1.50000000000000000000}\n {\"prompt\": 2}"
+        ),
+        ["", "1.5", "2"]
+    );
     assert_eq!(prompts("in.jsonl", r#"["a", "b"]"#), ["a", "b"]);
     assert_eq!(prompts("in.json", r#"["a", {" Prompt": "b", "n": 1}]"#), ["a", "b"]);
     assert_eq!(prompts("in.jsonl", "{\n\"PROMPT\": \"a\"\n}\n\n\"b\"\n"), ["a", "b"]);
@@ -131,11 +169,13 @@ fn a_broken_or_ambiguous_file_is_refused_with_its_line() {
         ("in.csv", "Prompt\nid,prompt\n1,a\n", "line 1 and line 2 could each be the header"),
         ("in.csv", "text\na, b\nc, d\n", "line 1 and line 2 could each be the header"),
         ("in.csv", "id,prompt\n,\n", "it holds no rows"),
-        ("in.jsonl", "\"a\"\n\n{\"b\": 1\n\"c\"\n", "line 3 is not valid JSON"),
-        ("in.json", "[\n\"a\",\n5]", "line 3 holds `5`"),
-        ("in.json", "{\"prompts\": []}", "it is not a JSON array"),
-        ("in.xlsx", "PK", "it cannot be read as a workbook"),
-        ("in.xls", "id,prompt", "it is not a workbook"),
+        ("in.jsonl", "\n\n{\"b\": 1\nc\n", "line 3 is not valid JSON"),
+        ("in.json", "[\n\n5]", "line 3 holds `5`"),
+        ("in.json", r#"{"a": ["x"], "b": ["y"]}"#, "it holds the lists `a`, `b`"),
+        ("in.json", r#"{"prompt": {"0": "a", "1": "b"}}"#, "it holds columns, not rows"),
+        ("in.json", r#"{"id": [1], "prompt": ["a"]}"#, "it holds columns, not rows"),
+        ("in.xlsx", "PK\x03\x04", "it cannot be read as a workbook"),
+        ("in.xls", "<Workbook/>", "it is not a workbook"),
         ("in.pdf", "%PDF", "its format is unknown"),
         ("in.txt", &"a".repeat(5 << 20), "it is over 4194304 bytes"),
     ] {
@@ -238,7 +278,7 @@ proptest! {
         line_break in prop::sample::select(&["\n", "\r\n", "\r"][..]),
         title in prop::sample::select(&["", "Tickets\n", "Tickets; all, so far\n\n"][..]),
         empty_columns in 0..3usize,
-        encoding in 0..4,
+        encoding in 0..3,
     ) {
         let header = names(&["Prompt", "id", "note"]);
         let cells: Vec<_> = [&header].into_iter().chain(&rows).map(|row| &row[..width]).collect();
@@ -251,9 +291,7 @@ proptest! {
         let bytes = match encoding {
             0 => text.into_bytes(),
             1 => marked.into_bytes(),
-            2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            // These characters have the same numbers in Windows-1252.
-            _ => text.chars().map(|c| c as u8).collect(),
+            _ => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         };
         let table = open("in.csv", bytes, &[PROMPT]).unwrap();
         prop_assert_eq!(grid(table), cells);
@@ -261,8 +299,8 @@ proptest! {
 
     #[test]
     fn any_text_is_read_or_refused_without_a_panic(
-        text in "(prompt|sep=|[aé,;\t\n\r\" {}\\[\\]:]){0,30}",
-        name in prop::sample::select(&["in.csv", "in.json", "in.jsonl"][..]),
+        text in "(prompt|sep=|NaN|ud83d|<tr>|<td colspan=2>|<td rowspan=2>|[aé1,;\t\n\r\" {}\\[\\]:\\\\]){0,30}",
+        name in prop::sample::select(&["in.csv", "in.json", "in.jsonl", "in.xls"][..]),
     ) {
         if let Ok(table) = open(name, text, &[PROMPT]) {
             written(table, "a");

@@ -5,15 +5,19 @@ use std::io::Read;
 use std::path::Path;
 
 use llm_batcher_base::files;
-use llm_batcher_base::text::decode;
+use llm_batcher_base::text::{Encoding, decode_as};
 
-use super::records::Records;
+use super::records::{Quoting, Records};
 use super::{Cell, Fault, Found, PROMPT, Reading, Row, Spool, grid, header};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// The file's text, with `\n` for every line break.
-pub(super) fn read(path: &Path, max_bytes: usize) -> Result<String, Fault> {
+/// The file's text, with `\n` for every line break; and a warning if its encoding is a guess.
+pub(super) fn read(
+    path: &Path,
+    stated: Option<&'static Encoding>,
+    max_bytes: usize,
+) -> Result<(String, Option<String>), Fault> {
     let file = files::open(path)?;
     let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
     if size > max_bytes {
@@ -25,13 +29,21 @@ pub(super) fn read(path: &Path, max_bytes: usize) -> Result<String, Fault> {
     if bytes.len() > max_bytes {
         return Err(Fault::TooLarge { max_bytes });
     }
-    if let Cow::Owned(text) = decode(&bytes)? {
+    let (text, encoding) = decode_as(&bytes, stated)?;
+    let guess = (stated.is_none() && !encoding.name().starts_with("UTF")).then(|| {
+        format!(
+            "the file is not Unicode, and is read as {}; if its letters come out wrong, state its \
+             encoding with --encoding (`encoding`)",
+            encoding.name()
+        )
+    });
+    if let Cow::Owned(text) = text {
         bytes = text.into_bytes();
     }
     tidy(&mut bytes);
     let text =
         String::from_utf8(bytes).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into());
-    Ok(inside_fence(&text).map(String::from).unwrap_or(text))
+    Ok((inside_fence(&text).map(String::from).unwrap_or(text), guess))
 }
 
 /// Makes line breaks alike, and drops what joining files leaves: byte order marks inside, and on
@@ -62,7 +74,7 @@ fn inside_fence(text: &str) -> Option<&str> {
     Some(&fenced[fenced.find('\n')?..])
 }
 
-pub(super) fn parse_lines(text: &str, spool: &mut Spool) -> Result<Found, Fault> {
+pub(super) fn parse_lines(text: &str, _: &Reading, spool: &mut Spool) -> Result<Found, Fault> {
     for (line, prompt) in (1..).zip(text.lines().map(str::trim)).filter(|(_, it)| !it.is_empty()) {
         spool.push(&Row { line, cells: vec![Cell::Text(prompt.into())] }, 0)?;
     }
@@ -75,5 +87,6 @@ pub(super) fn parse_delimited(
     spool: &mut Spool,
 ) -> Result<Found, Fault> {
     let layout = header::locate(text, &reading.wanted)?;
-    grid::build(Records::new(text, layout.delimiter), layout, reading, spool)
+    let quoting = Quoting::of(text, layout);
+    grid::build(Records::quoted(text, layout.delimiter, quoting), layout, reading, spool)
 }

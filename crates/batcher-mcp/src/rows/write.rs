@@ -10,6 +10,8 @@ use super::Cell;
 /// What a cell of Excel holds, in UTF-16 units.
 const LONGEST_CELL: usize = 32_767;
 const CUT_MARK: &str = " … (cut to fit the cell; a .csv or .jsonl output has all of it)";
+/// In characters.
+const WIDEST_COLUMN: usize = 60;
 /// A float holds every whole number up to this.
 const LARGEST_EXACT: f64 = 1e15;
 
@@ -23,7 +25,13 @@ pub struct SheetWriter<W: Write>(Target<W>);
 
 enum Target<W: Write> {
     Csv(Box<csv::Writer<W>>),
-    Xlsx { out: W, workbook: Box<Workbook>, rows: u32 },
+    /// `widths` has that of each column's longest text so far.
+    Xlsx {
+        out: W,
+        workbook: Box<Workbook>,
+        rows: u32,
+        widths: Vec<usize>,
+    },
 }
 
 impl<W: Write + Send> SheetWriter<W> {
@@ -47,7 +55,7 @@ impl<W: Write + Send> SheetWriter<W> {
             }
             SheetFormat::Xlsx => {
                 let workbook = new_workbook(name).map_err(io::Error::other)?.into();
-                Target::Xlsx { out, workbook, rows: 0 }
+                Target::Xlsx { out, workbook, rows: 0, widths: vec![0; columns.len()] }
             }
         });
         writer.write(&columns.iter().cloned().map(Cell::Text).collect::<Vec<_>>())?;
@@ -58,9 +66,10 @@ impl<W: Write + Send> SheetWriter<W> {
         let cells = cells.into_iter();
         match &mut self.0 {
             Target::Csv(csv) => Ok(csv.write_record(cells.map(|cell| inert(&cell.text())))?),
-            Target::Xlsx { workbook, rows, .. } => {
+            Target::Xlsx { workbook, rows, widths, .. } => {
                 let sheet = workbook.worksheet_from_index(0).map_err(io::Error::other)?;
-                for (column, cell) in (0..=u16::MAX).zip(cells) {
+                for ((column, cell), width) in (0..=u16::MAX).zip(cells).zip(widths) {
+                    *width = cell.as_str().len().max(*width);
                     write_cell(sheet, *rows, column, cell).map_err(io::Error::other)?;
                 }
                 *rows += 1;
@@ -69,10 +78,22 @@ impl<W: Write + Send> SheetWriter<W> {
         }
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    /// A workbook gets `more` sheets after its data.
+    pub fn finish(
+        self,
+        more: impl FnOnce() -> Result<Vec<Worksheet>, XlsxError>,
+    ) -> io::Result<()> {
         match self.0 {
             Target::Csv(mut csv) => csv.flush(),
-            Target::Xlsx { mut out, mut workbook, .. } => {
+            Target::Xlsx { mut out, mut workbook, rows, widths } => {
+                workbook
+                    .worksheet_from_index(0)
+                    .and_then(|sheet| tidy(sheet, rows, &widths))
+                    .map_err(io::Error::other)?;
+                more()
+                    .map_err(io::Error::other)?
+                    .into_iter()
+                    .for_each(|sheet| workbook.push_worksheet(sheet));
                 workbook.save_to_writer(&mut out).map_err(io::Error::other)?;
                 out.flush()
             }
@@ -88,6 +109,15 @@ fn new_workbook(name: Option<&str>) -> Result<Workbook, XlsxError> {
     Ok(workbook)
 }
 
+/// Gives a `sheet` of so many `rows` a filter, and columns that show their text.
+fn tidy(sheet: &mut Worksheet, rows: u32, widths: &[usize]) -> Result<(), XlsxError> {
+    for (column, width) in (0..).zip(widths) {
+        // The filter's button takes some room.
+        sheet.set_column_width(column, (width + 3).min(WIDEST_COLUMN) as u32)?;
+    }
+    sheet.autofilter(0, 0, rows - 1, widths.len() as u16 - 1).map(drop)
+}
+
 fn write_cell(sheet: &mut Worksheet, row: u32, column: u16, cell: &Cell) -> Result<(), XlsxError> {
     let exact = |value: &Value| value.as_f64().filter(|number| number.abs() < LARGEST_EXACT);
     match cell {
@@ -101,6 +131,11 @@ fn write_cell(sheet: &mut Worksheet, row: u32, column: u16, cell: &Cell) -> Resu
             let format = Format::new().set_num_format(format);
             sheet.write_number_with_format(row, column, f64::from_bits(*bits), &format)
         }
+        Cell::Link { shown, address } => {
+            // One that Excel does not allow leaves only the text.
+            let _ = sheet.write_url(row, column, address.as_str());
+            return write_cell(sheet, row, column, shown);
+        }
         Cell::Json(value) => match exact(value) {
             Some(number) => sheet.write_number(row, column, number),
             None => sheet.write_string(row, column, fitted(&cell.text())),
@@ -110,7 +145,8 @@ fn write_cell(sheet: &mut Worksheet, row: u32, column: u16, cell: &Cell) -> Resu
     .map(drop)
 }
 
-fn fitted(text: &str) -> String {
+/// `text`, cut if a cell cannot hold it.
+pub fn fitted(text: &str) -> String {
     if text.len() <= LONGEST_CELL || text.encode_utf16().count() <= LONGEST_CELL {
         return text.into();
     }

@@ -10,12 +10,14 @@ use llm_batcher_base::time::now;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::schedules::{Firing, Occasion, Work};
 use llm_batcher_core::internal::{Engine, Entry, PromptSource, Submission, digest};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::actions::Action;
 use super::cron::{self, Cron};
 use super::target::{Target, real_path};
 use crate::input;
+use crate::input::options::tidied;
+use crate::input::recipe::Recipe;
 
 const USUAL_TIMEOUT_MS: u32 = 60_000;
 
@@ -135,7 +137,11 @@ impl Schedule {
         };
         let work = self.work(engine, path.as_deref());
         // Work that cannot tell one file from another is the same work for all of them.
-        let sees_path = self.definition.template.as_ref().is_some_and(|it| it.contains("path"));
+        let sees_path =
+            self.definition.template.as_ref().map_or(
+                self.definition.recipe.is_some() && self.definition.prompt.is_none(),
+                |it| it.contains("path"),
+            );
         Firing {
             schedule: self.key.clone(),
             label: self.definition.id.clone(),
@@ -149,15 +155,9 @@ impl Schedule {
 
     pub fn work(&self, engine: &Engine, path: Option<&str>) -> Result<Work, Error> {
         let definition = self.definition.clone();
-        let (form, input) = match (definition.prompt, definition.template) {
-            (Some(prompt), _) => (PromptSource::Prompts, prompt),
-            (_, Some(source)) => {
-                let mut vars = definition.vars.unwrap_or_default();
-                vars.extend(path.map(|path| ("path".into(), path.into())));
-                (PromptSource::Template { source, vars: vars.into() }, String::new())
-            }
-            _ => return Ok(Work::Action),
-        };
+        if definition.action.is_some() {
+            return Ok(Work::Action);
+        }
         let settings = JobSettings {
             company: definition.company,
             group: definition.batching_group,
@@ -170,8 +170,38 @@ impl Schedule {
             max_tokens: definition.max_tokens.map(u32::from),
             ..JobSettings::default()
         };
+        let mut recipe = Recipe {
+            template: definition.template,
+            vars: definition.vars.map(Value::from),
+            model: None,
+            settings,
+        };
+        let has_own_template = recipe.template.is_some();
+        if let Some(file) = &definition.recipe {
+            recipe = recipe.or_file(file)?.on_configured_model(&engine.setup)?;
+            recipe.settings = tidied(recipe.settings)?;
+        }
+        let mut vars = input::vars(recipe.vars);
+        if let Some(path) = path {
+            vars["path"] = path.into();
+        }
+        let (form, input) = match (definition.prompt, recipe.template) {
+            (Some(prompt), _) => (PromptSource::Prompts, prompt),
+            // A recipe was written for rows, so the file that was saved is its `item`.
+            (None, source) if !has_own_template && definition.path.is_some() => (
+                PromptSource::Files { source: source.unwrap_or(input::TEXT_ALONE.into()), vars },
+                path.unwrap_or_default().into(),
+            ),
+            (None, Some(source)) => (PromptSource::Template { source, vars }, String::new()),
+            (None, None) => {
+                return Err(Error::argument(
+                    "recipe",
+                    "has no `template`; add one there, or a `prompt` here",
+                ));
+            }
+        };
         let entry = Entry { label: Some(definition.id), ..Entry::new(input) };
-        Submission::single(settings, form, entry).into_work(&engine.setup)
+        Submission::single(recipe.settings, form, entry).into_work(&engine.setup)
     }
 }
 
@@ -196,7 +226,8 @@ fn shared_key(engine: &Engine, it: &Definition) -> Option<String> {
         call
     ]);
     terms.sort_all_objects();
-    Some(digest([terms.to_string().as_str()]))
+    let recipe = it.recipe.as_ref().and_then(|file| file.file_name()?.to_str());
+    Some(digest([terms.to_string().as_str()].into_iter().chain(recipe)))
 }
 
 fn trigger(task: &Scheduled, spans_machines: bool) -> Result<Trigger, ConfigError> {

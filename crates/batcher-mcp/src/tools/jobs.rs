@@ -1,5 +1,7 @@
 //! `list_jobs` and `retry_job`.
 
+use std::sync::Arc;
+
 use llm_batcher_core::internal::{Engine, JobFilter, Query};
 use llm_batcher_mcp_kit::Call;
 use schemars::JsonSchema;
@@ -7,7 +9,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Reply;
-use super::wait::{USUAL_WAIT_MS, until_done};
+use super::awaited::{Awaited, Role, Shape};
+use super::wait::USUAL_WAIT_MS;
 use crate::input::options::non_empty;
 use crate::results::page::PAGE_BYTES;
 
@@ -25,6 +28,7 @@ pub struct List {
     /// Only jobs with failed or expired tasks
     failed: Option<bool>,
     /// Default 20
+    #[schemars(range(min = 1))]
     limit: Option<u16>,
 }
 
@@ -60,12 +64,16 @@ pub async fn list(engine: &Engine, args: List) -> Reply {
     Ok(list)
 }
 
-pub async fn retry(engine: &Engine, args: Retry, call: &Call) -> Reply {
+pub async fn retry(engine: &Arc<Engine>, args: Retry, call: &Call) -> Reply {
     let id = engine.job(&args.job_id, 0).await?.job_id;
-    let retried = engine.retry(&id).await?;
-    until_done(engine, &Query::job(&id), args.wait_ms.unwrap_or(USUAL_WAIT_MS), call).await?;
-    let job = engine.job(&id, EXAMPLES).await?;
+    let mut awaited = Awaited::new(Query::job(&id), Shape::Job, Role::Started);
+    awaited.more.insert("retried".into(), engine.retry(&id).await?.into());
+    awaited.reply(engine, args.wait_ms.unwrap_or(USUAL_WAIT_MS), call).await
+}
+
+pub async fn one(engine: &Engine, id: &str) -> Reply {
+    let job = engine.job(id, EXAMPLES).await?;
     let mut result = json!(job);
-    (result["retried"], result["pending"]) = (retried.into(), job.pending().into());
-    super::submit::acknowledge(engine, result).await
+    result["pending"] = job.pending().into();
+    Ok(result)
 }

@@ -1,15 +1,20 @@
 //! The batcher's MCP tools.
 
+mod awaited;
+mod descriptions;
 mod jobs;
+mod origin;
+mod report;
 mod results;
 mod schedules;
 mod sources;
 mod submit;
+mod tickets;
 mod wait;
 
 use std::time::Duration;
 
-use llm_batcher_mcp_kit::{Arguments, Call, Effect, Refusal, Tool, Tools, tool};
+use llm_batcher_mcp_kit::{Arguments, Call, Refusal, Task, Tool, Tools};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -38,64 +43,10 @@ impl Tools for Service {
         - A large job: try `dry_run` first, and read back only what you need with get_results' \
         `answer` filter or `output_file`.";
 
+    const HAS_TASKS: bool = true;
+
     fn list(&self) -> Vec<Tool> {
-        vec![
-            tool::<submit::Many>(
-                "submit_prompts",
-                "Ask an LLM many independent questions at once, about ten to a request, and wait for \
-                 the answers. Give `prompts`, or a `template` with one of `items`, `items_file` or \
-                 `files`. Over 100 tasks, returns counts and a `next_cursor` in place of the answers.",
-                Effect::Spends,
-            ),
-            tool::<submit::One>(
-                "submit_prompt",
-                "Ask an LLM one question. With `group` it returns at once and the task waits to share \
-                 a request; call flush_group after the last one. Without, it waits for the answer. \
-                 For several questions use submit_prompts.",
-                Effect::Spends,
-            ),
-            tool::<results::Flush>(
-                "flush_group",
-                "Send a group's waiting tasks now, wait, and return the group's recent tasks with their answers.",
-                Effect::Spends,
-            ),
-            tool::<results::Get>(
-                "get_results",
-                "Read tasks and answers by `ids`, `job_id`, `group`, `label` or `cursor`, waiting for \
-                 unfinished ones. Can be repeated, and spends nothing unless it resumes tasks.",
-                Effect::Writes,
-            ),
-            tool::<results::Selection>(
-                "cancel_tasks",
-                "Cancel unfinished tasks by `ids`, `job_id` or `group`.",
-                Effect::Cancels,
-            ),
-            tool::<jobs::List>(
-                "list_jobs",
-                "List recent and running jobs, with counts, cost and failures by cause.",
-                Effect::Reads,
-            ),
-            tool::<jobs::Retry>(
-                "retry_job",
-                "Ask only a job's failed tasks again, and wait.",
-                Effect::Spends,
-            ),
-            tool::<SetState>(
-                "set_state",
-                "Store a value that templates read as `state.KEY` when they are sent, so that queued prompts stay fresh.",
-                Effect::Writes,
-            ),
-            tool::<Nothing>(
-                "get_status",
-                "Show queues, why they wait, rate-limit credits, budgets, schedules and savings so far.",
-                Effect::Reads,
-            ),
-            tool::<schedules::Run>(
-                "run_scheduled_task",
-                "Run a scheduled task now, and return its task. To read past runs, call get_results with its ID as `label`.",
-                Effect::Spends,
-            ),
-        ]
+        descriptions::all()
     }
 
     async fn call(&self, name: &str, arguments: Arguments, call: Call) -> Reply {
@@ -103,6 +54,10 @@ impl Tools for Service {
         let reply = self.carry_out(name, arguments, call).await;
         self.monitor.journal.add(entry, &reply);
         reply
+    }
+
+    async fn task(&self, id: &str, cancel: bool) -> Result<Task, Refusal> {
+        tickets::look_up(&self.engine, id, cancel).await
     }
 }
 
@@ -113,6 +68,7 @@ struct Nothing {}
 struct SetState {
     key: String,
     /// Leave it out to delete the key
+    #[schemars(extend("minProperties" = 0))]
     value: Option<Value>,
     company: Option<String>,
 }
@@ -147,6 +103,7 @@ impl Service {
         let _ = tokio::time::timeout(WRITE_PROBE, self.engine.ready()).await;
         let queue = self.engine.status(None).await?;
         let mut status = serde_json::to_value(&queue)?;
+        status["roots"] = self.engine.setup.roots.names().into();
         status["monitor"] = serde_json::to_value(self.monitor.state())?;
         let Overview { schedules, mut warnings } = self.schedules().await?;
         status["schedules"] = serde_json::to_value(schedules)?;

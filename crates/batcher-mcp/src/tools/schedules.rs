@@ -4,10 +4,10 @@ use llm_batcher_core::internal::Query;
 use llm_batcher_mcp_kit::Call;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::json;
 
-use super::wait::{USUAL_WAIT_MS, until_done};
-use super::{Reply, results};
+use super::Reply;
+use super::awaited::{Awaited, Role, Shape};
+use super::wait::USUAL_WAIT_MS;
 use crate::service::Service;
 
 #[derive(Deserialize, JsonSchema)]
@@ -20,14 +20,13 @@ pub struct Run {
 
 pub async fn run(service: &Service, args: Run, call: &Call) -> Reply {
     let (engine, run) = (&service.engine, service.run_schedule(&args.id).await?);
-    let query = Query::job(&run.job);
+    let mut awaited = Awaited::new(Query::job(&run.job), Shape::Task, Role::Started);
+    awaited.warnings.extend(
+        run.skipped
+            .then(|| "nothing new was started: this earlier run was still unfinished".into()),
+    );
     let usual_wait = if run.grouped { 0 } else { USUAL_WAIT_MS };
-    until_done(engine, &query, args.wait_ms.unwrap_or(usual_wait), call).await?;
-    let mut task = results::single(engine, query).await?;
+    let reply = awaited.reply(engine, args.wait_ms.unwrap_or(usual_wait), call).await;
     service.file_outcomes().await;
-    if run.skipped {
-        task["warnings"] =
-            json!(["nothing new was started: this earlier run was still unfinished"]);
-    }
-    super::submit::acknowledge(engine, task).await
+    reply
 }

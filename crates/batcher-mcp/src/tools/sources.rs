@@ -7,12 +7,16 @@ use llm_batcher_core::Error;
 use llm_batcher_core::internal::{Engine, Entry, ItemUse, PromptSource, Submission};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use super::origin::{Origin, digest_of};
+use super::report::{self, Wishes};
 
 use crate::failure::Failure;
-use crate::input::options::{RowOptions, non_empty};
+use crate::input::options::{RowOptions, tidied};
+use crate::input::recipe::Recipe;
 use crate::input::selection::taken;
-use crate::input::sheet::Sheet;
+
 use crate::input::{self, glob, misspelling};
 use crate::rows::Cell;
 
@@ -27,9 +31,11 @@ pub struct Sources {
     items: Option<Vec<Value>>,
     /// A .csv, .tsv, .xlsx, .jsonl, .json or .txt file under the roots; each row is an `item`
     items_file: Option<String>,
-    /// A glob under the roots, such as src/**/*.rs; gives item.path and item.text, or without a template both
+    /// A glob under the roots, such as src/**/*.rs, of text, PDF, Word or pictures; gives item.path and item.text, or without a template both
     files: Option<String>,
     vars: Option<Value>,
+    /// A .toml file under the roots, of these arguments
+    recipe: Option<String>,
 }
 
 /// Finds the entries of one call.
@@ -38,24 +44,58 @@ struct Gathering<'a> {
     settings: &'a JobSettings,
     rows: &'a RowOptions,
     warnings: Vec<String>,
+    origin: Option<Origin>,
 }
 
 impl Sources {
+    /// What is asked: by it, by `settings`, and for the rest by any recipe.
+    pub fn follow_recipe(
+        &mut self,
+        engine: &Engine,
+        settings: JobSettings,
+    ) -> Result<Recipe, Error> {
+        let given = Recipe {
+            template: self.template.take(),
+            vars: self.vars.take(),
+            model: None,
+            settings,
+        };
+        let Some(path) = &self.recipe else { return Ok(given) };
+        let file =
+            engine.setup.roots.file(path).map_err(|problem| {
+                Error::argument("recipe", format!("cannot be used: {problem}"))
+            })?;
+        let has_template = given.template.is_some();
+        let mut recipe = given.or_file(&file)?.on_configured_model(&engine.setup)?;
+        // Whole prompts need none.
+        recipe.template.take_if(|_| !has_template && self.prompts.is_some());
+        Ok(recipe)
+    }
+
     /// The job, and what its caller should know of how it was read. This may read files.
     pub async fn submission(
         self,
         engine: &Arc<Engine>,
-        settings: JobSettings,
+        asked: &Recipe,
         rows: &RowOptions,
+        wishes: &Wishes,
     ) -> Result<(Submission, Vec<String>), Failure> {
-        let (template, vars) = (non_empty(&self.template), input::vars(self.vars));
-        let mut gathering = Gathering { engine, settings: &settings, rows, warnings: Vec::new() };
+        if wishes.expect.is_some() && self.items_file.is_none() {
+            return Err(report::needs_rows().into());
+        }
+        let (template, vars, settings) = (
+            asked.template.clone(),
+            input::vars(asked.vars.clone()),
+            tidied(asked.settings.clone())?,
+        );
+        let mut gathering =
+            Gathering { engine, settings: &settings, rows, warnings: Vec::new(), origin: None };
         let (argument, form, entries) = match (
             template,
             self.prompts,
             self.items,
-            non_empty(&self.items_file),
-            non_empty(&self.files),
+            self.items_file,
+            self.files,
         ) {
             (None, Some(prompts), None, None, None) => {
                 ("prompts", PromptSource::Prompts, gathering.select(input::numbered(prompts))?)
@@ -68,7 +108,7 @@ impl Sources {
                 let form = template.map_or(PromptSource::Prompts, |source| {
                     PromptSource::Template { source, vars }
                 });
-                ("items_file", form.clone(), gathering.rows(&form, path).await?)
+                ("items_file", form.clone(), gathering.rows(&form, path, asked, wishes).await?)
             }
             (template, None, None, None, Some(glob)) => {
                 let source = template.map_or_else(|| gathering.path_and_text(), Ok)?;
@@ -80,8 +120,8 @@ impl Sources {
                 return Err(Error::argument("prompts", advice).into());
             }
         };
-        let warnings = gathering.warnings;
-        Ok((Submission::new(settings, form, argument, entries), warnings))
+        let (warnings, origin) = (gathering.warnings, gathering.origin.map(|origin| json!(origin)));
+        Ok((Submission { origin, ..Submission::new(settings, form, argument, entries) }, warnings))
     }
 }
 
@@ -143,17 +183,31 @@ impl Gathering<'_> {
     }
 
     /// The file is refused if the template cannot render one of its rows.
-    async fn rows(&mut self, form: &PromptSource, path: String) -> Result<Vec<Entry>, Failure> {
+    async fn rows(
+        &mut self,
+        form: &PromptSource,
+        file: String,
+        asked: &Recipe,
+        wishes: &Wishes,
+    ) -> Result<Vec<Entry>, Failure> {
         let template = input::compile(self.engine, self.settings.company.as_deref(), form).await?;
-        let uses = template.as_ref().map(|template| template.uses.clone());
-        let (settings, selection) = (self.rows.sheet.clone(), self.rows.selection);
+        let origin = Origin {
+            file,
+            options: self.rows.clone(),
+            uses: template.as_ref().map(|template| template.uses.clone()),
+            asked: Recipe { settings: self.settings.clone(), ..asked.clone() },
+            wishes: Wishes { output_file: None, ..wishes.clone() },
+            digest: String::new(),
+        };
         let read = move |engine: &Engine| {
-            let mut sheet = Sheet::read(engine, &engine.setup.roots.file(&path)?, uses, &settings)?;
-            Ok((sheet.entries(selection, &[])?, sheet))
+            let (sheet, entries) = origin.read(engine)?;
+            Ok((Origin { digest: digest_of(&entries), ..origin }, entries, sheet))
         };
         let unusable =
             |problem| Error::argument("items_file", format!("cannot be used: {problem}"));
-        let (entries, mut sheet) = input::blocking(self.engine, read).await.map_err(unusable)?;
+        let (origin, entries, mut sheet) =
+            input::blocking(self.engine, read).await.map_err(unusable)?;
+        self.origin = Some(origin);
         if let Some(template) = template {
             template.check(&entries).await.map_err(|flaw| unusable(sheet.locate(flaw)))?;
             self.warn_of_spelling(form, &template.uses, &sheet.table.columns.names);
@@ -163,10 +217,7 @@ impl Gathering<'_> {
     }
 
     fn path_and_text(&self) -> Result<String, Error> {
-        let JobSettings { system, choices, schema, group, .. } = self.settings;
-        let usual_system = self.engine.setup.config.batching_for(group.as_deref()).system;
-        let has_question = system.iter().chain(&usual_system).any(|it| !it.trim().is_empty());
-        match has_question || choices.is_some() || schema.is_some() {
+        match input::has_question(self.engine, self.settings) {
             true => Ok(PATH_AND_TEXT.into()),
             false => Err(Error::argument(
                 "files",
@@ -183,8 +234,8 @@ impl Gathering<'_> {
         };
         let found = input::blocking(self.engine, search).await?;
         self.uses(form, &["text".into(), "path".into()]).await;
-        self.warnings.extend(found.warning());
+        self.warnings.extend(found.warnings);
         let entry = |path: String| Entry { label: Some(path.clone()), ..Entry::new(path) };
-        self.select(found.texts.into_iter().map(entry).collect())
+        self.select(found.paths.into_iter().map(entry).collect())
     }
 }

@@ -1,10 +1,10 @@
 //! `submit_prompt` and `submit_prompts`.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::JobSettings;
+use llm_batcher_base::time::Millis;
 use llm_batcher_core::Error;
 use llm_batcher_core::internal::{
     Engine, Entry, Flaw, Forecast, Listener, PromptSource, Query, Submission,
@@ -14,12 +14,13 @@ use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::awaited::{Awaited, Role, Shape};
+use super::report::Wishes;
 use super::sources::Sources;
-use super::{Reply, results, wait};
+use super::{Reply, wait};
 use crate::failure::Failure;
 use crate::input;
 use crate::input::options::{RowOptions, non_empty, tidied};
-use crate::results::page;
 
 /// A larger job's answers would crowd the caller's context.
 const MOST_INLINE: usize = 100;
@@ -28,7 +29,7 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(transform = without_settings_for_many)]
-pub struct One {
+pub struct PromptArgs {
     prompt: Option<String>,
     /// In place of `prompt`: Jinja, rendered when sent. Sees `vars`, `state` and file(path)
     template: Option<String>,
@@ -44,13 +45,17 @@ pub struct One {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub struct Many {
+pub struct PromptsArgs {
     #[serde(flatten)]
     sources: Sources,
     /// Send nothing; return the requests, tokens and cost to expect
     dry_run: Option<bool>,
     #[serde(flatten)]
     rows: RowOptions,
+    #[serde(flatten)]
+    wishes: Wishes,
+    /// Keep what is asked in this new .toml, for `recipe`
+    save_recipe: Option<String>,
     #[serde(flatten)]
     common: Common,
 }
@@ -73,7 +78,7 @@ fn without_settings_for_many(schema: &mut Schema) {
     }
 }
 
-pub async fn submit_prompt(engine: &Arc<Engine>, args: One, call: &Call) -> Reply {
+pub async fn submit_prompt(engine: &Arc<Engine>, args: PromptArgs, call: &Call) -> Reply {
     let (prompt_source, input) = match (args.prompt, non_empty(&args.template)) {
         (Some(prompt), None) => (PromptSource::Prompts, prompt),
         (prompt, Some(source)) if non_empty(&prompt).is_none() => {
@@ -99,15 +104,22 @@ pub async fn submit_prompt(engine: &Arc<Engine>, args: One, call: &Call) -> Repl
         )
     };
     let submission = while_wanted(call, render_for_dedupe(engine, submission)).await?;
-    let query = submit(engine, submission, &args.common, call).await?;
-    let task = results::single(engine, query.clone()).await;
-    acknowledge(engine, task.map_err(|error| queued_but_unreadable(&query, error))?).await
+    submit(engine, submission, &args.common, Shape::Task, Vec::new(), call).await
 }
 
-pub async fn submit_prompts(engine: &Arc<Engine>, args: Many, call: &Call) -> Reply {
-    let settings = tidied(args.common.settings.clone())?;
-    let (submission, warnings) =
-        while_wanted(call, args.sources.submission(engine, settings, &args.rows)).await?;
+pub async fn submit_prompts(engine: &Arc<Engine>, mut args: PromptsArgs, call: &Call) -> Reply {
+    let asked = args.sources.follow_recipe(engine, args.common.settings.clone())?;
+    if let Err(refusal) = args.wishes.destination(engine).map(drop) {
+        // A call that is repeated finds the file that it wrote.
+        let company = non_empty(&asked.settings.company);
+        let key = non_empty(&args.common.idempotency_key).ok_or(refusal.clone())?;
+        engine.has_key(company.as_deref(), &key).await?.then_some(()).ok_or(refusal)?;
+    }
+    let gathered = args.sources.submission(engine, &asked, &args.rows, &args.wishes);
+    let (submission, warnings) = while_wanted(call, gathered).await?;
+    if let Some(path) = &args.save_recipe {
+        asked.with_its_model(&engine.setup)?.save_new(engine, path)?;
+    }
     if args.dry_run.unwrap_or(false) {
         let mut forecast =
             serde_json::to_value(while_wanted(call, forecast(engine, submission)).await?)?;
@@ -117,35 +129,9 @@ pub async fn submit_prompts(engine: &Arc<Engine>, args: Many, call: &Call) -> Re
         return Ok(forecast);
     }
     let submission = while_wanted(call, render_for_dedupe(engine, submission)).await?;
-    let inline = submission.entries.len() <= MOST_INLINE;
-    let query = submit(engine, submission, &args.common, call).await?;
-    let list = page::list_with(engine, query.clone().into(), inline, warnings).await;
-    acknowledge(
-        engine,
-        serde_json::to_value(list.map_err(|error| queued_but_unreadable(&query, error))?)?,
-    )
-    .await
-}
-
-/// If a `result` leaves its caller to come back for answers, it waits until their tasks would survive a power cut.
-pub async fn acknowledge(engine: &Engine, result: Value) -> Reply {
-    let is_unfinished = result["status"] == "queued"
-        || result["status"] == "running"
-        || result["pending"].as_u64() > Some(0);
-    if is_unfinished || result["next_cursor"].is_string() {
-        let risk = "the work is queued, so do not submit it again, but a power cut could lose it";
-        engine.flush_to_disk().await.map_err(|error| Refusal::new(format!("{risk}: {error}")))?;
-    }
-    Ok(result)
-}
-
-/// Keeps a caller from submitting again what has been stored.
-fn queued_but_unreadable(query: &Query, error: impl Display) -> Refusal {
-    let job = query.job.as_deref().unwrap_or_default();
-    Refusal::new(format!(
-        "the work is queued, but cannot be read now: {error}. Do not submit it again; call \
-         get_results with `job_id` {job}"
-    ))
+    let shape =
+        Shape::List { inline: submission.entries.len() <= MOST_INLINE, wishes: args.wishes };
+    submit(engine, submission, &args.common, shape, warnings, call).await
 }
 
 /// Drops `work`, and with it any template's worker, once the caller has gone.
@@ -168,8 +154,12 @@ async fn submit(
     engine: &Arc<Engine>,
     mut submission: Submission,
     common: &Common,
+    shape: Shape,
+    warnings: Vec<String>,
     call: &Call,
-) -> Result<Query, Refusal> {
+) -> Reply {
+    let awaited =
+        |job: &str| Awaited { warnings, ..Awaited::new(Query::job(job), shape, Role::Submitted) };
     let stream = common.stream.unwrap_or(false);
     // A host that calls one tool at a time could never fill a group while it waited.
     let usual_wait =
@@ -177,9 +167,15 @@ async fn submit(
     let wait_ms = common.wait_ms.unwrap_or(usual_wait);
     submission.idempotency_key = non_empty(&common.idempotency_key);
     if !stream {
-        let query = Query::job(&engine.submit(submission, None).await?);
-        let waited = wait::until_done(engine, &query, wait_ms, call).await;
-        return waited.map_err(|error| queued_but_unreadable(&query, error)).map(|()| query);
+        let is_resendable = call.may_be_resent() && submission.idempotency_key.is_none();
+        submission.resendable_for = is_resendable.then_some(wait_ms.min(u32::MAX.into()) as Millis);
+        let job = engine.submit(submission, None).await?;
+        let reply = awaited(&job).reply(engine, wait_ms, call).await;
+        if is_resendable {
+            // Without the store there is no reply to lose.
+            let _ = engine.close_call(&job, call.is_broken()).await;
+        }
+        return reply;
     }
     if submission.settings.dedupe || submission.settings.guarantee.is_some() {
         let problem = "cannot go with `dedupe` or `guarantee`, whose answers do not all come as they \
@@ -191,8 +187,9 @@ async fn submit(
     let listener = Arc::new(Listener::default());
     let job = engine.submit(submission, Some(&listener)).await?;
     let waited = wait::streaming(engine, &job, &labels, &listener, wait_ms, call).await;
-    let query = Query::job(&job);
-    waited.map_err(|error| queued_but_unreadable(&query, error)).map(|()| query)
+    let awaited = awaited(&job);
+    waited.map_err(|error| awaited.unreadable(error))?;
+    awaited.reply(engine, 0, call).await
 }
 
 /// What `submission` would take, with the prompts that its template makes now.

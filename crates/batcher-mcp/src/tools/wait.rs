@@ -10,15 +10,6 @@ use serde::Serialize;
 /// Under the 60 s after which many hosts give up on a call.
 pub const USUAL_WAIT_MS: u64 = 45_000;
 
-pub async fn until_done(
-    engine: &Engine,
-    query: &Query,
-    wait_ms: u64,
-    call: &Call,
-) -> Result<(), Error> {
-    within(wait_ms, call, engine.wait(query)).await
-}
-
 /// Waits for a job, and sends each of its events as a progress notification meanwhile.
 pub async fn streaming(
     engine: &Engine,
@@ -42,7 +33,7 @@ pub async fn streaming(
         call.progress(serde_json::to_string(&message).unwrap_or_default())
     };
     let query = Query::job(job);
-    within(wait_ms, call, async {
+    within(Duration::from_millis(wait_ms), call, async {
         let mut ended = std::pin::pin!(engine.wait(&query));
         loop {
             tokio::select! {
@@ -57,19 +48,21 @@ pub async fn streaming(
         Ok(())
     })
     .await
+    .map(drop)
 }
 
-async fn within(
-    wait_ms: u64,
+/// Whether `work` has ended in time.
+pub async fn within(
+    wait: Duration,
     call: &Call,
     work: impl Future<Output = Result<(), Error>>,
-) -> Result<(), Error> {
-    if wait_ms == 0 {
-        return Ok(());
+) -> Result<bool, Error> {
+    if wait.is_zero() {
+        return Ok(false);
     }
     tokio::select! {
-        done = work => done,
-        () = tokio::time::sleep(Duration::from_millis(wait_ms)) => Ok(()),
-        () = call.interrupted() => Ok(()),
+        done = work => done.map(|()| true),
+        () = tokio::time::sleep(wait) => Ok(false),
+        () = call.interrupted() => Ok(false),
     }
 }

@@ -4,6 +4,7 @@ use jsonschema::Validator;
 use llm_batcher_base::text::excerpt;
 use serde_json::Value;
 
+use super::form::{self, Field, FieldKind};
 use crate::task::Error;
 
 const MOST_CHOICES: usize = 200;
@@ -88,14 +89,14 @@ impl Constraint {
                     Err(Violation { rule: "is not one of the `choices`", detail: String::new() })
                 }
             },
-            Self::Schema(_, validator) => {
+            Self::Schema(schema, validator) => {
                 let json = unfenced(answer);
                 let value = serde_json::from_str(json).map_err(|error| Violation {
                     rule: "is not JSON",
                     detail: error.to_string(),
                 })?;
                 match validator.validate(&value) {
-                    Ok(()) => Ok(json.into()),
+                    Ok(()) => check_dates(schema, &value).map(|()| json.into()),
                     Err(error) => Err(Violation {
                         rule: "does not meet the `schema`",
                         detail: excerpt(&error.to_string(), 200).into(),
@@ -109,8 +110,25 @@ impl Constraint {
         match self {
             Self::Free => true,
             Self::Choices(_) => false,
-            Self::Schema(_, validator) => validator.is_valid(command),
+            Self::Schema(schema, validator) => {
+                validator.is_valid(command) && check_dates(schema, command).is_ok()
+            }
         }
+    }
+}
+
+/// To a validator, a `format` is only a note.
+fn check_dates(schema: &Value, answer: &Value) -> Result<(), Violation> {
+    let is_wrong = |field: &Field| {
+        field.kind == FieldKind::Date
+            && answer[&field.name].as_str().is_some_and(|text| !form::is_date(text))
+    };
+    match form::fields(schema).into_iter().find(is_wrong) {
+        None => Ok(()),
+        Some(Field { name, .. }) => Err(Violation {
+            rule: "has a date that is not valid",
+            detail: format!("`{name}` must be a day of the calendar, as YYYY-MM-DD"),
+        }),
     }
 }
 

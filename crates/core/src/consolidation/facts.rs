@@ -1,9 +1,11 @@
-//! The parts of a JSON answer that can be compared exactly: booleans, numbers, enum words, and strings that are copied
+//! The parts of a JSON answer that can be compared exactly: booleans, numbers, dates, enum words, and strings that are copied
 //! out of the task's text. Any other string is free text, of which two good versions may differ.
 
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
+
+use super::form::is_date;
 
 /// What a schema tells of its answers.
 #[derive(Debug, Default)]
@@ -12,7 +14,7 @@ pub struct Shape {
     words: HashSet<String>,
     /// Its fields' names, at any depth. Other keys are a map's, and may hold a user's text.
     names: HashSet<String>,
-    /// It has enums, booleans or numbers.
+    /// It has enums, booleans, numbers or dates.
     pub has_facts: bool,
 }
 
@@ -26,6 +28,7 @@ impl Shape {
     fn gather(&mut self, schema: &Value) {
         let types = schema["type"].as_array().into_iter().flatten().chain([&schema["type"]]);
         self.has_facts |= schema["enum"].is_array()
+            || schema["format"] == "date"
             || types
                 .filter_map(Value::as_str)
                 .any(|it| matches!(it, "boolean" | "number" | "integer"));
@@ -55,7 +58,9 @@ impl Shape {
     pub fn exactness(&self, answer: &str, prompt: &str) -> Vec<(String, Option<bool>)> {
         let (source, mut values) = (squeezed(prompt), Vec::new());
         self.facts(&parse(answer), "", &mut |field, value| {
-            let is_exact = self.text_of(value).is_none_or(|text| source.contains(&squeezed(text)));
+            let is_exact = self
+                .text_of(value)
+                .is_none_or(|text| is_date(text) || source.contains(&squeezed(text)));
             values.push((field.into(), (!value.is_null()).then_some(is_exact)));
             None
         });
@@ -115,9 +120,10 @@ impl Shape {
     }
 }
 
-/// Case and spacing make no difference.
-fn squeezed(text: &str) -> String {
-    text.chars().filter(|c| !c.is_whitespace()).flat_map(char::to_lowercase).collect()
+/// Case and spacing make no difference, nor do the signs by which Markdown stresses and escapes a document's text.
+pub(super) fn squeezed(text: &str) -> String {
+    let is_kept = |c: &char| !c.is_whitespace() && !matches!(c, '*' | '\\');
+    text.chars().filter(is_kept).flat_map(char::to_lowercase).collect()
 }
 
 /// A streamed answer may be several values in a row.

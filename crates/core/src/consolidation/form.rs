@@ -85,19 +85,71 @@ pub fn resolve<'a>(part: &'a Value, root: &'a Value) -> &'a Value {
     pointer.and_then(|pointer| root.pointer(pointer)).unwrap_or(part)
 }
 
-/// The top-level fields of the answers that are valid against `schema`.
-pub fn fields(schema: &Value) -> Vec<String> {
+/// A top-level field of an answer.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Field {
+    pub name: String,
+    pub kind: FieldKind,
+    /// Those that it can have, if it is a choice or yes-no.
+    pub labels: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum FieldKind {
+    /// One of a list of labels.
+    Choice,
+    /// Any number of a list of labels.
+    Choices,
+    YesNo,
+    Date,
+    /// Text that must stand in the task's own text.
+    Quote,
+    Other,
+}
+
+/// The fields of the answers that are valid against `schema`.
+pub fn fields(schema: &Value) -> Vec<Field> {
     let own = resolve(schema, schema);
     let parts = own["allOf"].as_array().into_iter().flatten().map(|part| resolve(part, schema));
-    let mut fields = Vec::new();
-    for name in
-        parts.chain([own]).flat_map(|part| part["properties"].as_object()).flat_map(Map::keys)
+    let mut fields: Vec<Field> = Vec::new();
+    for (name, part) in parts.chain([own]).flat_map(|part| part["properties"].as_object()).flatten()
     {
-        if !fields.contains(name) {
-            fields.push(name.clone());
+        let part = resolve(part, schema);
+        let kind = match part["format"].as_str() {
+            _ if part["enum"].is_array() => FieldKind::Choice,
+            _ if resolve(&part["items"], schema)["enum"].is_array() => FieldKind::Choices,
+            _ if type_of(part) == Some("boolean") => FieldKind::YesNo,
+            Some("date") => FieldKind::Date,
+            Some("quote") => FieldKind::Quote,
+            _ => FieldKind::Other,
+        };
+        if fields.iter().all(|field| field.name != *name) {
+            fields.push(Field { name: name.clone(), kind, labels: labels_of(part, kind, schema) });
         }
     }
     fields
+}
+
+fn labels_of(part: &Value, kind: FieldKind, root: &Value) -> Vec<String> {
+    let listed = match kind {
+        FieldKind::YesNo => return vec!["true".into(), "false".into()],
+        FieldKind::Choices => &resolve(&part["items"], root)["enum"],
+        _ => &part["enum"],
+    };
+    let labels = listed.as_array().into_iter().flatten().filter(|label| !label.is_null());
+    labels.map(|label| label.as_str().map_or_else(|| label.to_string(), String::from)).collect()
+}
+
+/// The type of a `part` of a schema, apart from any null that it allows.
+pub fn type_of(part: &Value) -> Option<&str> {
+    let listed =
+        part["type"].as_array().and_then(|names| names.iter().find(|name| *name != "null"));
+    listed.unwrap_or(&part["type"]).as_str()
+}
+
+/// Whether `text` is a day of the calendar, written as YYYY-MM-DD.
+pub fn is_date(text: &str) -> bool {
+    text.parse::<jiff::civil::Date>().is_ok_and(|date| date.to_string() == text)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::constraint::Constraint;
-use super::form::resolve;
+use super::form::{resolve, type_of};
 use crate::policy::tokens::Estimate;
 
 /// From a word to a few paragraphs; a string in an object, from a word to a few sentences.
@@ -74,7 +74,7 @@ fn of_part(part: &Value, root: &Value, parts_left: &mut u32) -> Length {
         };
         return fields.iter().map(field).fold(Length::default(), Length::plus);
     }
-    match part["type"].as_str() {
+    match type_of(part) {
         Some("boolean" | "null") => Length::exactly(1.0),
         Some("number" | "integer") => NUMBER,
         // Lists within lists would multiply without end.

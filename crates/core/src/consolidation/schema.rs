@@ -91,6 +91,17 @@ impl AnswerSchema {
         self.body["type"] == "object"
     }
 
+    /// How many of its parts allow several types. It is not known whether a vendor counts a reference once.
+    pub fn unions(&self) -> u32 {
+        let mut unions = 0;
+        each_schema(&mut self.of_reply(&[], Keywords::Structure), &mut |part| {
+            unions += u32::from(
+                part.contains_key("anyOf") || part.get("type").is_some_and(Value::is_array),
+            );
+        });
+        unions
+    }
+
     /// About how many tokens the schema of a reply takes: once, and for each key.
     pub fn tokens(&self) -> (f64, f64) {
         let once = self.of_reply(&["1".into()], Keywords::Bounds).to_string();

@@ -9,6 +9,7 @@ use crate::policy::spending::Amount;
 use crate::policy::usage::Usage;
 
 /// What some tasks took, and what batching saved them. Savings can be negative.
+#[serde_with::apply(f64 => #[serde(skip_serializing_if = "is_zero")])]
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[derive(Serialize, Deserialize, Add, AddAssign, Sub, Mul, Sum)]
 #[serde(default)]
@@ -31,6 +32,12 @@ pub struct Bill {
     /// but counts against caps and budgets.
     pub unconfirmed_tokens: f64,
     pub unconfirmed_usd: f64,
+    /// What the tasks that a classifier answered would have taken. That is no part of `tokens_saved`.
+    pub classifier_tokens: f64,
+}
+
+fn is_zero(figure: &f64) -> bool {
+    *figure == 0.0
 }
 
 impl Bill {
@@ -65,6 +72,17 @@ impl Bill {
         Self { repeats: 1.0, repeat_tokens: used.tokens(), repeat_usd, ..Self::default() }
     }
 
+    /// The bill of a task that a classifier answered, and that would have `used` so much alone.
+    pub fn of_classifier(used: Usage, price: Option<Price>) -> Self {
+        let usd_saved = price.map_or(0.0, |price| used.usd(price));
+        Self { requests_saved: 1.0, usd_saved, classifier_tokens: used.tokens(), ..Self::default() }
+    }
+
+    /// What its tasks would have cost alone.
+    pub fn usd_alone(self) -> f64 {
+        self.usd + self.discount_usd + self.usd_saved
+    }
+
     /// The same with this `share` taken off its cost.
     pub fn discounted(self, share: f64) -> Self {
         Self { usd: self.usd * (1.0 - share), discount_usd: self.usd * share, ..self }
@@ -76,8 +94,8 @@ impl Bill {
         Self { tokens: self.tokens + extra.tokens, usd: self.usd + extra.usd, unpriced, ..self }
     }
 
-    /// The same as an estimate of a request that may have taken as much as `most`.
-    pub fn at_most(self, most: Amount) -> Self {
+    /// Marks this as an estimate, of a request that may have taken as much as `most`.
+    pub fn with_unconfirmed(self, most: Amount) -> Self {
         Self {
             unconfirmed_tokens: (most.tokens - self.tokens).max(0.0),
             unconfirmed_usd: (most.usd - self.usd).max(0.0),
@@ -86,7 +104,7 @@ impl Bill {
     }
 
     /// In the order in which they are stored, so a new one comes last.
-    pub fn figures(self) -> [f64; 13] {
+    pub fn figures(self) -> [f64; 14] {
         [
             self.requests,
             self.requests_saved,
@@ -101,10 +119,11 @@ impl Bill {
             self.discount_usd,
             self.unconfirmed_tokens,
             self.unconfirmed_usd,
+            self.classifier_tokens,
         ]
     }
 
-    pub fn from_figures(figures: [f64; 13]) -> Self {
+    pub fn from_figures(figures: [f64; 14]) -> Self {
         let mut figures = figures.into_iter();
         let mut next = || figures.next().unwrap_or_default();
         Self {
@@ -121,6 +140,7 @@ impl Bill {
             discount_usd: next(),
             unconfirmed_tokens: next(),
             unconfirmed_usd: next(),
+            classifier_tokens: next(),
         }
     }
 }
@@ -144,6 +164,8 @@ impl From<Bill> for Savings {
             requests_saved: bill.requests_saved.round() as i64,
             total_tokens: bill.tokens.round() as i64,
             tokens_saved_via_batching: bill.tokens_saved.round() as i64,
+            tokens_saved_via_classifier: Some(bill.classifier_tokens.round() as i64)
+                .filter(|it| *it > 0),
             estimated_cost_usd: usd(bill.usd),
             estimated_savings_usd: usd(bill.usd_saved),
             tier_savings_usd: usd(bill.discount_usd).filter(|usd| *usd > 0.0),

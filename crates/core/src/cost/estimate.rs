@@ -116,8 +116,10 @@ impl UsageEstimator {
             true => cost(usage.cold()) - cost(usage),
             false => 0.0,
         };
-        // Until it has been seen, batching is not taken to save any reasoning.
-        let this = if self.has_seen_both() { *self } else { Self { reasoning: 0.0, ..*self } };
+        // Once lone requests have shown their reasoning, a batch is hoped to need no more than one of them. The first
+        // batch then shows whether it does.
+        let this =
+            if self.calibration.lone.is_empty() { Self { reasoning: 0.0, ..*self } } else { *self };
         let (lone, batch) = (this.alone(work.of_one()), this.consolidated(work));
         let lone_warming = first(lone, ahead.lone_is_cold);
         let batched = ahead.batches * cost(batch)

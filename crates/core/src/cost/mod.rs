@@ -6,6 +6,7 @@
 pub mod baseline;
 pub mod bill;
 mod estimate;
+pub mod plans;
 pub mod shares;
 
 use llm_batcher_base::config::{Mode, Price, Tier};
@@ -17,7 +18,6 @@ use crate::consolidation::length::Length;
 use crate::policy::cache::{Prefix, UNENFORCED, Warmth};
 use crate::policy::calibration::{Calibration, Sample, Work};
 use crate::policy::credits::Credits;
-use crate::policy::evidence::smaller;
 use crate::policy::packing::TAG_TOKENS;
 use crate::policy::selector::Plan;
 
@@ -200,21 +200,25 @@ impl CostModel<'_> {
 
     /// The bounds on a request.
     pub fn limits(&self, credits: &Credits) -> BatchLimits {
+        self.limits_up_to(self.spec.max_tasks, credits)
+    }
+
+    fn limits_up_to(&self, max_tasks: u32, credits: &Credits) -> BatchLimits {
         let mut limits = self.spec.limits(self.terms, credits, self.now);
         limits.reasoning = self.profiles.reasoning();
         if self.enforces(Layout::Alone) && self.spec.keys_lone_answers() {
             limits.lone_key = TAG_TOKENS;
         }
         if limits.layout == Layout::Envelope {
-            limits.tasks = self.profiles.batch_limit(self.spec);
-            limits.below_price_step = self.below_price_step();
+            limits.tasks = self.profiles.limit_up_to(max_tasks, self.spec);
+            limits.below_price_step = self.below_price_step(max_tasks);
         }
         limits
     }
 
     /// The most text that a batch can hold and still pay the price of a short prompt. `None` if the price has no
     /// step, or the instructions alone are past it.
-    fn below_price_step(&self) -> Option<u32> {
+    fn below_price_step(&self, max_tasks: u32) -> Option<u32> {
         let step = f64::from(self.terms.prices.price?.step?.above_tokens);
         let (shared, seen) = (f64::from(self.spec.shared.tokens), self.seen_frame());
         if seen.is_some_and(|frame| frame > step) && TOKENIZER_MARGIN * shared > step {
@@ -222,7 +226,7 @@ impl CostModel<'_> {
         }
         let frame = seen.unwrap_or(TOKENIZER_MARGIN * shared);
         let (once, each) = self.spec.schema_tokens;
-        let wrapper = f64::from(WRAPPER_TOKENS) + once + each * f64::from(self.spec.max_tasks);
+        let wrapper = f64::from(WRAPPER_TOKENS) + once + each * f64::from(max_tasks);
         Some(((step - frame) / TOKENIZER_MARGIN - wrapper) as u32)
     }
 
@@ -256,35 +260,20 @@ impl CostModel<'_> {
         Some(used.usd(self.price()?) / work.tasks)
     }
 
-    /// The plans for a selector to try on so many `tasks`, each of about so many `tokens`.
-    pub fn plans(&self, tasks: usize, tokens: f64, credits: &Credits) -> Vec<Plan> {
-        let (spec, terms) = (self.spec, self.terms);
-        let largest = if spec.layout(terms) == Layout::Envelope {
-            self.profiles.batch_limit(spec)
-        } else {
-            1
-        };
-        // Where batches are sent even at a loss, what they save is requests.
-        let counts_requests = spec.mode != Mode::Auto
-            || spec.trades_cost_for_time(terms, false)
-                && credits.is_short_of(terms.quota, tasks, self.now);
-        let plan = |size: u32| {
-            let work = self.work(size as usize, f64::from(size) * tokens, None);
-            let ratio =
-                if counts_requests { 1.0 / f64::from(size) } else { self.ratio(work, Some(tasks)) };
-            Plan { size, ratio, record: self.profiles.instructions.evidence.record(size) }
-        };
-        let sizes = std::iter::successors(Some(largest), |size| Some(smaller(*size)));
-        sizes.take_while(|size| *size > 1).map(plan).collect()
+    /// What is saved on a task whose `text` a classifier has given this `answer`.
+    pub fn classifier_saving(&self, text: f64, answer: &str) -> Bill {
+        let one = Work { tasks: 1.0, text: Estimate::exactly(text), answers: Estimate::of(answer) };
+        Bill::of_classifier(self.estimator().alone(one), self.price_at(Tier::Standard))
     }
 
-    /// What is saved on a task of so many `tokens` that takes an `answer` from a batch of this size:
-    /// what asking it again in the same way would have taken.
-    pub fn dedupe_saving(&self, tokens: u32, answer: &str, batch_size: Option<u32>) -> Bill {
+    /// What is saved on a task of so many `tokens` that takes an `answer` of this `plan`: what asking it again in the same
+    /// way would have taken. Another answerer's is cheap, and is not counted.
+    pub fn dedupe_saving(&self, tokens: u32, answer: &str, plan: Plan) -> Bill {
         let text = Estimate::exactly(tokens.into());
         let one = Work { tasks: 1.0, text, answers: Estimate::of(answer) };
-        let used = match batch_size.map(f64::from) {
-            Some(size) if size > 1.0 && self.spec.layout(self.terms) == Layout::Envelope => {
+        let used = match f64::from(plan.size) {
+            _ if !plan.answerer.is_own() => Usage::default(),
+            size if size > 1.0 && self.spec.layout(self.terms) == Layout::Envelope => {
                 self.estimator().consolidated(one * size) * (1.0 / size)
             }
             _ => self.estimator().alone(one),

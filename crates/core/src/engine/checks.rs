@@ -54,6 +54,11 @@ impl Submission {
                                to be lone ones, use mode `separate`";
                 Err(Error::argument("guarantee", problem))
             }
+            () if settings.mixes_plans() && settings.guarantee.is_none() => {
+                let problem = "needs a `guarantee`, which says how many answers may differ from the job's own model's; \
+                    add one, such as 0.95";
+                Err(Error::argument(if settings.learn { "learn" } else { "cheaper" }, problem))
+            }
             () if self.supersede && unplaced => Err(Error::argument(
                 "supersede",
                 "replaces an agent's task in a group; give `agent` and `group` too",

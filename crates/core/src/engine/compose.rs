@@ -1,5 +1,6 @@
 //! Writes the request of a lease, and measures its parts.
 
+use crate::attachment;
 use crate::consolidation::envelope::Prompt;
 use crate::consolidation::keyed::LONE_KEY;
 use crate::cost::baseline::TokenEstimates;
@@ -34,10 +35,12 @@ pub(super) fn compose(lease: &Lease) -> (Call, Vec<String>) {
         Some(_) if omitted.contains(&Optional::Temperature) => None,
         Some(_) => lease.endpoint.temperature_beside(|name| settings.get(name).cloned()),
     };
-    let shares_history = request.layout == Layout::Envelope;
+    let shares_history =
+        request.group.is_some() || spec.context().is_some_and(|it| it.asks_for_cache);
     (
         Call {
             prompts,
+            attachments: lease.attachments().to_vec(),
             output_cap: request.cap.total,
             schema,
             omitted,
@@ -64,8 +67,11 @@ fn lone(lease: &Lease, task: &Leased) -> Prompt {
 }
 
 pub(super) fn estimates(lease: &Lease, call: &Call, reply: Estimate) -> TokenEstimates {
+    let attached =
+        Estimate::exactly(attachment::size(&call.attachments, &lease.endpoint.model).tokens.into());
     TokenEstimates {
-        messages: call.prompts.iter().map(|prompt| prompt.size_with(lease.spec.system_size)).sum(),
+        messages: attached
+            + call.prompts.iter().map(|prompt| prompt.size_with(lease.spec.system_size)).sum(),
         schema: call.schema.as_ref().map(|schema| Estimate::of(&schema.to_string())),
         reply,
         texts: lease.tasks.iter().map(|task| Estimate::of(&task.input)).collect(),

@@ -49,7 +49,7 @@ pub(super) fn setback(failure: &Failure, endpoint: &Endpoint) -> Setback {
 pub(super) fn signal(failure: &Failure, endpoint: &Endpoint) -> Signal {
     match failure.class {
         _ if failure.settled => Signal::Responded,
-        Class::Throttled => Signal::Responded,
+        Class::Throttled | Class::Media => Signal::Responded,
         Class::Oversized | Class::Content => Signal::Declined(failure.of_task(endpoint)),
         Class::BadRequest => Signal::Rejected(failure.of_task(endpoint)),
         _ if failure.is_silence() => Signal::Silent(failure.of_task(endpoint)),

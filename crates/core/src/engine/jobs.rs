@@ -3,6 +3,7 @@
 use llm_batcher_base::job::{JobSummary, Score};
 
 use super::{Engine, Submission};
+use crate::operations::plans;
 use crate::operations::revive::{self, Revival};
 use crate::operations::summary::{self, JobFilter};
 use crate::operations::{query, submit};
@@ -12,6 +13,14 @@ use crate::task::Error;
 
 /// A submission of `run` that may have to wait for others.
 pub struct CheckedRun(NewJob);
+
+impl CheckedRun {
+    /// Lowers its cap on cost to what others have left of it.
+    pub fn lower_cap(&mut self, spent_usd: f64) {
+        self.0.settings.max_cost_usd =
+            self.0.settings.max_cost_usd.map(|usd| (usd - spent_usd).max(0.0));
+    }
+}
 
 impl Engine {
     /// With so many `examples` of each cause of failure. Without any, nothing quotes a task.
@@ -28,6 +37,12 @@ impl Engine {
             summary::summarise(tx, &job, examples)
         });
         summarise.await
+    }
+
+    /// What `learn` and `cheaper` might save a job without them, if it is large and of labels.
+    pub async fn hint(&self, job: &str) -> Option<String> {
+        let (key, company) = (key_of(job), self.confine(None).ok()?);
+        self.store.read(move |tx| plans::hint(tx, &key, company.as_deref())).await.ok()?
     }
 
     /// Asks a job's failed tasks again, and counts them.
@@ -63,9 +78,9 @@ impl Engine {
             Ok(key) => return Ok(Ok(key)),
             Err(other) => other,
         };
-        if !run.reuses_answers {
+        if !run.resumes_earlier_runs {
             // It wants new answers, and those are.
-            run.reuses_answers = true;
+            run.resumes_earlier_runs = true;
             run.freshness = Freshness::Since(other.submitted_at);
         }
         Ok(Err(other.key))

@@ -1,5 +1,6 @@
 //! The running batcher: it takes submissions to the store, and sends the requests that come back.
 
+mod calls;
 mod checks;
 mod compose;
 mod diagnosis;
@@ -19,7 +20,9 @@ mod request;
 mod resolve;
 mod schedules;
 mod submission;
+mod sweep;
 mod tenancy;
+mod training;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -28,11 +31,12 @@ use std::time::Duration;
 pub use checks::is_usable_schema;
 pub use forecast::Forecast;
 use futures_util::FutureExt;
+pub use jobs::CheckedRun;
 pub use listener::Listener;
 use llm_batcher_base::event::Fact;
 use llm_batcher_base::time::{Millis, now};
 use parking_lot::{Mutex, MutexGuard};
-pub use render::{Flaw, ItemUse, PromptFn, Template, WORKER_COMMAND, run_worker};
+pub use render::{Content, Flaw, ItemUse, PromptFn, Template, WORKER_COMMAND, run_worker};
 pub use submission::{Entry, Reuse, Submission};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -41,6 +45,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::cost::CostModel;
 use crate::operations::listing::{Listing, TaskView};
+use crate::operations::plans;
 use crate::operations::query::{self, Query};
 use crate::operations::reuse;
 use crate::operations::status::{self, Overview};
@@ -64,6 +69,8 @@ struct LocalJob {
     _spec: Arc<Spec>,
     closure: Option<PromptFn>,
     listener: Weak<Listener>,
+    /// Its only task's input at each fallback, if it is a call.
+    inputs: Arc<HashMap<String, String>>,
 }
 
 pub struct Engine {
@@ -88,6 +95,7 @@ impl Engine {
         let store = Store::start(Arc::clone(&setup), send)?;
         let engine = Arc::new(Self::new(setup, store));
         let weak = Arc::downgrade(&engine);
+        runtime.spawn(sweep::keep_sweeping(weak.clone()));
         runtime.spawn(async move {
             while let (Some(work), Some(engine)) = (leased.recv().await, weak.upgrade()) {
                 let work = match work {
@@ -164,11 +172,16 @@ impl Engine {
         if is_local {
             submission.ownership = Ownership::Attended;
         }
+        let input = |it: &Submission| {
+            Some((it.settings.provider.clone()?, it.entries.first()?.input.clone()))
+        };
+        let inputs = Arc::new(submission.at_fallbacks.iter().filter_map(input).collect());
         let job = submission.into_job(&self.setup)?;
         let key = job.key.clone();
         if is_local {
             let listener = listener.map_or(Weak::new(), Arc::downgrade);
-            let local = LocalJob { _spec: self.store.hold_spec(&job.spec), closure, listener };
+            let local =
+                LocalJob { _spec: self.store.hold_spec(&job.spec), closure, listener, inputs };
             // Before the commit, which may already lease the task.
             self.local_jobs().insert(key.clone(), local);
         }
@@ -212,7 +225,16 @@ impl Engine {
             let (all, distinct) = (sources(false)?, sources(true)?);
             job.settings.dedupe = dedupes;
             let credits = status::credits(tx, &endpoint.pool)?;
-            Ok(forecast::forecast(&job, &all, &distinct, cost_model, &endpoint, &credits))
+            let load = job.workload(if dedupes { &distinct } else { &all });
+            let options = plans::options(tx, &spec, &job.company, load)?;
+            Ok(forecast::forecast(
+                &job,
+                [&all, &distinct],
+                &options,
+                cost_model,
+                &endpoint,
+                &credits,
+            ))
         });
         forecast.await
     }

@@ -1,5 +1,6 @@
-//! Requests that hold no task, and only ask whether a provider works.
+//! Requests that hold no task, and only ask whether a provider works or how it counts.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::operations::lease::Lease;
 use crate::policy::health::Signal;
 use crate::policy::optional::Omitted;
 use crate::profile::Lesson;
-use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall};
+use crate::provider::{Call, Class, End, Endpoint, Failure, Piece, RawCall, measure};
 use crate::queue::settle::Settlement;
 
 /// Long enough for a local model to load. Later probes do not wait for this one.
@@ -39,6 +40,17 @@ impl Engine {
                 _ => return Err(failure.of_task(endpoint).to_string()),
             };
         }
+    }
+
+    /// The input tokens of a `body` of Anthropic's API: as `endpoint` counts them, or else by our estimate.
+    pub async fn count_tokens(
+        &self,
+        endpoint: &Endpoint,
+        headers: BTreeMap<String, String>,
+        body: &str,
+    ) -> u64 {
+        let counted = self.http.count_tokens(endpoint, &headers, body).await;
+        counted.unwrap_or_else(|| measure::call(body, &endpoint.model).0.tokens.into())
     }
 
     /// Probes a provider that is down. What that costs is a loss, and is billed as one.

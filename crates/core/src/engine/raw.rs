@@ -9,7 +9,7 @@ use llm_batcher_base::event::RequestOutcome;
 use super::diagnosis::{self, final_end};
 use super::listener::Listener;
 use super::receipt::{self, Receipt, Seen};
-use crate::api_call::{Finish, Frame, Part, Refusal, Update};
+use crate::api_call::{Frame, Part, Raw, Refusal, Update};
 use crate::failure::Code;
 use crate::operations::lease::Lease;
 use crate::policy::health::Signal;
@@ -64,22 +64,15 @@ impl<'a> RawReader<'a> {
         self.has_output |= matches!(piece, Piece::Text(..) | Piece::ToolCall(_) | Piece::Reasoning);
         self.receipt.take(&piece);
         match piece {
-            Piece::Usage(_) => self.parts.push(Part::Usage),
-            Piece::Text(_, text) | Piece::Refusal(text) => {
-                self.text.push_str(&text);
-                self.parts.push(Part::Text(text));
+            Piece::Frame { data, is_whole } => return self.pass_on(data, is_whole),
+            Piece::Text(_, ref text) | Piece::Refusal(ref text) => self.text.push_str(text),
+            Piece::ToolCall(ref call) => {
+                self.arguments = self.arguments + Estimate::of(&call.arguments)
             }
-            Piece::ToolCall(call) => {
-                self.arguments = self.arguments + Estimate::of(&call.arguments);
-                self.parts.push(Part::ToolCall(call));
-            }
-            Piece::End(_, end) => {
-                self.parts.extend(finish(&end).map(Part::Finish));
-                self.end = Some(end);
-            }
-            Piece::Frame { data, is_whole } => self.pass_on(data, is_whole),
+            Piece::End(_, ref end) => self.end = Some(end.clone()),
             _ => {}
         }
+        self.parts.extend(piece.into_part());
     }
 
     fn pass_on(&mut self, data: String, is_whole: bool) {
@@ -123,8 +116,10 @@ impl<'a> RawReader<'a> {
             }
             _ => {
                 settlement.signal = Signal::Answered;
+                let frames = self.held.iter().map(|frame| frame.data.as_str());
+                let answer = if self.lease.spec.keeps_calls { frames.collect() } else { self.text };
                 updates.extend(self.held.into_iter().map(Update::Frame));
-                Ok(self.text)
+                Ok(answer)
             }
         };
         (Settlement { verdicts: vec![verdict], ..settlement }, updates)
@@ -189,10 +184,15 @@ impl<'a> RawReader<'a> {
     }
 }
 
-fn finish(end: &End) -> Option<Finish> {
-    match end {
-        End::Stopped => Some(Finish::Stop),
-        End::CutOff => Some(Finish::Length),
-        End::Failed(failure) => failure.is_declined().then_some(Finish::Filtered),
-    }
+/// The request of a `lease` of a raw call. `None` if its body is damaged.
+pub(super) fn compose<'a>(lease: &Lease, raw: &'a Raw) -> Option<RawCall<'a>> {
+    let Lease { request, endpoint, spec, tasks, .. } = lease;
+    RawCall::new(
+        raw,
+        &tasks[0].input,
+        endpoint,
+        request.cap,
+        &request.omitted,
+        spec.tenant.as_deref(),
+    )
 }

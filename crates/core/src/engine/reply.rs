@@ -19,7 +19,7 @@ use crate::consolidation::scanner::{Scan, Scanner};
 use crate::cost::shares;
 use crate::failure::{Code, TaskFailure};
 use crate::messages::WRONG_FORM;
-use crate::operations::lease::Lease;
+use crate::operations::lease::{Lease, Leased};
 use crate::policy::health::Signal;
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
@@ -29,6 +29,7 @@ use crate::policy::usage::Usage;
 use crate::profile::Lesson;
 use crate::provider::{Call, Class, End, Failure, Piece, redact};
 use crate::queue::TaskId;
+use crate::queue::media_support::MediaRefusal;
 use crate::queue::settle::{Settlement, Verdict};
 
 /// No choice is this long.
@@ -102,7 +103,8 @@ impl<'a> ReplyReader<'a> {
                 // The caller of an API must wait for its share of the usage.
                 let early = self.lease.request.layout == Layout::Multiplexed
                     && end == End::Stopped
-                    && self.lease.spec.instructions.call.is_none();
+                    && self.lease.spec.instructions.call.is_none()
+                    && self.lease.request.answerer.is_own();
                 self.replies[at].end = Some(end);
                 if early {
                     let answer = self.verdicts_of(at, &End::Stopped).pop()?.ok()?;
@@ -186,6 +188,7 @@ impl<'a> ReplyReader<'a> {
         let settlement = Settlement {
             estimates,
             shortage: shortage.map(|failure| failure.delay),
+            is_cut_off: self.lease.tasks.len() == 1 && ends[0] == End::CutOff,
             verdicts,
             outcome,
             used: billed.used.filter(|_| shortage.is_none() || billed.reported),
@@ -195,6 +198,13 @@ impl<'a> ReplyReader<'a> {
                 .map(|it| diagnosis::public_cause(it, &self.lease.endpoint)),
             status: failures().find_map(Failure::status),
             may_be_outage: failures().any(Failure::is_bare_not_found),
+            attached: call.attachments.iter().map(|it| it.media.clone()).collect(),
+            media_refusal: failures().find_map(|failure| match failure.class {
+                Class::Media => Some(MediaRefusal::Stated),
+                // Its schema would be suspected first.
+                _ => (failure.may_refuse_media() && call.schema.is_none())
+                    .then_some(MediaRefusal::Suspected),
+            }),
             lesson,
             reasoning: self.reasoning,
             prompt: self.prompts().filter(|_| self.lease.is_audit()).collect(),
@@ -247,6 +257,9 @@ impl<'a> ReplyReader<'a> {
                 failure.discount(
                     self.prompts().chain(history).chain([&*self.lease.spec.instructions.system]),
                 );
+                if !call.attachments.is_empty() {
+                    failure.note_attachments();
+                }
                 if is_shared {
                     failure.quote = redact::prompts(&failure.quote, self.prompts(), redact::TRACE);
                 }
@@ -364,14 +377,22 @@ impl<'a> ReplyReader<'a> {
     /// Holds an answer to the job's `choices` or `schema`.
     fn check(&self, task: usize, answer: &str) -> Verdict {
         let constraint = &self.lease.spec.constraint;
-        constraint.check(answer).or_else(|fault| {
+        let Leased { input, attachments, .. } = &self.lease.tasks[task];
+        let is_quoted = |answer: String| match attachments.is_empty() {
+            true => self.lease.spec.quotes.check(&answer, input).map(|()| answer),
+            // A picture has no text to look in.
+            false => Ok(answer),
+        };
+        constraint.check(answer).and_then(is_quoted).or_else(|fault| {
             // A streamed answer may be several commands, each valid by itself.
             let mut scanner = CommandScanner::default();
             let commands =
                 if self.taps[task].is_some() { scanner.push(answer) } else { Vec::new() };
             if !commands.is_empty()
                 && !scanner.is_inside_object()
-                && commands.iter().all(|value| constraint.allows_command(value))
+                && commands.iter().all(|value| {
+                    constraint.allows_command(value) && is_quoted(value.to_string()).is_ok()
+                })
             {
                 return Ok(answer.into());
             }

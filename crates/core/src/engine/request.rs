@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::Engine;
 use super::limits::LimitNews;
 use super::listener::{Listener, Notice, Tap};
-use super::raw::RawReader;
+use super::raw::{self, RawReader};
 use super::render::batch::{self, Built};
 use super::reply::ReplyReader;
 use crate::api_call::{Raw, Update};
@@ -21,23 +21,61 @@ use crate::operations::Transaction;
 use crate::operations::lease::{self, Lease, Leased};
 use crate::operations::settle::{self, EndedRequest};
 use crate::policy::retry::Setback;
-use crate::provider::{Failure, Piece, RawCall};
+use crate::provider::{Failure, Piece};
 use crate::queue::RequestId;
 use crate::queue::recover::Interruption;
 use crate::queue::request::Purpose;
-use crate::queue::settle::{Fate, Settlement};
+use crate::queue::settle::{Fate, Settlement, Verdict};
 use crate::queue::task::QueueFault;
 use crate::task::Error;
 
 /// How often a request checks that a peer has not cancelled all its tasks.
 const RECHECK: Duration = Duration::from_secs(2);
 const SLOT_RETRY: Duration = Duration::from_millis(50);
-const STORE_RETRY: Duration = Duration::from_secs(1);
+pub(super) const STORE_RETRY: Duration = Duration::from_secs(1);
 
 pub(super) async fn send(engine: Arc<Engine>, lease: Lease) {
-    if let Some(Some(lease)) = guard(&engine, lease.request.id, render(&engine, lease)).await {
+    if lease.request.purpose == Purpose::Training {
+        guard(&engine, lease.request.id, super::training::train(&engine, lease)).await;
+        return;
+    }
+    if let Some(Some(mut lease)) = guard(&engine, lease.request.id, render(&engine, lease)).await {
+        if let Err(verdicts) = translate_calls(&engine, &mut lease) {
+            let unsent = Settlement {
+                verdicts,
+                outcome: RequestOutcome::Abandoned,
+                ..Settlement::default()
+            };
+            return record(&engine, Arc::new(lease), unsent, Vec::new()).await;
+        }
         guard(&engine, lease.request.id, exchange(&engine, Arc::new(lease))).await;
     }
+}
+
+/// Puts the calls of `lease` in the terms of its provider, and tells their listeners whose reply will come. Fails if a
+/// caller has gone, and those terms with it.
+fn translate_calls(engine: &Engine, lease: &mut Lease) -> Result<(), Vec<Verdict>> {
+    if !lease.spec.is_live_call() || lease.spec.fallbacks.is_empty() {
+        return Ok(());
+    }
+    let locals: Vec<_> =
+        lease.tasks.iter().map(|task| engine.local_jobs().get(&task.job).cloned()).collect();
+    if locals.iter().any(Option::is_none) {
+        let setback = |is_there| {
+            if is_there { Setback::Returned } else { Setback::Final(QueueFault::OwnerLost.into()) }
+        };
+        return Err(locals.iter().map(|local| Err(setback(local.is_some()))).collect());
+    }
+    let provider = &lease.spec.destination.provider;
+    for (task, local) in lease.tasks.iter_mut().zip(locals.iter().flatten()) {
+        if let Some(input) = local.inputs.get(provider) {
+            task.input.clone_from(input);
+        }
+        if let Some(listener) = local.listener.upgrade() {
+            listener.send(0, Update::Asking(provider.clone()));
+        }
+    }
+    Ok(())
 }
 
 /// If `work` panics, its request is taken back, so that it holds neither its slot nor its tasks.
@@ -96,19 +134,11 @@ async fn ask(engine: &Engine, lease: &Arc<Lease>) -> (Settlement, Vec<Notice>) {
 }
 
 async fn ask_raw(engine: &Engine, lease: &Arc<Lease>, raw: &Raw) -> (Settlement, Vec<Notice>) {
-    let (task, request) = (&lease.tasks[0], &lease.request);
-    let Some(call) = RawCall::new(
-        raw,
-        &task.input,
-        &lease.endpoint,
-        request.cap,
-        &request.omitted,
-        lease.spec.tenant.as_deref(),
-    ) else {
+    let Some(call) = raw::compose(lease, raw) else {
         let verdicts = vec![Err(Setback::Final(QueueFault::Damaged.into()))];
         return (Settlement { verdicts, ..Settlement::default() }, Vec::new());
     };
-    let mut reader = RawReader::new(lease, &call, listener(engine, task));
+    let mut reader = RawReader::new(lease, &call, listener(engine, &lease.tasks[0]));
     let limits = LimitNews::new(&engine.store, lease);
     let mut take = |piece: Piece| {
         limits.note(&piece);

@@ -5,18 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use llm_batcher_base::config::{Batching, JobSettings, Mode, Tier};
-use llm_batcher_base::time::now;
+use llm_batcher_base::time::{Millis, now};
 use serde_json::json;
 
 use super::checks::check_length;
 use super::{PromptFn, resolve};
 use crate::api_call::ApiCall;
+use crate::attachment::{self, Attachment};
 use crate::consolidation::envelope::mentions_envelope;
 use crate::digest::{digest, random_name};
+use crate::failure::{Code, TaskFailure};
 use crate::policy::packing::Size;
+use crate::policy::spending::Demands;
 use crate::provider::measure;
 use crate::queue::admit::{
-    CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, needs_calibration,
+    CALIBRATING_TASKS, Freshness, Idempotency, NewJob, NewTask, OpenCall, needs_calibration,
 };
 use crate::queue::cache_key::{self, CacheKeys};
 use crate::queue::job::{Ownership, PromptSource};
@@ -31,6 +34,8 @@ pub(super) const UNRENDERED: Size = Size { tokens: 16, characters: 64 };
 pub struct Submission {
     pub settings: JobSettings,
     pub prompt_source: PromptSource,
+    /// The fixed text of its template, which no quote may be taken from.
+    pub boilerplate: Vec<String>,
     pub entries: Vec<Entry>,
     /// The argument that the entries came from, for refusals.
     pub argument: &'static str,
@@ -40,6 +45,10 @@ pub struct Submission {
     /// It replaces the task of its `agent` that still waits in the group.
     pub supersede: bool,
     pub idempotency_key: Option<String>,
+    /// Kept with the job, for [`Engine::origin`](super::Engine::origin).
+    pub origin: Option<serde_json::Value>,
+    /// How long its caller waits, if that sends it again when the reply is lost. See [`Engine::close_call`](super::Engine::close_call).
+    pub resendable_for: Option<Millis>,
     /// A closure or a listener makes it [`Ownership::Attended`], whatever this says.
     pub ownership: Ownership,
     pub reuse: Reuse,
@@ -48,8 +57,10 @@ pub struct Submission {
     /// Lists of jobs show it even if all goes well. Single prompts and calls would crowd them.
     pub is_listed: bool,
     pub closure: Option<PromptFn>,
-    /// The API call that its one task stands for. It needs a listener.
+    /// The API call that each of its tasks stands for. It needs a listener, unless it is of a `run`.
     pub call: Option<ApiCall>,
+    /// The same call in the terms of each fallback that can take it.
+    pub at_fallbacks: Vec<Submission>,
 }
 
 /// Whether answers are remembered one for each task, for a later run of the same file.
@@ -67,8 +78,12 @@ pub enum Reuse {
 pub struct Entry {
     pub input: String,
     pub label: Option<String>,
-    /// Its row has nothing to ask about. It keeps its place, and its input is ignored.
+    pub attachments: Vec<Attachment>,
+    /// In place of its job's.
+    pub max_tokens: Option<u32>,
+    /// Its row has nothing to ask about, or has a `fault` to fail with. It keeps its place, and its input is ignored.
     pub is_skipped: bool,
+    pub fault: Option<TaskFailure>,
 }
 
 impl Entry {
@@ -86,6 +101,7 @@ impl Submission {
     ) -> Self {
         Self {
             settings,
+            boilerplate: prompt_source.boilerplate(),
             prompt_source,
             entries,
             argument,
@@ -93,12 +109,15 @@ impl Submission {
             agent: None,
             supersede: false,
             idempotency_key: None,
+            origin: None,
+            resendable_for: None,
             ownership: Ownership::Shared,
             reuse: Reuse::Never,
             is_comparison: false,
             is_listed: true,
             closure: None,
             call: None,
+            at_fallbacks: Vec::new(),
         }
     }
 
@@ -112,38 +131,72 @@ impl Submission {
         self.check_settings(setup)?;
         self.check_count(setup)?;
         self.check_entries(setup)?;
-        let (usual_label, raw_size) = (self.label.clone(), self.measure_raw(setup)?);
-        let (job, entries, mut cache_keys) = self.into_parts(setup)?;
-        if let Some(size) = raw_size {
-            let task = |Entry { input, .. }| NewTask { size, input, ..NewTask::default() };
-            return Ok(NewJob { tasks: Arc::new(entries.into_iter().map(task).collect()), ..job });
+        let (usual_label, raw_sizes) = (self.label.clone(), self.measure_raw(setup)?);
+        for other in &mut self.at_fallbacks {
+            other.measure_raw(setup)?;
         }
+        let (job, entries, mut cache_keys) = self.into_parts(setup)?;
         let (is_plain, consolidates) =
             (job.prompt_source == PromptSource::Prompts, job.spec.mode != Mode::Separate);
-        let task = |(index, Entry { input, label, is_skipped })| {
-            // A call's answer also depends on its earlier turns, its settings and its cap, so nobody reuses it.
-            let named = (is_plain && !is_skipped && job.spec.instructions.call.is_none())
-                .then(|| cache_keys.name(index, cache_key::of(&job.question, &input)));
+        let task = |(index, Entry { input, label, attachments, max_tokens, is_skipped, fault })| {
+            let raw_size: Option<Size> = raw_sizes.get(index).copied();
+            let key = || {
+                // A body that was translated does not hold its cap.
+                let question = max_tokens.map(|cap| format!("{}/{cap}", job.question));
+                cache_key::attached(
+                    cache_key::of(question.as_ref().unwrap_or(&job.question), &input),
+                    &attachments,
+                )
+            };
+            // A live call's answer also depends on its earlier turns and its settings, so nobody reuses it.
+            let keyed = (is_plain && !is_skipped && !job.spec.is_live_call())
+                .then(|| cache_keys.name(index, key()));
+            let attached = attachment::size(&attachments, &job.spec.destination.model_name);
             NewTask {
-                size: if is_plain { Size::of(&input) } else { UNRENDERED },
-                alone: consolidates && is_plain && mentions_envelope(&input),
+                size: match raw_size {
+                    Some(size) => size,
+                    None if is_plain => [Size::of(&input), attached].into_iter().sum(),
+                    None => UNRENDERED,
+                },
+                estimate: raw_size.map(|size| size.tokens.into()),
+                max_tokens,
+                alone: consolidates && is_plain && mentions_envelope(&input)
+                    || !attachments.is_empty(),
+                attachments,
+                fault,
                 label: label.or_else(|| usual_label.clone()),
                 is_skipped,
                 input,
-                ..named.unwrap_or_default()
+                ..keyed.unwrap_or_default()
             }
         };
         Ok(NewJob { tasks: Arc::new(entries.into_iter().enumerate().map(task).collect()), ..job })
     }
 
-    /// The size of its body, if it is a raw call. Also records its extra costs in its `demands`.
-    fn measure_raw(&mut self, setup: &Setup) -> Result<Option<Size>, Error> {
-        let Some(ApiCall::Raw(raw)) = &mut self.call else { return Ok(None) };
-        let model = &setup.endpoints.get(self.settings.provider.as_deref())?.model;
-        let (size, demands) = measure::call(&self.entries[0].input, model);
-        check_length(self.argument, size.characters as usize, setup)?;
-        raw.demands = demands;
-        Ok(Some(size))
+    pub(super) fn keeps_calls(&self) -> bool {
+        self.call.is_some() && self.ownership == Ownership::Foreground
+    }
+
+    /// The size of each body, if its calls are raw. Also records the extra costs of the dearest in their `demands`.
+    fn measure_raw(&mut self, setup: &Setup) -> Result<Vec<Size>, Error> {
+        let keeps_calls = self.keeps_calls();
+        let Some(ApiCall::Raw(raw)) = &mut self.call else { return Ok(Vec::new()) };
+        let (model, mut sizes) =
+            (&setup.endpoints.get(self.settings.provider.as_deref())?.model, Vec::new());
+        for entry in &mut self.entries {
+            let (size, demands) = measure::call(&entry.input, model);
+            match check_length(self.argument, size.characters as usize, setup) {
+                Err(error) if keeps_calls => {
+                    entry.is_skipped = true;
+                    entry.fault = Some(Code::TooLarge.because(error));
+                }
+                checked => checked?,
+            }
+            let picture_tokens = demands.picture_tokens.max(raw.demands.picture_tokens);
+            raw.demands = Demands { picture_tokens, ..raw.demands.and(demands) };
+            sizes.push(size);
+        }
+        Ok(sizes)
     }
 
     /// The job without its tasks, for a forecast that makes those from the entries.
@@ -156,6 +209,10 @@ impl Submission {
     fn into_parts(mut self, setup: &Setup) -> Result<(NewJob, Vec<Entry>, CacheKeys), Error> {
         let key = self.idempotency_key.take();
         let idempotency = key.map(|key| Idempotency { key, fingerprint: self.fingerprint() });
+        let open_call = self.resendable_for.map(|wait| {
+            let rest = json!([self.settings.company, setup.tenant, self.origin]).to_string();
+            OpenCall { digest: digest([self.fingerprint().as_str(), &rest]), wait }
+        });
         let batching = setup.config.batching_for(self.settings.group.as_deref());
         let settings = self.resolved_settings(&batching);
         let endpoint = setup.endpoints.get(settings.provider.as_deref())?;
@@ -176,13 +233,15 @@ impl Submission {
             ownership: self.ownership,
             agent: self.agent,
             supersede: self.supersede,
-            reuses_answers: self.reuse == Reuse::Recall,
-            reuses_any_answer: self.reuse != Reuse::Remember,
+            resumes_earlier_runs: self.reuse == Reuse::Recall,
+            may_dedupe_with_earlier: self.reuse != Reuse::Remember,
             freshness: if settings.dedupe { Freshness::Retained } else { Freshness::Any },
             question: resolve::question(&settings, endpoint, &spec),
             calibrating: if needs_calibration { CALIBRATING_TASKS } else { 0 },
             prompt_source: self.prompt_source,
             idempotency,
+            origin: self.origin.map(Arc::new),
+            open_call,
             settings,
             spec,
         };
@@ -225,6 +284,14 @@ impl Submission {
         } else {
             format!("{terms}{last}")
         };
-        digest(self.entries.iter().map(|entry| entry.input.as_str()).chain([terms.as_str()]))
+        let attached =
+            self.entries.iter().flat_map(|entry| &entry.attachments).map(|it| it.digest.as_str());
+        digest(
+            self.entries
+                .iter()
+                .map(|entry| entry.input.as_str())
+                .chain(attached)
+                .chain([terms.as_str()]),
+        )
     }
 }

@@ -3,10 +3,12 @@
 use super::query::{self, Query};
 use super::task_changes::{end_tasks_but, release_tasks};
 use super::{Transaction, provider_batch};
+use crate::failure::TaskFailure;
 use crate::queue::job::{CostCap, Job, Ownership};
 use crate::queue::task::Ending;
 use crate::queue::task::Transition;
 use crate::queue::{GroupId, JobId};
+use crate::spec::Fallback;
 use crate::storage::tasks::{self, Filter, Release};
 use crate::storage::{Result, jobs, lanes};
 
@@ -37,11 +39,28 @@ pub(super) fn wake(tx: &mut Transaction<'_>, jobs: &[Job], filter: &Filter) -> R
     // Any of their tasks may wait for checks of the others.
     for job in jobs.iter().filter(|job| job.may_withhold()) {
         released += release_tasks(tx, Release::Parked(&Filter::of(job)))?;
+        tx.effects.selecting_jobs.insert(job.id);
     }
     if released > 0 || jobs.iter().any(|job| job.parked) {
         jobs::renew_parking(tx.sql, jobs, tx.now)?;
     }
     Ok(released)
+}
+
+/// Stops the jobs that wait for `pool`, except those with a fallback besides the ones that have been `tried`.
+pub(super) fn stop_waiting_for(
+    tx: &Transaction<'_>,
+    pool: &str,
+    tried: &[&Fallback],
+    error: &TaskFailure,
+) -> Result<()> {
+    let was_tried = |it: &Fallback| tried.iter().any(|other| other.destination == it.destination);
+    for hash in jobs::specs_waiting_for(tx.sql, pool)? {
+        if tx.spec(&hash)?.is_none_or(|spec| spec.fallbacks.iter().all(was_tried)) {
+            jobs::stop_all(tx.sql, pool, &hash, error)?;
+        }
+    }
+    Ok(())
 }
 
 /// Parks a job whose cap would not pay for another request.

@@ -15,6 +15,8 @@ use crate::queue::{AccountId, JobId, ProcessId, TaskId};
 pub struct Effects {
     /// Jobs that may be withholding answers, and whose tasks have changed. Dispatch takes their next step.
     pub(super) selecting_jobs: BTreeSet<JobId>,
+    /// Those of them that have more to do in the next transaction.
+    pub(super) postponed_jobs: BTreeSet<JobId>,
     /// Jobs whose end the monitor or the log is to be told of.
     pub(super) ended_jobs: BTreeSet<JobId>,
     /// The tasks that have ended, summed by company and group. Each sum becomes one event.

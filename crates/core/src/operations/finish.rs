@@ -11,6 +11,7 @@ use crate::storage::{Result, events, jobs};
 pub fn finish(mut tx: Transaction<'_>) -> Result<Effects> {
     // A transaction without a dispatch must not lose a job's next step.
     selection::advance(&mut tx)?;
+    tx.me.findings().postponed_jobs.append(&mut tx.effects.postponed_jobs);
     let mut ended = jobs::load(tx.sql, std::mem::take(&mut tx.effects.ended_jobs))?;
     ended.retain(|job| job.pending == 0);
     summary::report_ends(&mut tx, &ended)?;

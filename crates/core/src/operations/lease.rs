@@ -8,16 +8,19 @@ use serde::{Deserialize, Serialize};
 
 use super::task_changes::save_tasks;
 use super::{Reservation, Transaction};
+use crate::attachment::Attachment;
 use crate::digest::random_id;
 use crate::failure::TaskFailure;
 use crate::messages;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::packing::Size;
+use crate::policy::selector::Answerer;
 use crate::policy::usage::PriceList;
 use crate::provider::Endpoint;
 use crate::queue::accounts::Accounts;
 use crate::queue::choose::{Batch, Planner};
 use crate::queue::job::{Job, PromptSource};
+use crate::queue::media_support::MediaSupport;
 use crate::queue::request::{InFlight, Phase, Purpose, Request, slots_taken};
 use crate::queue::task::Task;
 use crate::queue::{JobId, TaskId, cache_key, reserve};
@@ -43,6 +46,11 @@ impl Lease {
     pub fn is_audit(&self) -> bool {
         self.request.purpose == Purpose::Audit
     }
+
+    /// A task that has any goes alone.
+    pub fn attachments(&self) -> &[Attachment] {
+        self.tasks.first().map_or(&[], |task| &task.attachments)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -58,6 +66,11 @@ pub struct Leased {
     pub source: Option<Arc<PromptSource>>,
     /// The prompt, once `source` has been applied.
     pub input: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<Attachment>,
+    /// What its job has found the model to take.
+    #[serde(skip)]
+    pub media: MediaSupport,
     /// Why its last answer was not taken, if the model wrote an invalid one.
     pub rejection: Option<String>,
 }
@@ -66,7 +79,7 @@ pub struct Leased {
 #[derive(Debug, Clone, Copy)]
 pub struct Rendered {
     pub size: Size,
-    /// It holds one of the envelope's tags.
+    /// It holds one of the envelope's tags, or has attachments.
     pub alone: bool,
 }
 
@@ -139,6 +152,10 @@ pub(super) fn grant(
     inputs: Vec<tasks::Input>,
 ) -> Result<Vec<Lease>> {
     let mut inputs = with_sources(tx, inputs)?;
+    let own_price = match spec.answerer {
+        Answerer::Own => None,
+        _ => tx.spec_of(job)?.and_then(|own| tx.terms(&own)?.prices.price),
+    };
     let mut leases = Vec::new();
     for Reserved { request, in_flight, tests_limits, tasks } in &mut reserved {
         let leased = |task: &Task| {
@@ -150,17 +167,20 @@ pub(super) fn grant(
             Leased {
                 id: task.id,
                 job_id: task.job,
+                media: job.health.media,
                 rejection,
                 ..inputs.remove(&task.id).unwrap_or_default()
             }
         };
         let tasks: Vec<Leased> = tasks.iter().map(leased).collect();
-        request.rendering =
-            tasks.iter().any(|it| it.source.as_deref() != Some(&PromptSource::Prompts));
+        request.rendering = tasks.iter().any(|it| {
+            it.source.as_deref() != Some(&PromptSource::Prompts) || !it.attachments.is_empty()
+        });
         if request.rendering {
             in_flight.phase = Phase::Rendering(tx.now);
         }
         request.discount = endpoint.discount(request.tier);
+        request.own_price = own_price;
         (request.provider, request.group) = (endpoint.name.clone(), job.group.clone());
         leases.push(Lease {
             request: request.clone(),
@@ -193,8 +213,8 @@ fn with_sources(
     let plain = Arc::new(PromptSource::Prompts);
     let leased = |input: tasks::Input| {
         let source = input.source_of.map_or(Some(&plain), |job| sources.get(&job)).cloned();
-        let tasks::Input { task: id, job_key: job, index, text: input, .. } = input;
-        (id, Leased { id, job, index, source, input, ..Leased::default() })
+        let tasks::Input { task: id, job_key: job, index, text: input, attachments, .. } = input;
+        (id, Leased { id, job, index, source, input, attachments, ..Leased::default() })
     };
     Ok(inputs.into_iter().map(leased).collect())
 }
@@ -238,18 +258,27 @@ pub fn refit(
     save_tasks(tx, others)?;
 
     let Some(mut reserved) = reserved else { return Ok(None) };
-    let Request { provider, group, .. } = lease.request.clone();
+    let Request { provider, group, own_price, .. } = lease.request.clone();
     let discount = lease.endpoint.discount(reserved.request.tier);
-    reserved.request =
-        Request { provider, group, discount, awaits_slot: !has_slot, ..reserved.request };
+    reserved.request = Request {
+        provider,
+        group,
+        own_price,
+        discount,
+        awaits_slot: !has_slot,
+        ..reserved.request
+    };
     if !has_slot {
         reserved.in_flight.phase = Phase::AwaitingSlot;
     }
     let going = lease.tasks.iter().filter(|task| reserved.request.tasks.contains(&task.id));
     let tasks: Vec<Leased> = going.cloned().collect();
     save_cache_keys(tx, &reserved.tasks, &tasks)?;
-    if lease.spec.goal.is_some() && tasks.len() > 1 {
-        tasks::save_rendered(tx.sql, tasks.iter().map(|task| (task.id, task.input.as_str())))?;
+    if lease.spec.goal.is_some() && !reserved.request.plan().is_alone() {
+        tasks::save_rendered(
+            tx.sql,
+            tasks.iter().map(|task| (task.id, &*task.input, &*task.attachments)),
+        )?;
     }
     let refitted = Lease {
         request: reserved.request.clone(),
@@ -270,8 +299,10 @@ fn save_cache_keys(tx: &mut Transaction<'_>, tasks: &[Task], rendered: &[Leased]
     let mut cache_keys = Vec::new();
     for (task, rendered) in tasks.iter().zip(rendered) {
         let question = jobs.get(&task.job).and_then(|job| job.question.as_deref());
-        cache_keys
-            .extend(question.map(|question| (task.id, cache_key::of(question, &rendered.input))));
+        let key = |question| {
+            cache_key::attached(cache_key::of(question, &rendered.input), &rendered.attachments)
+        };
+        cache_keys.extend(question.map(|question| (task.id, key(question))));
     }
     tasks::save_cache_keys(tx.sql, &cache_keys)
 }

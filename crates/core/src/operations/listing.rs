@@ -6,11 +6,13 @@ use serde_with::skip_serializing_none;
 
 use super::Transaction;
 use super::query::{self, Query};
+use crate::cost::CostModel;
 use crate::messages;
 use crate::queue::TaskId;
 use crate::queue::job::Job;
 use crate::queue::task::{State, Status, Task};
 use crate::queue::wait::Wait;
+use crate::review::Doubt;
 use crate::storage::tasks::Filter;
 use crate::storage::{Result, accounts, jobs, lanes, profiles, provider_batches};
 use crate::task::TaskError;
@@ -31,6 +33,16 @@ pub struct TaskView {
     pub waiting_reason: Option<String>,
     pub batch_size: Option<u32>,
     pub attempts: Option<u32>,
+    /// Given where plans are mixed or there are fallbacks: the model's name, or `classifier`.
+    pub answered_by: Option<String>,
+    #[serde(skip)]
+    pub doubt: Option<Doubt>,
+    /// Its answer ends at its caller's cap.
+    #[serde(skip)]
+    pub is_cut_off: bool,
+    /// Its share of the requests that it was in.
+    #[serde(skip)]
+    pub tokens: f64,
 }
 
 /// The tasks of a query, in one snapshot.
@@ -71,17 +83,27 @@ impl<'a, 'tx> Listing<'a, 'tx> {
         Listing { filter: self.filter.clone().unfinished(), tx: &mut *self.tx }.first()
     }
 
-    /// What a task like the first with an answer has cost lately, if that is known.
+    /// What tasks like those with an answer cost on average, less any checks, if that is known.
     pub fn usual_usd(&mut self) -> Result<Option<f64>> {
-        let mut first = None;
+        let (mut last, mut done, mut alone, mut batched) = (None, 0.0, 0.0, 0.0);
         self.filter.each(self.tx.sql, |task, _| {
-            first = Some(task).filter(|task| task.status() == Status::Done);
-            Ok(first.is_none())
+            if task.status() == Status::Done {
+                done += 1.0;
+                alone += f64::from(task.batch_size == Some(1));
+                batched += f64::from(task.batch_size > Some(1));
+                last = Some(task);
+            }
+            Ok(true)
         })?;
-        let Some(task) = first else { return Ok(None) };
+        let Some(task) = last else { return Ok(None) };
         let job = load_job(self.tx, &task)?;
-        let is_batched = task.batch_size > Some(1);
-        Ok(self.tx.price(&job, |cost_model| cost_model.usual_usd(is_batched))?.flatten())
+        let mean = |cost_model: CostModel<'_>| {
+            let ways =
+                [(alone, false), (batched, true)].into_iter().filter(|(tasks, _)| *tasks > 0.0);
+            ways.map(|(tasks, is_batched)| Some(tasks / done * cost_model.usual_usd(is_batched)?))
+                .sum()
+        };
+        Ok(self.tx.price(&job, mean)?.flatten())
     }
 
     /// How many tasks took the answers of an earlier run.
@@ -125,7 +147,15 @@ pub(super) fn view(
         waiting_reason = progress.map(|progress| progress.to_string());
     }
 
+    let mixing = tx.spec_of(job)?.filter(|spec| status == Status::Done && spec.has_answerers());
     Ok(TaskView {
+        answered_by: mixing.map(|spec| match spec.fallback(task.serving()) {
+            Some(fallback) => fallback.destination.model_name.clone(),
+            None => spec.name_of(task.answerer).into(),
+        }),
+        doubt: Doubt::of(&task),
+        is_cut_off: task.history.troubles.is_cut_off,
+        tokens: task.bill.tokens,
         id: job.name_of(task.id),
         batch_size: task.batch_size.filter(|_| status != Status::Queued),
         attempts: Some(task.history.attempts).filter(|attempts| *attempts > 0),

@@ -8,6 +8,7 @@ pub mod finish;
 
 pub mod lease;
 pub mod listing;
+pub mod plans;
 mod process;
 pub mod provider_batch;
 pub mod query;
@@ -25,6 +26,7 @@ pub mod tally;
 mod task_changes;
 #[cfg(test)]
 mod tests;
+pub mod training;
 mod transaction;
 pub mod upkeep;
 

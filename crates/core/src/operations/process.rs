@@ -1,5 +1,6 @@
 //! This process as one of the store's peers.
 
+use std::collections::BTreeSet;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
@@ -8,6 +9,7 @@ use llm_batcher_base::time::Millis;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::digest::{random, random_id};
+use crate::queue::JobId;
 use crate::queue::wait::Wait;
 use crate::queue::{AccountId, LaneId, ProcessId};
 use crate::setup::Setup;
@@ -33,6 +35,8 @@ pub struct Process {
 #[derive(Debug, Default)]
 pub struct Findings {
     pub waits: Waits,
+    /// Jobs that have more answers to give out.
+    pub postponed_jobs: BTreeSet<JobId>,
     /// Why nothing can be written.
     pub trouble: Option<Error>,
     /// That the store was replaced under this process.

@@ -66,10 +66,14 @@ pub(super) fn take_over_test(
     id: JobId,
     selection: &mut Selection,
 ) -> Result<()> {
-    let old =
-        paused.first().filter(|_| new.reuses_answers).map(|task| jobs::by_id(tx.sql, task.job));
+    let old = paused
+        .first()
+        .filter(|_| new.resumes_earlier_runs)
+        .map(|task| jobs::by_id(tx.sql, task.job));
     let Some(old) = old.transpose()?.flatten() else { return Ok(()) };
-    let Some(before) = old.selection.as_ref().filter(|it| it.goal == selection.goal) else {
+    let Some(before) =
+        old.selection.as_ref().filter(|it| it.goal == selection.goal && it.serving.is_none())
+    else {
         return Ok(());
     };
     let is_open = |source: &AnswerSource| {
@@ -91,6 +95,7 @@ pub(super) fn take_over_test(
         && taken.into_iter().filter(|source| is_open(source)).count() == sources.count(is_open);
     if is_same && let Some(selector) = withheld::selector(tx.sql, old.id)? {
         selection.lost = before.lost;
+        selection.obstacles = before.renewed().obstacles;
         withheld::save_selector(tx.sql, id, &selector)?;
     }
     Ok(())

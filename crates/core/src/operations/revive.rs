@@ -90,7 +90,7 @@ fn count_tasks(tx: &Transaction<'_>, job: &Job) -> Result<Counts> {
 pub(super) fn is_retriable(tx: &Transaction<'_>, job: &Job) -> Result<bool> {
     let has_closure =
         jobs::sources(tx.sql, [job.id])?.iter().any(|it| it.1 == PromptSource::Closure);
-    Ok(!has_closure && tx.spec_of(job)?.is_some_and(|spec| spec.instructions.call.is_none()))
+    Ok(!has_closure && tx.spec_of(job)?.is_some_and(|spec| !spec.is_live_call()))
 }
 
 fn refuse_retry(tx: &Transaction<'_>, job: &Job) -> Result<Option<String>> {
@@ -106,8 +106,8 @@ fn refuse_retry(tx: &Transaction<'_>, job: &Job) -> Result<Option<String>> {
             "names a job whose batches are being tested; retry it when that has ended"
         }
         () if failures::retriable(tx.sql, job, job.first_task)?.is_empty() => {
-            "names a job whose failed rows a later run has answered, or that failed under an earlier release, \
-             which kept no prompts; repeat its command"
+            "names a job whose failed rows have no prompts: a later run has answered them, their files could not be \
+             read, or they failed under an earlier release; repeat its command"
         }
         () => return Ok(None),
     };
@@ -163,7 +163,8 @@ pub fn is_idle(tx: &mut Transaction<'_>, key: &str) -> Result<bool> {
 fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> Result<()> {
     let Some(old) = tx.spec_of(job)? else { return Ok(()) };
     let source = jobs::sources(tx.sql, [job.id])?.pop().map_or(PromptSource::Prompts, |it| it.1);
-    let is_foreign = source.may_read_files() && !tx.me.setup.is_here(&old.destination.route);
+    let needs_files = source.may_read_files() || old.has_attachments;
+    let is_foreign = needs_files && !tx.me.setup.is_here(&old.destination.route);
     if (job.pending > 0 || is_foreign) && jobs::is_attended(tx.sql, job)? {
         return Ok(());
     }
@@ -180,8 +181,23 @@ fn take_over(tx: &mut Transaction<'_>, job: &mut Job, ownership: Ownership) -> R
         return Err(Error::argument("job_id", problem));
     }
     let chosen_model = old.destination.chosen_model.clone();
-    let destination = Destination { chosen_model, ..tx.me.setup.destination(endpoint, &source) };
-    let spec = Spec::new(SpecBody { destination, ..old.body.clone() })?;
+    let destination =
+        Destination { chosen_model, ..tx.me.setup.destination(endpoint, needs_files) };
+    let mut body = SpecBody { destination, ..old.body.clone() };
+    for cheaper in &mut body.search.cheaper {
+        // Another model under the same name has not been tested. If the old one is gone, the job goes on without it.
+        let now = tx.me.setup.cheaper(&cheaper.destination.provider, old.tier).ok();
+        if let Some(now) = now.filter(|now| now.destination.model == cheaper.destination.model) {
+            *cheaper = now;
+        }
+    }
+    for fallback in &mut body.fallbacks {
+        let now = tx.me.setup.cheaper(&fallback.destination.provider, old.tier).ok();
+        if let Some(now) = now.filter(|now| now.destination.model == fallback.destination.model) {
+            fallback.destination = now.destination;
+        }
+    }
+    let spec = Spec::new(body)?;
     if !tx.rows.next_ids("", Some(&spec.hash))?.has_spec {
         jobs::insert_spec(tx.sql, &spec)?;
     }

@@ -53,7 +53,7 @@ pub fn settle(tx: &mut Transaction<'_>, outcomes: &[Arc<EndedRequest>]) -> Resul
 }
 
 /// What [`settle`] starts with.
-pub fn first_reads(sql: Sql<'_>, outcomes: &[Arc<EndedRequest>]) -> Result<()> {
+pub fn prefetch_reads(sql: Sql<'_>, outcomes: &[Arc<EndedRequest>]) -> Result<()> {
     let Some(Lease { request, spec, company, tasks: leased, .. }) =
         outcomes.first().map(|it| &*it.lease)
     else {
@@ -116,7 +116,7 @@ fn apply_together(
         let settlement = if is_outage { &settlement.as_outage() } else { settlement };
         let (company, pool) = (accounts.company.company.clone(), accounts.pool.key.clone());
         let mut profiles = tx.rows.profiles(&spec, &company)?;
-        // It left before batches like it were found to mix answers up.
+        // Batching was given up for these instructions while it was in flight.
         let is_muddled =
             request.layout == Layout::Envelope && profiles.instructions.evidence.limit(None) == 1;
         let settlement = if is_muddled { &settlement.as_muddled() } else { settlement };
@@ -147,7 +147,7 @@ fn apply_together(
         take_back(tx, request, Interruption::Left)?;
     }
     for (pool, spec, why) in hopeless {
-        jobs::stop_all(tx.sql, &pool, Some(&spec), &why.into())?;
+        jobs::stop_all(tx.sql, &pool, &spec, &why.into())?;
     }
     Ok(all_fates)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use llm_batcher_base::snapshot::{Budget, Provider, Queue, Trouble, Warning};
+use llm_batcher_base::snapshot::{Budget, Provider, Queue, Throttling, Trouble, Warning};
 use llm_batcher_base::time::{DAY, Millis};
 use serde::Serialize;
 use serde_json::json;
@@ -160,6 +160,10 @@ fn provider(tx: &Transaction<'_>, endpoint: &Endpoint) -> Result<Provider> {
         waiting_reason: wait
             .map(|wait| messages::waiting(&wait, &endpoint.name, tx.now, tx.skew())),
         trouble,
+        throttling: health.spell.filter(|it| it.ends_at() > tx.now).map(|it| Throttling {
+            since: messages::timestamp(it.since - tx.skew()),
+            ends_at: it.ends_at() - tx.skew(),
+        }),
         error: None,
     })
 }

@@ -5,24 +5,23 @@ use super::reuse::{cancel_paused, paused_tasks, sources_among, take_over_test};
 use super::task_changes::{release_tasks, save_tasks};
 use super::{Transaction, control, quota};
 use crate::cost::CostModel;
-use crate::profile::Profiles;
-use crate::queue::admit::{self, COUNTED_JOB, NewJob, Window};
+use crate::queue::admit::{self, COUNTED_JOB, NewJob, OpenCall, Window};
 use crate::queue::job::{CostCap, Counts, Job, PromptSource};
 use crate::queue::job_health::JobHealth;
 use crate::queue::selection::Selection;
 use crate::queue::sources::{AnswerSource, EarlierAnswer};
 use crate::queue::task::{Ending, State, Task};
-use crate::queue::{GroupId, LaneId, SenderQueueId, TaskId};
+use crate::queue::{GroupId, JobId, LaneId, SenderQueueId, TaskId};
 use crate::storage::tasks::earlier;
 use crate::storage::tasks::{self, Position, Release};
-use crate::storage::{Result, Sql, accounts, jobs, lanes, profiles};
+use crate::storage::{Result, Sql, accounts, calls, jobs, lanes, profiles};
 use crate::task::Error;
 
 /// Tasks inserted at a time, so that a large job is not in memory twice, nor a vast statement made.
 const INSERT_STEP: usize = 100;
 
 /// What [`submit`] starts with.
-pub fn first_reads(sql: Sql<'_>, new: &NewJob) -> Result<()> {
+pub fn prefetch_reads(sql: Sql<'_>, new: &NewJob) -> Result<()> {
     if let Some(idempotency) = &new.idempotency {
         jobs::by_idempotency(sql, &new.company, &idempotency.key)?;
     }
@@ -42,6 +41,12 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
                 "was already used with other arguments; repeat that call exactly, or use a new key";
             return Ok(Err(Error::argument("idempotency_key", problem)));
         }
+        return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
+    }
+    if let Some(call) = &new.open_call
+        && let Some((job, key)) = calls::find_interrupted(tx.sql, &call.digest, tx.now)?
+    {
+        open_call(tx, job, call)?;
         return control::resume(tx, &Query::job(&key)).map(|_| Ok(key));
     }
     let paused = paused_tasks(tx, new)?;
@@ -74,14 +79,12 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
         lanes::sender_queue(tx.sql, account, &new.spec.destination.route, new.owner(me), me)?;
     // Before the first write, which drops what has been prefetched.
     tx.rows.load_accounts(account)?;
-    if new.settings.group.is_none() {
-        tx.rows.profiles(&new.spec, &new.company)?;
-    }
-    let (terms, profiles) = (tx.terms(&new.spec), priced_profiles(tx, new)?);
-    let cost_model = (terms.as_ref().zip(profiles.as_ref())).map(|(terms, profiles)| CostModel {
+
+    let (terms, profiles) = (tx.terms(&new.spec), tx.rows.profiles(&new.spec, &new.company)?);
+    let cost_model = terms.as_ref().map(|terms| CostModel {
         spec: &new.spec,
         terms,
-        profiles,
+        profiles: &profiles,
         now: tx.now,
     });
 
@@ -132,6 +135,8 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
     if new.prompt_source != PromptSource::Prompts {
         jobs::insert_source(tx.sql, job.id, &new.prompt_source)?;
     }
+    new.origin.iter().try_for_each(|origin| calls::insert_origin(tx.sql, job.id, origin))?;
+    new.open_call.iter().try_for_each(|call| open_call(tx, job.id, call))?;
     tx.rows.count_unfinished(account, pending as i64)?;
     if placement.ready > 0 {
         tx.rows.set_busy(account, true)?;
@@ -142,6 +147,10 @@ pub fn submit(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Result<String>> 
     tx.effects.log_start(&job, job.total);
     tx.effects.note_job(&job);
     Ok(Ok(new.key.clone()))
+}
+
+fn open_call(tx: &Transaction<'_>, job: JobId, call: &OpenCall) -> Result<()> {
+    calls::open(tx.sql, job, &call.digest, tx.me.id(), tx.now + call.wait + OpenCall::RESENT_WITHIN)
 }
 
 /// Queues `new` and returns its key, or else the oldest running job that is asking some of its prompts. That is one
@@ -157,11 +166,6 @@ pub fn submit_unless_asked(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Res
         }
     }
     Ok(Ok(submit(tx, new)??))
-}
-
-/// The profiles of a job whose admission depends on prices.
-fn priced_profiles(tx: &mut Transaction<'_>, new: &NewJob) -> Result<Option<Profiles>> {
-    new.settings.dedupe.then(|| tx.rows.profiles(&new.spec, &new.company)).transpose()
 }
 
 /// Where a job's tasks stand in line.
@@ -213,7 +217,7 @@ fn insert_tasks(
 ) -> Result<()> {
     let saving = |task: &Task, kept: &EarlierAnswer| {
         let repeat =
-            |it: CostModel<'_>| it.dedupe_saving(task.size.tokens, &kept.answer, kept.batch_size);
+            |it: CostModel<'_>| it.dedupe_saving(task.size.tokens, &kept.answer, kept.plan);
         cost_model.map(repeat).unwrap_or_default()
     };
     let mut part = Vec::new();
@@ -228,7 +232,9 @@ fn insert_tasks(
         if let Some(counts) = job.counts.as_mut().filter(|_| !source.is_pending()) {
             counts.add_task(&task, Some(&new.spec));
         }
-        if matches!(source, AnswerSource::Duplicate(_)) && !source.is_pending() {
+        if matches!(source, AnswerSource::Duplicate(_)) && !source.is_pending()
+            || task.error().is_some()
+        {
             tx.effects.count_task(job, &task, tx.now);
         }
         if part.len() == INSERT_STEP {

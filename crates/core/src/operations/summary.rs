@@ -75,6 +75,7 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
         job_id: job.key.clone(),
         company: job.company.clone(),
         group: job.group.clone(),
+        launch: None,
         provider: tx
             .spec_of(job)?
             .map(|spec| spec.destination.provider.clone())
@@ -99,6 +100,9 @@ pub fn summarise(tx: &mut Transaction<'_>, job: &Job, examples: usize) -> Result
         savings: tally.savings,
         audit: tally.audit,
         trust: tally.trust.clone(),
+        guarantee: tally.guarantee.clone(),
+        plans: tally.plans.clone(),
+        labels: if examples > 0 { tally.labels.clone() } else { Vec::new() },
         scores: jobs::scores(tx.sql, job.id)?,
         failures: if has_failures { by_cause(tx, job, examples)? } else { Vec::new() },
         waiting_reason: waiting.and_then(|task| task.waiting_reason),
@@ -168,8 +172,14 @@ fn report_end(tx: &mut Transaction<'_>, job: &Job, summary: JobSummary) {
         tracing::info!(job = key, company, done, failed, cancelled, expired, cause, "job ended");
     });
     if job.is_listed {
-        tx.effects.emit(tx.wall, &job.company, Fact::Job { summary: summary.into() });
+        tell_monitor(tx, summary);
     }
+}
+
+fn tell_monitor(tx: &mut Transaction<'_>, summary: JobSummary) {
+    let company = summary.company.clone();
+    let summary = JobSummary { launch: Some(tx.me.setup.launch.clone()), ..summary };
+    tx.effects.emit(tx.wall, &company, Fact::Job { summary: summary.into() });
 }
 
 pub fn set_scores(tx: &mut Transaction<'_>, key: &str, scores: &[Score]) -> Result<()> {
@@ -177,7 +187,7 @@ pub fn set_scores(tx: &mut Transaction<'_>, key: &str, scores: &[Score]) -> Resu
     jobs::set_scores(tx.sql, job.id, scores)?;
     if job.pending == 0 {
         let summary = summarise(tx, &job, 0)?;
-        tx.effects.emit(tx.wall, &job.company, Fact::Job { summary: summary.into() });
+        tell_monitor(tx, summary);
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use llm_batcher_base::config::Mode;
+use llm_batcher_base::job::{GuaranteeView, LabelFigures, PlanFigures, Savings};
 use llm_batcher_base::time::Millis;
 
 use super::listing::{Listing, load_job};
@@ -18,8 +19,7 @@ use crate::queue::{ProcessId, TaskId};
 use crate::spec::Spec;
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{Result, requests};
-use crate::trust::{GuaranteeView, Trust};
-use llm_batcher_base::job::Savings;
+use crate::trust::Trust;
 
 /// A group can hold any number of instructions, and a result must stay short.
 const MOST_WARNINGS: usize = 5;
@@ -44,10 +44,15 @@ pub struct Tally {
     pub is_under_test: bool,
     /// Where the tasks are of one job, and that has one.
     pub guarantee: Option<GuaranteeView>,
+    /// Where they are of one job, and that mixes plans.
+    pub plans: Vec<PlanFigures>,
+    pub labels: Vec<LabelFigures>,
+    /// Some of the tasks are of such a job.
+    pub has_answerers: bool,
     /// Why that job is paused, if it has reached its cap.
     pub cap_reached: Option<String>,
     /// The top-level fields of the tasks' schemas.
-    pub fields: Vec<String>,
+    pub fields: Vec<form::Field>,
     pub warnings: Vec<String>,
 }
 
@@ -78,7 +83,7 @@ impl Listing<'_, '_> {
             self.count(range, &mut cache, &mut all)?;
         }
         all.add(cache.ended.clone());
-        let Counts { mut statuses, choices, checks, bill, batched, end_times } = all;
+        let Counts { mut statuses, choices, checks, split, bill, batched, end_times, .. } = all;
         statuses.retain(|_, count| *count > 0);
         let mut warnings = cache.warnings.clone();
         if statuses.is_empty() {
@@ -107,12 +112,18 @@ impl Listing<'_, '_> {
             selection: job.and_then(|job| job.selection.as_ref()),
             job_answers: job.map_or(0, |job| job.total.saturating_sub(skipped)),
             has_ended: job.is_some_and(|job| job.pending == 0),
+            spec: cache.first_spec.as_deref(),
         });
         warnings.extend(trust.as_ref().and_then(Trust::warning));
         let has_news =
             statuses.contains_key(&Status::Done) || job.is_some_and(|job| job.selection.is_some());
+        let has_answerers = split.is_some();
+        let split = split.zip(cache.first_spec.as_deref()).filter(|_| job.is_some());
         let tally = Tally {
             statuses,
+            has_answerers,
+            plans: split.as_ref().map(|(split, spec)| split.plans(spec, bill)).unwrap_or_default(),
+            labels: split.map(|(split, _)| split.labels()).unwrap_or_default(),
             batched,
             end_times,
             choices: choices.unwrap_or_default(),
@@ -181,7 +192,7 @@ pub struct TallyCache {
     profiles: HashSet<String>,
     first_spec: Option<Arc<Spec>>,
     warnings: Vec<String>,
-    fields: Vec<String>,
+    fields: Vec<form::Field>,
     tasks_read: usize,
     /// The first, as it was last seen.
     job: Option<Job>,
@@ -212,7 +223,7 @@ impl TallyCache {
             return Ok(());
         }
         let mut fields = spec.instructions.schema.as_ref().map(form::fields).unwrap_or_default();
-        fields.retain(|field| !self.fields.contains(field));
+        fields.retain(|field| self.fields.iter().all(|known| known.name != field.name));
         self.fields.extend(fields.into_iter().take(MOST_FIELDS - self.fields.len()));
         if self.warnings.len() < MOST_WARNINGS {
             let profiles = tx.rows.profiles(spec, company)?;

@@ -59,8 +59,13 @@ fn note_change(tx: &mut Transaction<'_>, job: &Job, task: &mut Task) -> Result<(
     if !spec.as_ref().is_some_and(|spec| spec.is_comparison || is_reused) {
         tx.effects.count_task(job, task, tx.now);
     }
-    let can_be_retried = spec.is_some_and(|spec| spec.instructions.call.is_none());
-    task.news.keeps_input = can_be_retried && task.status() == Status::Failed;
+    let is_example = job.is_under_test() && spec.as_ref().is_some_and(|spec| spec.trains());
+    let can_be_retried = spec.is_some_and(|spec| !spec.is_live_call());
+    task.news.keeps_input = match task.status() {
+        Status::Failed => can_be_retried,
+        Status::Done => is_example,
+        _ => false,
+    };
 
     let Some(account) = job.account else { return Ok(()) };
     if task.news.credited != Bill::default()
@@ -108,8 +113,7 @@ fn end_followers(
 /// What each follower saves by taking the answer of `leader`.
 fn saving(tx: &mut Transaction<'_>, job: &Job, leader: &Task) -> Result<Bill> {
     let Some(answer) = leader.answer() else { return Ok(Bill::default()) };
-    let saving =
-        tx.price(job, |it| it.dedupe_saving(leader.size.tokens, answer, leader.batch_size))?;
+    let saving = tx.price(job, |it| it.dedupe_saving(leader.size.tokens, answer, leader.plan()))?;
     Ok(saving.unwrap_or(Bill { repeats: 1.0, ..Bill::default() }))
 }
 

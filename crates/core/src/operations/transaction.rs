@@ -43,13 +43,28 @@ impl<'a> Transaction<'a> {
         if let Some(spec) = self.me.cached_spec(hash) {
             return Ok(Some(spec));
         }
-        let body = storage::jobs::spec(self.sql, hash)?;
-        let spec = body.and_then(|body| Spec::stored_as(hash.into(), body).ok());
+        let spec = match hash.split_once('/') {
+            Some((stored, suffix)) => {
+                match self.spec(stored)?.and_then(|spec| spec.variant(suffix)) {
+                    // This process may yet take an equal call, and must then send its conversation.
+                    Some(variant) if variant.is_blanked() => return Ok(Some(Arc::new(variant))),
+                    variant => variant,
+                }
+            }
+            None => storage::jobs::spec(self.sql, hash)?
+                .and_then(|body| Spec::stored_as(hash.into(), body).ok()),
+        };
         Ok(spec.map(|spec| self.me.cache_spec(&Arc::new(spec))))
     }
 
     pub(super) fn spec_of(&self, job: &Job) -> Result<Option<Arc<Spec>>> {
         job.spec.as_ref().map_or(Ok(None), |hash| self.spec(hash))
+    }
+
+    /// The same, at the model that the job's test is of.
+    pub(super) fn tested_spec(&self, job: &Job) -> Result<Option<Arc<Spec>>> {
+        let serving = job.selection.as_ref().and_then(|it| it.serving);
+        self.spec_of(job)?.map_or(Ok(None), |spec| self.spec(&spec.hash_served_by(serving)))
     }
 
     /// The terms of the provider of `spec`, if this process has it.
@@ -65,7 +80,7 @@ impl<'a> Transaction<'a> {
         job: &Job,
         ask: impl FnOnce(CostModel<'_>) -> T,
     ) -> Result<Option<T>> {
-        let Some(spec) = self.spec_of(job)? else { return Ok(None) };
+        let Some(spec) = self.tested_spec(job)? else { return Ok(None) };
         let Some(terms) = self.terms(&spec) else { return Ok(None) };
         let profiles = self.rows.profiles(&spec, &job.company)?;
         Ok(Some(ask(CostModel { spec: &spec, terms: &terms, profiles: &profiles, now: self.now })))

@@ -5,12 +5,14 @@ use llm_batcher_base::time::{DAY, Millis};
 
 use super::task_changes::{end_tasks, release_tasks};
 use super::{Transaction, provider_batch, revive, settle};
+
 use crate::queue::ProcessId;
 use crate::queue::job::{Job, Ownership};
 use crate::queue::peers::{GRACE, Liveness, Peer, RETURN, ending_without_submitter};
 use crate::queue::recover::Interruption;
 use crate::queue::task::Ending;
 use crate::queue::task::Transition;
+use crate::storage::tasks::withheld;
 use crate::storage::tasks::{Filter, Release};
 use crate::storage::{
     Result, events, jobs, lanes, peers, presence, profiles, provider_batches, requests, retention,
@@ -57,6 +59,8 @@ pub fn tend_peers(tx: &mut Transaction<'_>) -> Result<()> {
             abandon_requests(tx, holder, Interruption::Left)?;
         }
     }
+    // A large job's answers are given out in steps, which a death or a failed commit may have cut short.
+    tx.effects.selecting_jobs.extend(withheld::selecting_jobs(tx.sql)?);
     // A silent one may have slept with the machine, and its jobs must not expire before it wakes.
     let may_return = others.iter().any(|peer| peer.liveness == Liveness::Silent);
     for peer in
@@ -169,5 +173,7 @@ pub fn purge(tx: &mut Transaction<'_>) -> Result<()> {
         purged += events::delete_before(tx.sql, tx.wall - kept, PURGE_STEP)?;
     }
     tx.effects.has_purged |= purged > 0;
+
+    crate::storage::calls::delete_tickets_before(tx.sql, tx.wall - kept)?;
     profiles::delete_unused_since(tx.sql, tx.now - PROFILE_MEMORY)
 }

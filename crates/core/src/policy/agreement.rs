@@ -7,14 +7,7 @@ pub use llm_batcher_base::job::Agreement;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
-use super::selector::{Finding, Record};
-
-/// How an answer from a batch of some size fared.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Check {
-    pub finding: Finding,
-    pub batch_size: u32,
-}
+use super::selector::{Check, Plan, Record};
 
 /// Sums over answers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -43,30 +36,20 @@ struct Stratum {
     agreed: u64,
 }
 
-impl Check {
-    /// Whether the batched answer equalled the first lone one, if it was compared with that.
-    pub fn agreed(self) -> Option<bool> {
-        let was_compared = !matches!(self.finding, Finding::Failed | Finding::Misplaced);
-        was_compared.then_some(self.finding == Finding::Agreed)
-    }
-
-    /// Whether a lone request gave the batched answer too.
-    pub fn confirms(self) -> bool {
-        matches!(self.finding, Finding::Agreed | Finding::Upheld)
-    }
-}
-
 impl Checks {
-    /// Counts an answer that came from a batch of this size, or from a lone request.
-    pub fn count(&mut self, batch_size: u32, check: Option<Check>) {
+    /// Counts an answer that came by this `plan`, perhaps from a fallback.
+    pub fn count(&mut self, plan: Plan, check: Option<Check>, is_of_fallback: bool) {
+        // Other answerers count as size 0, since their checks say nothing of any batch.
+        let size_of =
+            |plan: Plan| if plan.answerer.is_own() && !is_of_fallback { plan.size } else { 0 };
         self.answers += 1;
-        if batch_size <= 1 || check.is_some_and(Check::confirms) {
+        if plan.is_alone() || check.is_some_and(Check::confirms) {
             self.known += 1;
         } else {
-            self.by_batch_size.entry(batch_size).or_default().unchecked += 1;
+            self.by_batch_size.entry(size_of(plan)).or_default().unchecked += 1;
         }
         if let Some((check, agreed)) = check.and_then(|check| Some((check, check.agreed()?))) {
-            *self.by_batch_size.entry(check.batch_size).or_default() +=
+            *self.by_batch_size.entry(size_of(check.plan)).or_default() +=
                 Stratum { unchecked: 0, checked: 1, agreed: agreed.into() };
         }
     }
@@ -95,8 +78,9 @@ impl Checks {
     /// Unchecked answers are judged by the `evidence` of all jobs if that is given, and else by these checks.
     pub fn agreement(&self, evidence: Option<&Evidence>) -> Agreement {
         let inferred = |(size, stratum): (&u32, &Stratum)| {
-            let at_most =
-                evidence.map_or_else(|| self.record_for(*size).at_most(), |it| it.at_most(*size));
+            let at_most = evidence
+                .filter(|_| *size > 0)
+                .map_or_else(|| self.record_for(*size).at_most(), |it| it.at_most(*size));
             stratum.unchecked as f64 * (1.0 - at_most)
         };
         let equal = self.known as f64 + self.by_batch_size.iter().map(inferred).sum::<f64>();
@@ -110,7 +94,7 @@ impl Checks {
         let within = |sizes| self.by_batch_size.range(sizes).map(|(_, it)| *it).sum::<Stratum>();
         let similar = within(size..=size + size / 3);
         let Stratum { checked, agreed, .. } =
-            if similar.checked > 0 { similar } else { within(size..=u32::MAX) };
+            if similar.checked > 0 || size == 0 { similar } else { within(size..=u32::MAX) };
         Record { checked: checked as f64, changed: (checked - agreed) as f64 }
     }
 }
@@ -118,17 +102,22 @@ impl Checks {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::selector::Finding;
 
     #[test]
     fn unchecked_answers_get_the_bound_of_the_checks_of_their_size_or_a_larger_one() {
         let mut checks = Checks::default();
         (0..15).for_each(|_| {
-            checks.count(10, Some(Check { finding: Finding::Agreed, batch_size: 10 }))
+            checks.count(
+                Plan::own(10),
+                Some(Check { finding: Finding::Agreed, plan: Plan::own(10) }),
+                false,
+            )
         });
-        (0..285).for_each(|_| checks.count(8, None));
+        (0..285).for_each(|_| checks.count(Plan::own(8), None, false));
         // Fifteen are known, and 0.05^(1/15) of the others.
         assert_eq!(checks.agreement(None), Agreement { checked: 15, agreed: 15, at_least: 0.828 });
-        (0..300).for_each(|_| checks.count(20, None));
+        (0..300).for_each(|_| checks.count(Plan::own(20), None, false));
         assert_eq!(checks.agreement(None).at_least, 0.414);
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::selector::{Consistency, Finding, Goal, MOST_FAILED, Record};
+use super::selector::{Consistency, Finding, Goal, MOST_FAILED, Plan, Record};
 
 /// From so many answers on the floor is kept, be they of one job or of many.
 pub const FLOOR_TASKS: usize = 20;
@@ -105,12 +105,14 @@ impl Evidence {
         checks_fail.then_some(Concern::ChecksFail(self.failed)).or(self.condemnation(goal))
     }
 
-    /// Whether an unchecked answer that came from a batch of this size may still be given out.
-    pub fn lets_stand(&self, size: u32, goal: Option<Goal>) -> bool {
+    /// Whether an unchecked answer that came by this plan may still be given out. Nothing is known here of other answerers.
+    pub fn lets_stand(&self, Plan { answerer, size }: Plan, goal: Option<Goal>) -> bool {
         let record = self.record(size);
         let looks_harmful =
             |goal: Goal| record.checked >= FEW_CHECKS && record.rate() > goal.most_harm();
-        size <= 1 || size <= self.limit(goal) && !goal.is_some_and(looks_harmful)
+        size <= 1
+            || !answerer.is_own()
+            || size <= self.limit(goal) && !goal.is_some_and(looks_harmful)
     }
 
     /// Takes in the `record` by which a job has condemned a `size`. Older checks of other rows must not outweigh it.
@@ -170,7 +172,7 @@ impl Evidence {
         if matches!(finding, Finding::Upheld | Finding::Inconsistent) {
             self.consistency.note_contradiction();
         }
-        self.by_size.entry(class(size)).or_default().add(goal.score(finding));
+        self.by_size.entry(class(size)).or_default().add_score(goal.score(finding));
     }
 
     /// Takes in a batch of so many `answers`, of which so many seemed to be another task's.
@@ -271,7 +273,10 @@ mod tests {
         serve(&mut evidence, 10_000, 0.0, rng);
         assert!(serve(&mut evidence, 1_000, 0.75, rng).1 < 150);
         assert_eq!(evidence.limit(Some(FLOOR)), 5);
-        assert!(!evidence.lets_stand(7, Some(FLOOR)) && evidence.lets_stand(5, Some(FLOOR)));
+        assert!(
+            !evidence.lets_stand(Plan::own(7), Some(FLOOR))
+                && evidence.lets_stand(Plan::own(5), Some(FLOOR))
+        );
     }
 
     #[test]

@@ -10,6 +10,7 @@ use llm_batcher_base::time::{MINUTE, Millis, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::backoff::Backoff;
+use super::throttling::Spell;
 use crate::failure::TaskFailure;
 
 /// A provider that has answered this recently is known to be configured rightly.
@@ -34,6 +35,10 @@ const THROTTLED_FOR: Millis = 3 * SECOND;
 /// The gap is longer than that of an outage's own probes, and so adds none to those.
 const RECHECK_GAP: Millis = 10 * SECOND;
 const RECHECK_SPAN: Millis = 15 * MINUTE;
+
+/// Where there is a fallback: the silences in a row after which a probe decides, and how long that may hang.
+const SILENCES_WITH_FALLBACK: u32 = 2;
+const PROBE_PATIENCE: Millis = 3 * SECOND;
 
 /// What the end of a request shows of its provider.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -126,6 +131,8 @@ pub struct Health {
     /// Since when it has sent nothing but 429s, and whether that has come to last.
     #[serde(skip_serializing_if = "Option::is_none")]
     throttling: Option<(Millis, bool)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spell: Option<Spell>,
     /// When work last met its trouble.
     pub troubled_at: Millis,
     rechecked_at: Millis,
@@ -196,7 +203,9 @@ impl Health {
     pub fn observe_throttling(&mut self, until: Millis, now: Millis) {
         let earlier = self.throttling.filter(|_| now - self.troubled_at <= RECENT);
         let since = earlier.map_or(now, |(since, _)| since);
-        (self.throttling, self.troubled_at) = (Some((since, until - since >= THROTTLED_FOR)), now);
+        let is_long = until - since >= THROTTLED_FOR;
+        (self.throttling, self.troubled_at) = (Some((since, is_long)), now);
+        self.spell = Spell::after(self.spell, is_long, until, now);
     }
 
     /// What is wrong with it and since when, with the cause of all but throttling. The status, the log
@@ -216,6 +225,58 @@ impl Health {
                 Some((TroubleKind::Down, self.failing_since?, Some(cause)))
             }
             _ => None,
+        }
+    }
+
+    /// Whether work should go to a fallback. Its rate limits let nothing leave for a `pause`, and its caller bears
+    /// so much throttling.
+    pub fn is_out(&self, pause: Millis, patience: Millis, now: Millis) -> bool {
+        let throttled_until = if pause > 0 { now + pause } else { self.troubled_at };
+        let throttling = self.throttling.filter(|_| now - self.troubled_at <= RECENT);
+        let is_throttled = pause > patience
+            || throttling.is_some_and(|(since, _)| throttled_until - since > patience);
+        is_throttled
+            || match &self.condition {
+                Condition::Healthy => false,
+                // In time work is tried again, since not every model can answer a probe.
+                Condition::Unusable { cause, .. } => {
+                    cause.is_of_provider() && now - self.troubled_at <= RECENT
+                }
+                Condition::Down(outage) => {
+                    let hangs = outage.probes > 0 && now - outage.first_probe_at >= PROBE_PATIENCE;
+                    outage.is_confirmed || hangs && !outage.is_of_rejections
+                }
+            }
+    }
+
+    /// Whether one that is out may come back by itself, where an outage is waited out for `patience`.
+    pub fn is_worth_waiting_for(&self, patience: Millis, now: Millis) -> bool {
+        !matches!(self.condition, Condition::Unusable { .. })
+            && !matches!(self.sendable(patience, now), Sendable::GiveUp(..))
+    }
+
+    /// Starts a probe of one whose work goes to a fallback. False if none is due.
+    pub fn start_probe_aside(&mut self, now: Millis) -> bool {
+        let is_due = match &self.condition {
+            Condition::Down(outage) => outage.last_probe_at + outage.gap() <= now,
+            _ => {
+                self.trouble().is_some()
+                    && now - self.troubled_at.max(self.rechecked_at) >= RECHECK_GAP
+            }
+        };
+        if is_due {
+            self.rechecked_at = now;
+            self.start_probe(now);
+        }
+        is_due
+    }
+
+    /// Pauses sooner than usual, since a fallback could answer if a probe shows an outage.
+    pub fn doubt_early(&mut self, sent_at: Millis, now: Millis) {
+        if let Some(cause) =
+            self.silence.clone().filter(|_| self.failures_in_a_row >= SILENCES_WITH_FALLBACK)
+        {
+            self.doubt(&cause, sent_at, now);
         }
     }
 

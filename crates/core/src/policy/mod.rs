@@ -17,6 +17,7 @@ pub mod selector;
 pub mod sizing;
 pub mod spending;
 pub mod terms;
+pub mod throttling;
 pub mod tiers;
 pub mod tokens;
 pub mod usage;

@@ -250,6 +250,11 @@ pub fn pack_raw(
         return Err(Misfit::Rate { needs: input, limit });
     }
     limits.admit_to_budgets(input, if task.bounded { task.allowance } else { LEAST_OUTPUT })?;
+    // With less, the job's cap would cut its reply short.
+    let whole = if task.bounded { task.allowance } else { limits.output };
+    if limits.job_usd_left.is_some_and(|funds| funds.output_beside(input) < whole) {
+        return Err(Misfit::JobCap);
+    }
     let longest = LONGEST_OUTPUT.min(limits.context).max(limits.output);
     let is_ample = |funds: Funds| {
         Funds { reserved: 0.0, ..funds }.output_beside(input) / UNCAPPED_CALLS >= longest
@@ -302,7 +307,8 @@ impl BatchLimits {
             return Err(Misfit::Rate { needs, limit });
         }
         // With less, a reply would be paid for and then cut off.
-        let output = task.allowance.saturating_add(self.reasoning.room()).min(self.output);
+        let allowance = task.allowance.min(self.answer.unwrap_or(u32::MAX));
+        let output = allowance.saturating_add(self.reasoning.room()).min(self.output);
         if self.job_usd_left.is_some_and(|funds| funds.output_beside(input) < output) {
             return Err(Misfit::JobCap);
         }

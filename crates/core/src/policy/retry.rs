@@ -83,6 +83,15 @@ pub struct Troubles {
     pub tests_schema: bool,
     /// Its last reply held no valid answer, which a lone retry tells the model.
     pub was_invalid: bool,
+    /// Its answer ends at the cap of an API's caller, who gets it all the same.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_cut_off: bool,
+    /// The place among its job's fallbacks of the model that it was last sent to, and so of its answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serving: Option<u8>,
+    /// How often a provider's failure would have ended it, but for a fallback.
+    #[serde(skip_serializing_if = "is_zero")]
+    passed_on: u32,
 }
 
 /// What follows a task's last attempt, if a probe shows that the provider was not down.
@@ -221,6 +230,30 @@ impl History {
         true
     }
 
+    /// Takes back a failure that is the provider's, unless it has met one for each of so many `providers`.
+    pub fn pass_on(&mut self, providers: usize) -> bool {
+        let goes_on = (self.troubles.passed_on as usize) < providers;
+        if goes_on {
+            self.troubles.passed_on += 1;
+            self.attempts = self.attempts.saturating_sub(1);
+        }
+        goes_on
+    }
+
+    /// Readies it for the model that is now `serving`. Another's outage costs it no attempt.
+    pub fn turn_to(&mut self, serving: Option<u8>) {
+        let troubles = &mut self.troubles;
+        if std::mem::replace(&mut troubles.serving, serving) != serving
+            && troubles.outages < MOST_OUTAGES
+        {
+            (troubles.unless_outage, troubles.throttled_for) = (None, None);
+            if troubles.failed_at.take().is_some() {
+                self.attempts = 0;
+                troubles.outages += 1;
+            }
+        }
+    }
+
     fn fail(&mut self, error: TaskFailure) -> Next {
         self.attempts += 1;
         Next::Fail(error)
@@ -258,6 +291,10 @@ impl History {
         self.attempts += 1;
         Next::Retry { after, note: Some(cause) }
     }
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 fn backoff(earlier_failures: u32, attempt: &Attempt) -> Millis {

@@ -21,4 +21,6 @@ pub struct ProviderTerms {
     pub multiplexes: bool,
     /// It enforces JSON schemas.
     pub structured_output: bool,
+    /// The most union types that an enforced schema may have.
+    pub most_unions: u32,
 }

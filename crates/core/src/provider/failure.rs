@@ -36,6 +36,8 @@ pub enum Class {
     NotFound,
     Oversized,
     Content,
+    /// The model takes no attachment of the kind that was sent.
+    Media,
     BadRequest,
     /// The provider said not to retry.
     Hopeless,
@@ -92,6 +94,22 @@ const OVERSIZED: &[&str] = &[
     "json_values_limit",
 ];
 const CONTENT: &[&str] = &["content_filter", "content_policy", "invalid_prompt", "refused"];
+/// How servers say that a model takes only text: in these words, or with one of each of the next two lists.
+const TEXT_ONLY: &[&str] =
+    &["content must be a string", "invalid message format", "required for image input"];
+const LACKING: &[&str] = &[
+    "not support",
+    "n't support",
+    "only supported",
+    "unsupported content",
+    "unknown variant",
+    "no endpoints",
+    "not a multi",
+];
+const MEDIA: &[&str] = &["image", "vision", "modal", "pdf", "file", "document", "content"];
+/// These are about one file.
+const OF_ONE_FILE: &[&str] =
+    &["format is", "size", "exceed", "large", "corrupt", "animated", "encrypted", "pages"];
 const UNKNOWN_FIELD: &[&str] = &[
     "unsupported",
     "not support",
@@ -237,6 +255,24 @@ impl Failure {
         Self { quote, objection, report, ..Self::new(class, summary) }
     }
 
+    /// Sorts it again, knowing that its request had attachments. Some servers refuse those with a 404 or a 500.
+    pub fn note_attachments(&mut self) {
+        let prose = self.quote.to_lowercase();
+        let says_so = any(&prose, TEXT_ONLY)
+            || any(&prose, LACKING) && any(&prose, MEDIA) && !any(&prose, OF_ONE_FILE);
+        let is_vague = matches!(self.class, Class::BadRequest | Class::NotFound | Class::Server);
+        if says_so && is_vague && self.objection.is_none() {
+            self.class = Class::Media;
+        }
+    }
+
+    /// Of a request with attachments: whether it may be because the model takes none, although it does not say so.
+    pub fn may_refuse_media(&self) -> bool {
+        self.class == Class::BadRequest
+            && self.objection.is_none()
+            && !any(&self.quote.to_lowercase(), OF_ONE_FILE)
+    }
+
     /// Sorts it again without what it echoes of `prompts`, so that no task speaks for the provider.
     pub fn discount<'a>(&mut self, prompts: impl Iterator<Item = &'a str>) {
         let Some((status, error)) = self.report.as_deref() else { return };
@@ -285,7 +321,7 @@ impl Failure {
             quote: excerpt(&quote, LONGEST_SHOWN).into(),
             remedy,
             status: self.status().filter(|status| (300..600).contains(status)),
-            is_rejection: self.class == Class::BadRequest,
+            is_rejection: matches!(self.class, Class::BadRequest | Class::Media),
             ..Parts::default()
         };
         TaskFailure { code, parts: parts.into() }
@@ -342,6 +378,10 @@ impl Failure {
                  OLLAMA_CONTEXT_LENGTH) and state it as `contextTokens`",
             ),
             Class::Content => ("refused the content", "reword the prompt"),
+            Class::Media => (
+                &format!("does not take images or scanned PDFs for model `{model}`"),
+                "use a model that reads them, or convert the files to text",
+            ),
             Class::BadRequest if self.is_of_batch_deployment() => (
                 "rejected the request",
                 "if its `model` is a batch deployment, name that as `batchModel`, and a standard one as `model`",

@@ -5,13 +5,12 @@ use base64::prelude::BASE64_STANDARD;
 use llm_batcher_base::api::Api;
 use serde_json::{Map, Value};
 
+use crate::attachment::{Media, picture_tokens};
 use crate::policy::packing::Size;
 use crate::policy::spending::{Demands, LONGEST_OUTPUT, Service, Unknown};
 
 /// What the rate limit is charged for a picture or a file until the provider has counted it.
 const MEDIA_TOKENS: u32 = 1_600;
-/// Claude shrinks a picture to this.
-const CLAUDE_PICTURE_TOKENS: f64 = 4_784.0;
 /// The starts of the types of tools that the caller runs. The provider runs, and bills, any other.
 const CALLERS_TOOLS: [&str; 10] = [
     "function",
@@ -119,7 +118,7 @@ impl Measure {
         };
         self.demands = self.demands.and(match most_tokens {
             Some(tokens) => Demands {
-                picture_tokens: (tokens as u32).saturating_sub(MEDIA_TOKENS),
+                picture_tokens: tokens.saturating_sub(MEDIA_TOKENS),
                 ..Demands::default()
             },
             None => Demands { unknown: Unknown::Input, ..Demands::default() },
@@ -127,28 +126,27 @@ impl Measure {
         Size { tokens: MEDIA_TOKENS, characters: 0 }
     }
 
-    /// The most that a picture can take, if that can be known. Models count it in square patches.
-    fn picture_tokens(&self, part: &Value) -> Option<f64> {
-        let patches = |side: usize| {
-            let size = pixels(part)?;
-            Some(size.width.div_ceil(side) as f64 * size.height.div_ceil(side) as f64)
-        };
-        if self.is_claude {
-            return Some(patches(28).unwrap_or(f64::MAX).min(CLAUDE_PICTURE_TOKENS));
+    /// The most that a picture can take, if that can be known.
+    fn picture_tokens(&self, part: &Value) -> Option<u32> {
+        match pixels(part) {
+            _ if !self.is_claude
+                && (part["detail"] == "low" || part["image_url"]["detail"] == "low") =>
+            {
+                Some(MEDIA_TOKENS)
+            }
+            Some(Media::Image { width, height, .. }) => {
+                Some(picture_tokens(width, height, self.is_claude))
+            }
+            _ => self.is_claude.then(|| picture_tokens(u32::MAX, u32::MAX, true)),
         }
-        if part["detail"] == "low" || part["image_url"]["detail"] == "low" {
-            return Some(MEDIA_TOKENS.into());
-        }
-        // OpenAI's rule, which is the dearest.
-        patches(32).map(|patches| 1.2 * patches)
     }
 }
 
 /// Of a picture that is in the body.
-fn pixels(part: &Value) -> Option<imagesize::ImageSize> {
+fn pixels(part: &Value) -> Option<Media> {
     let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
     let data = part["source"]["data"].as_str().or_else(|| Some(url?.split_once(";base64,")?.1))?;
-    imagesize::blob_size(&BASE64_STANDARD.decode(data).ok()?).ok()
+    Media::of_image(&BASE64_STANDARD.decode(data).ok()?)
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ mod raw;
 pub mod redact;
 mod sse;
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -23,14 +24,16 @@ use dialects::{Decoder, Flow, decoder_of};
 pub use endpoint::{Endpoint, Endpoints};
 pub use extras::{Extras, ModelRun};
 pub use failure::{Class, Failure, Objection};
+use llm_batcher_base::api::Api;
 use llm_batcher_base::config::Tier;
 use llm_batcher_base::time::{now, spell};
-pub use raw::RawCall;
+pub use raw::{RawCall, read_reply};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, Response, Url};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::api_call::ToolCall;
+use crate::api_call::{Finish, Part, ToolCall};
+use crate::attachment::Attachment;
 use crate::consolidation::envelope::Prompt;
 use crate::policy::credits::Report;
 use crate::policy::optional::{Omitted, Optional};
@@ -41,6 +44,7 @@ use crate::policy::usage::Usage;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Twice what OpenAI advises, since a request that is hung up on may be paid for.
 const FLEX_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_ERROR: usize = 64 << 10;
 /// A raw reply is kept with its framing, and may be vectors, so it has this many times the room of a text.
 const RAW_ROOM: usize = 4;
@@ -49,6 +53,8 @@ const RAW_ROOM: usize = 4;
 #[derive(Debug, Default)]
 pub struct Call {
     pub prompts: Vec<Prompt>,
+    /// Those of its only task.
+    pub attachments: Vec<Attachment>,
     pub output_cap: u32,
     /// A JSON Schema for the provider to enforce on the reply.
     pub schema: Option<Value>,
@@ -71,6 +77,14 @@ impl Call {
             omitted,
             temperature: endpoint.temperature,
             ..Self::default()
+        }
+    }
+
+    /// Puts its attachments before the text of the last of `turns`, each as the `part` of a dialect.
+    fn attach(&self, turns: &mut [Value], part: fn(&Attachment) -> Value) {
+        if let Some(last) = turns.last_mut().filter(|_| !self.attachments.is_empty()) {
+            let text = json!({"type": "text", "text": last["content"].take()});
+            last["content"] = self.attachments.iter().map(part).chain([text]).collect();
         }
     }
 
@@ -105,6 +119,23 @@ pub enum Piece {
     /// The one that serves it, which need not be the one that was asked for.
     Service(Service),
     End(usize, End),
+}
+
+impl Piece {
+    /// What it says to the caller of an API.
+    pub fn into_part(self) -> Option<Part> {
+        match self {
+            Self::Usage(_) => Some(Part::Usage),
+            Self::Text(_, text) | Self::Refusal(text) => Some(Part::Text(text)),
+            Self::ToolCall(call) => Some(Part::ToolCall(call)),
+            Self::End(_, End::Stopped) => Some(Part::Finish(Finish::Stop)),
+            Self::End(_, End::CutOff) => Some(Part::Finish(Finish::Length)),
+            Self::End(_, End::Failed(failure)) if failure.is_declined() => {
+                Some(Part::Finish(Finish::Filtered))
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -166,12 +197,9 @@ impl Http {
         byte_limit: usize,
         piece: &mut (dyn FnMut(Piece) + Send),
     ) -> Result<(), Failure> {
-        let header = |(name, value): (&String, &String)| {
-            HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok())
-        };
         let outgoing = Outgoing {
             url: endpoint.url_of(call.raw.api.path()),
-            headers: call.raw.headers.iter().filter_map(header).collect(),
+            headers: header_map(&call.raw.headers),
             body: call.body.clone(),
             decoder: decoder_of(call.raw.api),
             streams: call.streams,
@@ -179,6 +207,30 @@ impl Http {
             is_flex: false,
         };
         self.send(endpoint, outgoing, byte_limit.saturating_mul(RAW_ROOM), piece).await
+    }
+
+    /// `None` if the provider does not say.
+    pub async fn count_tokens(
+        &self,
+        endpoint: &Endpoint,
+        headers: &BTreeMap<String, String>,
+        body: &str,
+    ) -> Option<u64> {
+        let mut body: Map<String, Value> =
+            serde_json::from_str(body).ok().filter(|_| endpoint.may_serve(Api::Messages))?;
+        body.insert("model".into(), endpoint.model.as_str().into());
+        let request = self.client(endpoint).ok()?.post(endpoint.url_of("/messages/count_tokens"));
+        let request =
+            endpoint.dialect.sign(request, endpoint).header(CONTENT_TYPE, "application/json");
+        let request = request.headers(header_map(headers)).headers(endpoint.headers.clone());
+        let mut response = request
+            .body(Value::Object(body).to_string())
+            .timeout(COUNT_TIMEOUT)
+            .send()
+            .await
+            .ok()?;
+        serde_json::from_slice::<Value>(&short_body(&mut response).await).ok()?["input_tokens"]
+            .as_u64()
     }
 
     async fn send(
@@ -235,7 +287,7 @@ impl Http {
     }
 }
 
-fn body(endpoint: &Endpoint, call: &Call) -> Value {
+pub fn body(endpoint: &Endpoint, call: &Call) -> Value {
     let mut body = endpoint.dialect.body(endpoint, call);
     merge(&mut body, &call.settings);
     merge(&mut body, &endpoint.extra_body);
@@ -323,11 +375,23 @@ fn merge(target: &mut Value, patch: &Map<String, Value>) {
     }
 }
 
-async fn refusal(mut response: Response) -> Failure {
+fn header_map(headers: &BTreeMap<String, String>) -> HeaderMap {
+    let header = |(name, value): (&String, &String)| {
+        HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok())
+    };
+    headers.iter().filter_map(header).collect()
+}
+
+async fn short_body(response: &mut Response) -> Vec<u8> {
     let mut bytes = Vec::new();
     while let (true, Ok(Some(chunk))) = (bytes.len() < LONGEST_ERROR, response.chunk().await) {
         bytes.extend_from_slice(&chunk);
     }
+    bytes
+}
+
+async fn refusal(mut response: Response) -> Failure {
+    let bytes = short_body(&mut response).await;
     let body: Value = serde_json::from_slice(&bytes)
         .unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into());
     let body = body.get(0).unwrap_or(&body);

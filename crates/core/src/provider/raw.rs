@@ -7,12 +7,13 @@ use llm_batcher_base::api::Api;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
-use super::dialects::openai;
-use super::{Endpoint, merge};
-use crate::api_call::Raw;
+use super::dialects::{decoder_of, openai};
+use super::{Endpoint, Piece, merge};
+use crate::api_call::{Frame, Raw};
 use crate::digest::digest;
 use crate::policy::optional::{Omitted, Optional};
 use crate::policy::packing::OutputCap;
+use crate::policy::usage::Usage;
 
 /// The first version of Anthropic's API that refuses a `temperature`.
 const NO_TEMPERATURE_FROM: &str = "2026-10-21";
@@ -73,7 +74,7 @@ impl<'a> RawCall<'a> {
                 patch["temperature"] = temperature.into();
                 added.insert(Optional::Temperature);
             }
-            let effort = endpoint.reasoning_effort.as_deref();
+            let effort = endpoint.effort_beside(given);
             if api == Api::Chat && effort.is_some() && lacks("reasoning_effort") {
                 patch["reasoning_effort"] = effort.into();
             }
@@ -88,6 +89,25 @@ impl<'a> RawCall<'a> {
         }
         Some(Self { raw, body: serde_json::to_string(&fields).ok()?, streams, added })
     }
+}
+
+/// The frames of a `reply` of `api` that was kept as a task's answer, and its usage.
+pub fn read_reply(api: Api, reply: &str) -> (Vec<Frame>, Usage) {
+    let events: Vec<&RawValue> =
+        serde_json::Deserializer::from_str(reply).into_iter().map_while(Result::ok).collect();
+    let (mut decoder, mut used) = (decoder_of(api), Usage::default());
+    let frame = |event: &&RawValue| {
+        let mut parts = Vec::new();
+        // It was read without a fault when it came.
+        let _ = decoder.decode(event.get().as_bytes(), &mut |piece| {
+            if let Piece::Usage(usage) = piece {
+                used = usage;
+            }
+            parts.extend(piece.into_part());
+        });
+        Frame { data: event.get().into(), is_whole: events.len() == 1, parts }
+    };
+    (events.iter().map(frame).collect(), used)
 }
 
 /// Merges `patch` into `fields`, and reads only those that it names.

@@ -7,9 +7,12 @@ use llm_batcher_base::time::Millis;
 
 use super::job::{Job, Ownership, PromptSource};
 use super::sources::{AnswerSource, EarlierAnswer};
+use super::task::Status;
 use super::task::{Ending, State, Task};
 use super::{ProcessId, TaskId};
+use crate::attachment::Attachment;
 use crate::cost::bill::Bill;
+use crate::failure::TaskFailure;
 use crate::policy::credits::Credits;
 use crate::policy::packing::{Layout, Size, pack};
 use crate::policy::retry::History;
@@ -49,10 +52,12 @@ pub struct NewJob {
     pub agent: Option<String>,
     pub supersede: bool,
     pub idempotency: Option<Idempotency>,
+    pub origin: Option<Arc<serde_json::Value>>,
+    pub open_call: Option<OpenCall>,
     /// Take the answers of earlier tasks with the same cache keys.
-    pub reuses_answers: bool,
+    pub resumes_earlier_runs: bool,
     /// With `dedupe`, also take the answers that any earlier task has had to its prompts.
-    pub reuses_any_answer: bool,
+    pub may_dedupe_with_earlier: bool,
     /// How old an answer that it takes may be.
     pub freshness: Freshness,
     /// A digest of what decides its answers besides the prompts.
@@ -60,6 +65,20 @@ pub struct NewJob {
     /// So many of its first tasks go alone, to show what that costs.
     pub calibrating: usize,
     pub tasks: Arc<Vec<NewTask>>,
+}
+
+/// A call that its client will send again if the reply is lost.
+#[derive(Debug, Clone)]
+pub struct OpenCall {
+    /// Equal for equal calls of one company.
+    pub digest: String,
+    /// How long it may wait for answers.
+    pub wait: Millis,
+}
+
+impl OpenCall {
+    /// After so long an equal call is a new question, whose files may have changed.
+    pub const RESENT_WITHIN: Millis = llm_batcher_base::time::MINUTE;
 }
 
 /// When the model must have given an answer. Taking one over into a later job does not make it newer.
@@ -84,12 +103,16 @@ pub struct NewTask {
     pub label: Option<String>,
     /// Names its question, so that a later run can reuse the answer.
     pub cache_key: Option<String>,
-    /// It has nothing to ask.
+    pub attachments: Vec<Attachment>,
+    /// It has nothing to ask, or fails at once with this `fault`.
     pub is_skipped: bool,
+    pub fault: Option<TaskFailure>,
     /// The index of the first task with the same prompt, if that is another.
     pub repeats: Option<usize>,
     pub size: Size,
-    /// Its text holds one of the envelope's tags.
+    /// In place of its job's.
+    pub max_tokens: Option<u32>,
+    /// Its text holds one of the envelope's tags, or it has attachments.
     pub alone: bool,
     /// The tokens of its prompt, in a forecast that has kept at most the beginning as `input`.
     pub estimate: Option<f64>,
@@ -147,15 +170,21 @@ impl NewJob {
             AnswerSource::EarlierRun(earlier) => {
                 State::Ended(Ending::Done(earlier.answer.clone()), now)
             }
-            AnswerSource::Skipped => State::Ended(Ending::Skipped, now),
+            AnswerSource::Skipped => State::Ended(
+                self.tasks[index].fault.clone().map_or(Ending::Skipped, Ending::Failed),
+                now,
+            ),
             AnswerSource::Follows(_) => State::Following,
         };
         let mut task = Task::new(job.first_task + index as TaskId, job.id, state, now);
+        task.news.keeps_input =
+            job.is_under_test() && self.spec.trains() && task.status() == Status::Done;
         task.priority = self.priority();
         task.size = self.tasks[index].size;
+        let max_tokens = self.tasks[index].max_tokens.or(self.settings.max_tokens);
         task.history = History {
-            allowance: self.settings.max_tokens,
-            bounded: self.settings.max_tokens.is_some(),
+            allowance: max_tokens,
+            bounded: max_tokens.is_some(),
             batch_limit: self.goes_alone(index).then_some(1),
             ..History::default()
         };
@@ -166,21 +195,23 @@ impl NewJob {
             }
             AnswerSource::Skipped | AnswerSource::Follows(_) => {}
             AnswerSource::Paused(answer) => {
-                task.batch_size = Some(answer.batch_size);
                 task.sent_at = Some(now);
-                task.audit = Some(answer.clone());
+                task.set_audit(answer.clone());
             }
             AnswerSource::EarlierRun(earlier) => {
-                task.batch_size = earlier.batch_size;
+                task.set_plan(earlier.plan);
                 task.check = earlier.check.filter(|_| !earlier.is_withheld);
+                task.history.troubles.is_cut_off = earlier.troubles.is_cut_off;
+                task.history.troubles.was_invalid =
+                    earlier.troubles.was_invalid && !earlier.is_withheld;
                 task.audit = earlier.withheld(Bill::default());
             }
             AnswerSource::Duplicate(earlier) if earlier.is_withheld => {
-                task.batch_size = earlier.batch_size;
+                task.set_plan(earlier.plan);
                 task.audit = earlier.withheld(saving(&task, earlier));
             }
             AnswerSource::Duplicate(earlier) => {
-                task.repeat(&earlier.answer, earlier.batch_size, saving(&task, earlier), now);
+                task.repeat(&earlier.answer, earlier.plan, saving(&task, earlier), now);
             }
         }
         task

@@ -6,10 +6,10 @@ use super::request::Request;
 use super::task::{BatchedAnswer, Ending, Task};
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
-use crate::policy::agreement::Check;
 use crate::policy::evidence::Evidence;
-use crate::policy::packing::Layout;
+use crate::policy::selector::Check;
 use crate::policy::selector::Finding;
+use crate::policy::selector::Plan;
 use crate::spec::Spec;
 
 /// Which of so many `answers` to `request` are to be checked.
@@ -19,7 +19,7 @@ pub fn sample(
     spec: &Spec,
     evidence: &mut Evidence,
 ) -> Vec<bool> {
-    let Some(goal) = spec.goal.filter(|_| request.layout == Layout::Envelope) else {
+    let Some(goal) = spec.goal.filter(|_| !request.plan().is_alone()) else {
         return Vec::new();
     };
     let (size, every) = (request.tasks.len() as u32, spec.audit_every.max(1));
@@ -41,10 +41,11 @@ pub fn accept(
     saving: Bill,
     now: Millis,
 ) {
+    task.answerer = request.answerer;
     if !is_sampled && !request.withholds() {
         return task.end(Ending::Done(answer.into()), now);
     }
-    let batched = BatchedAnswer::new(answer, request.tasks.len() as u32, saving);
+    let batched = BatchedAnswer::new(answer, request.plan(), saving);
     task.audit = Some(BatchedAnswer { answered_at: now, ..batched });
     task.expires_at = None;
     task.history.troubles.was_invalid = false;
@@ -57,14 +58,17 @@ pub fn accept(
 
 /// Lets a task have the answer that was withheld, or a lone one that has differed from that.
 pub fn release(task: &mut Task, now: Millis) {
-    let Some(BatchedAnswer { batched, batch_size, first_lone, saving, .. }) = task.audit.take()
-    else {
+    let Some(BatchedAnswer { batched, plan, first_lone, saving, .. }) = task.audit.take() else {
         return;
     };
-    task.batch_size = Some(batch_size);
+    task.set_plan(plan);
+    // A copy of an earlier run's answer saves nothing, and was not given anew.
+    if plan == Plan::CLASSIFIER && saving.requests_saved > 0.0 {
+        task.sent_at.get_or_insert(now);
+    }
     if first_lone.is_some() {
-        task.batch_size = Some(1);
-        task.check = Some(Check { finding: Finding::Overturned, batch_size });
+        task.set_plan(Plan::ALONE);
+        task.check = Some(Check { finding: Finding::Overturned, plan });
     }
     task.add_saving(saving, now);
     task.end(Ending::Done(first_lone.unwrap_or(batched)), now);
@@ -102,13 +106,16 @@ pub fn compare(
         Some(true) => Finding::Overturned,
         Some(false) => Finding::Inconsistent,
     };
-    let BatchedAnswer { batched, batch_size, first_lone, saving, answered_at, .. } = batched;
+    let BatchedAnswer { batched, plan, first_lone, mut saving, answered_at, .. } = batched;
     task.news.batched_at = answered_at;
-    record(task, Check { finding, batch_size }, spec, evidence);
-    task.batch_size = Some(if confirms { batch_size } else { 1 });
+    record(task, Check { finding, plan }, spec, evidence);
+    let stands = confirms && plan.answerer.is_own();
+    task.set_plan(if stands { plan } else { Plan::ALONE });
+    // The classifier has spared no request after all, so this only makes up for the check's tokens.
+    saving.tokens_saved += std::mem::take(&mut saving.classifier_tokens);
     task.add_saving(saving, now);
     task.end(
-        Ending::Done(if confirms { batched } else { first_lone.unwrap_or_else(|| lone.into()) }),
+        Ending::Done(if stands { batched } else { first_lone.unwrap_or_else(|| lone.into()) }),
         now,
     );
 }
@@ -122,8 +129,8 @@ pub fn fail(
     evidence: &mut Evidence,
     now: Millis,
 ) {
-    if let Some(BatchedAnswer { batch_size, .. }) = task.audit {
-        record(task, Check { finding: Finding::Failed, batch_size }, spec, evidence);
+    if let Some(BatchedAnswer { plan, .. }) = task.audit {
+        record(task, Check { finding: Finding::Failed, plan }, spec, evidence);
     }
     give_up(task, error, spec, evidence, now);
 }
@@ -131,16 +138,33 @@ pub fn fail(
 /// Ends a task that will not be asked again. If only its check failed, it keeps the first lone answer, or else the
 /// batched one, unless other checks have spoken against that or a guarantee has yet to speak for it.
 pub fn give_up(task: &mut Task, error: TaskFailure, spec: &Spec, evidence: &Evidence, now: Millis) {
-    let Some(BatchedAnswer { batch_size, ref first_lone, .. }) = task.audit else {
-        return task.fail(error, now);
+    let Some(BatchedAnswer { plan, ref first_lone, .. }) = task.audit else {
+        return if spec.answerer.is_own() {
+            task.fail(error, now)
+        } else {
+            hand_back(task, Some(error), spec, now)
+        };
     };
-    task.check = Some(Check { finding: Finding::Failed, batch_size });
-    if first_lone.is_some()
-        || spec.guarantee.is_none() && evidence.lets_stand(batch_size, spec.goal)
-    {
+    task.check = Some(Check { finding: Finding::Failed, plan });
+    if first_lone.is_some() || spec.guarantee.is_none() && evidence.lets_stand(plan, spec.goal) {
         release(task, now);
     } else {
         task.fail(error, now);
+    }
+}
+
+/// Leaves a task that the cheaper provider of `spec` has not answered to the job's own model. If the provider is to
+/// blame, it waits for the job's next plan.
+pub fn hand_back(task: &mut Task, error: Option<TaskFailure>, spec: &Spec, now: Millis) {
+    task.reopen(true, now);
+    task.note = error.filter(TaskFailure::is_of_provider);
+    if task.note.is_some() {
+        task.history.batch_limit = None;
+        task.news.failed_by = Some(spec.answerer);
+        task.withhold(now);
+    } else {
+        let plan = Plan { answerer: spec.answerer, size: spec.max_tasks };
+        task.check = Some(Check { finding: Finding::Misplaced, plan });
     }
 }
 
@@ -151,7 +175,7 @@ pub fn ask_alone(task: &mut Task, now: Millis) {
 
 fn record(task: &mut Task, check: Check, spec: &Spec, evidence: &mut Evidence) {
     task.check = Some(check);
-    if let Some(goal) = spec.goal {
-        evidence.observe(check.finding, check.batch_size, goal);
+    if let Some(goal) = spec.goal.filter(|_| check.plan.answerer.is_own()) {
+        evidence.observe(check.finding, check.plan.size, goal);
     }
 }

@@ -32,14 +32,24 @@ impl Billing<'_> {
         if self.settlement.is_presumed {
             used = self.request.revised(used, &profiles.instructions.calibration);
         }
-        let newly_answered = self.answered(|task| !is_answered_before(task));
+        let newly_answered = self.answered(|task| !is_under_audit(task));
+        let against = |alone: Usage, requests: f64| {
+            let bill = Bill::new(used, alone, requests, price);
+            // A cheaper model saves against the job's own.
+            let own = self
+                .request
+                .own_price
+                .map_or(bill, |own| Bill::new(used, alone, requests, Some(own)));
+            Bill { usd_saved: bill.usd_saved + own.usd_alone() - bill.usd_alone(), ..bill }
+        };
         let mut bill = match self.request.layout {
             // Without batching there would have been no audit, and no probe.
-            _ if self.spec.is_comparison || self.tasks.iter().all(is_answered_before) => {
+            _ if self.spec.is_comparison || self.tasks.iter().all(is_under_audit) => {
                 Bill::overhead(used, price)
             }
-            Layout::Alone => Bill::without_saving(used, price),
-            Layout::Multiplexed => Bill::new(used, used, newly_answered.tasks, price),
+            Layout::Alone if self.request.answerer.is_own() => Bill::without_saving(used, price),
+            Layout::Alone if newly_answered.tasks == 0.0 => Bill::overhead(used, price),
+            Layout::Alone | Layout::Multiplexed => against(used, newly_answered.tasks),
             Layout::Envelope => {
                 let fit = estimates.fit(used);
                 if self.request.enforced && self.settlement.reported && newly_answered.tasks > 0.0 {
@@ -54,12 +64,7 @@ impl Billing<'_> {
                     starts_cold: self.request.starts_cold,
                     prices: *prices,
                 };
-                Bill::new(
-                    used,
-                    estimates.alone(newly_answered, used, fit, lone),
-                    newly_answered.tasks,
-                    price,
-                )
+                against(estimates.alone(newly_answered, used, fit, lone), newly_answered.tasks)
             }
         };
         self.calibrate(used, profiles);
@@ -71,7 +76,7 @@ impl Billing<'_> {
         }
         bill = bill.discounted(*discount).with_extra(self.settlement.extra);
         if self.settlement.is_presumed {
-            bill = bill.at_most(self.request.at_most);
+            bill = bill.with_unconfirmed(self.request.at_most);
         }
         (bill, withheld_saving)
     }
@@ -102,6 +107,10 @@ impl Billing<'_> {
         if is_routine && sample.is_ample() {
             return;
         }
+        // A picture's tokens say nothing of what text costs.
+        if !self.settlement.attached.is_empty() {
+            return;
+        }
         let work = self.answered(|task| task.as_ref().is_some_and(|it| it.history.attempts == 0));
         if work.tasks > 0.0 && work.tasks as usize == self.tasks.len() {
             let reasoning = self.settlement.reasoning.map_or(used.reasoning, |spent| spent.tokens);
@@ -113,6 +122,6 @@ impl Billing<'_> {
     }
 }
 
-fn is_answered_before(task: &Option<Task>) -> bool {
+fn is_under_audit(task: &Option<Task>) -> bool {
     task.as_ref().is_some_and(|task| task.audit.is_some())
 }

@@ -7,11 +7,17 @@
 use std::collections::HashMap;
 
 use super::admit::NewTask;
+use crate::attachment::Attachment;
 use crate::digest::{DIGEST_LENGTH, digest};
 
 /// `question` is a digest of all else that decides the answer.
 pub fn of(question: &str, prompt: &str) -> String {
     digest([question, prompt])
+}
+
+/// The cache key of a prompt that has this one for its `text`.
+pub fn attached(text: String, attachments: &[Attachment]) -> String {
+    attachments.iter().fold(text, |key, attachment| digest([&*key, "attached", &attachment.digest]))
 }
 
 pub fn is_numbered(cache_key: &str) -> bool {

@@ -24,7 +24,7 @@ use crate::spec::Spec;
 
 const MOST_SLOW_RENDERINGS: usize = 2;
 /// A batch that is expected to cost more than this share of asking alone may turn out a loss.
-const THIN_SAVING: f64 = 0.75;
+pub const THIN_SAVING: f64 = 0.75;
 
 #[derive(Debug)]
 pub enum Choice {
@@ -148,6 +148,12 @@ impl Planner<'_> {
         (can_go && self.accounts.pool.health.start_recheck(self.now)).then(Batch::probe)
     }
 
+    /// A probe of a provider whose work goes to a fallback, if one is due.
+    pub fn probe_aside(&mut self) -> Option<Batch> {
+        let can_go = self.lacks_credits(Packed::probe().cost).is_none();
+        (can_go && self.accounts.pool.health.start_probe_aside(self.now)).then(Batch::probe)
+    }
+
     /// Reviews the failures of `tasks` now that the provider works. Takes out those that must fail.
     pub fn remove_failed(&self, tasks: &mut Vec<Task>) -> Vec<Task> {
         let health = &self.accounts.pool.health;
@@ -185,7 +191,7 @@ impl Planner<'_> {
         }
         let is_like_ours = |other: &InFlight| other.profile.as_ref() == Some(&self.spec.profile);
         if consolidated
-            && self.is_wary(job, tasks, &packed)
+            && self.sends_one_at_a_time(job, tasks, &packed)
             && self.in_flight.iter().any(is_like_ours)
         {
             return Choice::Wait(Wait::Trial);
@@ -219,9 +225,10 @@ impl Planner<'_> {
 
     /// What a request of this `layout` is for, if this is its `first` task.
     pub(super) fn purpose(&self, job: &Job, first: &Task, layout: Layout) -> Purpose {
+        let is_alone = layout != Layout::Envelope && self.spec.answerer.is_own();
         match first.audit {
             Some(_) => Purpose::Audit,
-            None if layout == Layout::Envelope && job.withholds(self.spec) => Purpose::Provisional,
+            None if !is_alone && job.withholds(self.spec) => Purpose::Provisional,
             None => Purpose::Answer,
         }
     }
@@ -243,11 +250,12 @@ impl Planner<'_> {
     }
 
     /// Whether batches should go one at a time, since the next may be wasted or a loss.
-    fn is_wary(&self, job: &Job, tasks: &[Task], packed: &Packed) -> bool {
+    fn sends_one_at_a_time(&self, job: &Job, tasks: &[Task], packed: &Packed) -> bool {
         let profile = &self.profiles.instructions;
         let is_unpriced = self.spec.mode == Mode::Auto && profile.calibration.batch.is_empty();
         profile.sizing.is_wary()
             || profile.reasoning.is_wary()
+            || is_unpriced && profile.calibration.lone.used.reasoning > 0.0
             || is_unpriced
                 && (THIN_SAVING..1.0).contains(&self.batch_cost_ratio(job, tasks, packed))
     }
@@ -330,8 +338,12 @@ impl Planner<'_> {
         let mut first = 0;
         let packed = loop {
             match (first < tasks.len()).then(|| self.fit(job, &tasks[first..])) {
-                Some(Ok(Err(misfit))) if misfit != Misfit::JobCap => {
-                    tasks[first].fail(misfit, self.now)
+                // With its true size, a task may yet go to another than this fallback.
+                Some(Ok(Err(misfit)))
+                    if misfit != Misfit::JobCap && self.spec.serving.is_none() =>
+                {
+                    let evidence = &self.profiles.instructions.evidence;
+                    audit::give_up(&mut tasks[first], misfit.into(), self.spec, evidence, self.now);
                 }
                 Some(Ok(Ok(packed)))
                     if self.tier(job, purpose) == Tier::Batch

@@ -14,13 +14,16 @@ use super::selection::{self, Selection};
 use super::sources::{AnswerSource, Sources};
 use super::task::Ending;
 use super::task::{State, Task};
+use crate::attachment;
 use crate::cost::CostModel;
 use crate::cost::bill::Bill;
 use crate::policy::calibration::Work;
 use crate::policy::credits::Credits;
 use crate::policy::packing::Layout;
 use crate::policy::selector::{Goal, Rehearsal, Row};
+use crate::policy::selector::{Options, Plan};
 use crate::policy::tokens::Estimate;
+use crate::spec::Spec;
 
 #[derive(Default)]
 pub struct DryRun {
@@ -39,17 +42,27 @@ pub struct DryRun {
 }
 
 impl DryRun {
-    pub fn of(new: &NewJob, sources: &Sources, model: CostModel<'_>, credits: &Credits) -> Self {
-        let rehearsal = sources.goal.map(|goal| rehearse(new, sources, goal, model, credits));
-        let mut run = Self { rehearsal, ..Self::default() };
+    /// `options` are those of the job's test, if it has one. Only its own model's are rehearsed.
+    pub fn of(
+        new: &NewJob,
+        sources: &Sources,
+        options: &Options,
+        model: CostModel<'_>,
+        credits: &Credits,
+    ) -> Self {
+        let rehearsal = sources.goal.map(|goal| rehearse(sources, goal, options.clone(), model));
         let mut test =
-            rehearsal.unwrap_or(Rehearsal { alone_from: u32::MAX, ..Rehearsal::default() });
+            rehearsal.clone().unwrap_or(Rehearsal { alone_from: u32::MAX, ..Rehearsal::default() });
+        let mut run = Self { rehearsal, ..Self::default() };
+        let is_larger = |plan: &&Plan| plan.size > model.spec.max_tasks;
+        let plans = test.sent.keys().chain([&test.plan]).filter(is_larger);
+        let larger: Vec<Spec> = plans.filter_map(|plan| model.spec.under(*plan).ok()).collect();
         let asked = || (0..new.tasks.len()).filter(|index| sources.of_tasks[*index].is_asked());
         let mut job = Job {
             group: new.settings.group.clone(),
             total: new.tasks.len() as u32,
             pending: asked().count() as u32,
-            selection: sources.goal.map(|goal| Selection::rehearsed(goal, test)),
+            selection: sources.goal.map(|goal| Selection::rehearsed(goal, &test)),
             ..Job::default()
         };
         let mut accounts = Accounts::default();
@@ -68,6 +81,11 @@ impl DryRun {
 
         let (mut waiting, mut front) = (asked(), Vec::new());
         loop {
+            test.sent.retain(|_, rows| *rows > 0);
+            let plan = test.sent.keys().next().copied().unwrap_or(test.plan);
+            planner.spec =
+                larger.iter().find(|spec| spec.max_tasks == plan.size).unwrap_or(model.spec);
+            job.selection.iter_mut().for_each(|selection| selection.set_plan(plan));
             for index in waiting.by_ref().take(planner.lookahead().saturating_sub(front.len())) {
                 let mut task = new.task(
                     &job,
@@ -91,12 +109,12 @@ impl DryRun {
                 job.pending -= 1;
                 continue;
             };
-            let is_test = request.purpose == Purpose::Provisional && test.batched > 0;
+            let is_test = request.purpose == Purpose::Provisional && !test.sent.is_empty();
             run.charge(&request, work(new, &request.tasks, model), model, is_test);
             let (spec, evidence) = (model.spec, &mut planner.profiles.instructions.evidence);
             let mut sampled = Vec::new();
             if is_test {
-                test.batched = test.batched.saturating_sub(tasks.len());
+                test.sent.entry(plan).and_modify(|rows| *rows = rows.saturating_sub(tasks.len()));
             } else {
                 sampled = audit::sample(tasks.len(), &request, spec, evidence);
             }
@@ -150,17 +168,13 @@ impl DryRun {
 }
 
 fn rehearse(
-    new: &NewJob,
     sources: &Sources,
     goal: Goal,
+    mut options: Options,
     model: CostModel<'_>,
-    credits: &Credits,
 ) -> Rehearsal {
-    let row = |(index, source): (u32, &AnswerSource)| Row {
-        index,
-        weight: 1,
-        is_batched: source.has_answer(),
-    };
+    options.challengers.retain(|it| it.plan.answerer.is_own());
+    let row = |(index, source): (u32, &AnswerSource)| Row { index, weight: 1, plan: source.plan() };
     let mut rows: Vec<Row> = (0..).zip(&sources.of_tasks).map(row).collect();
     for (index, source) in sources.of_tasks.iter().enumerate() {
         match source {
@@ -171,9 +185,7 @@ fn rehearse(
         rows[index].weight = 0;
     }
     rows.retain(|row| row.weight > 0 && sources.of_tasks[row.index as usize].needs_proof());
-    let tokens: f64 =
-        rows.iter().map(|row| f64::from(new.tasks[row.index as usize].size.tokens)).sum();
-    selection::selector(goal, &rows, tokens / rows.len() as f64, model, credits, 0).rehearse(rows)
+    selection::selector(goal, &rows, options, model, 0).rehearse(rows)
 }
 
 /// Takes a request's tasks out of `front`. `None` if the first of them can never be sent.
@@ -195,7 +207,9 @@ fn next_request(
 fn work(new: &NewJob, tasks: &[TaskId], model: CostModel<'_>) -> Work {
     let tokens = |id: &TaskId| {
         let task = &new.tasks[*id as usize];
-        task.estimate.unwrap_or_else(|| Estimate::of(&task.input).total())
+        let attached =
+            attachment::size(&task.attachments, &model.spec.destination.model_name).tokens;
+        task.estimate.unwrap_or_else(|| Estimate::of(&task.input).total()) + f64::from(attached)
     };
     model.work(tasks.len(), tasks.iter().map(tokens).sum(), new.settings.max_tokens)
 }

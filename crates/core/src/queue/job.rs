@@ -1,6 +1,6 @@
 //! A job: the tasks of one submission, which have consecutive IDs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use llm_batcher_base::event;
 use llm_batcher_base::time::Millis;
@@ -10,11 +10,15 @@ use strum::{EnumString, IntoStaticStr};
 
 use super::job_health::{JobHealth, Stop};
 use super::selection::{Selection, Stage};
+use super::split::{Split, share_of};
 use super::task::{Ending, State, Status, Task};
 use super::{AccountId, JobId, LaneId, ProcessId, TaskId};
+use crate::consolidation::quotes;
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
-use crate::policy::agreement::{Check, Checks};
+use crate::policy::agreement::Checks;
+use crate::policy::selector::Check;
+use crate::policy::selector::{Answerer, Plan};
 use crate::spec::Spec;
 
 /// How a job's inputs become prompts.
@@ -32,6 +36,23 @@ pub enum PromptSource {
 }
 
 impl PromptSource {
+    pub fn template(&self) -> Option<&str> {
+        match self {
+            Self::Template { source, .. } | Self::Files { source, .. } => Some(source),
+            Self::Prompts | Self::Closure => None,
+        }
+    }
+
+    /// The passages that it may add to every row.
+    pub fn boilerplate(&self) -> Vec<String> {
+        match self {
+            Self::Template { source, vars } | Self::Files { source, vars } => {
+                quotes::boilerplate(source, vars)
+            }
+            Self::Prompts | Self::Closure => Vec::new(),
+        }
+    }
+
     /// A template has no way to `file()` but by that word.
     pub fn may_read_files(&self) -> bool {
         match self {
@@ -112,9 +133,15 @@ pub struct Counts {
     pub statuses: BTreeMap<Status, u64>,
     /// `None` where the answers are not choices.
     pub choices: Option<BTreeMap<String, u64>>,
+    /// The fields that are choices. Their labels are counted among `choices`, as `field=label`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub choice_fields: Vec<String>,
     /// `None` where they are free text.
     #[serde(default)]
     pub checks: Option<Checks>,
+    /// Given where plans are mixed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split: Option<Split>,
     pub bill: Bill,
     /// Tasks that were answered in a batch of two or more.
     #[serde(default)]
@@ -131,9 +158,13 @@ impl Counts {
             spec.instructions.choices.is_some() || spec.instructions.schema.is_some()
         };
         Self {
+            choice_fields: spec.map(|spec| spec.choice_fields.clone()).unwrap_or_default(),
             choices: spec
-                .filter(|spec| spec.instructions.choices.is_some())
+                .filter(|spec| {
+                    spec.instructions.choices.is_some() || !spec.choice_fields.is_empty()
+                })
                 .map(|_| BTreeMap::new()),
+            split: spec.and_then(Split::of),
             checks: spec.filter(has_form).map(|_| Checks::default()),
             ..Self::default()
         }
@@ -148,10 +179,15 @@ impl Counts {
         let State::Ended(Ending::Done(answer), _) = task.state() else { return };
         self.batched += u64::from(task.was_asked() && task.batch_size > Some(1));
         if let Some(choices) = &mut self.choices {
-            *choices.entry(answer.clone()).or_default() += 1;
+            for choice in choices_in(answer, &self.choice_fields) {
+                *choices.entry(choice).or_default() += 1;
+            }
         }
         if let Some(checks) = &mut self.checks {
-            checks.count(task.batch_size.unwrap_or(1), task.check);
+            checks.count(task.plan(), task.check, task.serving().is_some());
+        }
+        if let Some(split) = &mut self.split {
+            split.count(task, answer);
         }
     }
 
@@ -171,10 +207,33 @@ impl Counts {
         if let Some(checks) = more.checks {
             self.checks.get_or_insert_default().add(checks);
         }
+        if let Some(split) = more.split {
+            self.split.get_or_insert_default().add(split);
+        }
         self.bill += more.bill;
         self.batched += more.batched;
         self.end_times = self.end_times.saturating_add(more.end_times);
     }
+}
+
+/// The `answer` itself, or else the labels in its choice `fields`.
+fn choices_in(answer: &str, fields: &[String]) -> BTreeSet<String> {
+    if fields.is_empty() {
+        return [answer.into()].into();
+    }
+    let object: Value = serde_json::from_str(answer).unwrap_or_default();
+    let mut choices = BTreeSet::new();
+    for field in fields {
+        let value = &object[field];
+        let labels = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        for label in labels.iter().filter(|label| !label.is_null()) {
+            choices.insert(format!(
+                "{field}={}",
+                label.as_str().map_or_else(|| label.to_string(), String::from)
+            ));
+        }
+    }
+    choices
 }
 
 impl Job {
@@ -222,6 +281,11 @@ impl Job {
     /// Its cap, if it is paused for having reached that.
     pub fn reached_cap(&self) -> Option<CostCap> {
         self.cost_cap.filter(|cap| cap.is_reached && self.parked && self.pending > 0)
+    }
+
+    /// The plan that its goal allows for tasks without an answer, if it has a goal.
+    pub fn plan(&self) -> Option<Plan> {
+        self.selection.as_ref().map(Selection::plan)
     }
 
     /// The largest batch that its goal allows.
@@ -272,6 +336,11 @@ impl Job {
             Status::Done => {
                 fact.done += 1;
                 fact.batched += u32::from(task.batch_size > Some(1) && task.was_asked());
+                match task.answerer {
+                    Answerer::Own => {}
+                    Answerer::Cheaper(_) => fact.cheaper += share_of(task),
+                    Answerer::Classifier => fact.classifier += share_of(task),
+                }
             }
             Status::Failed => fact.failed += 1,
             Status::Expired => return fact.expired += 1,

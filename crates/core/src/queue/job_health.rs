@@ -10,6 +10,7 @@ use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 
 use super::TaskId;
+use super::media_support::MediaSupport;
 use crate::failure::{Code, TaskFailure};
 use crate::policy::health::Signal;
 
@@ -37,6 +38,8 @@ pub struct JobHealth {
     /// The provider will not serve it at its tier, so there is no point in waiting for its fallback.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_tier_refused: bool,
+    #[serde(skip_serializing_if = "MediaSupport::is_unknown")]
+    pub media: MediaSupport,
 }
 
 /// Why the unsent tasks of a job fail, with the failure that showed it.

@@ -12,6 +12,7 @@ use crate::policy::calibration::Calibration;
 use crate::policy::credits::{Quota, Ticket};
 use crate::policy::optional::Omitted;
 use crate::policy::packing::{Layout, OutputCap};
+use crate::policy::selector::{Answerer, Plan};
 use crate::policy::spending::Amount;
 use crate::policy::usage::Usage;
 
@@ -30,6 +31,11 @@ pub struct Request {
     pub wire_ids: Vec<String>,
     pub layout: Layout,
     pub purpose: Purpose,
+    #[serde(skip_serializing_if = "Answerer::is_own")]
+    pub answerer: Answerer,
+    /// That of the job's own model, if another answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own_price: Option<Price>,
     /// The share of its answers to check, if its job decides that and not the evidence of all jobs.
     pub checked_share: Option<f64>,
     pub cap: OutputCap,
@@ -85,6 +91,9 @@ pub enum Purpose {
     Audit,
     /// It holds no task, and asks whether the provider works.
     Probe,
+    /// It goes to no provider, but trains its job's classifier. It holds one task, so that it is taken over as any other
+    /// request is.
+    Training,
 }
 
 /// A summary of a request in flight, from which dispatch counts slots and reserved funds.
@@ -114,6 +123,7 @@ pub enum Phase {
     /// Sent at the flex tier.
     Flex,
     Probe,
+    Training,
     /// It stands for all the requests of a provider's batch.
     Deferred,
 }
@@ -132,7 +142,8 @@ impl Phase {
     }
 
     pub fn takes_slot(self, now: Millis) -> bool {
-        !matches!(self, Self::Probe | Self::Deferred) && !self.is_slow_to_render(now)
+        !matches!(self, Self::Probe | Self::Training | Self::Deferred)
+            && !self.is_slow_to_render(now)
     }
 }
 
@@ -143,7 +154,7 @@ pub fn slots_taken(in_flight: &[InFlight], pool: &str, now: Millis) -> usize {
 
 impl Request {
     pub fn has_left(&self) -> bool {
-        !self.rendering && !self.awaits_slot
+        !self.rendering && !self.awaits_slot && self.purpose != Purpose::Training
     }
     /// An `estimate` of its usage, with any guess at the output replaced by what others like it have written since.
     pub fn revised(&self, estimate: Usage, calibration: &Calibration) -> Usage {
@@ -158,7 +169,12 @@ impl Request {
 
     /// Whether its answers do not count yet.
     pub fn withholds(&self) -> bool {
-        self.purpose == Purpose::Provisional && self.layout == Layout::Envelope
+        self.purpose == Purpose::Provisional && !self.plan().is_alone()
+    }
+
+    pub fn plan(&self) -> Plan {
+        let size = if self.layout == Layout::Envelope { self.tasks.len() as u32 } else { 1 };
+        Plan { answerer: self.answerer, size }
     }
 
     /// Lets another request warm the cache, since this one has not.

@@ -96,6 +96,7 @@ impl Planner<'_> {
             wire_ids,
             layout,
             purpose,
+            answerer: spec.answerer,
             checked_share,
             cap,
             omitted: self.profiles.omitted(),

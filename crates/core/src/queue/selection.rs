@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::task::{State, Status, Task};
 use crate::cost::CostModel;
 use crate::cost::bill::Bill;
-use crate::policy::credits::Credits;
+use crate::policy::selector::{Answerer, Obstacle, Options, Plan};
 use crate::policy::selector::{Finding, Goal, Reason, Rehearsal, Row, Selector};
+
+use crate::spec::Serving;
 
 /// Page's cumulative sum, of how much likelier the later checks are if half the answers differ than if 15% do.
 const DIFFERED: f64 = 0.5 / 0.15;
@@ -36,8 +38,22 @@ pub enum Stage {
 pub struct Selection {
     pub goal: Goal,
     pub stage: Stage,
-    /// The most tasks that a request may hold.
+    /// The plan for tasks without an answer: the most that a request may hold, and who answers.
     pub size: u32,
+    #[serde(default)]
+    pub answerer: Answerer,
+    /// The model that is tested, and that answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving: Serving,
+    /// Why cheaper plans are not in use.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub obstacles: Vec<(Plan, Obstacle)>,
+    /// An answerer that has just failed, and the cause.
+    #[serde(default)]
+    pub failure: Option<(Answerer, String)>,
+    /// A few tasks have gone alone, to show what that costs.
+    #[serde(default)]
+    pub is_calibrated: bool,
     /// Checks, and batches whose answers were discarded.
     pub cost: Bill,
     /// The batches whose answers the test withholds.
@@ -62,6 +78,11 @@ impl Selection {
             goal,
             stage: Stage::Testing,
             size: 1,
+            answerer: Answerer::Own,
+            serving: None,
+            obstacles: Vec::new(),
+            failure: None,
+            is_calibrated: false,
             cost: Bill::default(),
             at_stake: Bill::default(),
             alone: 0,
@@ -72,14 +93,32 @@ impl Selection {
     }
 
     /// As it would be after a test that went as rehearsed.
-    pub fn rehearsed(goal: Goal, test: Rehearsal) -> Self {
+    pub fn rehearsed(goal: Goal, test: &Rehearsal) -> Self {
         let stage = test.reason.map_or(Stage::Certified, Stage::Alone);
-        Self { stage, size: test.size.max(1), ..Self::new(goal) }
+        Self { stage, size: test.plan.size, ..Self::new(goal) }
     }
 
     /// The same at the start of another test.
     pub fn renewed(&self) -> Self {
-        Self { cost: self.cost, ..Self::new(self.goal) }
+        let has_failed =
+            |(_, obstacle): &&(Plan, Obstacle)| matches!(obstacle, Obstacle::Failed(_));
+        let obstacles = self.obstacles.iter().filter(has_failed).cloned().collect();
+        Self { cost: self.cost, serving: self.serving, obstacles, ..Self::new(self.goal) }
+    }
+
+    pub fn plan(&self) -> Plan {
+        Plan { answerer: self.answerer, size: self.size }
+    }
+
+    pub fn set_plan(&mut self, plan: Plan) {
+        self.answerer = plan.answerer;
+        self.size = plan.size;
+    }
+
+    pub fn has_failed(&self, answerer: Answerer) -> bool {
+        self.obstacles
+            .iter()
+            .any(|(plan, it)| plan.answerer == answerer && matches!(it, Obstacle::Failed(_)))
     }
 
     pub fn is_testing(&self) -> bool {
@@ -106,13 +145,17 @@ impl Selection {
         self.suspicion >= if is_over { LAST_ALARM } else { ALARM }.ln()
     }
 
-    /// Counts the withheld answers as lost money.
-    pub fn write_off(&mut self) {
-        self.cost += std::mem::take(&mut self.at_stake);
+    /// Counts this `share` of the withheld answers as lost money.
+    pub fn write_off(&mut self, share: f64) {
+        self.cost += self.at_stake * share;
+        self.at_stake = self.at_stake * (1.0 - share);
     }
 
     /// Counts what has happened to one of the job's tasks.
     pub fn note_change(&mut self, task: &Task) {
+        if let Some((answerer, cause)) = task.news.failed_by.zip(task.note.as_ref()) {
+            self.failure = Some((answerer, cause.summary()));
+        }
         let check = task.check.filter(|check| check.finding != Finding::Misplaced);
         if check.is_some() || task.audit.as_ref().is_some_and(|it| it.first_lone.is_some()) {
             self.cost += task.news.billed;
@@ -137,21 +180,25 @@ impl Selection {
     }
 }
 
-/// A selector for `rows`, each of about so many `tokens`.
+/// A selector for `rows`, with these `options` of the job's own `model`.
 pub fn selector(
     goal: Goal,
     rows: &[Row],
-    tokens: f64,
+    options: Options,
     model: CostModel<'_>,
-    credits: &Credits,
     seed: u64,
 ) -> Selector {
     let is_limited = model.profiles.instructions.evidence.limit(Some(goal)) < model.spec.max_tasks;
     let reason = if is_limited && model.spec.mode != Mode::Separate {
         Reason::Disagreement
+    } else if model.spec.mode == Mode::Auto
+        && model.spec.max_tasks > 1
+        && !model.spec.has_attachments
+    {
+        Reason::NoSaving
     } else {
         Reason::Unbatched
     };
     let answers = rows.iter().map(|row| row.weight).sum();
-    Selector::new(goal, answers, model.plans(rows.len(), tokens, credits), reason, seed)
+    Selector::new(goal, answers, options, reason, seed)
 }

@@ -12,17 +12,19 @@ use super::audit;
 use super::billing::Billing;
 use super::job::Job;
 use super::job_health::Stop;
+use super::media_support::MediaRefusal;
 use super::request::{Purpose, Request};
 use super::task::{Ending, State, Task};
+use crate::attachment::Media;
 use crate::cost::baseline::TokenEstimates;
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
-use crate::policy::agreement::Check;
 use crate::policy::credits::{RateCost, Report};
 use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
 use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
+use crate::policy::selector::Check;
 use crate::policy::selector::Finding;
 use crate::policy::spending::Amount;
 use crate::policy::usage::{PriceList, Usage};
@@ -40,6 +42,8 @@ pub struct Settlement {
     /// The text of its task, if it is a check. Strings of the answer may be copied out of that.
     pub prompt: String,
     pub outcome: RequestOutcome,
+    /// It had one task, whose reply reached the output cap.
+    pub is_cut_off: bool,
     /// On the wall clock. It is settled later if the store is away.
     pub ended_at: Option<Millis>,
     /// `None` if the provider did not take the request.
@@ -69,6 +73,9 @@ pub struct Settlement {
     pub status: Option<u64>,
     /// The refusal is an outage if the provider was working until now.
     pub may_be_outage: bool,
+    /// What the request carried besides text, and any sign that the model takes no such thing.
+    pub attached: Vec<Media>,
+    pub media_refusal: Option<MediaRefusal>,
     pub lesson: Option<Lesson>,
     /// The tokens spent on reasoning, if the reply showed that.
     pub reasoning: Option<Spent>,
@@ -175,6 +182,9 @@ impl Settler<'_> {
             first.map_or(Try::Smaller, |task| task.history.kind_of_try(request.tasks.len() as u32));
         health.observe_try(&signal, kind, now);
         health.observe(&signal, request.ticket.at, now);
+        if !self.spec.fallbacks.is_empty() && matches!(signal, Signal::Silent(_)) {
+            health.doubt_early(request.ticket.at, now);
+        }
         None
     }
 
@@ -207,6 +217,7 @@ impl Settler<'_> {
             }
             match verdict {
                 Ok(answer) => {
+                    task.history.troubles.is_cut_off = settlement.is_cut_off;
                     self.take_answer(task, answer, &settlement.prompt, is_sampled, saving)
                 }
                 Err(setback) => self.take_setback(task, setback, settlement),
@@ -237,6 +248,14 @@ impl Settler<'_> {
         if self.request.purpose == Purpose::Audit {
             return;
         }
+        // Nor does an account's refusal, while there are others to try.
+        let goes_on = tasks.iter().flatten().all(|task| task.error().is_none());
+        if goes_on
+            && !self.spec.fallbacks.is_empty()
+            && matches!(settlement.signal, Signal::Refused(_))
+        {
+            return;
+        }
         let mut has_answer: BTreeMap<JobId, bool> = BTreeMap::new();
         for (task, verdict) in tasks.iter().zip(&settlement.verdicts) {
             if let Some(task) = task {
@@ -246,6 +265,17 @@ impl Settler<'_> {
         for (id, has_answer) in has_answer {
             let Some(job) = jobs.get_mut(&id) else { continue };
             job.health.is_tier_refused |= settlement.lesson == Some(Lesson::TierRefused);
+            // The job can do without a cheaper provider.
+            if !self.request.answerer.is_own() {
+                continue;
+            }
+            if self.spec.serving.is_none() {
+                job.health.media.observe(
+                    &settlement.attached,
+                    &settlement.signal,
+                    settlement.media_refusal,
+                );
+            }
             let why = job.health.observe(
                 &settlement.signal,
                 has_answer,
@@ -314,7 +344,9 @@ impl Settler<'_> {
         };
         let (tasks, answered) = (self.request.tasks.len() as u32, count(Result::is_ok));
         let misplaced = count(|verdict| matches!(verdict, Err(Setback::Misplaced { .. })));
-        if self.request.layout == Layout::Envelope && self.spec.instructions.choices.is_none() {
+        // What a larger size mixes up must not end the usual one.
+        let is_usual = self.request.layout == Layout::Envelope && tasks <= self.spec.usual_tasks;
+        if is_usual && self.spec.instructions.choices.is_none() {
             let seen = count(|verdict| *verdict == Err(Setback::Misplaced { is_seen: true }));
             self.profiles
                 .instructions
@@ -375,9 +407,15 @@ impl Settler<'_> {
             blame: match settlement.signal {
                 _ if settlement.is_providers_fault => Blame::Provider,
                 _ if request.tier == Tier::Batch => Blame::Task,
-                Signal::Silent(_) => {
-                    health.blame(request.ticket.at, task.history.troubles.failed_at, has_worked)
-                }
+                Signal::Silent(_) => match health.blame(
+                    request.ticket.at,
+                    task.history.troubles.failed_at,
+                    has_worked,
+                ) {
+                    // A probe must show that the provider is up, or else a fallback answers.
+                    Blame::Task if !spec.fallbacks.is_empty() => Blame::Unclear,
+                    blame => blame,
+                },
                 _ => Blame::Task,
             },
             now,
@@ -388,12 +426,20 @@ impl Settler<'_> {
             other => other.clone(),
         };
         if let Setback::Misplaced { .. } = setback {
-            task.check = Some(Check { finding: Finding::Misplaced, batch_size: attempt.tasks });
+            task.check = Some(Check { finding: Finding::Misplaced, plan: request.plan() });
         }
         let next = task.history.on_failure(setback, &attempt);
         // Once it has been sent in earnest, a task no longer expires.
         task.expires_at = task.expires_at.filter(|_| task.history.attempts == 0);
         let (after, note) = match next {
+            Next::Fail(error)
+                if !spec.fallbacks.is_empty()
+                    && error.is_of_provider()
+                    && health.trouble().is_some()
+                    && task.history.pass_on(spec.fallbacks.len() + 1) =>
+            {
+                (0, Some(error))
+            }
             Next::Fail(error) => {
                 audit::fail(task, error, spec, &mut self.profiles.instructions.evidence, now);
                 return Fate::of(task);
@@ -406,6 +452,10 @@ impl Settler<'_> {
                 (0, Some(note))
             }
         };
+        if !spec.answerer.is_own() && !task.follows_plan() {
+            audit::hand_back(task, None, spec, now);
+            return Fate::Retried;
+        }
         task.note = note.or(task.note.take());
         task.requeue(after, now);
         Fate::Retried

@@ -9,16 +9,20 @@ use super::admit::{Freshness, NewJob, NewTask};
 use super::cache_key;
 use super::task::BatchedAnswer;
 use crate::cost::bill::Bill;
-use crate::policy::agreement::Check;
+use crate::cost::plans::Workload;
 use crate::policy::evidence::{Evidence, FLOOR_TASKS};
+use crate::policy::retry::Troubles;
+use crate::policy::selector::Check;
 use crate::policy::selector::Goal;
+use crate::policy::selector::Plan;
 use llm_batcher_base::config::Mode;
 
 #[derive(Debug, Clone, Default)]
 pub struct EarlierAnswer {
     pub answer: String,
-    pub batch_size: Option<u32>,
+    pub plan: Plan,
     pub check: Option<Check>,
+    pub troubles: Troubles,
     /// When the model last answered under this cache key, if that task is still kept.
     pub asked_at: Option<Millis>,
     /// That task's job, and whether its test has shown as much as the new job wants.
@@ -29,16 +33,16 @@ pub struct EarlierAnswer {
 }
 
 impl EarlierAnswer {
-    /// The size of its batch, unless a lone request has given or confirmed it.
-    fn unchecked_among(&self) -> Option<u32> {
-        self.batch_size.filter(|size| *size > 1 && !self.check.is_some_and(Check::confirms))
+    /// Its plan, unless a lone request has given or confirmed it.
+    fn unchecked_plan(&self) -> Option<Plan> {
+        Some(self.plan).filter(|plan| !plan.is_alone() && !self.check.is_some_and(Check::confirms))
     }
 
     pub fn withheld(&self, saving: Bill) -> Option<BatchedAnswer> {
-        let size = self.unchecked_among().filter(|_| self.is_withheld)?;
+        let plan = self.unchecked_plan().filter(|_| self.is_withheld)?;
         Some(BatchedAnswer {
             is_proven: self.is_proven,
-            ..BatchedAnswer::new(&self.answer, size, saving)
+            ..BatchedAnswer::new(&self.answer, plan, saving)
         })
     }
 }
@@ -67,13 +71,22 @@ impl AnswerSource {
         matches!(self, Self::EarlierRun(_) | Self::Paused(_) | Self::Duplicate(_))
     }
 
+    /// That of the answer that it has.
+    pub fn plan(&self) -> Option<Plan> {
+        if let Self::Paused(answer) = self {
+            Some(answer.plan)
+        } else {
+            self.earlier().map(|it| it.plan)
+        }
+    }
+
     pub fn is_pending(&self) -> bool {
         self.earlier().map_or(!matches!(self, Self::Skipped), |earlier| earlier.is_withheld)
     }
 
     /// Whether a test must speak for its answer.
     pub fn needs_proof(&self) -> bool {
-        let is_unproven = |it: &EarlierAnswer| !it.is_proven && it.unchecked_among().is_some();
+        let is_unproven = |it: &EarlierAnswer| !it.is_proven && it.unchecked_plan().is_some();
         self.earlier().map_or(!matches!(self, Self::Skipped), is_unproven)
     }
 
@@ -110,9 +123,9 @@ impl Sources {
 impl NewJob {
     /// The source of each task's answer. One that the `evidence` has since condemned is not taken.
     pub fn sources(&self, mut stored: Stored, evidence: &Evidence) -> Sources {
-        let stands = |size| evidence.lets_stand(size, self.spec.goal);
-        stored.done.retain(|_, earlier| earlier.unchecked_among().is_none_or(stands));
-        stored.paused.retain(|_, answer| stands(answer.batch_size) && self.spec.goal.is_some());
+        let stands = |plan| evidence.lets_stand(plan, self.spec.goal);
+        stored.done.retain(|_, earlier| earlier.unchecked_plan().is_none_or(stands));
+        stored.paused.retain(|_, answer| stands(answer.plan) && self.spec.goal.is_some());
         let mut of_tasks: Vec<AnswerSource> = Vec::with_capacity(self.tasks.len());
         for task in self.tasks.iter() {
             of_tasks.push(self.source(task, &stored, &of_tasks));
@@ -167,11 +180,20 @@ impl NewJob {
                     *source = AnswerSource::Follows(first)
                 }
                 (AnswerSource::EarlierRun(earlier) | AnswerSource::Duplicate(earlier), _) => {
-                    earlier.is_withheld = earlier.unchecked_among().is_some();
+                    earlier.is_withheld = earlier.unchecked_plan().is_some();
                 }
                 _ => {}
             }
         }
+    }
+
+    /// The tasks that are to be asked, if their answers come from these `sources`.
+    pub fn workload(&self, sources: &Sources) -> Workload {
+        let asked =
+            || self.tasks.iter().zip(&sources.of_tasks).filter(|(_, source)| source.is_asked());
+        let (tasks, tokens) =
+            (asked().count(), asked().map(|(task, _)| f64::from(task.size.tokens)).sum::<f64>());
+        Workload { tasks, tokens: tokens / tasks.max(1) as f64 }
     }
 
     /// The cache keys under which earlier answers may serve it.
@@ -184,11 +206,11 @@ impl NewJob {
     }
 
     fn own_cache_key<'a>(&self, task: &'a NewTask) -> Option<&'a String> {
-        task.cache_key.as_ref().filter(|_| self.reuses_answers)
+        task.cache_key.as_ref().filter(|_| self.resumes_earlier_runs)
     }
 
     fn kept_cache_keys(&self, task: &NewTask) -> impl Iterator<Item = String> {
-        let is_wanted = self.reuses_any_answer
+        let is_wanted = self.may_dedupe_with_earlier
             && (self.settings.dedupe || self.freshness == Freshness::Retained);
         let cache_keys = task.cache_key.iter().filter(move |_| is_wanted);
         cache_keys.flat_map(|cache_key| cache_key::of_any_job(cache_key))

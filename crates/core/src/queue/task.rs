@@ -7,9 +7,11 @@ use strum::{EnumDiscriminants, EnumString, IntoStaticStr, VariantArray};
 use super::{JobId, RequestId, TaskId};
 use crate::cost::bill::Bill;
 use crate::failure::TaskFailure;
-use crate::policy::agreement::Check;
 use crate::policy::packing::{Candidate, Size};
 use crate::policy::retry::History;
+use crate::policy::selector::Check;
+use crate::policy::selector::{Answerer, Plan};
+use crate::spec::Serving;
 
 #[derive(Debug, Clone, Default, PartialEq, EnumDiscriminants)]
 #[strum_discriminants(
@@ -131,11 +133,12 @@ impl State {
     }
 }
 
-/// An answer from a batch that does not count yet, as it is withheld or being checked.
+/// An answer by any plan but asking alone that does not count yet, as it is withheld or being checked.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct BatchedAnswer {
     pub batched: String,
-    pub batch_size: u32,
+    #[serde(flatten)]
+    pub plan: Plan,
     /// A lone answer that differed, if a second is being asked for.
     pub first_lone: Option<String>,
     /// What it saves, once the task is done.
@@ -144,15 +147,14 @@ pub struct BatchedAnswer {
     /// When it came, if that was in this job.
     #[serde(default)]
     pub answered_at: Millis,
-    /// It is reused from a job whose own test has passed it, and is withheld only in case its size is condemned. It comes
-    /// last, where the store looks for it.
+    /// It is reused from a job whose own test has passed it, and is withheld only in case its size is condemned.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_proven: bool,
 }
 
 impl BatchedAnswer {
-    pub fn new(answer: &str, batch_size: u32, saving: Bill) -> Self {
-        Self { batched: answer.into(), batch_size, saving, ..Self::default() }
+    pub fn new(answer: &str, plan: Plan, saving: Bill) -> Self {
+        Self { batched: answer.into(), plan, saving, ..Self::default() }
     }
 }
 
@@ -173,6 +175,8 @@ pub struct Task {
     pub expires_at: Option<Millis>,
     pub sent_at: Option<Millis>,
     pub batch_size: Option<u32>,
+    /// Who gave its answer, or the one that is withheld.
+    pub answerer: Answerer,
     /// Its share of the requests that it was in.
     pub bill: Bill,
     pub audit: Option<BatchedAnswer>,
@@ -197,8 +201,10 @@ pub struct News {
     pub was_following: bool,
     /// When the batched answer came that has just been checked.
     pub batched_at: Millis,
-    /// It has failed, and may be asked again.
+    /// It has failed and may be asked again, or a classifier may yet learn from it.
     pub keeps_input: bool,
+    /// This cheaper provider has failed it as it would any task. Its `note` says how.
+    pub failed_by: Option<Answerer>,
 }
 
 impl Task {
@@ -222,6 +228,32 @@ impl Task {
         if let State::Ended(Ending::Failed(error), _) = &self.state { Some(error) } else { None }
     }
 
+    /// How its answer came.
+    pub fn plan(&self) -> Plan {
+        Plan { answerer: self.answerer, size: self.batch_size.unwrap_or(1) }
+    }
+
+    /// The model that it was last sent to.
+    pub fn serving(&self) -> Serving {
+        self.history.troubles.serving
+    }
+
+    pub fn set_plan(&mut self, plan: Plan) {
+        self.answerer = plan.answerer;
+        self.batch_size = (plan != Plan::CLASSIFIER).then_some(plan.size);
+    }
+
+    /// Gives it an `answer` that does not count yet.
+    pub fn set_audit(&mut self, answer: BatchedAnswer) {
+        self.set_plan(answer.plan);
+        self.audit = Some(answer);
+    }
+
+    /// Whether its next attempt goes by its job's plan, and not to the job's own model alone.
+    pub fn follows_plan(&self) -> bool {
+        self.audit.is_none() && self.history.batch_limit != Some(1)
+    }
+
     /// False if it has not been sent yet, or has taken the answer of an equal task or an earlier run.
     pub fn was_asked(&self) -> bool {
         self.sent_at.is_some() && self.bill.repeats == 0.0
@@ -242,6 +274,17 @@ impl Task {
         self.state = State::Running(request);
         self.batch_size = Some(batch_size);
         self.sent_at.get_or_insert(now);
+    }
+
+    /// Gives it to a `request` that trains its job's classifier, and sends nothing.
+    pub fn stand_for_training(&mut self, request: RequestId) {
+        self.state = State::Running(request);
+    }
+
+    /// Whatever befell the training was none of its doing.
+    pub fn end_training(&mut self, now: Millis) {
+        self.crashes = 0;
+        self.withhold(now);
     }
 
     pub fn park(&mut self) {
@@ -282,9 +325,9 @@ impl Task {
     }
 
     /// Ends it with the `answer` of an equal task, which makes a `saving`.
-    pub fn repeat(&mut self, answer: &str, batch_size: Option<u32>, saving: Bill, now: Millis) {
+    pub fn repeat(&mut self, answer: &str, plan: Plan, saving: Bill, now: Millis) {
         self.follow_leader();
-        self.batch_size = batch_size;
+        self.set_plan(plan);
         self.sent_at = Some(now);
         self.charge(saving);
         self.end(Ending::Done(answer.into()), now);
@@ -294,7 +337,8 @@ impl Task {
     pub fn end_like(&mut self, leader: &Self, saving: Bill) {
         match &leader.state {
             State::Ended(Ending::Done(answer), at) => {
-                self.repeat(answer, leader.batch_size, saving, *at)
+                self.history.troubles.serving = leader.serving();
+                self.repeat(answer, leader.plan(), saving, *at)
             }
             State::Ended(ending, at) => self.end(ending.clone(), *at),
             _ => unreachable!("only a task that has ended is followed to its end"),
@@ -309,6 +353,7 @@ impl Task {
         self.crashes = 0;
         self.check = None;
         self.batch_size = None;
+        self.answerer = Answerer::Own;
         self.requeue(0, now);
     }
 

@@ -59,6 +59,11 @@ pub enum Wait {
     /// The last slot is left to a peer whose batch comes first.
     PeersTurn,
     Credits(credits::Wait),
+    /// It is to go to a cheaper provider or a fallback, which holds up no other work of the job's own.
+    Elsewhere {
+        provider: String,
+        wait: Box<Wait>,
+    },
     /// The provider is down, and is being probed.
     Outage {
         since: Millis,
@@ -97,6 +102,7 @@ impl Wait {
             | Self::Capacity { until: at }
             | Self::Outage { next_probe_at: at, .. } => Some(*at),
             Self::FlexSlot { fallback_at } => *fallback_at,
+            Self::Elsewhere { wait, .. } => wait.until(),
             Self::Credits(wait) => Some(wait.until),
             _ => None,
         }

@@ -79,8 +79,8 @@ impl Store {
     pub fn submit(&self, job: NewJob) -> impl Future<Output = Result<String>> + use<> {
         let job = Arc::new(job);
         let same_job = Arc::clone(&job);
-        let first_reads = Box::new(move |sql: Sql<'_>| submit::first_reads(sql, &same_job));
-        self.enqueue(Operation::new(Some(first_reads), move |tx| submit::submit(tx, &job)?))
+        let prefetch_reads = Box::new(move |sql: Sql<'_>| submit::prefetch_reads(sql, &same_job));
+        self.enqueue(Operation::new(Some(prefetch_reads), move |tx| submit::submit(tx, &job)?))
     }
 
     /// Runs `op` on a snapshot, which holds every write that has been awaited.

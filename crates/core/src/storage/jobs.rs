@@ -225,10 +225,16 @@ fn health(job: &Job) -> Option<Json<&JobHealth>> {
     (job.pending > 0 && job.health != JobHealth::default()).then_some(Json(&job.health))
 }
 
-/// Stops the jobs that wait for `pool`, or those of one `spec`.
-pub fn stop_all(sql: Sql<'_>, pool: &str, spec: Option<&str>, error: &TaskFailure) -> Result<()> {
+pub fn specs_waiting_for(sql: Sql<'_>, pool: &str) -> Result<Vec<String>> {
+    let specs = "SELECT DISTINCT spec FROM jobs
+        WHERE finished_at IS NULL AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";
+    sql.column(specs, &values![pool])
+}
+
+/// Stops the jobs of `spec` that wait for `pool`.
+pub fn stop_all(sql: Sql<'_>, pool: &str, spec: &str, error: &TaskFailure) -> Result<()> {
     let stop = "UPDATE jobs SET stopped = ?2
-        WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL AND spec = coalesce(?3, spec)
+        WHERE finished_at IS NULL AND NOT parked AND stopped IS NULL AND spec = ?3
             AND account IN (SELECT id FROM company_accounts WHERE pool = ?1)";
     sql.execute(stop, &values![pool, Json(error), spec])
 }
@@ -367,7 +373,7 @@ pub fn insert_spec(sql: Sql<'_>, spec: &Spec) -> Result<()> {
 pub fn delete_spec_if_unused(sql: Sql<'_>, hash: &str) -> Result<()> {
     let delete =
         "DELETE FROM specs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE spec = ?1)
-        AND NOT EXISTS (SELECT 1 FROM provider_batches WHERE spec = ?1)";
+        AND NOT EXISTS (SELECT 1 FROM provider_batches WHERE substr(spec, 1, length(?1)) = ?1)";
     sql.execute(delete, &values![hash])
 }
 

@@ -4,6 +4,7 @@
 //! PostgreSQL both accept.
 
 pub mod accounts;
+pub mod calls;
 mod clock;
 mod connection;
 pub mod events;

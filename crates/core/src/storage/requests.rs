@@ -24,6 +24,7 @@ pub fn insert<'a>(
                 Phase::Sent | Phase::Deferred => ("sent", None),
                 Phase::Flex => ("flex", None),
                 Phase::Probe => ("probe", None),
+                Phase::Training => ("training", None),
             };
             let InFlight { pool, company, reserved, profile, suspect, job, .. } = it;
             let (profile, body) = (profile.as_ref(), Json(request));
@@ -92,6 +93,7 @@ pub fn in_flight(sql: Sql<'_>) -> Result<Vec<InFlight>> {
             ("rendering", Some(since)) => Phase::Rendering(since),
             ("awaiting_slot", _) => Phase::AwaitingSlot,
             ("probe", _) => Phase::Probe,
+            ("training", _) => Phase::Training,
             ("flex", _) => Phase::Flex,
             ("deferred", _) => Phase::Deferred,
             _ => Phase::Sent,

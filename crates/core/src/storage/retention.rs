@@ -51,6 +51,8 @@ pub fn purge(sql: Sql<'_>, time: Millis, most_tasks: i64) -> Result<i64> {
     let job_ids = || ids(jobs.iter().map(|job| job.id));
     sql.execute_set("DELETE FROM sources WHERE job IN ($rows)", job_ids())?;
     sql.execute_set("DELETE FROM selectors WHERE job IN ($rows)", job_ids())?;
+    sql.execute_set("DELETE FROM origins WHERE job IN ($rows)", job_ids())?;
+    sql.execute_set("DELETE FROM open_calls WHERE job IN ($rows)", job_ids())?;
     sql.execute_set("DELETE FROM adopters WHERE job IN ($rows)", job_ids())?;
     sql.execute_set("DELETE FROM jobs WHERE id IN ($rows)", job_ids())?;
     sql.execute_set(

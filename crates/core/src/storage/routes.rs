@@ -11,10 +11,11 @@ use crate::spec::SpecBody;
 /// Binds to `machine` the routes on which any job reads files. Elsewhere their paths lead to others.
 pub fn bind_to_machine(sql: Sql<'_>, machine: &str) -> Result<()> {
     let templated = "SELECT sources.body, specs.body
-        FROM sources JOIN jobs ON jobs.id = job JOIN specs ON hash = spec";
+        FROM jobs JOIN specs ON hash = spec LEFT JOIN sources ON jobs.id = job";
     let routes = sql.query(templated, &[], |row| {
-        let (source, spec): (PromptSource, SpecBody) = (row.json()?, row.json()?);
-        source.may_read_files().then_some(spec.destination.route)
+        let (source, spec): (Option<PromptSource>, SpecBody) = (row.json(), row.json()?);
+        (source.is_some_and(|it| it.may_read_files()) || spec.has_attachments)
+            .then_some(spec.destination.route)
     })?;
     for route in routes.into_iter().flatten().collect::<BTreeSet<_>>() {
         let change = values![&route, format!("{route}@{machine}")];

@@ -11,6 +11,7 @@ use llm_batcher_base::time::{DAY, MINUTE, Millis};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::paths::Flags;
 use crate::present::Present;
 use crate::tally::{Breakdown, Tally};
 
@@ -31,6 +32,7 @@ pub struct Evidence {
     /// The unfinished ones, and those that ended within [`FAILURE_SPAN`].
     pub jobs: Vec<JobSummary>,
     pub present: Option<Present>,
+    pub flags: Flags,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -64,6 +66,7 @@ pub fn raise(evidence: &Evidence) -> Vec<Alert> {
     }
     alerts.extend(tasks::failing(evidence, &snapshot.providers));
     alerts.extend(jobs.iter().filter_map(tasks::stuck_batch));
+    alerts.extend(jobs.iter().filter_map(|job| tasks::uncollected(job, present)));
     alerts.extend(tasks::silent_batcher(present));
     let progress = evidence.progress.by_group();
     for queue in &snapshot.queues {
@@ -79,7 +82,18 @@ pub fn raise(evidence: &Evidence) -> Vec<Alert> {
     alerts.extend(snapshot.budgets.iter().flat_map(|budget| spent_budgets(budget, jobs)));
     alerts.extend(snapshot.warnings.iter().map(of_answers));
     for ((company, group), tally) in evidence.losses.by_group() {
-        alerts.extend(losing_group(group, &tally).map(|alert| alert.of(company)));
+        // Such a job has paid for its checks or its first lone requests, and is yet to be credited with its saving.
+        let is_unsettled = |job: &JobSummary| {
+            (job.company.as_str(), job.group.as_deref().unwrap_or_default()) == (company, group)
+                && job.pending() > 0
+                && (job.audit.is_some() || !job.tier.is_standard())
+        };
+        if !jobs.iter().any(is_unsettled) {
+            alerts.extend(losing_group(group, &tally).map(|alert| alert.of(company)));
+        }
+    }
+    for alert in &mut alerts {
+        alert.remedy = with_flags(&alert.remedy, evidence);
     }
     alerts.sort_by_key(|alert| alert.severity);
     alerts
@@ -87,7 +101,9 @@ pub fn raise(evidence: &Evidence) -> Vec<Alert> {
 
 fn losing_group(group: &str, Tally { requests, tasks }: &Tally) -> Option<Alert> {
     let used = (requests.reported_tokens + requests.unreported_tokens).0 as f64;
-    let loses = |saved: f64, spent: f64| tasks.batched.0 > 0 && -saved > LEAST_LOSS * spent;
+    // While every batched answer is checked, batching has had no chance to save.
+    let loses =
+        |saved: f64, spent: f64| tasks.batched.0 > tasks.audited.0 && -saved > LEAST_LOSS * spent;
     let loss = match (requests.savings.usd(), requests.cost.usd()) {
         _ if loses(requests.tokens_saved, used) => {
             format!("{} more tokens", thousands(-requests.tokens_saved.round() as i64))
@@ -129,9 +145,15 @@ fn troubled_scheduler(message: String) -> Alert {
 
 fn spent_budgets(budget: &Budget, jobs: &[JobSummary]) -> impl Iterator<Item = Alert> {
     // What is reserved keeps spending a little short of all.
-    let mut failures =
-        jobs.iter().filter(|job| job.company == budget.company).flat_map(|job| &job.failures);
-    let has_refused = failures.any(|it| it.code == "budget_exceeded");
+    let was_refused = |job: &&JobSummary| {
+        job.company == budget.company && job.failures.iter().any(|it| it.code == "budget_exceeded")
+    };
+    let has_refused = jobs.iter().any(|job| was_refused(&job));
+    let retry = |job: &JobSummary| {
+        format!(" Then `batcher-mcp jobs retry {}` asks the failed tasks again.", job.job_id)
+    };
+    let then =
+        jobs.iter().filter(was_refused).find(|job| job.can_retry).map(retry).unwrap_or_default();
     let tokens = budget.daily_tokens.map(|daily| {
         let amounts =
             format!("{} of today's {} tokens are", thousands(budget.used_today), thousands(daily));
@@ -145,7 +167,7 @@ fn spent_budgets(budget: &Budget, jobs: &[JobSummary]) -> impl Iterator<Item = A
         let message = format!("{amounts} spent. Tasks that would exceed that fail as `budget_exceeded`.");
         let remedy = format!(
             "Raise the company's `{setting}`, and send SIGHUP to the batcher's `serve` or restart its host. Or \
-             wait until 00:00 UTC."
+             wait until 00:00 UTC.{then}"
         );
         let alert = match used >= daily || has_refused {
             true => Alert::error("budget_spent", message, &remedy),
@@ -164,6 +186,15 @@ fn of_answers(Warning { company, message, schema_rejected_by }: &Warning) -> Ale
     let remedy = "The batcher has made these batches smaller. Spot-check the earlier answers; for \
         the model's best, use a stronger model or `mode` `separate`.";
     Alert::warning("audit_disagreement", message.clone(), remedy).of(company)
+}
+
+/// `remedy` with flags after each command, which stands in backticks.
+fn with_flags(remedy: &str, Evidence { jobs, flags, .. }: &Evidence) -> String {
+    let complete = |part: &str| match part.starts_with("batcher-mcp ") {
+        true => part.to_owned() + &flags.of(jobs.iter().find(|job| part.ends_with(&job.job_id))),
+        false => part.into(),
+    };
+    remedy.split('`').map(complete).collect::<Vec<_>>().join("`")
 }
 
 /// A call that an agent can make as it stands.
@@ -218,8 +249,14 @@ mod tests {
         }
         let present = Some(Present::new(from_value(snapshot).unwrap(), 0, None, age));
         let (losses, lately) = (recent.clone(), recent.clone());
-        let alerts =
-            raise(&Evidence { losses, lately, progress: recent, present, jobs: Vec::new() });
+        let alerts = raise(&Evidence {
+            losses,
+            lately,
+            progress: recent,
+            present,
+            jobs: Vec::new(),
+            flags: Flags::default(),
+        });
         alerts.iter().map(|alert| alert.kind).collect()
     }
 
@@ -240,7 +277,9 @@ mod tests {
         let snapshot =
             |state| json!({"providers": [{"trouble": {"state": state, "since": "", "cause": ""}}]});
         assert_eq!(kinds(&[], snapshot("down"), 0), ["provider_failing"]);
-        assert_eq!(kinds(&[], snapshot("throttled"), 0), ["provider_throttling"]);
+        let throttled = json!({"providers": [{"throttling": {"since": "", "ends_at": MINUTE}}]});
+        assert_eq!(kinds(&[], throttled.clone(), 0), ["provider_throttling"]);
+        assert!(kinds(&[], throttled, MINUTE).is_empty());
         assert!(kinds(&[], snapshot("unusable"), 16 * MINUTE).is_empty());
         assert!(kinds(&failed, json!({"providers": [{"name": "default"}]}), 0).is_empty());
     }

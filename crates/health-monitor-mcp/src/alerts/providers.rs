@@ -15,14 +15,11 @@ const LEAST_REPLIES: u64 = 20;
 
 /// `jobs` are the recent ones.
 pub fn troubled(provider: &Provider, jobs: &[JobSummary]) -> Option<Alert> {
-    let trouble = provider.trouble.as_ref()?;
+    let Some(trouble) = provider.trouble.as_ref().filter(|it| it.state != TroubleKind::Throttled)
+    else {
+        return throttling(provider);
+    };
     let message = format!("Since {}, {}.", trouble.since, trouble.cause);
-    if trouble.state == TroubleKind::Throttled {
-        let remedy = "Set its `requestsPerMinute` and `tokensPerMinute` to your account's limits, less what \
-            other programs use of them, and restart the batcher. If they are right, raise the limits with \
-            the provider.";
-        return Some(Alert::warning("provider_throttling", message, remedy));
-    }
     let has_lost_tasks = |job: &&JobSummary| {
         job.can_retry
             && job.provider == provider.name
@@ -42,6 +39,16 @@ pub fn troubled(provider: &Provider, jobs: &[JobSummary]) -> Option<Alert> {
          batcher. {then}"
     );
     Some(Alert::error("provider_failing", message, &remedy))
+}
+
+fn throttling(Provider { name, throttling, .. }: &Provider) -> Option<Alert> {
+    let message = format!(
+        "Since {}, provider `{name}` has been refusing requests with HTTP 429.",
+        throttling.as_ref()?.since
+    );
+    let remedy = "Set its `requestsPerMinute` and `tokensPerMinute` to your account's limits, less what other programs \
+        use of them, and restart the batcher. If they are right, raise the limits with the provider.";
+    Some(Alert::warning("provider_throttling", message, remedy))
 }
 
 /// A provider that hangs fails no request until `idleTimeoutMs` has passed.

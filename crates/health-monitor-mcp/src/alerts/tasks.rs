@@ -134,6 +134,21 @@ pub fn stuck_batch(job: &JobSummary) -> Option<Alert> {
     Some(Alert::warning("provider_batch_failing", message, &remedy).of(&job.company))
 }
 
+/// For a job that goes on at a Batch API after its command has ended.
+pub fn uncollected(job: &JobSummary, present: &Present) -> Option<Alert> {
+    let id = &job.job_id;
+    let message = format!(
+        "Job {id} waits to be collected: the provider goes on with its batch, but its command has ended."
+    );
+    let remedy = format!(
+        "If it came from a file, repeat that command. Otherwise run `batcher-mcp jobs resume {id}`, which waits for the answers."
+    );
+    let is_left = (job.state == JobState::Paused || present.lacks_collector())
+        && !job.cap_reached
+        && job.provider_batches.iter().any(|it| it.is_at_provider());
+    is_left.then(|| Alert::warning("batch_uncollected", message, &remedy).of(&job.company))
+}
+
 pub fn paused(queue: &Queue, jobs: &[JobSummary]) -> Option<Alert> {
     let job = job_in(queue, jobs, JobState::Paused);
     let is_capped = job.is_some_and(|job| job.cap_reached);

@@ -14,6 +14,7 @@ use llm_batcher_store::StoreError;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::job_pages::JobFilter;
 use crate::metrics::{Scope, Timeframe};
 use crate::monitor::Monitor;
 use crate::prometheus::{self, Scrape};
@@ -44,11 +45,39 @@ struct Asked {
     before: Option<i64>,
     /// `true`, or the IDs of items with commas between them.
     expand: Option<String>,
+    #[serde(default)]
+    failed: bool,
+    #[serde(default)]
+    search: String,
+    #[serde(default)]
+    page: u16,
+    #[serde(skip)]
+    has_token: bool,
 }
 
 impl Asked {
     fn scope(&self) -> Scope {
-        Scope { company: self.company.clone(), timeframe: self.timeframe }
+        Scope {
+            company: self.company.clone(),
+            timeframe: self.timeframe,
+            has_token: self.has_token,
+        }
+    }
+
+    fn json(&self, result: Result<impl Serialize, StoreError>) -> Response {
+        result.map(Json).map_err(|error| self.unavailable(error)).into_response()
+    }
+
+    /// The error names files, so a token's holder does not get it.
+    fn unavailable(&self, error: StoreError) -> Response {
+        let message = match self.has_token {
+            true => {
+                "the monitor's store cannot be read; ask the operator to run `batcher-mcp check`"
+                    .into()
+            }
+            false => error.to_string(),
+        };
+        refusal(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", message)
     }
 }
 
@@ -72,21 +101,21 @@ impl<S: Send + Sync> FromRequestParts<S> for Asked {
                 let remedy = "your token's company has a blank name; name it in the configuration";
                 Err(refusal(StatusCode::FORBIDDEN, "forbidden", remedy))
             }
-            (Some(own), _) => Ok(Self { company: Some(own.into()), ..asked }),
+            (Some(own), _) => Ok(Self { company: Some(own.into()), has_token: true, ..asked }),
         }
     }
 }
 
 async fn metrics(State(monitor): Shared, asked: Asked) -> Response {
-    json(monitor.summarise(asked.scope(), None).await)
+    asked.json(monitor.summarise(asked.scope(), None).await)
 }
 
 async fn health(State(monitor): Shared, asked: Asked) -> Response {
-    json(monitor.health(asked.scope()).await)
+    asked.json(monitor.health(asked.scope()).await)
 }
 
 async fn history(State(monitor): Shared, asked: Asked) -> Response {
-    json(monitor.history(asked.scope(), asked.group).await)
+    asked.json(monitor.history(asked.scope(), asked.group.clone()).await)
 }
 
 async fn timeline(State(monitor): Shared, asked: Asked) -> Response {
@@ -94,15 +123,22 @@ async fn timeline(State(monitor): Shared, asked: Asked) -> Response {
         "true" => Expand::All,
         ids => Expand::Only(ids.rsplit(',').flat_map(str::parse).take(MOST_ITEMS).collect()),
     };
-    json(monitor.timeline(asked.scope(), asked.session, asked.before, expand).await)
+    asked.json(monitor.timeline(asked.scope(), asked.session.clone(), asked.before, expand).await)
 }
 
 async fn sessions(State(monitor): Shared, asked: Asked) -> Response {
-    json(monitor.sessions(asked.scope()).await.map(|sessions| json!({"sessions": sessions})))
+    asked.json(monitor.sessions(asked.scope()).await.map(|sessions| json!({"sessions": sessions})))
 }
 
 async fn jobs(State(monitor): Shared, asked: Asked) -> Response {
-    json(monitor.jobs(asked.scope()).await.map(|jobs| json!({"jobs": jobs})))
+    asked.json(
+        monitor
+            .jobs(
+                asked.scope(),
+                JobFilter { failed: asked.failed, search: asked.search.clone(), page: asked.page },
+            )
+            .await,
+    )
 }
 
 async fn caller(Extension(caller): Extension<Caller>) -> Response {
@@ -111,13 +147,10 @@ async fn caller(Extension(caller): Extension<Caller>) -> Response {
 
 async fn scrape(State(monitor): Shared, asked: Asked) -> Response {
     let text = |scrape: Scrape| ([(CONTENT_TYPE, prometheus::CONTENT_TYPE)], scrape.render());
-    monitor.scrape(asked.scope()).await.map(text).map_err(unavailable).into_response()
-}
-
-fn json(result: Result<impl Serialize, StoreError>) -> Response {
-    result.map(Json).map_err(unavailable).into_response()
-}
-
-fn unavailable(error: StoreError) -> Response {
-    refusal(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", error.to_string())
+    monitor
+        .scrape(asked.scope())
+        .await
+        .map(text)
+        .map_err(|error| asked.unavailable(error))
+        .into_response()
 }

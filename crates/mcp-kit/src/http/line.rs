@@ -43,6 +43,10 @@ impl Lines {
 }
 
 impl Line {
+    pub fn hung_up(&self) -> CancellationToken {
+        self.hung_up.clone()
+    }
+
     /// Resolves when nobody will collect the reply. A stream is resumed from one of its events, so
     /// only a call that `has_sent_events` is worth keeping.
     pub async fn abandoned(&self, has_sent_events: impl FnOnce() -> bool) {

@@ -23,9 +23,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::Caller;
 use super::body::{SHORT_BYTES, holding};
+use super::interruptible::Interruptible;
 use super::line::Lines;
 use crate::stdio::{Line, Verdict, judge};
-use crate::{Arguments, Call, Refusal, Server, Tool, Tools};
+use crate::{Server, Tools};
 
 /// Hosts sit idle overnight, and not all of them start a new session when told that theirs is gone.
 const SESSION_IDLE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -42,7 +43,7 @@ pub fn mcp<T: Tools>(
     any(move |Extension(caller): Extension<Caller>, head: Parts, body: Bytes| {
         let mut endpoints = endpoints.lock();
         let endpoint = endpoints.entry(caller).or_insert_with_key(|caller| {
-            Arc::new(Endpoint::new(Interruptible { tools: tools_for(caller), interrupt }))
+            Arc::new(Endpoint::new(Interruptible::new(tools_for(caller), interrupt)))
         });
         Arc::clone(endpoint).handle(head, body)
     })
@@ -140,33 +141,4 @@ fn is_greeting(message: &ClientJsonRpcMessage) -> bool {
 fn rejected(mut replies: Vec<Value>) -> Response {
     let body = if replies.len() == 1 { replies.remove(0) } else { replies.into() };
     (StatusCode::BAD_REQUEST, Json(body)).into_response()
-}
-
-/// Cuts a call's wait short when the server stops or the caller has gone. rmcp's own way to stop
-/// would also cut off the replies.
-struct Interruptible<T> {
-    tools: Arc<T>,
-    interrupt: CancellationToken,
-}
-
-impl<T: Tools> Tools for Interruptible<T> {
-    const NAME: &str = T::NAME;
-    const VERSION: &str = T::VERSION;
-    const INSTRUCTIONS: &str = T::INSTRUCTIONS;
-
-    fn list(&self) -> Vec<Tool> {
-        self.tools.list()
-    }
-
-    async fn call(&self, name: &str, arguments: Arguments, call: Call) -> Result<Value, Refusal> {
-        let (call, interrupt) = call.interruptible();
-        let mut work = std::pin::pin!(self.tools.call(name, arguments, call.clone()));
-        tokio::select! {
-            result = work.as_mut() => return result,
-            () = self.interrupt.cancelled() => {}
-            () = call.abandoned() => {}
-        }
-        interrupt.cancel();
-        work.await
-    }
 }

@@ -7,6 +7,7 @@
 
 mod body;
 mod connections;
+mod interruptible;
 mod line;
 mod mcp;
 mod names;

@@ -25,11 +25,15 @@ pub static BATCHER: Schema = Schema {
         include_str!("batcher/sqlite/3.sql"),
         include_str!("batcher/sqlite/4.sql"),
         include_str!("batcher/sqlite/5.sql"),
+        include_str!("batcher/sqlite/6.sql"),
+        include_str!("batcher/sqlite/7.sql"),
     ],
     postgres: &[
         include_str!("batcher/postgres/1.sql"),
         include_str!("batcher/postgres/2.sql"),
         include_str!("batcher/postgres/3.sql"),
+        include_str!("batcher/postgres/4.sql"),
+        include_str!("batcher/postgres/5.sql"),
     ],
 };
 

@@ -1,10 +1,11 @@
 //! Copies both stores of a data directory as they are at one moment, while programs use them.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use llm_batcher_base::files::{flush_folder, private_file};
+use llm_batcher_base::files::{ATTACHMENTS, flush_folder, private_file};
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, OpenFlags};
 
@@ -50,7 +51,9 @@ pub fn back_up(data_dir: &Path, dir: &Path) -> Result<Vec<PathBuf>, BackupError>
         })?;
         Ok(())
     });
-    if let Err(error) = written {
+    let attached =
+        || copy_attachments(data_dir, dir).map_err(|error| unwritable(error.to_string()));
+    if let Err(error) = written.and_then(|()| attached()) {
         snapshots.iter().for_each(|(name, _)| drop(fs::remove_file(partial(name))));
         return Err(error);
     }
@@ -89,6 +92,21 @@ fn snapshots(data_dir: &Path) -> Result<Vec<(&'static str, Connection)>, StoreEr
     }
     let _held = begin(MONITOR, "BEGIN IMMEDIATE")?;
     [MONITOR, BATCHER].into_iter().map(read).collect()
+}
+
+fn copy_attachments(data_dir: &Path, dir: &Path) -> io::Result<()> {
+    for blob in data_dir.join(ATTACHMENTS).read_dir().into_iter().flatten() {
+        let blob = blob?;
+        let mut original = match File::open(blob.path()) {
+            // It has been purged meanwhile.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        let mut copy = private_file(&dir.join(ATTACHMENTS).join(blob.file_name()))?;
+        io::copy(&mut original, &mut copy)?;
+        copy.sync_all()?;
+    }
+    Ok(())
 }
 
 fn copy(snapshot: &Connection, file: &Path) -> Result<(), Box<dyn std::error::Error>> {

@@ -209,3 +209,21 @@ fn a_lone_call_gets_its_own_cap_or_else_the_whole_one_and_its_tools_name() {
     assert_eq!([first.max_tokens(), second.max_tokens()], [Some(30_000), Some(8_192)]);
     assert_mentions(&second.system, &["translate_to_french"]);
 }
+
+#[test]
+fn a_reply_says_what_is_known_of_its_answer() {
+    let rig = grouped(Rig::new(|request| Reply::each(request, |_| r#"{"is":true}"#.into())), 10);
+    let schema = json!({"type": "object", "properties": {"is": {"type": "boolean"}}});
+    let format = json!({"type": "json_schema", "json_schema": {"name": "out", "schema": schema}});
+    let server = Served::start(&rig);
+    let audit_of_ten = || {
+        let body = |n: usize| Chat.body("g", &n.to_string(), json!({"response_format": format}));
+        let sent: Vec<_> = (0..10).map(|n| Chat.send(&server, &[], &body(n))).collect();
+        let audit = |socket| Exchange::read(socket).headers["x-batcher-audit"].clone();
+        sent.into_iter().map(audit).min().unwrap()
+    };
+    let audits: Vec<String> = std::iter::repeat_with(audit_of_ten).take(6).collect();
+    assert_eq!(audits[0], "checked=0, agreed=0, at_least=0");
+    assert_eq!(audits[1], "checked=1, agreed=1, at_least=1");
+    assert!(audits[5].starts_with("checked=0, agreed=0, at_least=0.9"), "{audits:?}");
+}

@@ -1,7 +1,9 @@
 //! The vendors' APIs under `/v1`, as their SDKs call them.
 
 mod alone;
+mod clients;
 mod failures;
+mod fallback;
 mod groups;
 mod limits;
 mod privacy;

@@ -1,5 +1,6 @@
 //! Claude Code's hooks, which put its own tool calls on the monitor's timeline.
 
+use llm_batcher_base::terminal::quoted;
 use serde_json::{Map, Value, json};
 
 use super::Server;
@@ -19,10 +20,4 @@ pub fn settings(monitor: &Server, has_database: bool) -> String {
     let hooks: Map<String, Value> =
         EVENTS.into_iter().map(|event| (event.into(), hook.clone())).collect();
     format!("{:#}", json!({"hooks": hooks}))
-}
-
-/// A hook's command goes through a POSIX shell, on Windows too.
-fn quoted(word: &str) -> String {
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

@@ -82,8 +82,11 @@ pub fn show(job: &JobSummary) -> String {
     lines.extend(job.provider_batches.iter().map(|it| {
         format!("For {}, {}.", tasks(it.tasks as usize), printable(&it.to_string(), 700))
     }));
-    lines.extend(job.savings.iter().flat_map(summary::spending));
-    lines.extend(job.trust.iter().map(|trust| format!("Audit: {}.", printable(trust, 700))));
+    lines.extend(job.savings.iter().flat_map(|savings| summary::spending(savings, &job.plans)));
+    let heading =
+        job.guarantee.as_ref().map_or("Audit".into(), |it| format!("Guarantee of {}", it.target));
+    lines.extend(job.trust.iter().map(|trust| format!("{heading}: {}.", printable(trust, 2_000))));
+    lines.extend(summary::rarest_labels(&job.labels, usize::MAX));
     for score in &job.scores {
         let column = printable(&score.column, 60);
         lines.push(format!("Score against `{column}`: {} of {} right.", score.right, score.scored));

@@ -44,6 +44,8 @@ impl Comparison {
             expires_in_ms: None,
             dedupe: false,
             guarantee: None,
+            cheaper: None,
+            learn: false,
             ..self.settings.or(&batching)
         };
         let entries = sample.iter().map(|(_, entry)| (*entry).clone()).collect();

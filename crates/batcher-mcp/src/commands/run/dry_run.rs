@@ -10,8 +10,8 @@ use super::summary::{amount, counted, money_saved};
 use crate::commands;
 use crate::failure::Failure;
 
-pub fn print(forecast: &Forecast) -> Result<(), Failure> {
-    let is_read = std::io::stdout().is_terminal();
+pub fn print(forecast: &Forecast, as_json: bool) -> Result<(), Failure> {
+    let is_read = !as_json && std::io::stdout().is_terminal();
     commands::print(if is_read {
         lines(forecast).join("\n")
     } else {
@@ -25,6 +25,7 @@ fn lines(forecast: &Forecast) -> Vec<String> {
         (forecast.already_done, "answered by an earlier run"),
         (forecast.skipped.unwrap_or(0), "skipped as empty"),
         (forecast.too_large, "too large to send"),
+        (forecast.unreadable.unwrap_or(0), "unreadable"),
     ];
     let unasked = unasked
         .iter()
@@ -71,10 +72,13 @@ fn lines(forecast: &Forecast) -> Vec<String> {
     lines.extend(forecast.audit.as_ref().map(|plan| format!("Audit:     {plan}")));
     lines.extend(forecast.guarantee.as_ref().map(|plan| format!("Guarantee: {plan}")));
     lines.extend(forecast.consolidate.as_ref().map(|choice| format!("Time:      {choice}")));
+    lines.extend(forecast.hint.as_ref().map(|hint| format!("Hint:      {hint}")));
     lines.push(format!("Prompt:    {}", indented(&forecast.prompt)));
     lines.push("\nNothing was sent.".into());
     let guess =
         "The range is that of the answers' length; after a try with --sample 20, that is known.";
-    lines.extend(forecast.tokens_range.map(|_| guess.into()));
+    lines.extend(
+        forecast.tokens_range.filter(|_| forecast.guarantee.is_none()).map(|_| guess.into()),
+    );
     lines
 }

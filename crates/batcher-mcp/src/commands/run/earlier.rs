@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use llm_batcher_core::internal::{Engine, Query, Submission};
+use llm_batcher_core::internal::{CheckedRun, Engine, Query};
 use llm_batcher_core::{Error, Tier};
 use tokio_util::sync::CancellationToken;
 
@@ -14,10 +14,9 @@ use crate::commands::tell;
 /// Returns the key of the new job, or `None` if Ctrl-C came before it could be queued.
 pub async fn submit_after_others(
     engine: &Engine,
-    submission: Submission,
+    mut run: CheckedRun,
     interrupt: &CancellationToken,
 ) -> Result<Option<String>, Error> {
-    let mut run = engine.check_run(submission)?;
     loop {
         let other = match engine.submit_run(&mut run).await? {
             Ok(job) => return Ok(Some(job)),
@@ -42,13 +41,14 @@ pub async fn submit_after_others(
             return Ok(None);
         }
         if at_provider {
-            engine.job(&other, 0).await?.savings.iter().flat_map(spending).for_each(tell);
+            let job = engine.job(&other, 0).await?;
+            job.savings.iter().flat_map(|savings| spending(savings, &job.plans)).for_each(tell);
         }
     }
 }
 
 /// Shows the progress of `job` until it ends, or nobody is sending it.
-async fn follow(engine: &Engine, job: &str) -> Result<(), Error> {
+pub async fn follow(engine: &Engine, job: &str) -> Result<(), Error> {
     let (query, start) = (Query::job(job), engine.job(job, 0).await?);
     let mut progress = Progress::new(start.total, start.total - start.pending());
     let mut ended = pin!(engine.wait(&query));

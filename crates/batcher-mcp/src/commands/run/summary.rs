@@ -1,7 +1,10 @@
 //! What `run` says when it ends: what was done, what it cost, and how far it can be trusted.
 
+use llm_batcher_base::job::{LabelFigures, PlanFigures};
 use llm_batcher_base::terminal::dollars;
 use llm_batcher_core::internal::{Savings, Status, Tally};
+
+const LABELS_SHOWN: usize = 5;
 
 pub struct Summary<'a> {
     pub tally: &'a Tally,
@@ -17,18 +20,19 @@ impl Summary<'_> {
         let tally = self.tally;
         let mut lines = vec![self.outcome()];
         if let Some(savings) = &tally.savings {
-            lines.extend(spending(savings));
+            lines.extend(spending(savings, &tally.plans));
             lines.extend(self.dedupe(savings));
         }
         let heading = if tally.guarantee.is_some() { "Guarantee" } else { "Audit" };
         lines.extend(tally.trust.as_ref().map(|trust| format!("{heading}: {trust}.")));
+        lines.extend(rarest_labels(&tally.labels, LABELS_SHOWN));
         let is_new = |warning: &&String| tally.trust.iter().all(|trust| !trust.contains(*warning));
         let warnings = tally.warnings.iter().filter(is_new);
         lines.extend(warnings.map(|warning| format!("Warning: {warning}")));
         lines
     }
 
-    /// `usual_usd` is what such a row has cost before, for a run that asked none.
+    /// `usual_usd` is what such a row costs without checks.
     pub fn cost_of_thousand(&self, usual_usd: Option<f64>) -> String {
         let asked = (self.tally.count(Status::Done) + self.tally.count(Status::Failed))
             .saturating_sub(self.reused);
@@ -88,11 +92,19 @@ impl Summary<'_> {
     }
 }
 
-pub fn spending(savings: &Savings) -> Vec<String> {
+/// So many of a job's `labels` at `most`, if it has mixed plans.
+pub fn rarest_labels(labels: &[LabelFigures], most: usize) -> impl Iterator<Item = String> {
+    let heading = labels.first().map(|_| "Rows by label, the rarest first:".into());
+    heading.into_iter().chain(labels.iter().take(most).map(|label| format!("  {label}.")))
+}
+
+pub fn spending(savings: &Savings, plans: &[PlanFigures]) -> Vec<String> {
     let cost =
         savings.estimated_cost_usd.map_or(String::new(), |usd| format!(", about {}", dollars(usd)));
     let money = money_saved(savings.estimated_savings_usd);
     let (avoided, tokens) = (savings.requests_saved, savings.tokens_saved_via_batching);
+    let tokens = tokens + savings.tokens_saved_via_classifier.unwrap_or(0);
+    let saver = if plans.is_empty() { "batching" } else { "the job" };
     let verb = |saved: i64| if saved < 0 { "cost" } else { "saved" };
     let mut lines = vec![
         format!(
@@ -101,13 +113,14 @@ pub fn spending(savings: &Savings) -> Vec<String> {
             savings.total_tokens
         ),
         format!(
-            "Against asking one at a time, batching {} {} and {} about {} tokens{money}.",
+            "Against asking one at a time, {saver} {} {} and {} about {} tokens{money}.",
             verb(avoided),
             counted(avoided.abs(), "request"),
             verb(tokens),
             tokens.abs(),
         ),
     ];
+    lines.extend(plans.iter().map(|plan| format!("  {plan}.")));
     lines.extend(
         savings
             .tier_savings_usd
@@ -120,12 +133,12 @@ pub fn counted(count: i64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// It has a verb of its own, since batching can save tokens and still cost money.
+/// It has words of its own, since batching can save tokens and still cost money.
 pub fn money_saved(usd: Option<f64>) -> String {
     match usd {
-        Some(usd) if usd < 0.0 => format!(" ({} more)", dollars(-usd)),
-        Some(usd) => format!(" ({} less)", dollars(usd)),
-        None => String::new(),
+        Some(usd) if usd < 0.0 => format!(" (a bill {} higher)", dollars(-usd)),
+        Some(usd) if usd > 0.0 => format!(" (a bill {} lower)", dollars(usd)),
+        _ => String::new(),
     }
 }
 

@@ -1,18 +1,18 @@
 //! Follows the task of one call, and writes its reply.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use llm_batcher_base::time::{Millis, SECOND, spell};
-use llm_batcher_core::internal::{
-    Engine, Finish, Query, Refusal, Status, Submission, TaskView, Update, Wait,
-};
+use llm_batcher_core::internal::{Engine, Finish, Query, Refusal, Status, TaskView, Update, Wait};
 use llm_batcher_core::{Error, TaskError};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::errors::ApiError;
+use super::plan::Plan;
 use super::replies::Writer;
 use super::transcript::Transcript;
 use crate::http::relay::{News, Relay};
@@ -38,17 +38,21 @@ struct Attempt {
 }
 
 impl Call {
-    pub async fn run(self, submission: Submission, mut writer: Writer) {
+    pub async fn run(self, Plan { submission, writer, other_writers: mut writers }: Plan) {
+        let settings = &submission.settings;
+        let is_checked = settings.group.is_some() && settings.schema.is_some();
+        let own = settings.provider.clone().unwrap_or_default();
         let mut relay = match Relay::submit(&self.engine, submission, true).await {
             Ok(relay) => relay,
             Err(error) => return self.transcript.end(Err(error.into())),
         };
         let job = relay.job.clone();
-        writer.name(&job);
+        writers.insert(own.clone(), writer);
+        writers.values_mut().for_each(|writer| writer.name(&job));
         self.transcript.name(&job);
         let error = tokio::select! {
             biased;
-            followed = self.follow(&mut relay, &mut writer) => match followed {
+            followed = self.follow(&mut relay, &mut writers, &own, is_checked) => match followed {
                 Ok(outcome) => return self.transcript.end(outcome),
                 Err(error) => error.into(),
             },
@@ -61,13 +65,16 @@ impl Call {
         let _ = relay.cancel().await;
     }
 
-    /// The inner error is the task's own.
+    /// The inner error is the task's own. `is_checked`: answers like its own are compared with lone ones.
     async fn follow(
         &self,
         relay: &mut Relay,
-        writer: &mut Writer,
+        writers: &mut HashMap<String, Writer>,
+        own: &str,
+        is_checked: bool,
     ) -> Result<Result<(), ApiError>, Error> {
-        let mut last = Attempt::default();
+        let (mut last, mut writer) =
+            (Attempt::default(), writers.get_mut(own).ok_or(Error::Stopped)?);
         let (answer, error) = loop {
             match relay.next().await?.ok_or(Error::Stopped)?.1 {
                 News::Update(Update::Frame(frame)) => self.transcript.write(writer.frame(frame)),
@@ -79,11 +86,20 @@ impl Call {
                     last.unfinished = Some((text, finish))
                 }
                 News::Update(Update::Refused(refusal)) => last.refusal = Some(refusal),
+                News::Update(Update::Asking(provider)) => {
+                    (last, writer) =
+                        (Attempt::default(), writers.get_mut(&provider).ok_or(Error::Stopped)?);
+                }
                 News::Update(Update::Event(_)) => {}
                 News::Update(Update::Answered(answer)) => break (Some(answer), None),
                 News::Ended(task) => break (task.answer, task.error),
             }
         };
+        if is_checked && answer.is_some() {
+            // The answer has been paid for, and is given even if the store is away.
+            let tally = self.engine.list(Query::job(&relay.job), |it| it.tally()).await;
+            self.transcript.set_audit(tally.ok().and_then(|tally| tally.audit));
+        }
         Ok(conclude(answer, error, last, writer).map(|rest| self.transcript.write(rest)))
     }
 
@@ -110,6 +126,7 @@ impl Call {
             if let TaskView { wait: Some(wait), waiting_reason: Some(reason), .. } =
                 self.task(job).await
             {
+                let wait = if let Wait::Elsewhere { wait, .. } = wait { *wait } else { wait };
                 let (status, code) = match wait {
                     Wait::Outage { .. } | Wait::Retry { .. } => {
                         (StatusCode::SERVICE_UNAVAILABLE, "unavailable")

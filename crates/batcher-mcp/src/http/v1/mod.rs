@@ -11,21 +11,26 @@ mod plan;
 mod replies;
 mod requests;
 mod retries;
+
 mod transcript;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Json;
 use axum::body::Bytes;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use llm_batcher_base::api::Api;
 use llm_batcher_mcp_kit::http::Admission;
+use serde_json::{Value, json};
 
 use self::call::Call;
-use self::errors::ApiError;
-use self::plan::Plan;
-use self::requests::Request;
+pub use self::errors::ApiError;
+use self::models::Target;
+pub use self::plan::Plan;
+pub use self::replies::Writer;
+pub use self::requests::Request;
 pub use self::retries::Retries;
 use self::transcript::Transcript;
 use super::{Client, relay};
@@ -48,6 +53,25 @@ pub(super) async fn answer(
     }
 }
 
+/// Anthropic's count of a request's input. It costs nothing, so it stands in no queue.
+pub(super) async fn count_tokens(
+    client: Client,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Json<Value>, ApiError> {
+    let (setup, mut request) = (&client.engine.setup, Request::parse(Api::Messages, &body)?);
+    let Target { endpoint, group } = models::find(setup, &request.model)?;
+    plan::guard_stored_objects(setup, &request)?;
+    if let Some(system) = group.and_then(|group| setup.config.batching_for(Some(&group)).system) {
+        request.default_system(system);
+    }
+    let tokens = client
+        .engine
+        .count_tokens(endpoint, plan::passed_headers(&headers), &request.take_body())
+        .await;
+    Ok(Json(json!({"input_tokens": tokens})))
+}
+
 fn start(
     api: Api,
     client: Client,
@@ -63,18 +87,18 @@ fn start(
     }
     let request = Request::parse(api, body)?;
     let priority = relay::priority(headers).map_err(ApiError::invalid)?.unwrap_or(PRIORITY);
-    let Plan { mut submission, writer } = Plan::new(&engine.setup, request, headers)?;
-    submission.settings.priority = Some(priority);
+    let mut plan = Plan::new(&engine.setup, request, headers)?;
+    plan.submission.settings.priority = Some(priority);
 
-    let (transcript, reading) = Transcript::open(api, writer.streams, retry.unwrap_or(0));
+    let (transcript, reading) = Transcript::open(api, plan.writer.streams, retry.unwrap_or(0));
     let entry = retries.add(key, transcript.clone());
     // SDKs never repeat a stream that has begun, and one begins before they would time out.
-    let may_return = retry.is_some() && !writer.streams;
+    let may_return = retry.is_some() && !plan.writer.streams;
     let call = Call { engine, interrupt, transcript, may_return };
     // A task of its own, which outlives the connection in order to cancel.
     tokio::spawn(async move {
         let _held: (Admission, _) = (admission, entry);
-        call.run(submission, writer).await;
+        call.run(plan).await;
     });
     Ok(reading)
 }

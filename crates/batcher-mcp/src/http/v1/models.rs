@@ -27,9 +27,11 @@ pub fn find<'a>(setup: &'a Setup, name: &str) -> Result<Target<'a>, ApiError> {
     if let Some(endpoint) = with_model.min_by_key(|it| it.name != "default") {
         return Ok(alone(endpoint));
     }
-    // It cannot be used, or it would have been found. Its own error says why.
+    // By an alias; or it cannot be used, and its own error says why.
     let mut providers = config.providers.iter();
-    if let Some((provider, _)) = providers.find(|(_, it)| it.model.as_deref() == Some(name)) {
+    if let Some((provider, _)) = providers
+        .find(|(_, it)| it.model.as_deref() == Some(name) || it.aliases.iter().any(|it| it == name))
+    {
         return Ok(alone(endpoints.get(Some(provider))?));
     }
     if config.groups.contains_key(name) {
@@ -43,7 +45,9 @@ pub fn find<'a>(setup: &'a Setup, name: &str) -> Result<Target<'a>, ApiError> {
 fn names(setup: &Setup) -> [Vec<&str>; 2] {
     let providers = setup.endpoints.all().map(|(name, _)| name.as_str());
     let models = setup.endpoints.usable().map(|endpoint| endpoint.model.as_str());
-    let mut alone: Vec<&str> = providers.chain(models).filter(|name| !name.is_empty()).collect();
+    let aliases = setup.config.providers.values().flat_map(|it| &it.aliases).map(String::as_str);
+    let mut alone: Vec<&str> =
+        providers.chain(models).chain(aliases).filter(|name| !name.is_empty()).collect();
     alone.sort_unstable();
     alone.dedup();
     let groups = setup.config.groups.keys().map(String::as_str);

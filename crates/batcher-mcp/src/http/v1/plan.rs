@@ -1,5 +1,8 @@
 //! Decides how a call is sent: merged with others, passed through whole, or translated.
 
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
 use axum::http::HeaderMap;
 use llm_batcher_base::api::Api;
 use llm_batcher_base::config::JobSettings;
@@ -21,17 +24,44 @@ const PASSED_HEADERS: [&str; 3] = ["anthropic-version", "anthropic-beta", "opena
 pub struct Plan {
     pub submission: Submission,
     pub writer: Writer,
+    /// For the replies of fallbacks, by their names.
+    pub other_writers: HashMap<String, Writer>,
 }
 
 impl Plan {
-    pub fn new(setup: &Setup, mut request: Request, headers: &HeaderMap) -> Result<Self, ApiError> {
-        let Target { endpoint, group } = models::find(setup, &request.model)?;
-
-        let allows_stored_objects =
-            |company| setup.companies.now().get(company).is_some_and(|it| it.allow_stored_objects);
-        if setup.tenant.as_ref().is_some_and(|company| !allows_stored_objects(company)) {
-            request.refuse_stored_objects()?;
+    pub fn new(setup: &Setup, request: Request, headers: &HeaderMap) -> Result<Self, ApiError> {
+        let target = models::find(setup, &request.model)?;
+        let may_merge = target.group.is_some();
+        let at_fallback = |endpoint: &Arc<Endpoint>| {
+            let mut request = request.clone();
+            request.model.clone_from(&endpoint.model);
+            let target = Target { endpoint, group: target.group.clone() };
+            Some((
+                endpoint.name.clone(),
+                Self::towards(setup, request, headers, target, may_merge).ok()?,
+            ))
+        };
+        let others: Vec<_> = setup.fallbacks(target.endpoint).filter_map(at_fallback).collect();
+        let mut plan = Self::towards(setup, request, headers, target, may_merge)?;
+        for (name, Self { submission, writer, .. }) in others {
+            // A translated body gets its cap from the task.
+            let cap = submission.settings.max_tokens.filter(|_| !writer.passes_frames);
+            if cap.is_none() || cap == plan.submission.settings.max_tokens {
+                plan.submission.at_fallbacks.push(submission);
+                plan.other_writers.insert(name, writer);
+            }
         }
+        Ok(plan)
+    }
+
+    pub fn towards(
+        setup: &Setup,
+        mut request: Request,
+        headers: &HeaderMap,
+        Target { endpoint, group }: Target<'_>,
+        may_merge: bool,
+    ) -> Result<Self, ApiError> {
+        guard_stored_objects(setup, &request)?;
         let batching = setup.config.batching_for(group.as_deref());
         if let Some(system) = batching.system.filter(|_| group.is_some()) {
             request.default_system(system);
@@ -40,7 +70,7 @@ impl Plan {
         let settings =
             JobSettings { provider: Some(endpoint.name.clone()), group, ..JobSettings::default() };
         let planner = Planner { request, endpoint, settings, headers, user };
-        match planner.settings.group.as_ref().and_then(|_| planner.conversation().ok()) {
+        match may_merge.then(|| planner.conversation().ok()).flatten() {
             Some(conversation) if conversation.can_share() => Ok(planner.text(conversation)),
             _ => planner.alone(),
         }
@@ -84,7 +114,10 @@ impl Planner<'_> {
         let conversation = self.conversation().map_err(|obstacle| self.refusal(obstacle))?;
         match self.endpoint.api() {
             Some(api) if conversation.format.is_none() => {
-                let body = conversation.into_body(api, self.request.has_cache_marks());
+                // Other models cache unasked, and their servers may refuse a mark.
+                let takes_marks = api == Api::Messages || self.endpoint.model.contains("claude");
+                let body =
+                    conversation.into_body(api, self.request.cache_mark().filter(|_| takes_marks));
                 Ok(self.translated(api, body))
             }
             // Its answer is checked against the schema, whether or not the provider can enforce one.
@@ -130,6 +163,7 @@ impl Planner<'_> {
             max_tokens: self.request.max_tokens,
             settings: sampling,
             user: self.user.as_deref().map(|user| digest([user])),
+            asks_for_cache: self.settings.group.is_none() && self.request.cache_mark().is_some(),
             ..Context::default()
         };
         let mut plan = self.plan(ApiCall::Text(context), prompt);
@@ -145,13 +179,7 @@ impl Planner<'_> {
     }
 
     fn whole(mut self) -> Plan {
-        let header = |name: &str| {
-            let values = self.headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
-            let value = values.collect::<Vec<_>>().join(",");
-            (!value.is_empty()).then(|| (name.into(), value))
-        };
-        let (api, headers) =
-            (self.request.api, PASSED_HEADERS.into_iter().filter_map(header).collect());
+        let (api, headers) = (self.request.api, passed_headers(self.headers));
         self.settings.max_tokens = self.request.output_cap();
         let body = self.request.take_body();
         let mut plan = self.plan(ApiCall::Raw(Raw::new(api, headers)), body);
@@ -163,6 +191,25 @@ impl Planner<'_> {
         let (field, entries) = (self.request.input_field(), vec![Entry::new(input)]);
         let mut submission = Submission::new(self.settings, PromptSource::Prompts, field, entries);
         submission.call = Some(call);
-        Plan { submission, writer: Writer::new(&self.request) }
+        Plan { submission, writer: Writer::new(&self.request), other_writers: HashMap::new() }
     }
+}
+
+pub fn passed_headers(headers: &HeaderMap) -> BTreeMap<String, String> {
+    let header = |name: &str| {
+        let values = headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
+        let value = values.collect::<Vec<_>>().join(",");
+        (!value.is_empty()).then(|| (name.into(), value))
+    };
+    PASSED_HEADERS.into_iter().filter_map(header).collect()
+}
+
+/// Keeps a company from what others have stored at the provider.
+pub fn guard_stored_objects(setup: &Setup, request: &Request) -> Result<(), ApiError> {
+    let is_allowed =
+        |company| setup.companies.now().get(company).is_some_and(|it| it.allow_stored_objects);
+    if setup.tenant.as_ref().is_some_and(|company| !is_allowed(company)) {
+        request.refuse_stored_objects()?;
+    }
+    Ok(())
 }

@@ -10,6 +10,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use llm_batcher_base::api::Api;
+use llm_batcher_core::internal::Agreement;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -33,6 +34,7 @@ struct State {
     api: Api,
     streams: bool,
     job: String,
+    audit: Option<Agreement>,
     text: String,
     end: Option<Result<(), ApiError>>,
     /// The count of the latest retry that has asked for it.
@@ -48,8 +50,8 @@ impl State {
 
 impl Transcript {
     pub fn open(api: Api, streams: bool, retries: u32) -> (Self, Reading) {
-        let (job, text, end, is_delivered) = Default::default();
-        let state = State { api, streams, job, text, end, retries, is_delivered };
+        let (job, audit, text, end, is_delivered) = Default::default();
+        let state = State { api, streams, job, audit, text, end, retries, is_delivered };
         let transcript = Self(watch::Sender::new(state));
         let reading = transcript.read();
         (transcript, reading)
@@ -61,6 +63,10 @@ impl Transcript {
 
     pub fn name(&self, job: &str) {
         quietly(&self.0, |state| state.job = job.into());
+    }
+
+    pub fn set_audit(&self, audit: Option<Agreement>) {
+        quietly(&self.0, |state| state.audit = audit);
     }
 
     pub fn write(&self, text: String) {
@@ -102,6 +108,10 @@ impl Transcript {
     }
 }
 
+fn audit_header(Agreement { checked, agreed, at_least }: Agreement) -> Option<HeaderValue> {
+    format!("checked={checked}, agreed={agreed}, at_least={at_least}").try_into().ok()
+}
+
 /// Changes what no reader waits for.
 fn quietly(state: &watch::Sender<State>, change: impl FnOnce(&mut State)) {
     state.send_if_modified(|state| {
@@ -121,6 +131,7 @@ impl Reading {
             }
             State { job, .. } => (job.clone(), None),
         };
+        let audit = self.state.borrow().audit.and_then(audit_header);
         let mut response = match failure {
             Some(error) => error.into_response(),
             None if streams => self.into_stream(keep_alive),
@@ -131,6 +142,9 @@ impl Reading {
             for name in ["x-request-id", "request-id"] {
                 response.headers_mut().insert(name, job.clone());
             }
+        }
+        if let Some(audit) = audit {
+            response.headers_mut().insert("x-batcher-audit", audit);
         }
         response
     }

@@ -1,100 +1,143 @@
 //! Sheets of Excel and OpenDocument workbooks.
 
+mod archive;
+mod html;
+mod marks;
+mod merges;
 mod values;
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{BufReader, Read, Seek};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use calamine::{Data, DataRef, Ods, Reader, SheetType, SheetVisible, Sheets, Xls, Xlsx};
+use archive::Archive;
+use calamine::{Data, Ods, Reader, SheetType, SheetVisible, Xls, Xlsx};
 use llm_batcher_base::files;
 use llm_batcher_base::text::excerpt;
-
+use marks::Marks;
 use values::cell;
 
-use super::header::{self, SAMPLE};
+use super::header::{self, Layout, SAMPLE};
 use super::records::Record;
-use super::{Cell, Fault, Found, Reading, Spool, grid, snake_case};
+use super::{Cell, Fault, Found, Reading, Spool, grid, snake_case, text};
 
-type Workbook = Sheets<BufReader<File>>;
+/// The columns that Excel has.
+const WIDEST: usize = 16_384;
+
+type Sheets = calamine::Sheets<BufReader<File>>;
 /// A cell that is not empty, with its row and column from 0.
 type Placed = (usize, usize, Cell);
 type Records<'a> = Box<dyn Iterator<Item = Result<Record, Fault>> + 'a>;
 
-pub(super) fn parse(
+pub(super) struct Workbook {
+    sheets: Sheets,
+    /// That of an `.xlsx`, for what the library does not read.
+    archive: Option<Archive>,
+}
+
+/// By its content, since exports are often misnamed. `None` if it is no workbook at all.
+pub(super) fn open(
     path: &Path,
     reading: &Reading,
     max_bytes: usize,
-    spool: &mut Spool,
-) -> Result<Found, Fault> {
-    let parse = || {
-        let mut workbook = open(path, reading, max_bytes)?;
-        let (sheet, others) = choose_sheet(&mut workbook, reading)?;
-        let layout = header::among(top(&mut workbook, &sheet)?, &reading.wanted)?;
-        let mut found = grid::build(records(&mut workbook, &sheet)?, layout, reading, spool)?;
-        found.warnings.extend(uncomputed_formula(&mut workbook, &sheet));
-        found.warnings.extend((!others.is_empty()).then(|| {
-            format!(
-                "only the sheet `{}` is read, and not {}; name another with --sheet (`sheet`)",
-                excerpt(&sheet, 40),
-                Fault::list(&others)
-            )
-        }));
-        Ok(Found { sheet: Some(sheet), ..found })
-    };
-    // The library takes some of a file's numbers on trust.
-    catch_unwind(AssertUnwindSafe(parse))
-        .unwrap_or_else(|_| Err(damaged("its structure is broken")))
-}
-
-/// By its content, since exports are often misnamed.
-fn open(path: &Path, reading: &Reading, max_bytes: usize) -> Result<Workbook, Fault> {
+) -> Result<Option<Workbook>, Fault> {
     let mut file = BufReader::new(files::open(path)?);
     if file.get_ref().metadata()?.len() > max_bytes as u64 {
         return Err(Fault::TooLarge { max_bytes });
     }
     let mut magic = Vec::new();
-    file.by_ref().take(2).read_to_end(&mut magic)?;
-    let is_xlsx = match magic.as_slice() {
-        b"PK" => !check_archive(&mut file, max_bytes)?.is_open_document,
-        b"\xd0\xcf" => false,
-        _ => return Err(Fault::NotAWorkbook),
+    file.by_ref().take(4).read_to_end(&mut magic)?;
+    let (archive, mut file) = match magic.as_slice() {
+        b"PK\x03\x04" => Archive::unpack(file, max_bytes).map(|(it, file)| (Some(it), file))?,
+        b"\xd0\xcf\x11\xe0" => (None, file),
+        _ => return Ok(None),
     };
     file.rewind()?;
-    match magic.as_slice() {
-        _ if is_xlsx => Xlsx::new(file).map(Sheets::Xlsx).map_err(damaged),
+    let (is_zip, archive) = (archive.is_some(), archive.filter(|it| !it.is_open_document()));
+    let sheets = without_panic(|| match archive {
+        Some(_) => Xlsx::new(file).map(Sheets::Xlsx).map_err(damaged),
         // These are read whole, and a few bytes can stand for gigabytes of cells.
-        _ if reading.is_foreign => Err(Fault::OnlyXlsx),
-        b"PK" => Ods::new(file).map(Sheets::Ods).map_err(damaged),
-        _ => Xls::new(file).map(Sheets::Xls).map_err(damaged),
+        None if reading.is_foreign => Err(Fault::OnlyXlsx),
+        None if is_zip => Ods::new(file).map(Sheets::Ods).map_err(damaged),
+        None => Xls::new(file).map(Sheets::Xls).map_err(damaged),
+    })?;
+    Ok(Some(Workbook { sheets, archive }))
+}
+
+impl Workbook {
+    pub fn parse(mut self, reading: &Reading, spool: &mut Spool) -> Result<Found, Fault> {
+        without_panic(|| {
+            let (sheet, others) = choose_sheet(&mut self.sheets, reading)?;
+            let marks = match (&mut self.archive, &self.sheets) {
+                (Some(archive), _) => Marks::read(archive, &sheet)?,
+                (None, Sheets::Xls(xls)) => {
+                    Marks::of_merges(xls.merge_cells_by_sheet_name(&sheet).map_err(damaged)?)
+                }
+                _ => Marks::default(),
+            };
+            let mut found = build(records(&mut self.sheets, &sheet)?, &marks, reading, spool)?;
+            found.warnings.extend((!others.is_empty()).then(|| {
+                format!(
+                    "only the sheet `{}` is read, and not {}; name another with --sheet (`sheet`)",
+                    excerpt(&sheet, 40),
+                    Fault::list(&others)
+                )
+            }));
+            Ok(Found { sheet: Some(sheet), ..found })
+        })
     }
 }
 
-struct Archive {
-    is_open_document: bool,
+/// A text with a workbook's name: an HTML table, or delimited cells.
+pub(super) fn parse_text(text: &str, reading: &Reading, spool: &mut Spool) -> Result<Found, Fault> {
+    if !text.trim_start().starts_with('<') {
+        return text::parse_delimited(text, reading, spool);
+    }
+    // It is read whole.
+    if reading.is_foreign {
+        return Err(Fault::OnlyXlsx);
+    }
+    match html::table(text) {
+        (cells, _) if cells.is_empty() => Err(Fault::NotAWorkbook),
+        (cells, merges) => {
+            build(group(cells.into_iter().map(Ok)), &Marks::of_merges(merges), reading, spool)
+        }
+    }
 }
 
-/// Refuses an archive that unpacks past `max_bytes`: at once if it says so, and otherwise when it does.
-fn check_archive(file: &mut BufReader<File>, max_bytes: usize) -> Result<Archive, Fault> {
-    let mut archive = zip::ZipArchive::new(file).map_err(damaged)?;
-    if archive.decompressed_size() > Some(max_bytes as u128) {
-        return Err(Fault::UnpacksTooLarge { max_bytes });
-    }
-    let mut left = max_bytes as u64;
-    for index in 0..archive.len() {
-        let mut part = archive.by_index(index).map_err(damaged)?.take(left.saturating_add(1));
-        let size = io::copy(&mut part, &mut io::sink()).map_err(damaged)?;
-        left = left.checked_sub(size).ok_or(Fault::UnpacksTooLarge { max_bytes })?;
-    }
-    Ok(Archive { is_open_document: archive.index_for_name("content.xml").is_some() })
+/// Makes rows of a sheet's `records`, as a person sees them with its `marks`.
+fn build(
+    mut records: Records<'_>,
+    marks: &Marks,
+    reading: &Reading,
+    spool: &mut Spool,
+) -> Result<Found, Fault> {
+    let mut top: Vec<Record> = records.by_ref().take(SAMPLE).collect::<Result<_, _>>()?;
+    let layout = header::among(top.clone(), &reading.wanted)?;
+    let most_rows = reading.header_rows.unwrap_or(SAMPLE);
+    let (header_line, height) = marks.merges.join_headings(&mut top, layout.header_line, most_rows);
+    let header_rows = reading.header_rows.map(|rows| rows + 1 - height);
+
+    let mut spread =
+        marks.merges.spread_below(top.iter().find(|it| it.line == header_line).cloned());
+    let records = top.into_iter().map(Ok).chain(records);
+    let records = records.filter(|it| !it.as_ref().is_ok_and(|it| marks.totals.contains(&it.line)));
+    let records = records.map(|it| it.map(|record| spread(marks.link(record))));
+    let (layout, reading) =
+        (Layout { header_line, ..layout }, Reading { header_rows, ..reading.clone() });
+    let mut found = grid::build(records, layout, &reading, spool)?;
+    found.warnings.extend(marks.warnings(header_line));
+    Ok(found)
+}
+
+/// The libraries take some of a file's numbers on trust.
+fn without_panic<T>(read: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(damaged("its structure is broken")))
 }
 
 /// The sheet to read; and where that is a guess, the others that could have been meant.
-fn choose_sheet(
-    workbook: &mut Workbook,
-    reading: &Reading,
-) -> Result<(String, Vec<String>), Fault> {
+fn choose_sheet(workbook: &mut Sheets, reading: &Reading) -> Result<(String, Vec<String>), Fault> {
     let all = workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet);
     let all: Vec<_> =
         all.map(|sheet| (sheet.name.clone(), sheet.visible == SheetVisible::Visible)).collect();
@@ -125,26 +168,12 @@ fn choose_sheet(
     Ok((names.next().ok_or(Fault::NoRows)?, names.collect()))
 }
 
-/// A warning if one of a sheet's first cells has a formula but no value, as some libraries write them.
-fn uncomputed_formula(workbook: &mut Workbook, sheet: &str) -> Option<String> {
-    const LOOKED_AT: usize = 2_000;
-    let Sheets::Xlsx(xlsx) = workbook else { return None };
-    let mut reader = xlsx.worksheet_cells_reader(sheet).ok()?;
-    let mut cells = std::iter::from_fn(|| reader.next_cell_with_formula().ok()?).take(LOOKED_AT);
-    let (row, _) = cells.find(|it| it.formula.is_some() && it.value == DataRef::Empty)?.pos;
-    Some(format!(
-        "row {} has a formula without a saved value, which reads as empty; open the workbook in a \
-         spreadsheet and save it",
-        row + 1
-    ))
-}
-
-fn top(workbook: &mut Workbook, sheet: &str) -> Result<Vec<Record>, Fault> {
+fn top(workbook: &mut Sheets, sheet: &str) -> Result<Vec<Record>, Fault> {
     records(workbook, sheet)?.take(SAMPLE).collect()
 }
 
 /// The rows of a sheet that are not blank.
-fn records<'a>(workbook: &'a mut Workbook, sheet: &str) -> Result<Records<'a>, Fault> {
+fn records<'a>(workbook: &'a mut Sheets, sheet: &str) -> Result<Records<'a>, Fault> {
     let Sheets::Xlsx(xlsx) = workbook else {
         let range = workbook.worksheet_range(sheet).map_err(damaged)?;
         let (top, left) =
@@ -171,8 +200,6 @@ fn records<'a>(workbook: &'a mut Workbook, sheet: &str) -> Result<Records<'a>, F
 
 /// Gathers cells, which come row by row, into records.
 fn group<'a>(cells: impl Iterator<Item = Result<Placed, Fault>> + 'a) -> Records<'a> {
-    /// The columns that Excel has.
-    const WIDEST: usize = 16_384;
     let mut cells =
         cells.filter(|it| !matches!(it, Ok((.., cell)) if *cell == Cell::EMPTY)).peekable();
     let mut last_line = 0;

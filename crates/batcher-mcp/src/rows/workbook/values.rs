@@ -14,6 +14,7 @@ const SECONDS_A_DAY: f64 = 86_400.0;
 pub(super) fn cell(data: Data, format: Option<&str>) -> Cell {
     let number = |text, value: f64, usual: Option<&str>| Cell::Number {
         text,
+        with_unit: format.filter(|_| usual.is_none()).and_then(|it| with_unit(value, it)),
         bits: value.to_bits(),
         format: format.or(usual).map(String::from),
     };
@@ -55,6 +56,15 @@ fn spell_number(value: f64, format: Option<&str>) -> String {
     let rounded: f64 = format!("{value:.*e}", SIGNIFICANT_DIGITS - 1).parse().unwrap_or(value);
     let width = format.filter(|format| format.bytes().all(|byte| byte == b'0')).map_or(0, str::len);
     if value.fract() == 0.0 { format!("{value:0width$}") } else { rounded.to_string() }
+}
+
+/// As its `format` shows it, if that says more than a number does, such as a currency or a per cent sign.
+fn with_unit(value: f64, format: &str) -> Option<String> {
+    let shown = ssfmt::format_default(value, format).ok()?;
+    let bare = shown.trim_matches([' ', '(', ')', '-']).replace(',', "");
+    // Some formats tell a negative number only by its colour.
+    let sign = if value < 0.0 && !shown.contains(['-', '(']) { "-" } else { "" };
+    (!bare.is_empty() && bare.parse::<f64>().is_err()).then(|| format!("{sign}{}", shown.trim()))
 }
 
 /// As ISO 8601 has it, and the format that shows the same in a workbook.

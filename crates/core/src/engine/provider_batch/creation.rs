@@ -4,6 +4,8 @@ use llm_batcher_base::time::DAY;
 use serde_json::Value;
 
 use super::{Break, Collector, GROUP, MOST_REFUSALS, line};
+use crate::attachment::blobs;
+use crate::operations::lease::Lease;
 use crate::operations::provider_batch::step;
 use crate::policy::health::Signal;
 use crate::provider::batch_api::{self, Line, Remote};
@@ -66,12 +68,17 @@ impl Collector<'_> {
         }
     }
 
-    /// Those of its requests. One whose row is damaged is taken out.
+    /// Those of its requests. One whose row is damaged, or whose attachment has gone, is taken out.
     async fn lines(&mut self) -> Result<Vec<String>, Break> {
         let (tag, mut lines, mut damaged) = (self.batch.tag(), Vec::new(), Vec::new());
         for ids in self.unsettled().await?.chunks(GROUP) {
             for (id, lease) in ids.iter().zip(self.leases(ids.into()).await?) {
-                match lease {
+                let load = |mut lease: Lease| {
+                    let loaded =
+                        blobs::load(&self.engine.setup.data_dir, &mut lease.tasks[0].attachments);
+                    loaded.is_ok().then_some(lease)
+                };
+                match lease.and_then(load) {
                     Some(lease) => lines.push(line(&lease, &tag)),
                     None => damaged.push(*id),
                 }

@@ -9,15 +9,15 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use super::Engine;
 use super::compose::compose;
 use super::request::persist;
+use super::{Engine, raw};
 use crate::failure::TaskFailure;
 use crate::operations::Transaction;
 use crate::operations::lease::Lease;
 use crate::operations::provider_batch::{self, Claim, step};
 use crate::provider::batch_api::{self, BatchApi};
-use crate::provider::{Class, Failure};
+use crate::provider::{self, Class, Failure};
 use crate::queue::RequestId;
 use crate::queue::provider_batch::{ProviderBatch, Stage};
 use crate::task::Error;
@@ -59,7 +59,14 @@ pub(super) async fn defer(engine: &Engine, lease: Arc<Lease>) {
 }
 
 fn line(lease: &Lease, tag: &str) -> String {
-    batch_api::line(&lease.endpoint, &compose(lease).0, tag, lease.request.id)
+    let body = match lease.spec.raw() {
+        // The provider rejects a damaged one, which fails its task.
+        Some(raw) => raw::compose(lease, raw)
+            .and_then(|call| serde_json::from_str(&call.body).ok())
+            .unwrap_or_default(),
+        None => provider::body(&lease.endpoint, &compose(lease).0),
+    };
+    batch_api::line(&lease.endpoint, body, tag, lease.request.id)
 }
 
 pub(super) async fn advance(engine: Arc<Engine>, claim: Claim) {

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use super::{Break, Collector, GROUP};
+use crate::engine::raw::{self, RawReader};
 use crate::engine::reply::ReplyReader;
 use crate::engine::request::log_failure;
 use crate::operations::lease::Lease;
 use crate::operations::provider_batch::step;
 use crate::provider::batch_api::{Line, Outcome, Remote};
-use crate::provider::{Class, Failure};
+use crate::provider::{Call, Class, Failure, Piece};
 use crate::queue::RequestId;
 use crate::queue::settle::Settlement;
 
@@ -167,9 +168,24 @@ impl Collector<'_> {
 }
 
 fn judge(lease: &Lease, outcome: &Outcome) -> Settlement {
-    let (call, mut reader) = ReplyReader::start(lease, lease.tasks.iter().map(|_| None).collect());
-    let result = outcome.replay(&lease.endpoint, &call, &mut |piece| drop(reader.take(piece)));
-    let (settlement, _) = reader.conclude(&call, Some(result));
+    let settlement = match lease.spec.raw().and_then(|raw| raw::compose(lease, raw)) {
+        Some(call) => {
+            let mut reader = RawReader::new(lease, &call, None);
+            let result =
+                outcome.replay(&lease.endpoint, &Call::default(), &mut |piece| reader.take(piece));
+            if let Outcome::Reply(body) = outcome {
+                reader.take(Piece::Frame { data: body.to_string(), is_whole: true });
+            }
+            reader.conclude(Some(result)).0
+        }
+        None => {
+            let (call, mut reader) =
+                ReplyReader::start(lease, lease.tasks.iter().map(|_| None).collect());
+            let result =
+                outcome.replay(&lease.endpoint, &call, &mut |piece| drop(reader.take(piece)));
+            reader.conclude(&call, Some(result)).0
+        }
+    };
     log_failure(lease, &settlement);
     settlement
 }

@@ -1,6 +1,7 @@
 //! Builds the prompts of a request, at the moment it is sent. Whatever goes wrong with one fails
 //! that task alone.
 
+use std::mem::take;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -8,9 +9,10 @@ use std::time::Duration;
 
 use llm_batcher_base::config::Mode;
 
-use super::renderer::{Outcome, Renderer};
+use super::renderer::{Made, Outcome, Renderer};
 use super::usable;
-use super::wire::Wanted;
+use super::wire::{Fault, Wanted};
+use crate::attachment::{self, blobs};
 use crate::consolidation::envelope::mentions_envelope;
 use crate::engine::Engine;
 use crate::engine::submission::UNRENDERED;
@@ -18,6 +20,7 @@ use crate::failure::{Code, TaskFailure};
 use crate::operations::lease::{Lease, Leased, Rendered};
 use crate::operations::settle;
 use crate::policy::packing::Size;
+use crate::provider::{Class, Failure};
 use crate::queue::TaskId;
 use crate::queue::job::PromptSource;
 use crate::queue::request::Request;
@@ -35,7 +38,7 @@ pub type PromptFn = Arc<dyn Fn() -> Result<String, String> + Send + Sync>;
 pub struct Built {
     pub lease: Lease,
     pub sizes: Vec<Result<Rendered, TaskFailure>>,
-    /// These have no prompt yet. They are marked to go alone, which keeps them out of this batch.
+    /// These have no prompt yet, or their attachments have not been loaded. They are marked to go alone, which keeps them out of this batch.
     pub put_off: Vec<TaskId>,
 }
 
@@ -69,14 +72,14 @@ async fn render_templates(engine: &Engine, lease: &Lease) -> Vec<Option<Outcome>
         {
             let inputs: Vec<&str> = tasks.iter().map(|task| task.input.as_str()).collect();
             let take = |outcome: Outcome| {
-                bytes += outcome.as_ref().map_or(0, String::len);
+                bytes += outcome.as_ref().map_or(0, |made| made.text.len());
                 outcomes.push(Some(outcome));
                 if bytes < MOST_BYTES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             };
             tokio::select! {
                 () = renderer.render(source, &inputs, &Wanted::Prompts, take) => {}
                 // Nobody reads this, as the tasks have ended already.
-                () = unwanted(engine, lease, tasks) => filler = Some(Err("it was cancelled".into())),
+                () = unwanted(engine, lease, tasks) => filler = Some(Err(Fault::Template("it was cancelled".into()))),
             }
         }
         outcomes.resize(end, filler);
@@ -99,31 +102,52 @@ async fn unwanted(engine: &Engine, lease: &Lease, tasks: &[Leased]) {
 /// Calls the closures, and measures every prompt. This blocks.
 fn finish(engine: &Engine, mut lease: Lease, rendered: Vec<Option<Outcome>>) -> Built {
     let (enveloped, mut put_off) = (lease.spec.mode != Mode::Separate, Vec::new());
+    let (endpoint, is_only_task) = (&lease.endpoint, lease.tasks.len() == 1);
     let measure = |(task, rendered): (&mut Leased, Option<Outcome>)| {
         let prompt = match (task.source.as_deref(), rendered) {
             (None, _) => return Err(QueueFault::Damaged.into()),
             (_, Some(outcome)) => outcome,
-            (Some(PromptSource::Prompts), _) => Ok(std::mem::take(&mut task.input)),
-            (Some(PromptSource::Closure), _) => call_closure(engine, task),
+            (Some(PromptSource::Prompts), _) => {
+                Ok(Made { text: take(&mut task.input), attachments: take(&mut task.attachments) })
+            }
+            (Some(PromptSource::Closure), _) => call_closure(engine, task)
+                .map(|text| Made { text, ..Made::default() })
+                .map_err(Fault::Template),
             (Some(_), None) => {
                 put_off.push(task.id);
                 return Ok(Rendered { size: UNRENDERED, alone: true });
             }
         };
-        task.input = prompt.map_err(|cause| {
-            Code::RenderFailed
-                .because("the prompt could not be built")
-                .quote(cause)
-                .remedy("correct the template or the row")
-        })?;
-        let alone = enveloped && mentions_envelope(&task.input);
-        Ok(Rendered { size: Size::of(&task.input), alone })
+        Made { text: task.input, attachments: task.attachments } = prompt?;
+        if task
+            .attachments
+            .iter()
+            .any(|it| endpoint.terms.multiplexes || task.media.refuses(&it.media))
+        {
+            return Err(Failure::new(Class::Media, "").of_task(endpoint));
+        }
+        let alone = enveloped && mentions_envelope(&task.input) || !task.attachments.is_empty();
+        let size = [Size::of(&task.input), attachment::size(&task.attachments, &endpoint.model)];
+        if is_only_task {
+            blobs::load(&engine.setup.data_dir, &mut task.attachments).map_err(lost_attachment)?;
+        } else if !task.attachments.is_empty() {
+            task.source = Some(PromptSource::Prompts.into());
+            put_off.push(task.id);
+        }
+        Ok(Rendered { size: size.into_iter().sum(), alone })
     };
     let sizes = lease.tasks.iter_mut().zip(rendered).map(measure).collect();
     Built { lease, sizes, put_off }
 }
 
-fn call_closure(engine: &Engine, task: &Leased) -> Outcome {
+fn lost_attachment(error: std::io::Error) -> TaskFailure {
+    Code::RenderFailed
+        .because("an attachment is missing from the data directory")
+        .detail(error)
+        .remedy("submit the file again")
+}
+
+fn call_closure(engine: &Engine, task: &Leased) -> Result<String, String> {
     let closure = engine.local_jobs().get(&task.job).and_then(|job| job.closure.clone());
     let closure = closure.ok_or("its closure has gone")?;
     let prompt = catch_unwind(AssertUnwindSafe(|| closure())).unwrap_or_else(|panic| {

@@ -43,6 +43,8 @@ impl Child {
         let mut command = Command::new(program);
         command.arg(WORKER_COMMAND).env_clear().kill_on_drop(true);
         command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        // The reader of PDFs would start a thread for each core, all under one limit on memory.
+        command.env("RAYON_NUM_THREADS", "1");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         // Ctrl-C is for the parent, which may still want what is under way.
         #[cfg(unix)]
@@ -58,8 +60,8 @@ impl Child {
     }
 
     /// Adds a frame to those that the next [`Self::hear`] sends.
-    pub fn tell(&mut self, kind: Kind, text: &str) {
-        wire::put(&mut self.unsent, kind, text);
+    pub fn tell(&mut self, kind: Kind, body: impl AsRef<[u8]>) {
+        wire::put(&mut self.unsent, kind, body.as_ref());
     }
 
     pub async fn hear(&mut self, longest: usize) -> Result<Frame, Loss> {

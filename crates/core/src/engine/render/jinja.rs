@@ -1,16 +1,17 @@
 //! Compiles and renders a template. Only a worker may, as either can end the process.
 
 use std::collections::{BTreeSet, HashMap};
+use std::error::Error as _;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use llm_batcher_base::text::excerpt;
-use minijinja::value::{Enumerator, Object, Serde};
+use minijinja::value::{Enumerator, Kwargs, Object, Serde};
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, context};
 use parking_lot::Mutex;
 
 use super::limits::Limits;
-use super::wire::{Form, ItemUse, Kind};
+use super::wire::{Fault, Form, ItemUse, Kind};
 use super::{nesting, too_long, usable};
 use crate::queue::job::PromptSource;
 
@@ -21,21 +22,32 @@ const LONGEST_QUESTION: usize = 40_000;
 const MOST_STATE_KEPT: usize = 32 << 20;
 
 /// Puts a question to the parent, which alone has the store and the roots.
-pub type Ask = fn(Kind, &str) -> Result<String, String>;
+pub type Ask = fn(Kind, &str) -> Result<Vec<u8>, Vec<u8>>;
+/// The text of the file at a path: as a document, or if the flag is set, as it is written.
+pub type ReadFile = Arc<dyn Fn(&str, bool) -> Result<String, Fault> + Send + Sync>;
 
 /// A compiled template, with what it may see.
 pub struct Compiled {
     environment: Environment<'static>,
     state: Arc<State>,
     vars: Value,
-    reads_files: bool,
+    read: ReadFile,
+    /// Its inputs are paths.
+    is_of_files: bool,
+    /// It reads those files.
+    uses_text: bool,
     /// It may test for null, or write JSON.
     tells_null: bool,
     prompt_bytes: usize,
 }
 
 impl Compiled {
-    pub fn new(form: &Form<'_>, limits: Limits, state: Arc<State>) -> Result<Self, String> {
+    pub fn new(
+        form: &Form<'_>,
+        limits: Limits,
+        state: Arc<State>,
+        read: ReadFile,
+    ) -> Result<Self, String> {
         let (PromptSource::Template { source, vars } | PromptSource::Files { source, vars }) =
             &*form.source
         else {
@@ -58,25 +70,36 @@ impl Compiled {
             environment.remove_global("namespace");
         }
         nesting::check(source, &environment)?;
-        let ask = state.ask;
         // Any other template may be rendered on another machine.
         if form.source.may_read_files() {
-            environment.add_function("file", move |path: &str| {
-                let text = ask(Kind::File, &excerpt(path, LONGEST_QUESTION));
-                text.map_err(|problem| minijinja::Error::new(ErrorKind::InvalidOperation, problem))
+            let read = Arc::clone(&read);
+            environment.add_function("file", move |path: &str, options: Kwargs| {
+                let is_raw = options.get::<Option<bool>>("raw")?.unwrap_or(false);
+                options.assert_all_used()?;
+                read(&excerpt(path, LONGEST_QUESTION), is_raw).map_err(|fault| {
+                    minijinja::Error::new(ErrorKind::InvalidOperation, fault.to_string())
+                        .with_source(fault)
+                })
             });
         }
         environment
             .add_template_owned(NAME, source.to_owned())
             .map_err(|error| explain(&error, source))?;
-        Ok(Self {
+        let mut compiled = Self {
             environment,
             state,
             vars: Serde(vars).into(),
-            reads_files: matches!(*form.source, PromptSource::Files { .. }),
+            read,
+            is_of_files: matches!(*form.source, PromptSource::Files { .. }),
+            uses_text: false,
             tells_null: ["none", "None", "tojson"].iter().any(|word| source.contains(word)),
             prompt_bytes: limits.prompt_bytes,
-        })
+        };
+        if compiled.is_of_files {
+            let uses = compiled.item_use();
+            compiled.uses_text = uses.is_whole || uses.fields.iter().any(|field| field == "text");
+        }
+        Ok(compiled)
     }
 
     pub fn item_use(&self) -> ItemUse {
@@ -94,11 +117,20 @@ impl Compiled {
         let bare: String = rest.split_whitespace().collect();
         let is_only_shown =
             !["item[", "=item", "(item", ",item", "|attr"].iter().any(|it| bare.contains(it));
+        let rest = without_slices(&rest);
         let rest = self.environment.template_from_str(&rest);
         let names = rest.map(|rest| rest.undeclared_variables(true)).unwrap_or_default();
         let dotted = names.iter().filter_map(|name| name.strip_prefix("item.")?.split('.').next());
         fields.extend(dotted.map(String::from));
+        let unspaced =
+            template.source().replace(|c: char| c.is_whitespace() || "\"']".contains(c), "");
+        let is_optional = |field: &&String| {
+            let field = field.replace(char::is_whitespace, "");
+            let guards = ["|default", "|d(", "isdefined", "isnotdefined", "isundefined"];
+            guards.iter().any(|guard| unspaced.contains(&format!("{field}{guard}")))
+        };
         ItemUse {
+            optional: fields.iter().filter(is_optional).cloned().collect(),
             fields: fields.into_iter().collect(),
             is_whole: names.contains("item"),
             is_only_shown,
@@ -106,9 +138,11 @@ impl Compiled {
     }
 
     /// The prompt for one input of its job.
-    pub fn render(&self, input: &str) -> Result<String, String> {
-        let mut item = if self.reads_files {
-            let text = (self.state.ask)(Kind::File, input)?;
+    pub fn render(&self, input: &str) -> Result<String, Fault> {
+        let mut item = if self.is_of_files {
+            // Reading a picture attaches it.
+            let text = self.uses_text.then(|| (self.read)(input, false)).transpose();
+            let text = text.map_err(|fault| Fault::File(fault.to_string()))?;
             Some(serde_json::json!({"path": input, "text": text}))
         } else {
             serde_json::from_str(input).ok()
@@ -116,19 +150,46 @@ impl Compiled {
         item.iter_mut().filter(|_| !self.tells_null).for_each(blank_nulls);
         self.state.forget_if_large();
         let limit = self.prompt_bytes;
-        let template = self.environment.get_template(NAME).map_err(|error| error.to_string())?;
+        let template = self
+            .environment
+            .get_template(NAME)
+            .map_err(|error| Fault::Template(error.to_string()))?;
         let context = context! {
             vars => self.vars.clone(),
             state => Value::from_dyn_object(Arc::clone(&self.state)),
             item => item.map_or(Value::UNDEFINED, |item| Serde(&item).into()),
         };
         let mut output = Bounded { bytes: Vec::new(), limit };
-        match template.render_captured_to(context, &mut output) {
+        let prompt = match template.render_captured_to(context, &mut output) {
             Ok(_) => usable(String::from_utf8_lossy(&output.bytes).into_owned(), limit),
             Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_long(limit)),
-            Err(error) => Err(explain(&error, template.source())),
-        }
+            Err(error) => {
+                return Err(match error.source().and_then(|source| source.downcast_ref()) {
+                    Some(fault @ Fault::File(_)) => fault.clone(),
+                    _ => Fault::Template(explain(&error, template.source())),
+                });
+            }
+        };
+        prompt.map_err(|problem| match self.is_of_files {
+            true => Fault::File(format!("with `{input}`, {problem}")),
+            false => Fault::Template(problem),
+        })
     }
+}
+
+/// Jinja does not tell what a slice is taken of, as in `item.text[:500]`. So each becomes an index by a list of its bounds.
+fn without_slices(source: &str) -> String {
+    let indexed = |part: &str| match part.split_once(']') {
+        Some((inside, after))
+            if inside.contains(':') && !inside.contains(['"', '\'', '{', '}']) =>
+        {
+            let bounds: Vec<&str> =
+                inside.split(':').filter(|bound| !bound.trim().is_empty()).collect();
+            format!("[{}]]{after}", bounds.join(","))
+        }
+        _ => part.into(),
+    };
+    source.split('[').map(indexed).collect::<Vec<_>>().join("[")
 }
 
 /// Makes each null an empty text, so that filters such as `trim` do not spell it out either.
@@ -212,14 +273,14 @@ impl Object for State {
         let load = |key: &String| {
             let json = (self.ask)(Kind::State, &excerpt(key, LONGEST_QUESTION)).ok()?;
             *bytes += json.len();
-            Some(Serde(serde_json::from_str::<serde_json::Value>(&json).ok()?).into())
+            Some(Serde(serde_json::from_slice::<serde_json::Value>(&json).ok()?).into())
         };
         values.entry(key).or_insert_with_key(load).clone()
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
         let json = (self.ask)(Kind::Keys, "").unwrap_or_default();
-        let keys: Vec<String> = serde_json::from_str(&json).unwrap_or_default();
+        let keys: Vec<String> = serde_json::from_slice(&json).unwrap_or_default();
         Enumerator::Values(keys.into_iter().map(Value::from).collect())
     }
 }

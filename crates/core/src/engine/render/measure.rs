@@ -1,14 +1,17 @@
 //! All that a forecast needs of a prompt, so that the prompt itself need not be kept.
 
+use llm_batcher_base::config::Mode;
 use llm_batcher_base::text::excerpt;
 use serde::{Deserialize, Serialize};
 
+use crate::attachment::{self, Attachment};
 use crate::consolidation::envelope::mentions_envelope;
 use crate::engine::forecast::SHOWN_CHARACTERS;
 use crate::policy::packing::Size;
 use crate::policy::tokens::Estimate;
 use crate::queue::admit::NewTask;
 use crate::queue::cache_key::{self, CacheKeys};
+use crate::spec::Spec;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Measure {
@@ -41,15 +44,21 @@ impl Measure {
     pub fn into_task(
         self,
         index: usize,
-        consolidates: bool,
+        attachments: Vec<Attachment>,
+        spec: &Spec,
         cache_keys: &mut CacheKeys,
     ) -> NewTask {
+        let text = Size { tokens: self.tokens, characters: self.characters };
+        let named = cache_keys.name(index, cache_key::attached(self.cache_key, &attachments));
         NewTask {
             input: self.excerpt,
-            size: Size { tokens: self.tokens, characters: self.characters },
-            alone: consolidates && self.mentions_envelope,
+            size: [text, attachment::size(&attachments, &spec.destination.model_name)]
+                .into_iter()
+                .sum(),
+            alone: spec.mode != Mode::Separate && self.mentions_envelope || !attachments.is_empty(),
             estimate: Some(self.estimate),
-            ..cache_keys.name(index, self.cache_key)
+            attachments,
+            ..named
         }
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! A template is a caller's program, and fuel does not bound all it can do: it can overflow the
 //! stack, or spin within one step. Neither can be stopped in a thread. So templates are compiled and
-//! rendered only in workers, which are child processes with limits.
+//! rendered only in workers, which are child processes with limits. So are the documents that they read.
 //!
 //! [`batch`] and [`template`] ask a [`renderer`], which borrows a [`child`] from the [`pool`]. At
 //! the other end of the [`wire`], the [`worker`] runs [`jinja`] within its [`limits`].
 
 pub(super) mod batch;
 mod child;
+mod files;
 mod jinja;
 mod limits;
 mod measure;
@@ -24,7 +25,7 @@ pub use child::WORKER_COMMAND;
 pub(super) use pool::Pool;
 pub use template::{Flaw, Template};
 pub use wire::ItemUse;
-pub use worker::run_worker;
+pub use worker::{Content, run_worker};
 
 fn too_long(limit: usize) -> String {
     format!("the prompt came to over {limit} bytes; shorten it, or raise `limits.maxPromptBytes`")

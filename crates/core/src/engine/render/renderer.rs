@@ -3,14 +3,18 @@
 
 use std::borrow::Cow;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::child::{Child, Loss};
+use super::files::Files;
 use super::limits::Limits;
 use super::pool::{Pool, Turn};
-use super::wire::{self, Form, Frame, ItemUse, Kind, Wanted};
+use super::wire::{self, Fault, Form, Frame, ItemUse, Kind, Wanted};
+use crate::attachment::Attachment;
 use crate::queue::job::PromptSource;
+use crate::roots::Roots;
 use crate::runtime::Store;
 use crate::setup::Setup;
 use crate::storage::state;
@@ -21,13 +25,21 @@ const MOST_INPUT_BYTES: usize = 256 << 10;
 /// What a frame may hold beyond a prompt.
 const SLACK: usize = 16 << 20;
 
-pub type Outcome = Result<String, String>;
+pub type Outcome = Result<Made, Fault>;
+
+/// What is [`Wanted`] of one input, and the files that go with its prompt.
+#[derive(Debug, Clone, Default)]
+pub struct Made {
+    pub text: String,
+    pub attachments: Vec<Attachment>,
+}
 
 pub struct Renderer {
     pool: Arc<Pool>,
     setup: Arc<Setup>,
     store: Store,
     company: String,
+    pub roots: Arc<Roots>,
     limits: Limits,
     /// How long one prompt may take.
     patience: Duration,
@@ -54,6 +66,7 @@ impl Renderer {
             setup: Arc::clone(setup),
             store: store.clone(),
             company: company.into(),
+            roots: setup.roots.clone().into(),
             patience: limits.patience(),
             limits,
             seat: None,
@@ -78,6 +91,8 @@ impl Renderer {
         wanted: &Wanted,
         mut take: impl FnMut(Outcome) -> ControlFlow<()>,
     ) {
+        // Only prompts that may be sent need their attachments.
+        let data_dir = matches!(wanted, Wanted::Prompts).then(|| self.setup.data_dir.clone());
         let (form, wanted) = (self.form(source), wire::json(wanted));
         let (mut is_loaded, mut is_retry) = (false, false);
         while !inputs.is_empty() {
@@ -87,7 +102,7 @@ impl Renderer {
             if (!is_loaded || self.seat.is_none())
                 && let Err(problem) = self.load(&form, is_retry).await
             {
-                let _ = inputs.iter().try_for_each(|_| take(Err(problem.clone())));
+                let _ = inputs.iter().try_for_each(|_| take(Err(Fault::Template(problem.clone()))));
                 return;
             }
             is_loaded = true;
@@ -95,21 +110,27 @@ impl Renderer {
             order(&mut seat.child, inputs, &wanted);
             let mut is_lost = false;
             while !is_lost {
-                let outcome = match self.next(&mut seat.child).await {
+                let mut files = Files::default();
+                let outcome = match self.next(&mut seat.child, &mut files, &data_dir).await {
                     Ok((Kind::End, _)) => {
                         self.seat = Some(seat);
                         break;
                     }
                     _ if inputs.is_empty() => return,
-                    Ok((Kind::Done, text)) => Ok(text),
-                    Ok((_, problem)) => Err(problem),
+                    Ok((Kind::Done, text)) => {
+                        files.into_attachments().map(|attachments| Made { text, attachments })
+                    }
+                    Ok((_, fault)) => Err(Fault::parse(fault.as_bytes())),
                     Err(loss) if !is_retry && is_excused(&loss, &seat.child) => {
                         is_retry = true;
                         break;
                     }
                     Err(loss) => {
                         is_lost = true;
-                        Err(self.explain(&loss))
+                        Err(match files.being_read() {
+                            Some(path) => Fault::File(self.blame(path, &loss)),
+                            None => Fault::Template(self.explain(&loss)),
+                        })
                     }
                 };
                 (inputs, is_retry, seat.child.is_used) = (&inputs[1..], false, true);
@@ -125,7 +146,7 @@ impl Renderer {
     }
 
     /// Takes a seat, and has its worker compile `form`.
-    async fn load(&mut self, form: &str, needs_new: bool) -> Outcome {
+    async fn load(&mut self, form: &str, needs_new: bool) -> Result<String, String> {
         let loaded = match self.try_load(form, needs_new).await {
             // An idle worker may have been killed long ago.
             Err(Trouble::Lost(loss)) if loss != Loss::OutOfTime => self.try_load(form, true).await,
@@ -143,9 +164,15 @@ impl Renderer {
             None => self.take_seat(needs_new).await.map_err(Trouble::Lost)?,
         };
         seat.child.tell(Kind::Compile, form);
-        let (kind, text) = self.next(&mut seat.child).await.map_err(Trouble::Lost)?;
+        let (kind, text) = self
+            .next(&mut seat.child, &mut Files::default(), &None)
+            .await
+            .map_err(Trouble::Lost)?;
         self.seat = Some(seat);
-        if kind == Kind::Done { Ok(text) } else { Err(Trouble::Broken(text)) }
+        match kind {
+            Kind::Done => Ok(text),
+            _ => Err(Trouble::Broken(Fault::parse(text.as_bytes()).to_string())),
+        }
     }
 
     async fn take_seat(&self, needs_new: bool) -> Result<Seat, Loss> {
@@ -156,7 +183,7 @@ impl Renderer {
             Some(child) => child,
             None => Child::start(program).await.map_err(|it| Loss::Unstarted(it.to_string()))?,
         };
-        child.tell(Kind::Begin, &wire::json(&self.limits));
+        child.tell(Kind::Begin, wire::json(&self.limits));
         Ok(Seat { child, turn })
     }
 
@@ -166,20 +193,30 @@ impl Renderer {
         }
     }
 
-    /// The worker's next frame that is no question.
-    async fn next(&self, child: &mut Child) -> Result<Frame, Loss> {
+    /// The worker's next frame that is no question. Attachments are stored if a `data_dir` is given.
+    async fn next(
+        &self,
+        child: &mut Child,
+        files: &mut Files,
+        data_dir: &Option<PathBuf>,
+    ) -> Result<Frame, Loss> {
         let listen = async {
             loop {
-                let answer =
-                    match child.hear(self.limits.prompt_bytes.saturating_add(SLACK)).await? {
-                        (Kind::State, key) => self.state(Some(key)).await.ok_or_else(String::new),
-                        (Kind::Keys, _) => self.state(None).await.ok_or_else(String::new),
-                        (Kind::File, path) => self.file(path).await,
-                        frame => return Ok(frame),
-                    };
-                match answer {
-                    Ok(text) => child.tell(Kind::Done, &text),
-                    Err(problem) => child.tell(Kind::Failed, &problem),
+                match child.hear(self.limits.prompt_bytes.saturating_add(SLACK)).await? {
+                    (kind @ (Kind::State | Kind::Keys), key) => {
+                        match self.state((kind == Kind::State).then_some(key)).await {
+                            Some(json) => child.tell(Kind::Done, json),
+                            None => child.tell(Kind::Failed, ""),
+                        }
+                    }
+                    (Kind::File, path) => match files.open(&self.roots, path).await {
+                        Ok(bytes) => child.tell(Kind::Done, bytes),
+                        Err(fault) => child.tell(Kind::Failed, wire::json(&fault)),
+                    },
+                    (Kind::Read, media) => {
+                        files.close(serde_json::from_str(&media).ok(), data_dir.clone()).await
+                    }
+                    frame => return Ok(frame),
                 }
             }
         };
@@ -196,10 +233,14 @@ impl Renderer {
         read.await.ok()?
     }
 
-    async fn file(&self, path: String) -> Outcome {
-        let (setup, most) = (Arc::clone(&self.setup), self.limits.prompt_bytes);
-        let read = tokio::task::spawn_blocking(move || setup.roots.read(&path, most));
-        read.await.map_err(|error| error.to_string())?
+    /// For a `loss` while the file at `path` was being read.
+    fn blame(&self, path: &str, loss: &Loss) -> String {
+        let Limits { seconds, memory, .. } = self.limits;
+        let problem = match loss {
+            Loss::OutOfTime => format!("took over {seconds} s to read"),
+            _ => format!("stopped its reader, or took over {} MiB to read", memory >> 20),
+        };
+        format!("`{path}` {problem}, so it is damaged or too large; save it again, or split it")
     }
 
     fn explain(&self, loss: &Loss) -> String {

@@ -3,14 +3,14 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use llm_batcher_base::config::Mode;
-
 use super::measure::Measure;
-use super::renderer::Renderer;
-use super::wire::{ItemUse, Wanted};
+use super::renderer::{Made, Outcome, Renderer};
+use super::wire::{Fault, ItemUse, Wanted};
 use crate::engine::{Engine, Entry, Forecast, Submission};
+use crate::failure::TaskFailure;
 use crate::queue::admit::{NewJob, NewTask};
 use crate::queue::job::PromptSource;
+use crate::roots::Roots;
 use crate::setup::DEFAULT_COMPANY;
 use crate::task::Error;
 
@@ -22,10 +22,12 @@ pub struct Template {
     engine: Arc<Engine>,
     company: String,
     source: PromptSource,
+    /// The folders that it may read.
+    pub roots: Arc<Roots>,
     pub uses: ItemUse,
 }
 
-/// The first of a list that failed, and why.
+/// The first of a list that the template failed on, and why. A file that cannot be used fails only its own task.
 #[derive(Debug)]
 pub struct Flaw {
     pub index: usize,
@@ -39,8 +41,8 @@ impl Template {
         for (part, start) in entries.chunks_mut(APPLIED_AT_ONCE).zip((0..).step_by(APPLIED_AT_ONCE))
         {
             let mut prompts = Vec::new();
-            let keep = |index, prompt: String| {
-                bytes = bytes.saturating_add(prompt.len());
+            let keep = |index, prompt: Result<Made, TaskFailure>| {
+                bytes = bytes.saturating_add(prompt.as_ref().map_or(0, |made| made.text.len()));
                 if bytes > most_bytes {
                     return Err(format!(
                         "the prompts up to here take over {most_bytes} bytes; split the job, or \
@@ -52,7 +54,16 @@ impl Template {
             };
             let rendered = self.each(part, &Wanted::Prompts, keep).await;
             rendered.map_err(|flaw| Flaw { index: start + flaw.index, ..flaw })?;
-            prompts.into_iter().for_each(|(index, prompt)| part[index].input = prompt);
+            for (index, prompt) in prompts {
+                let entry = &mut part[index];
+                match prompt {
+                    Ok(made) => Made { text: entry.input, attachments: entry.attachments } = made,
+                    Err(fault) => {
+                        entry.is_skipped = true;
+                        entry.fault = Some(fault);
+                    }
+                }
+            }
         }
         Ok(())
     }
@@ -70,14 +81,22 @@ impl Template {
     ) -> Result<Result<Forecast, Flaw>, Error> {
         submission.settings.company = self.engine.confine(submission.settings.company)?;
         let (job, entries, mut cache_keys) = submission.outline(&self.engine.setup)?;
-        let consolidates = job.spec.mode != Mode::Separate;
+
         let wanted = Wanted::Measures { question: job.question.clone() };
-        let unasked = |_| NewTask { is_skipped: true, ..NewTask::default() };
+        let unasked = |entry: &Entry| NewTask {
+            is_skipped: true,
+            fault: entry.fault.clone(),
+            ..NewTask::default()
+        };
         let (mut tasks, mut is_first): (Vec<NewTask>, _) =
             (entries.iter().map(unasked).collect(), true);
-        let keep = |index, json: String| {
-            let measure: Measure = serde_json::from_str(&json).map_err(|it| it.to_string())?;
-            tasks[index] = measure.into_task(index, consolidates, &mut cache_keys);
+        let keep = |index: usize, made: Result<Made, TaskFailure>| {
+            let Ok(Made { text, attachments }) = made else {
+                tasks[index].fault = made.err();
+                return Ok(());
+            };
+            let measure: Measure = serde_json::from_str(&text).map_err(|it| it.to_string())?;
+            tasks[index] = measure.into_task(index, attachments, &job.spec, &mut cache_keys);
             if !std::mem::take(&mut is_first) {
                 tasks[index].input = String::new();
             }
@@ -95,19 +114,24 @@ impl Template {
         &self,
         entries: &[Entry],
         wanted: &Wanted,
-        mut keep: impl FnMut(usize, String) -> Result<(), String>,
+        mut keep: impl FnMut(usize, Result<Made, TaskFailure>) -> Result<(), String>,
     ) -> Result<(), Flaw> {
         let asked = entries.iter().enumerate().filter(|(_, entry)| !entry.is_skipped);
         let (indexes, inputs): (Vec<usize>, Vec<&str>) =
             asked.map(|(index, entry)| (index, entry.input.as_str())).unzip();
         let (mut indexes, mut flaw) = (indexes.into_iter(), None);
-        let take = |outcome: Result<String, String>| {
+        let take = |outcome: Outcome| {
             let index = indexes.next().unwrap_or_default();
-            flaw =
-                outcome.and_then(|it| keep(index, it)).err().map(|problem| Flaw { index, problem });
+            let kept = match outcome {
+                Err(Fault::Template(problem)) => Err(problem),
+                outcome => keep(index, outcome.map_err(TaskFailure::from)),
+            };
+            flaw = kept.err().map(|problem| Flaw { index, problem });
             if flaw.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        self.engine.renderer(&self.company).render(&self.source, &inputs, wanted, take).await;
+        let mut renderer = self.engine.renderer(&self.company);
+        renderer.roots = Arc::clone(&self.roots);
+        renderer.render(&self.source, &inputs, wanted, take).await;
         flaw.map_or(Ok(()), Err)
     }
 }
@@ -121,7 +145,13 @@ impl Engine {
     ) -> Result<Template, String> {
         let company = self.company(Some(company.into())).map_err(|error| error.to_string())?;
         let uses = self.renderer(&company).compile(&source).await?;
-        Ok(Template { engine: Arc::clone(self), company, source, uses })
+        Ok(Template {
+            engine: Arc::clone(self),
+            company,
+            source,
+            roots: self.setup.roots.clone().into(),
+            uses,
+        })
     }
 
     /// Compiles the templates of a configuration, which is read where nothing can be awaited.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{CompanyTurn, Dispatch, Step};
+use super::{CompanyTurn, Dispatch, Step, fallback};
 use crate::failure::TaskFailure;
 use crate::operations::lease::{self, Reserved};
 use crate::operations::task_changes::{end_tasks, save_tasks};
@@ -16,7 +16,7 @@ use crate::queue::task::QueueFault;
 use crate::queue::task::{Ending, State, Task};
 use crate::queue::turn::{Head, Turn};
 use crate::queue::wait::Wait;
-use crate::spec::Spec;
+use crate::spec::{Fallback, Spec};
 use crate::storage::tasks::{self, Filter};
 use crate::storage::{MOST_ROWS, Result, Sql, jobs};
 
@@ -26,12 +26,28 @@ impl Dispatch<'_, '_> {
         let (tx, head) = (&mut *self.tx, turn.head);
         let job = jobs::by_id(tx.sql, head.job)?.unwrap_or_default();
         let spec = tx.spec_of(&job)?.filter(|spec| !spec.is_blanked());
-        let (Some(spec), Some(accounts)) = (spec, tx.rows.accounts(company.account)?) else {
-            return fail_damaged(tx, Filter::range(head.task..=job.last_task().max(head.task)));
-        };
+        let Some(spec) = spec else { return fail_job(tx, &job, &head) };
         if let Some(error) = &job.stopped {
             return fail_stopped(tx, &job, &spec, &head, error);
         }
+        match spec.fallbacks.is_empty() {
+            true => self.lease_by_plan(company, turn, &job, spec),
+            false => self.lease_with_fallbacks(company, turn, &job, spec),
+        }
+    }
+
+    /// The same for the head's `job`, whose tasks are to go under this `spec`.
+    pub(super) fn lease_under(
+        &mut self,
+        company: CompanyTurn,
+        turn: Turn,
+        job: &Job,
+        spec: Arc<Spec>,
+    ) -> Result<Step> {
+        let (tx, head) = (&mut *self.tx, turn.head);
+        let Some(accounts) = tx.rows.accounts(company.account)? else {
+            return fail_job(tx, job, &head);
+        };
         let Some(endpoint) =
             tx.me.setup.on_route(&spec.destination.route, &spec.destination.provider)
         else {
@@ -45,13 +61,25 @@ impl Dispatch<'_, '_> {
             let mut probes = Vec::new();
             match action {
                 OutageAction::Wait(wait) => return Ok(Step::Wait(wait)),
-                OutageAction::GiveUp(why) => jobs::stop_all(tx.sql, self.pool, None, &why.into())?,
+                OutageAction::GiveUp(why) => {
+                    let is_here =
+                        |it: &&Fallback| tx.me.setup.on_route(&it.destination.route, "").is_some();
+                    let tried: Vec<_> = spec
+                        .fallbacks
+                        .iter()
+                        .filter(is_here)
+                        .filter(|_| spec.serving.is_none())
+                        .collect();
+                    let error = why.into();
+                    jobs::stop_all(tx.sql, &endpoint.pool, &spec.hash, &error)?;
+                    control::stop_waiting_for(tx, &endpoint.pool, &tried, &error)?
+                }
                 OutageAction::Probe(probe) => {
                     probes.push(Reserved::new(tx, &mut planner, &probe, Vec::new()))
                 }
             }
             lease::save_planner(tx, planner);
-            let leases = lease::grant(tx, &job, &spec, Arc::clone(endpoint), probes, Vec::new())?;
+            let leases = lease::grant(tx, job, &spec, Arc::clone(endpoint), probes, Vec::new())?;
             self.dispatched.leases.extend(leases);
             return Ok(Step::Moved);
         }
@@ -65,7 +93,7 @@ impl Dispatch<'_, '_> {
         };
 
         let lookahead = planner.lookahead();
-        let (mut front, is_whole) = load_candidates(tx, &planner, &job, &head, batches)?;
+        let (mut front, is_whole) = load_candidates(tx, &planner, job, &head, batches)?;
         let misplaced = front.is_empty().then_some(head.task);
         if let Some(task) = front.iter().find(|task| task.damaged).map(|task| task.id).or(misplaced)
         {
@@ -74,6 +102,9 @@ impl Dispatch<'_, '_> {
         if tx.me.setup.render_worker.is_none() && !leave_templates(tx, &mut front)? {
             return Ok(Step::Wait(Wait::NoRoute));
         }
+        if !spec.fallbacks.is_empty() && fallback::take_over(tx, job, &spec, &mut front)? {
+            return Ok(Step::Moved);
+        }
         let exhausted = planner.remove_failed(&mut front);
         if !exhausted.is_empty() {
             return save_tasks(tx, exhausted).map(|()| Step::Moved);
@@ -81,7 +112,7 @@ impl Dispatch<'_, '_> {
         let (mut reserved, mut failed, mut is_at_cap) = (Vec::new(), Vec::new(), false);
         let step = loop {
             let first_job = if front[0].job == job.id {
-                &job
+                job
             } else {
                 &jobs::by_id(tx.sql, front[0].job)?.unwrap_or_default()
             };
@@ -120,7 +151,7 @@ impl Dispatch<'_, '_> {
         save_tasks(tx, failed)?;
         self.dispatched.leases.extend(lease::grant(
             tx,
-            &job,
+            job,
             &spec,
             Arc::clone(endpoint),
             reserved,
@@ -147,7 +178,8 @@ fn load_candidates(
 ) -> Result<(Vec<Task>, bool)> {
     // A test sends tasks out of order, and holds back the others.
     let first = if job.is_under_test() { job.first_task } else { head.task };
-    if let Some(place) = job.health.sample(first..=job.last_task()) {
+    let is_own = planner.spec.answerer.is_own();
+    if let Some(place) = job.health.sample(first..=job.last_task()).filter(|_| is_own) {
         let sampled = Filter::range(first..=place).last_unsent(tx.sql)?.unwrap_or(head.task);
         return Ok((tasks::load(tx.sql, [sampled])?, true));
     }
@@ -158,7 +190,12 @@ fn load_candidates(
         most if job.has_own_lane() && most >= job.total as usize => job.total as usize + 1,
         most => most,
     };
-    front_of_lane(tx, job, head, wanted, alone)
+    let (mut front, is_whole) = front_of_lane(tx, job, head, wanted, alone)?;
+    // A cheaper model checks nothing, and the job's own has only what that leaves.
+    if job.plan().is_some_and(|plan| !plan.answerer.is_own()) {
+        front.retain(|task| task.damaged || task.follows_plan() != is_own);
+    }
+    Ok((front, is_whole))
 }
 
 /// Up to `wanted` ready tasks of the lane, and whether those are all. If so, the held ones follow,
@@ -214,6 +251,10 @@ fn fail_stopped(
         audit::give_up(task, error.clone(), spec, &evidence, tx.now);
     }
     save_tasks(tx, tasks).map(|()| Step::Moved)
+}
+
+fn fail_job(tx: &mut Transaction<'_>, job: &Job, head: &Head) -> Result<Step> {
+    fail_damaged(tx, Filter::range(head.task..=job.last_task().max(head.task)))
 }
 
 fn fail_damaged(tx: &mut Transaction<'_>, tasks: Filter) -> Result<Step> {

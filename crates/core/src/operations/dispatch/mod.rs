@@ -1,7 +1,9 @@
 //! Does what has come due, then leases whatever can be sent: for the company with the least
 //! service first. Every step is an index lookup, so a backlog costs nothing.
 
+mod fallback;
 mod lane;
+mod plan;
 pub mod recheck;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +15,7 @@ use super::process::Waits;
 use super::provider_batch::{self, Claim};
 use super::{Transaction, control, selection};
 use crate::operations::task_changes::{release_tasks, save_tasks};
+use crate::policy::credits::Cause;
 use crate::queue::request::{InFlight, Phase, slots_taken};
 use crate::queue::task::Ending;
 use crate::queue::turn::{Head, next_turn};
@@ -39,23 +42,28 @@ pub struct Dispatched {
 }
 
 /// What [`advance`] starts with.
-pub fn first_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
+pub fn prefetch_reads(sql: Sql<'_>, setup: &Setup) -> Result<()> {
     tasks::next_deadline(sql)?;
     requests::in_flight(sql)?;
     setup.endpoints.usable().try_for_each(|it| lanes::next_contender(sql, &it.pool, None).map(drop))
 }
 
+/// Meets the deadlines that have come, and if `dispatching`, leases what can be sent.
 pub fn advance(tx: &mut Transaction<'_>, dispatching: bool) -> Result<Dispatched> {
-    tx.sql.prefetch(|sql| first_reads(sql, &tx.me.setup));
+    tx.sql.prefetch(|sql| prefetch_reads(sql, &tx.me.setup));
     let mut deadline = tasks::next_deadline(tx.sql)?;
     let mut in_flight = requests::in_flight(tx.sql)?;
     if deadline.is_some_and(|deadline| deadline <= tx.now) {
         meet_deadlines(tx)?;
         deadline = tasks::next_deadline(tx.sql)?;
     }
+    tx.effects.selecting_jobs.append(&mut tx.me.findings().postponed_jobs);
     selection::advance(tx)?;
     let mut dispatched =
         Dispatched { alarm: deadline.unwrap_or(Millis::MAX), ..Dispatched::default() };
+    if !tx.effects.postponed_jobs.is_empty() {
+        dispatched.alarm = tx.now;
+    }
     if !dispatching {
         return Ok(dispatched);
     }
@@ -189,6 +197,22 @@ impl Dispatch<'_, '_> {
         heads.collect()
     }
 
+    /// Whether others may go while one lane has this `wait`. If the provider is out, they may have a fallback.
+    fn may_pass(&self, wait: &Wait) -> bool {
+        let setup = &self.tx.me.setup;
+        let has_fallback = || {
+            setup
+                .endpoints
+                .usable()
+                .any(|it| it.pool == self.pool && setup.fallbacks(it).next().is_some())
+        };
+        match wait {
+            Wait::Outage { .. } => has_fallback(),
+            Wait::Credits(wait) => wait.cause == Cause::Throttled && has_fallback(),
+            _ => wait.scope() == Scope::Lane,
+        }
+    }
+
     /// Sends from the company's most urgent lane that need not wait. `Idle` leaves the turn to others.
     fn serve(&mut self, company: CompanyTurn, mut heads: Vec<Head>) -> Result<Step> {
         let accounts =
@@ -200,9 +224,10 @@ impl Dispatch<'_, '_> {
             let lane = turn.head.lane;
             if !self.passed.contains(&lane) {
                 match self.lease_from(company, turn)? {
-                    Step::Wait(wait)
-                        if wait.scope() == Scope::Lane && self.passed.len() < MOST_PASSED =>
-                    {
+                    Step::Wait(wait) if self.may_pass(&wait) && self.passed.len() < MOST_PASSED => {
+                        if wait.scope() == Scope::Pool {
+                            self.dispatched.waits.pools.insert(self.pool.into(), wait.clone());
+                        }
                         self.dispatched.alarm =
                             self.dispatched.alarm.min(wait.until().unwrap_or(Millis::MAX));
                         self.dispatched.waits.lanes.insert(lane, wait);
@@ -215,7 +240,7 @@ impl Dispatch<'_, '_> {
                     step => return Ok(step),
                 }
             }
-            // Skips the rest of the job, which shares that lane. That takes places that are task IDs.
+            // Skips the rest of the job, which shares that lane. That works only where places in line are task IDs.
             let head = turn.head;
             let job = jobs::by_id(self.tx.sql, head.job)?.filter(|_| head.place == head.task);
             let after = job.map_or(head.place, |job| job.last_task());

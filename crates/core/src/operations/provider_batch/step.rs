@@ -13,6 +13,7 @@ use crate::operations::{Transaction, settle};
 use crate::policy::health::Signal;
 use crate::policy::usage::PriceList;
 use crate::queue::RequestId;
+use crate::queue::audit;
 use crate::queue::provider_batch::{Halt, Load, ProviderBatch, Stage};
 use crate::queue::request::Request;
 use crate::queue::settle::Settlement;
@@ -154,9 +155,13 @@ pub fn release(
 ) -> Result<()> {
     let Some(request) = take(tx, batch, id)? else { return Ok(()) };
     let mut tasks = settle::tasks_leased_to(tx, &request)?;
+    let cheaper = tx.spec(&request.spec)?.filter(|spec| !spec.answerer.is_own());
     let let_go = |task: &mut Task| match error {
         _ if batch.halt == Some(Halt::Cancelled) => task.end(Ending::Cancelled, tx.now),
-        Some(error) => task.fail(error.clone(), tx.now),
+        Some(error) => match &cheaper {
+            Some(spec) => audit::hand_back(task, Some(error.clone()), spec, tx.now),
+            None => task.fail(error.clone(), tx.now),
+        },
         None => task.requeue(0, tx.now),
     };
     tasks.iter_mut().for_each(let_go);

@@ -99,11 +99,11 @@ impl World {
     fn act_after<T>(
         &mut self,
         process: usize,
-        first_reads: impl Fn(Sql<'_>) -> Result<()>,
+        prefetch_reads: impl Fn(Sql<'_>) -> Result<()>,
         op: impl FnOnce(&mut Transaction<'_>) -> Result<T>,
     ) -> T {
         let db = self.db.get_mut();
-        db.begin(Access::Write, &|db| first_reads(Sql::new(db)).unwrap()).unwrap();
+        db.begin(Access::Write, &|db| prefetch_reads(Sql::new(db)).unwrap()).unwrap();
         let (me, moment) = (&self.processes[process], Moment { now: self.now, wall: self.now });
         let mut tx = Transaction::new(Sql::new(&**db), me, moment);
         let value = op(&mut tx).unwrap();
@@ -140,7 +140,7 @@ impl World {
         let job = submission.into_job(&self.processes[process].setup).unwrap();
         self.act_after(
             process,
-            |sql| submit::first_reads(sql, &job),
+            |sql| submit::prefetch_reads(sql, &job),
             |tx| submit::submit(tx, &job)?,
         )
     }
@@ -152,8 +152,8 @@ impl World {
     }
 
     fn settle(&mut self, process: usize, outcomes: &[Arc<EndedRequest>]) {
-        let first_reads = |sql: Sql<'_>| settle::first_reads(sql, outcomes);
-        self.act_after(process, first_reads, |tx| settle::settle(tx, outcomes));
+        let prefetch_reads = |sql: Sql<'_>| settle::prefetch_reads(sql, outcomes);
+        self.act_after(process, prefetch_reads, |tx| settle::settle(tx, outcomes));
     }
 
     /// Moves to the next event, unless that is after `limit`.

@@ -19,8 +19,8 @@ const KEPT_ON_LOSS: [f64; 3] = [0.0, 0.45, 0.72];
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Bet {
     pub risk: f64,
-    /// The first bettor's share of the stake.
-    boldness: f64,
+    /// Each bettor's share of the stake.
+    shares: [f64; 3],
     /// Scales what the others keep. A small job ends before a cautious bettor could win.
     caution: f64,
     checks: Vec<Check>,
@@ -33,20 +33,24 @@ struct Check(u32, i32, u32);
 
 impl Bet {
     pub fn new(risk: f64) -> Self {
-        Self { risk, boldness: 0.0, caution: 1.0, checks: Vec::new() }
+        Self { risk, shares: [0.0, 0.5, 0.5], caution: 1.0, checks: Vec::new() }
     }
 
     pub fn has_begun(&self) -> bool {
         self.checks.iter().any(|Check(among, ..)| *among > 0)
     }
 
-    /// Sets the bets by what `record` leads us to expect. It is too late once a check has been bet on.
-    pub fn stake(&mut self, record: Record, allowance: u32) {
-        if !self.has_begun() {
-            self.caution = f64::from(allowance + 1) / f64::from(allowance + 10);
-            let is_clean = record.changed <= 0.0;
-            self.boldness = if is_clean { record.checked / (record.checked + 10.0) } else { 0.0 };
+    /// Sets the bets by what the own model's `record` leads us to expect. Without one, others answer too, and a few
+    /// differences are all but certain. It is too late once a check has been bet on.
+    pub fn stake(&mut self, record: Option<Record>, allowance: u32) {
+        if self.has_begun() {
+            return;
         }
+        self.caution = f64::from(allowance + 1) / f64::from(allowance + 10);
+        self.shares = record.map_or([0.0, 0.85, 0.15], |Record { checked, changed }| {
+            let bold = if changed <= 0.0 { checked / (checked + 10.0) } else { 0.0 };
+            [bold, (1.0 - bold) / 2.0, (1.0 - bold) / 2.0]
+        });
     }
 
     /// Takes in a check that was drawn `among` so many answers, and that settles so many of them.
@@ -56,12 +60,9 @@ impl Bet {
 
     /// The logarithm of how many times the stake must yet grow. The test is passed at 0.
     pub fn shortfall(&self, allowance: u32) -> f64 {
-        let others = (1.0 - self.boldness) / (KEPT_ON_LOSS.len() - 1) as f64;
-        let wealth = |kept: f64| {
-            self.growth(kept * self.caution, allowance)
-                * if kept == 0.0 { self.boldness } else { others }
-        };
-        -(self.risk * KEPT_ON_LOSS.into_iter().map(wealth).sum::<f64>()).ln()
+        let wealth =
+            |(kept, share): (f64, f64)| share * self.growth(kept * self.caution, allowance);
+        -(self.risk * KEPT_ON_LOSS.into_iter().zip(self.shares).map(wealth).sum::<f64>()).ln()
     }
 
     fn growth(&self, kept: f64, allowance: u32) -> f64 {

@@ -7,7 +7,7 @@ pub const RISK: f64 = 0.05;
 /// A plan that changes more of the answers than this is condemned, unless the goal allows as many.
 const MOST_HARM: f64 = 0.2;
 /// The log-likelihood ratio that condemns a plan. Chance alone reaches it about once in 80 looks.
-const CLEAR: f64 = 2.5;
+pub const CLEAR: f64 = 2.5;
 
 /// The share of a job's answers that must equal asking alone.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -54,14 +54,14 @@ pub enum Finding {
     Upheld,
     /// All three differed.
     Inconsistent,
-    /// It seemed to belong to another task of its batch, and was thrown away unchecked.
+    /// It was thrown away unchecked: it seemed to belong to another task of its batch, or a cheaper model gave none.
     Misplaced,
     /// Asking alone brought no answer.
     Failed,
 }
 
 /// Sums over the checks of one plan. They are fractions, since old checks fade.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, derive_more::Add)]
 pub struct Record {
     pub checked: f64,
     /// The sum of their [scores](Goal::score).
@@ -69,7 +69,7 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn add(&mut self, score: i32) {
+    pub fn add_score(&mut self, score: i32) {
         self.checked += 1.0;
         self.changed += f64::from(score);
     }
@@ -93,9 +93,14 @@ impl Record {
         self.bound(1.0, -RISK.ln())
     }
 
+    /// The lowest rate against which it has at most this log-likelihood `ratio`.
+    pub fn lowest(self, ratio: f64) -> f64 {
+        if ratio > 0.0 && self.changed > 0.0 { self.bound(0.0, ratio) } else { self.rate() }
+    }
+
     pub fn condemns(self, goal: Goal) -> bool {
         // The bound is never above the rate, so most records need no search.
-        self.rate() > goal.most_harm() && self.bound(0.0, CLEAR) > goal.most_harm()
+        self.rate() > goal.most_harm() && self.lowest(CLEAR) > goal.most_harm()
     }
 
     /// The rate furthest towards `end`, which is 0 or 1, against which the record has at most this log-likelihood

@@ -2,55 +2,66 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, Reason, Row, Selector, Step};
+use super::{Check, Finding, Plan, Reason, Row, Selector, Step};
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Rehearsal {
-    /// The rows that are batched during the test, and those that are checked.
-    pub batched: usize,
+    /// How many rows each plan answers during the test, and how many are checked.
+    pub sent: BTreeMap<Plan, usize>,
     pub checks: usize,
     /// The share of the checks that was taken to differ.
     pub rate: f64,
-    pub size: u32,
+    /// That of the other rows, up to this index.
+    pub plan: Plan,
     pub alone_from: u32,
     /// Why every row goes alone, if it does.
     pub reason: Option<Reason>,
 }
 
 impl Selector {
-    /// How the test goes if checks differ as often as earlier ones have, and otherwise never.
+    /// How the test goes if checks differ as often as earlier ones have, and otherwise never. Nothing is learnt.
     pub fn rehearse(mut self, mut rows: Vec<Row>) -> Rehearsal {
-        let (mut rehearsal, mut findings) = (Rehearsal::default(), BTreeMap::new());
+        let mut rehearsal =
+            Rehearsal { rate: self.present().record.rate(), ..Rehearsal::default() };
+        let mut checks = BTreeMap::new();
+        self.learning = None;
         loop {
-            let step = self.next(&rows, 0, |index| findings.get(&index).copied());
-            if rehearsal.checks == 0 {
-                rehearsal.rate = self.plans.first().map_or(0.0, |plan| plan.record.rate());
-            }
-            rehearsal.size = self.size();
+            let step = self.next(&rows, 0, |index| checks.get(&index).copied());
+            let is_among = |row: &&mut Row, some: &[u32]| some.binary_search(&row.index).is_ok();
             match step {
-                Step::Batch(sent) => {
-                    rehearsal.batched += sent.len();
-                    for row in &mut rows {
-                        row.is_batched |= sent.binary_search(&row.index).is_ok();
+                Step::Send(plan, sent) => {
+                    *rehearsal.sent.entry(plan).or_default() += sent.len();
+                    for row in rows.iter_mut().filter(|row| is_among(row, &sent)) {
+                        row.plan = Some(plan);
                     }
                 }
                 Step::Check(checked) => {
-                    for index in checked {
+                    for row in rows.iter_mut().filter(|row| is_among(row, &checked)) {
                         let differing = |checks: usize| (rehearsal.rate * checks as f64).round();
                         let differs = differing(rehearsal.checks + 1) > differing(rehearsal.checks);
-                        findings.insert(
-                            index,
-                            if differs { Finding::Overturned } else { Finding::Agreed },
+                        let finding = if differs { Finding::Overturned } else { Finding::Agreed };
+                        checks.insert(
+                            row.index,
+                            Check { finding, plan: row.plan.unwrap_or_default() },
                         );
                         rehearsal.checks += 1;
                     }
-                    rows.retain(|row| !findings.contains_key(&row.index));
+                    rows.retain(|row| !checks.contains_key(&row.index));
                 }
-                Step::Release { alone_from } => return Rehearsal { alone_from, ..rehearsal },
+                Step::Discard(trial, discarded) if trial.is_challenger() => {
+                    let sent = rehearsal.sent.entry(trial.plan).or_default();
+                    *sent = sent.saturating_sub(discarded.len());
+                    for row in rows.iter_mut().filter(|row| is_among(row, &discarded)) {
+                        row.plan = None;
+                    }
+                }
+                Step::Release { plan, alone_from } => {
+                    return Rehearsal { plan, alone_from, ..rehearsal };
+                }
                 Step::GiveUp(reason) => {
                     return Rehearsal { reason: Some(reason), ..Rehearsal::default() };
                 }
-                Step::Discard(_) | Step::StopChecking => {
+                Step::Discard(..) | Step::StopChecking => {
                     return Rehearsal {
                         reason: Some(Reason::Disagreement),
                         ..Rehearsal::default()

@@ -1,168 +1,14 @@
 //! The selector against simulated models. With `--nocapture` they print the figures of `docs/benchmarks.md`.
 
+use super::simulation::{Job, Model, SPREADS, Setting, Spread};
 use super::*;
 
 const FLOOR: Goal = Goal { share: 0.9, is_guarantee: false };
 const GUARANTEE: Goal = Goal { share: 0.95, is_guarantee: true };
 
-/// Which batched answers are changed.
-#[derive(Debug, Clone, Copy)]
-enum Spread {
-    Evenly,
-    WholeBatches,
-    LatePlaces,
-    LastRows,
-    /// In proportion to the batch's size.
-    BySize,
-}
-
-const SPREADS: [Spread; 5] =
-    [Spread::Evenly, Spread::WholeBatches, Spread::LatePlaces, Spread::LastRows, Spread::BySize];
-
-#[derive(Debug, Clone, Copy)]
-struct Model {
-    /// The share of answers that batches of ten change.
-    harm: f64,
-    spread: Spread,
-    /// The share of answers that it gets wrong by chance, alone or not.
-    noise: f64,
-}
-
-impl Model {
-    fn even(harm: f64) -> Self {
-        Self { harm, spread: Spread::Evenly, noise: 0.0 }
-    }
-}
-
-/// Of a row that is not answered yet.
-#[derive(Clone, Copy)]
-struct Batched {
-    answer: u8,
-    is_harmed: bool,
-}
-
-struct Job {
-    model: Model,
-    goal: Goal,
-    rng: Rng,
-    consistency: Consistency,
-    open: Vec<bool>,
-    batched: Vec<Option<Batched>>,
-    findings: Vec<Option<Finding>>,
-    /// In lone requests.
-    cost: f64,
-    rounds: u32,
-    /// Answers that stood unchecked, and those of them that batching had changed.
-    unchecked: u32,
-    harmed: u32,
-}
-
-/// Short rows under 500 tokens of instructions.
-fn ratio(size: usize) -> f64 {
-    0.14 + 0.9 / size as f64
-}
-
-impl Job {
-    fn run(rows: usize, goal: Goal, model: Model, earlier: Record, seed: u64) -> Self {
-        let mut job = Self {
-            model,
-            goal,
-            rng: Rng::with_seed(seed),
-            consistency: Consistency::default(),
-            open: vec![true; rows],
-            batched: vec![None; rows],
-            findings: vec![None; rows],
-            cost: 0.0,
-            rounds: 0,
-            unchecked: 0,
-            harmed: 0,
-        };
-        let plan = |(size, record)| Plan { size, ratio: ratio(size as usize), record };
-        let plans = [(10, earlier), (5, Record::default()), (2, Record::default())].map(plan);
-        let mut selector = Selector::new(goal, rows as u32, plans.into(), Reason::Unbatched, !seed);
-        loop {
-            let row = |index: usize| Row {
-                index: index as u32,
-                weight: 1,
-                is_batched: job.batched[index].is_some(),
-            };
-            let open: Vec<Row> = (0..rows).filter(|index| job.open[*index]).map(row).collect();
-            match selector.next(&open, 0, |index| job.findings[index as usize]) {
-                Step::Batch(some) => job.batch(&some, selector.size()),
-                Step::Check(some) => {
-                    job.rounds += 1;
-                    some.into_iter().for_each(|index| job.check(index as usize));
-                }
-                Step::Discard(_) => job.batched.fill(None),
-                Step::Release { alone_from } => {
-                    return job.finish(&open, alone_from, selector.size());
-                }
-                Step::GiveUp(_) | Step::StopChecking => return job.finish(&open, 0, 1),
-            }
-        }
-    }
-
-    /// The right one of four answers is 0.
-    fn lone_answer(&mut self) -> u8 {
-        if self.rng.f64() < self.model.noise { self.rng.u8(1..4) } else { 0 }
-    }
-
-    fn batch(&mut self, rows: &[u32], size: u32) {
-        let (harm, all) = (self.model.harm, self.open.len() as f64);
-        for batch in rows.chunks(size as usize) {
-            let (size, is_struck) = (batch.len() as f64, self.rng.f64() < harm);
-            self.cost += size * ratio(batch.len());
-            for (place, &index) in batch.iter().enumerate() {
-                let is_harmed = match self.model.spread {
-                    Spread::Evenly => self.rng.f64() < harm,
-                    Spread::WholeBatches => is_struck,
-                    Spread::LatePlaces => (place as f64 + self.rng.f64()) / size > 1.0 - harm,
-                    Spread::LastRows => f64::from(index) >= (1.0 - harm) * all,
-                    Spread::BySize => self.rng.f64() < harm * size / 10.0,
-                };
-                let answer = if is_harmed { self.rng.u8(1..4) } else { self.lone_answer() };
-                self.batched[index as usize] = Some(Batched { answer, is_harmed });
-            }
-        }
-    }
-
-    fn check(&mut self, index: usize) {
-        let (batched, first) = (self.batched[index].take().unwrap().answer, self.lone_answer());
-        let asks_twice =
-            first != batched && !self.goal.is_guarantee && self.consistency.asks_twice();
-        let second = if asks_twice { self.lone_answer() } else { first };
-        self.cost += if asks_twice { 2.0 } else { 1.0 };
-        if second != first {
-            self.consistency.note_contradiction();
-        }
-        self.open[index] = false;
-        self.findings[index] = Some(match second {
-            _ if first == batched => Finding::Agreed,
-            second if second == first => Finding::Overturned,
-            second if second == batched => Finding::Upheld,
-            _ => Finding::Inconsistent,
-        });
-    }
-
-    fn finish(mut self, open: &[Row], alone_from: u32, size: u32) -> Self {
-        let unsent = open.iter().filter(|row| !row.is_batched).map(|row| row.index);
-        let (batched, alone): (Vec<u32>, Vec<u32>) = unsent.partition(|index| *index < alone_from);
-        self.batch(&batched, size);
-        self.cost += alone.len() as f64;
-        for batched in self.batched.iter().flatten() {
-            self.unchecked += 1;
-            self.harmed += u32::from(batched.is_harmed);
-        }
-        self
-    }
-
-    fn bill(&self) -> f64 {
-        self.cost / self.open.len() as f64
-    }
-}
-
 fn jobs(count: u64, rows: usize, goal: Goal, model: Model) -> impl Iterator<Item = Job> {
-    (0..count).map(move |seed| Job::run(rows, goal, model, Record::default(), seed))
+    let setting = Setting::new(rows, goal, model);
+    (0..count).map(move |seed| Job::run(&setting, seed))
 }
 
 /// SELECTOR_JOBS runs more of them.
@@ -179,7 +25,7 @@ fn each_goal_is_missed_in_at_most_one_job_of_twenty() {
             for spread in SPREADS {
                 for noise in [0.0, 0.04] {
                     for harm in [0.06, 0.11, 0.14, 0.2] {
-                        let is_missed = |job: &Job| job.harmed > goal.allowance(rows as u32);
+                        let is_missed = |job: &Job| job.harmed() > goal.allowance(rows as u32);
                         let model = Model { harm, spread, noise };
                         let missed = jobs(count, rows, goal, model).filter(is_missed).count();
                         // Three standard deviations above the risk, since there are many cases.
@@ -223,8 +69,22 @@ fn the_cost_rises_with_the_harm_and_passes_asking_alone_only_by_the_probes() {
             let rounds = jobs.iter().map(|job| job.rounds).max().unwrap();
             println!("{goal:?}, harm {harm}: {mean:.3} in up to {rounds} rounds");
             assert!((before - 0.07..1.1).contains(&mean), "{goal:?}, harm {harm}: {mean}");
-            assert!(harm < 0.5 || jobs.iter().all(|job| job.harmed == 0), "{goal:?}, harm {harm}");
+            assert!(
+                harm < 0.5 || jobs.iter().all(|job| job.harmed() == 0),
+                "{goal:?}, harm {harm}"
+            );
             before = mean;
+        }
+    }
+}
+
+#[test]
+fn nine_harmed_jobs_in_ten_lose_no_more_than_their_probes() {
+    // Twenty batches, or one, and the second opinions on what differed.
+    for (rows, most) in [(2_000, 1.045), (80, 1.09)] {
+        for harm in [0.25, 0.3, 0.4] {
+            let dear = jobs(20, rows, FLOOR, Model::even(harm)).filter(|job| job.bill() > most);
+            assert!(dear.count() <= 2, "{rows} rows, harm {harm}");
         }
     }
 }
@@ -232,14 +92,114 @@ fn the_cost_rises_with_the_harm_and_passes_asking_alone_only_by_the_probes() {
 #[test]
 fn a_model_that_disagrees_with_itself_is_still_batched_by_default() {
     let model = Model { noise: 0.1, ..Model::even(0.0) };
-    let unchecked: u32 = jobs(20, 2_000, FLOOR, model).map(|job| job.unchecked).sum();
+    let unchecked: u32 = jobs(20, 2_000, FLOOR, model).map(|job| job.unchecked()).sum();
     assert!(unchecked / 20 > 1_500, "{unchecked}");
 }
 
 #[test]
 fn earlier_evidence_spares_checks_but_is_no_proof() {
-    let clean = Record { checked: 400.0, changed: 0.0 };
-    let checks = |earlier| 1_000 - Job::run(1_000, FLOOR, Model::even(0.0), earlier, 0).unchecked;
-    assert!(checks(clean) + 10 <= checks(Record::default()));
-    assert!((0..20).all(|seed| Job::run(1_000, FLOOR, Model::even(0.4), clean, seed).harmed == 0));
+    let after = |checked, harm, seed| {
+        let mut setting = Setting::new(1_000, FLOOR, Model::even(harm));
+        setting.options.plans[0].record = Record { checked, changed: 0.0 };
+        Job::run(&setting, seed)
+    };
+    assert!(after(400.0, 0.0, 0).unchecked() >= 10 + after(0.0, 0.0, 0).unchecked());
+    assert!((0..20).all(|seed| after(400.0, 0.4, seed).harmed() == 0));
+}
+
+/// Rows of three labels, and a fourth that only the `last` share of them has. Texts name their label, but for a share that
+/// is `misleading`. The cheaper model misses the fourth label, and errs at its own `rate`.
+fn with_every_plan(rows: usize, last: f64, misleading: f64, rate: f64, model: Model) -> Setting {
+    let mut rng = Rng::with_seed(rows as u64);
+    let truth: Vec<usize> = (0..rows)
+        .map(|row| if row as f64 >= (1.0 - last) * rows as f64 { 3 } else { row % 3 })
+        .collect();
+    let mut or_other =
+        |label: usize, rate: f64| if rng.f64() < rate { (label + 1) % 3 } else { label };
+    let cheaper = truth.iter().map(|label| or_other(*label % 3, rate)).collect();
+    let text = |(row, label): (usize, &usize)| {
+        format!(
+            "{} w{}",
+            ["refund", "parcel", "password", "lawyer"][or_other(*label, misleading)],
+            row % 17
+        )
+    };
+    let texts = truth.iter().enumerate().map(text).collect();
+    Setting { truth, texts, ..Setting::new(rows, GUARANTEE, model) }
+        .with_learning()
+        .with_cheaper(cheaper)
+}
+
+#[test]
+fn the_guarantee_holds_with_every_plan_in_play_and_a_label_only_in_the_last_rows() {
+    let (rows, count) = (2_000, count_for(10_000));
+    let (mut all, mut missed, mut mixed, mut found) = (0, 0, 0, 0.0);
+    for last in [0.02, 0.06] {
+        for (misleading, rate) in
+            [(0.0, 0.3), (0.03, 0.0), (0.06, 0.3), (0.06, 0.05), (0.3, 0.0), (0.3, 0.05)]
+        {
+            for (harm, spread) in
+                [(0.0, Spread::Evenly), (0.03, Spread::WholeBatches), (0.008, Spread::BySize)]
+            {
+                let setting = with_every_plan(
+                    rows,
+                    last,
+                    misleading,
+                    rate,
+                    Model { harm, spread, noise: 0.0 },
+                );
+                for job in (0..count).map(|seed| Job::run(&setting, seed + 1_000 * all / count)) {
+                    missed += u64::from(job.harmed() > GUARANTEE.allowance(rows as u32));
+                    mixed += u64::from(job.count(|it| !it.plan.answerer.is_own()) > 200);
+                    found += job.found(3);
+                }
+                all += count;
+            }
+        }
+    }
+    println!(
+        "{missed} of {all} missed, {mixed} mixed, {:.3} of the last label found",
+        found / all as f64
+    );
+    assert!(
+        20 * missed <= all && 5 * mixed > all && found > 0.9 * all as f64,
+        "{missed}, {mixed}, {found}"
+    );
+}
+
+#[test]
+fn larger_batches_are_taken_where_they_pay_and_left_where_they_harm() {
+    let bill = |harm, spread| {
+        jobs(5, 5_000, GUARANTEE, Model { harm, spread, noise: 0.0 })
+            .map(|job| job.bill())
+            .sum::<f64>()
+            / 5.0
+    };
+    assert!(bill(0.0, Spread::Evenly) < 0.17 && bill(0.02, Spread::BySize) < 0.45);
+}
+
+#[test]
+fn a_cheaper_model_that_differs_too_often_costs_little_and_is_named() {
+    let plain = Setting::new(8_000, GUARANTEE, Model::even(0.0));
+    let mut setting =
+        plain.clone().with_cheaper((0..8_000).map(|row| usize::from(row % 8 == 0)).collect());
+    setting.options.learning = None;
+    let jobs: Vec<Job> = (0..5).map(|seed| Job::run(&setting, seed)).collect();
+    assert!(jobs.iter().map(Job::bill).sum::<f64>() / 5.0 < 1.1 * Job::run(&plain, 0).bill());
+    assert!(jobs.iter().all(|job| matches!(job.obstacles[..], [.., (_, Obstacle::Differs(_))])));
+}
+
+#[test]
+fn a_classifier_is_not_blamed_for_the_mistakes_of_batches() {
+    let truth: Vec<usize> = (0..3_000).map(|row| row % 3).collect();
+    let text = |row: usize| format!("{} w{}", ["refund", "parcel", "password"][row % 3], row % 17);
+    let setting = Setting {
+        truth,
+        texts: (0..3_000).map(text).collect(),
+        labels: 3,
+        ..Setting::new(3_000, GUARANTEE, Model::even(0.07))
+    };
+    let bills = (0..8).map(|seed| Job::run(&setting.clone().with_learning(), seed).bill());
+    let bill = bills.sum::<f64>() / 8.0;
+    assert!(bill < 0.2, "{bill}");
 }

@@ -10,7 +10,7 @@ pub use results::{Line, Lines, Outcome};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Call, Class, Endpoint, Failure, Http, body, late, refusal, text};
+use super::{Class, Endpoint, Failure, Http, late, refusal, text};
 use crate::queue::RequestId;
 
 const TAG: &str = "llm_batcher";
@@ -62,9 +62,9 @@ pub fn token_limit(error: &Value) -> Option<Option<f64>> {
         .then_some(figure.filter(|limit: &f64| (1.0..1e15).contains(limit)))
 }
 
-/// The line that stands for `call` in the batch that has this `tag`.
-pub fn line(endpoint: &Endpoint, call: &Call, tag: &str, id: RequestId) -> String {
-    let (mut body, custom_id) = (body(endpoint, call), results::custom_id(tag, id));
+/// The line that stands for a request with this `body` in the batch that has this `tag`.
+pub fn line(endpoint: &Endpoint, mut body: Value, tag: &str, id: RequestId) -> String {
+    let custom_id = results::custom_id(tag, id);
     if let Some(body) = body.as_object_mut() {
         body.retain(|field, _| field != "stream" && field != "stream_options");
     }

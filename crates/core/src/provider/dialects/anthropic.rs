@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Decoder, Dialect, Flow};
 use crate::api_call::ToolCall;
+use crate::attachment::Attachment;
 use crate::policy::optional::Optional;
 use crate::policy::spending::Service;
 use crate::policy::usage::Usage;
@@ -16,6 +17,7 @@ use crate::provider::{
 
 /// The version that imitators know too, and under which `temperature` is still accepted.
 const VERSION: &str = "2023-06-01";
+pub const MOST_UNIONS: u32 = 16;
 
 #[derive(Debug)]
 pub struct Anthropic;
@@ -30,7 +32,8 @@ impl Dialect for Anthropic {
     }
 
     fn body(&self, endpoint: &Endpoint, call: &Call) -> Value {
-        let (system, turns) = cache::marked(endpoint, call, Some(cache::Mark::anthropic()));
+        let (system, mut turns) = cache::marked(endpoint, call, Some(cache::Mark::anthropic()));
+        call.attach(&mut turns, attached);
         let mut body = json!({
             "model": endpoint.model,
             "max_tokens": call.output_cap,
@@ -65,9 +68,19 @@ impl Dialect for Anthropic {
         &[Tier::Batch]
     }
 
+    fn most_unions(&self, _: &str) -> u32 {
+        MOST_UNIONS
+    }
+
     fn refuses_temperature(&self, _: &str, field: &dyn Fn(&str) -> Value) -> bool {
         !field("top_p").is_null()
     }
+}
+
+fn attached(attachment: &Attachment) -> Value {
+    let Attachment { media, base64, .. } = attachment;
+    let source = json!({"type": "base64", "media_type": media.media_type(), "data": **base64});
+    json!({"type": if media.is_pdf() { "document" } else { "image" }, "source": source})
 }
 
 #[derive(Default)]
@@ -185,7 +198,7 @@ fn block(index: u64, block: &Value, piece: &mut dyn FnMut(Piece)) {
             // In a stream the input starts as an empty object, which is no part of what follows.
             let whole = block["input"].as_object().filter(|input| !input.is_empty());
             let arguments = whole.map_or(more, |_| block["input"].to_string());
-            piece(Piece::ToolCall(ToolCall { index, id, name, arguments }));
+            piece(Piece::ToolCall(ToolCall { index, id, name, arguments, ..ToolCall::default() }));
         }
         _ => {}
     }

@@ -64,6 +64,11 @@ pub trait Dialect: Debug + Send + Sync {
         Keywords::Structure
     }
 
+    /// The most union types that a schema may have, for it to be enforced on `model`.
+    fn most_unions(&self, model: &str) -> u32 {
+        if model.contains("claude") { anthropic::MOST_UNIONS } else { u32::MAX }
+    }
+
     /// Whether `model` refuses a temperature beside the other fields of a caller's request.
     fn refuses_temperature(&self, _model: &str, _field: &dyn Fn(&str) -> Value) -> bool {
         false

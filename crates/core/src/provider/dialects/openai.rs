@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Decoder, Dialect, Flow};
 use crate::api_call::ToolCall;
+use crate::attachment::Attachment;
 use crate::consolidation::schema::{Keywords, is_strict};
 use crate::policy::optional::{Omitted, Optional};
 use crate::policy::spending::Service;
@@ -43,7 +44,8 @@ impl Dialect for OpenAi {
             }
             _ => None,
         };
-        let (system, turns) = cache::marked(endpoint, call, mark);
+        let (system, mut turns) = cache::marked(endpoint, call, mark);
+        call.attach(&mut turns, attached);
         let system = system.map(|content| json!({"role": "system", "content": content}));
         let messages: Vec<Value> = system.into_iter().chain(turns).collect();
         let mut body = json!({"model": endpoint.model});
@@ -64,8 +66,8 @@ impl Dialect for OpenAi {
             body["response_format"] = json!({"type": "json_schema", "json_schema": format});
         }
 
-        if let Some(effort) = &endpoint.reasoning_effort {
-            body["reasoning_effort"] = effort.as_str().into();
+        if let Some(effort) = endpoint.effort_beside(|name| call.settings.get(name).cloned()) {
+            body["reasoning_effort"] = effort.into();
         }
         if let Some(temperature) = call.temperature {
             body["temperature"] = temperature.into();
@@ -100,6 +102,14 @@ impl Dialect for OpenAi {
 
     fn refuses_temperature(&self, model: &str, field: &dyn Fn(&str) -> Value) -> bool {
         reasons(model) && field("reasoning_effort").as_str().is_some_and(|effort| effort != "none")
+    }
+}
+
+fn attached(attachment: &Attachment) -> Value {
+    let url = attachment.data_url();
+    match attachment.media.is_pdf() {
+        true => json!({"type": "file", "file": {"filename": "document.pdf", "file_data": url}}),
+        false => json!({"type": "image_url", "image_url": {"url": url}}),
     }
 }
 
@@ -224,7 +234,8 @@ impl Decoder for Stream {
                 let [name, arguments] =
                     ["name", "arguments"].map(|key| text(&call["function"][key]));
                 let (index, id) = (call["index"].as_u64().unwrap_or(place), text(&call["id"]));
-                piece(Piece::ToolCall(ToolCall { index, id, name, arguments }));
+                let signature = text(&call["extra_content"]["google"]["thought_signature"]);
+                piece(Piece::ToolCall(ToolCall { index, id, name, arguments, signature }));
             }
             if let Some(refusal) = message.refusal.filter(|text| !text.is_empty()) {
                 piece(Piece::Refusal(refusal));

@@ -51,7 +51,7 @@ impl Decoder for Stream {
 fn tool_call(index: u64, item: &Value, piece: &mut dyn FnMut(Piece)) {
     if item["type"] == "function_call" {
         let [id, name, arguments] = ["call_id", "name", "arguments"].map(|key| text(&item[key]));
-        piece(Piece::ToolCall(ToolCall { index, id, name, arguments }));
+        piece(Piece::ToolCall(ToolCall { index, id, name, arguments, ..ToolCall::default() }));
     }
 }
 

@@ -143,6 +143,17 @@ impl Endpoint {
         self.temperature.filter(|_| field("temperature").is_null() && !is_refused)
     }
 
+    /// Its `reasoningEffort`, unless that would have the caller's own sampling `field`s refused.
+    pub fn effort_beside(&self, field: impl Fn(&str) -> Option<Value>) -> Option<&str> {
+        let effort = self.reasoning_effort.as_deref()?;
+        let samples = ["temperature", "top_p"]
+            .iter()
+            .any(|name| field(name).is_some_and(|it| !it.is_null() && it != 1.0));
+        let with_effort =
+            |name: &str| if name == "reasoning_effort" { effort.into() } else { Value::Null };
+        (!samples || !self.dialect.refuses_temperature(&self.model, &with_effort)).then_some(effort)
+    }
+
     /// How much of a schema it can enforce.
     pub fn keywords(&self) -> Keywords {
         self.dialect.keywords(self)

@@ -101,6 +101,7 @@ impl Endpoint {
                 max_output_tokens: provider.max_output_tokens.map_or(8_192, Into::into),
                 structured_output: !dialect.multiplexes()
                     && provider.structured_output.unwrap_or(enforces),
+                most_unions: dialect.most_unions(&model),
                 outage_ms: provider.outage_ms.map_or(HOUR, Millis::from),
                 prices: PriceList { price: provider.price, cache_minimum: cache::minimum(&model) },
                 demands: measure::provider(&model, &provider.extra_body),
@@ -183,7 +184,8 @@ fn read_key(provider: &Provider, env: Environment<'_>) -> Result<(Option<String>
             };
             let bytes = files::read(file).map_err(|error| unreadable(error.to_string()))?;
             let key = text::decode(&bytes).map_err(|error| unreadable(error.to_string()))?;
-            (key.trim().to_owned(), file.display().to_string())
+            // Not its path, since companies read these messages.
+            (key.trim().to_owned(), "the file of `apiKeyFile`".into())
         }
         (None, None) => return Ok((None, "`apiKeyEnv` or `apiKeyFile`".into())),
     };

@@ -81,8 +81,8 @@ impl Writer {
         let store = self.store.take().map_or_else(|| self.connect(), Ok)?;
         let (store, shared) = (self.store.insert(store), &*self.shared);
         let first = |sql: Sql<'_>| match operations.is_empty() {
-            true => dispatch::first_reads(sql, &shared.me.setup),
-            false => Operation::first_reads(sql, operations),
+            true => dispatch::prefetch_reads(sql, &shared.me.setup),
+            false => Operation::prefetch_reads(sql, operations),
         };
         let moment = store.begin(Access::Write, first).map_err(Abort::before_work)?;
         let mut tx = Transaction::new(store.sql(), &shared.me, moment);

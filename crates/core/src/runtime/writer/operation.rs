@@ -16,7 +16,7 @@ type FirstReads = Box<dyn Fn(Sql<'_>) -> Result<()> + Send>;
 
 pub struct Operation {
     call: Box<dyn Call>,
-    first_reads: Option<FirstReads>,
+    prefetch_reads: Option<FirstReads>,
     /// If it only settles a request. Such operations run together with their neighbours.
     outcome: Option<Arc<EndedRequest>>,
     pub since: Instant,
@@ -24,12 +24,12 @@ pub struct Operation {
 
 impl Operation {
     pub fn new<T: Send + 'static>(
-        first_reads: Option<FirstReads>,
+        prefetch_reads: Option<FirstReads>,
         op: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> (Self, Reply<T>) {
         let (caller, reply) = oneshot::channel();
         let call = Box::new(Typed { op, value: None, caller });
-        (Self { call, first_reads, outcome: None, since: Instant::now() }, reply)
+        (Self { call, prefetch_reads, outcome: None, since: Instant::now() }, reply)
     }
 
     pub fn settling(outcome: Arc<EndedRequest>) -> (Self, Reply<()>) {
@@ -38,15 +38,15 @@ impl Operation {
     }
 
     /// The queries that [`Self::run_all`] starts with, as far as they are known.
-    pub fn first_reads(sql: Sql<'_>, all: &[Self]) -> Result<()> {
+    pub fn prefetch_reads(sql: Sql<'_>, all: &[Self]) -> Result<()> {
         match all
             .iter()
-            .position(|it| it.first_reads.is_some() || it.outcome.is_some())
+            .position(|it| it.prefetch_reads.is_some() || it.outcome.is_some())
             .map(|at| &all[at..])
         {
-            Some([Self { first_reads: Some(reads), .. }, ..]) => reads(sql),
+            Some([Self { prefetch_reads: Some(reads), .. }, ..]) => reads(sql),
             from_there => {
-                settle::first_reads(sql, &leading_outcomes(from_there.unwrap_or_default()))
+                settle::prefetch_reads(sql, &leading_outcomes(from_there.unwrap_or_default()))
             }
         }
     }

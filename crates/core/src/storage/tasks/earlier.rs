@@ -4,19 +4,21 @@ use std::collections::{BTreeSet, HashMap};
 
 use llm_batcher_store::values;
 
+use crate::policy::retry::Troubles;
 use crate::queue::sources::EarlierAnswer;
 use crate::queue::task::BatchedAnswer;
 use crate::queue::{JobId, TaskId};
 use crate::storage::{Result, Sql};
 
-/// The latest answer under each of `cache_keys` that has one.
+/// The latest answer under each of `cache_keys` that has one. A key names a model, so no fallback's answer counts.
 pub fn answers(
     sql: Sql<'_>,
     cache_keys: impl Iterator<Item = String>,
 ) -> Result<HashMap<String, EarlierAnswer>> {
     // The latest may be a copy. The original is the last that the model was asked.
     let latest = "WITH wanted (cache_key) AS ($rows)
-        SELECT wanted.cache_key, latest.answer, latest.batch_size, latest.checked, original.finished_at, original.job
+        SELECT wanted.cache_key, latest.answer, latest.answerer, latest.batch_size, latest.checked, latest.troubles,
+            original.finished_at, original.job
         FROM wanted JOIN tasks AS latest ON latest.id = (
             SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done')
         LEFT JOIN tasks AS original ON original.id = (
@@ -26,13 +28,14 @@ pub fn answers(
             let cache_key = row.take();
             let answer = EarlierAnswer {
                 answer: row.take(),
-                batch_size: row.take(),
+                plan: super::plan(row),
                 check: row.json(),
+                troubles: row.json().unwrap_or_default(),
                 asked_at: row.take(),
                 asked_in: row.take(),
                 ..EarlierAnswer::default()
             };
-            (!row.damaged).then_some((cache_key, answer))
+            (!row.damaged && answer.troubles.serving.is_none()).then_some((cache_key, answer))
         })?;
     Ok(found.into_iter().flatten().collect())
 }
@@ -50,13 +53,13 @@ pub fn paused<'a>(
     sql: Sql<'_>,
     cache_keys: impl Iterator<Item = &'a String>,
 ) -> Result<Vec<Paused>> {
-    let paused = "SELECT id, job, cache_key, audit FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL
+    let paused = "SELECT id, job, cache_key, audit, troubles FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL
         AND (SELECT parked FROM jobs WHERE jobs.id = job)";
     sql.query_set(paused, &[], cache_keys.map(|it| values![it]), |row| Paused {
         id: row.take(),
         job: row.take(),
         cache_key: row.take(),
-        answer: row.json(),
+        answer: row.json().filter(|_| row.json().is_none_or(|it: Troubles| it.serving.is_none())),
     })
 }
 

@@ -8,9 +8,11 @@ use llm_batcher_base::time::Millis;
 use llm_batcher_store::{Json, Value, ids, values};
 
 use super::{Result, Row, Sql, Statement};
+use crate::attachment::Attachment;
 use crate::failure::TaskFailure;
 use crate::policy::packing::Size;
 use crate::policy::retry::{History, Troubles};
+use crate::policy::selector::{Answerer, Plan};
 use crate::queue::admit::NewTask;
 use crate::queue::job::Job;
 use crate::queue::task::QueueFault;
@@ -24,7 +26,7 @@ macro_rules! changing {
     () => {
         "state, request, finished_at, failure, answer, tokens, characters, attempts,
          batch_limit, allowance, bounded, troubles, crashes, due_at, expires_at, sent_at,
-         batch_size, bill, audit, checked"
+         batch_size, bill, audit, checked, answerer, proven"
     };
 }
 
@@ -37,12 +39,13 @@ macro_rules! select {
 
 // After the macros, which it uses.
 pub mod earlier;
+pub mod examples;
 pub mod failures;
 mod filter;
 pub mod followers;
 pub mod withheld;
 
-fn encode(task: &Task) -> [Value<'_>; 20] {
+fn encode(task: &Task) -> [Value<'_>; 22] {
     let (state, request, finished_at) = match task.state() {
         State::Running(request) => (StateName::Running.into(), Some(*request), None),
         State::Ended(_, at) => (task.status().name(), None, Some(*at)),
@@ -69,6 +72,8 @@ fn encode(task: &Task) -> [Value<'_>; 20] {
         task.bill,
         task.audit.as_ref().map(Json),
         task.check.as_ref().map(Json),
+        (!task.answerer.is_own()).then(|| u32::from(task.answerer)),
+        task.audit.as_ref().filter(|answer| answer.is_proven).map(|_| true),
     ]
 }
 
@@ -94,8 +99,20 @@ fn decode(row: &mut Row<'_>) -> Task {
     task.bill = row.take();
     task.audit = row.json();
     task.check = row.json();
+    task.answerer = answerer(row);
+    // The `audit` says it too.
+    row.take::<Option<bool>>();
     task.damaged = row.damaged;
     task
+}
+
+fn answerer(row: &mut Row<'_>) -> Answerer {
+    row.take::<Option<u32>>().unwrap_or(0).into()
+}
+
+/// Reads `answerer, batch_size`.
+fn plan(row: &mut Row<'_>) -> Plan {
+    Plan { answerer: answerer(row), size: row.take::<Option<u32>>().unwrap_or(1) }
 }
 
 /// The SQL condition that a task is in one of these `states`. Partial indexes need them spelt out.
@@ -179,7 +196,7 @@ pub fn insert(
             task.priority,
             place
         ];
-        after::<10, 30>(fixed, task)
+        after::<10, 32>(fixed, task)
     });
     sql.execute_set(
         concat!(
@@ -189,16 +206,21 @@ pub fn insert(
         ),
         rows,
     )?;
-    let waiting = tasks.iter().filter(|(task, _)| task.status() == Status::Queued);
-    let inputs = waiting.map(|(task, new)| values![task.id, &new.input]);
-    sql.execute_set("INSERT INTO inputs (task, text) $rows", inputs)
+    let waiting =
+        tasks.iter().filter(|(task, _)| task.status() == Status::Queued || task.news.keeps_input);
+    let inputs = waiting.map(|(task, new)| values![task.id, &new.input, listed(&new.attachments)]);
+    sql.execute_set("INSERT INTO inputs (task, text, attachments) $rows", inputs)
+}
+
+fn listed(attachments: &[Attachment]) -> Option<Json<&[Attachment]>> {
+    (!attachments.is_empty()).then_some(Json(attachments))
 }
 
 /// Writes all that can change about `tasks`, and deletes the inputs that are of no more use.
 pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
     let rows = tasks
         .iter()
-        .map(|task| after::<4, 24>(values![task.id, task.job, task.priority, 0u8], task));
+        .map(|task| after::<4, 26>(values![task.id, task.job, task.priority, 0u8], task));
     // An insert that always meets its row. For a joined update SQLite would first build a table.
     sql.execute_set(
         concat!(
@@ -213,7 +235,7 @@ pub fn update(sql: Sql<'_>, tasks: &[Task]) -> Result<()> {
             troubles = excluded.troubles, crashes = excluded.crashes,
             due_at = excluded.due_at, expires_at = excluded.expires_at, sent_at = excluded.sent_at,
             batch_size = excluded.batch_size, bill = excluded.bill, audit = excluded.audit,
-            checked = excluded.checked"
+            checked = excluded.checked, answerer = excluded.answerer, proven = excluded.proven"
         ),
         rows,
     )?;
@@ -315,6 +337,7 @@ pub struct Input {
     /// In its job.
     pub index: usize,
     pub text: String,
+    pub attachments: Vec<Attachment>,
     /// The job whose prompt source `text` has yet to go through.
     pub source_of: Option<JobId>,
 }
@@ -323,13 +346,14 @@ pub struct Input {
 pub fn inputs(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<Vec<Input>> {
     // An audit must ask the same question, not a template rendered anew.
     let inputs = "SELECT task, key, task - first_task,
-            CASE WHEN audit IS NULL THEN text ELSE coalesce(rendered, text) END,
-            (SELECT job FROM sources WHERE sources.job = jobs.id AND audit IS NULL)
+            CASE WHEN audit IS NULL THEN text ELSE coalesce(rendered, text) END, attachments,
+            (SELECT job FROM sources WHERE sources.job = jobs.id AND (audit IS NULL OR rendered IS NULL))
         FROM inputs JOIN tasks ON tasks.id = task JOIN jobs ON jobs.id = tasks.job
         WHERE task IN ($rows)";
     let found = sql.query_set(inputs, &[], ids(tasks), |row| {
         let (task, job_key, index) = (row.take(), row.take(), row.take());
-        let input = Input { task, job_key, index, text: row.take(), source_of: row.take() };
+        let (text, attachments) = (row.take(), row.json().unwrap_or_default());
+        let input = Input { task, job_key, index, text, attachments, source_of: row.take() };
         (!row.damaged).then_some(input)
     })?;
     Ok(found.into_iter().flatten().collect())
@@ -337,13 +361,18 @@ pub fn inputs(sql: Sql<'_>, tasks: impl IntoIterator<Item = TaskId>) -> Result<V
 
 pub fn save_rendered<'a>(
     sql: Sql<'_>,
-    prompts: impl Iterator<Item = (TaskId, &'a str)>,
+    prompts: impl Iterator<Item = (TaskId, &'a str, &'a [Attachment])>,
 ) -> Result<()> {
     sql.execute_set(
-        "WITH new (task, prompt) AS ($rows)
-         UPDATE inputs SET rendered = prompt FROM new WHERE inputs.task = new.task",
-        prompts.map(|(task, prompt)| values![task, prompt]),
-    )
+        "WITH new (task, prompt, attached) AS ($rows)
+         UPDATE inputs SET rendered = prompt, attachments = attached FROM new WHERE inputs.task = new.task",
+        prompts.map(|(task, prompt, attachments)| values![task, prompt, listed(attachments)]), )
+}
+
+/// Those of all tasks that may yet be sent. It takes a scan.
+pub fn attachments(sql: Sql<'_>) -> Result<Vec<Attachment>> {
+    let lists = "SELECT attachments FROM inputs WHERE attachments IS NOT NULL";
+    Ok(sql.query(lists, &[], |row| row.json::<Vec<_>>().unwrap_or_default())?.concat())
 }
 
 /// Waiting tasks that are to become ready together.
@@ -355,6 +384,7 @@ pub enum Release<'a> {
     /// Those whose delay has ended.
     Due,
     Parked(&'a Filter),
+    /// Those without an answer.
     Withheld(&'a Filter),
 }
 
@@ -372,7 +402,9 @@ pub fn release(sql: Sql<'_>, which: Release<'_>, now: Millis) -> Result<Vec<Acco
         }
         Release::Due => (Transition::END_DELAY, "due_at <= ?1".into()),
         Release::Parked(filter) => (Transition::RESUME, filter.condition(&mut params)),
-        Release::Withheld(filter) => (Transition::END_TEST, filter.condition(&mut params)),
+        Release::Withheld(filter) => {
+            (Transition::END_TEST, filter.condition(&mut params) + " AND audit IS NULL")
+        }
     };
     if let Release::Parked(filter) | Release::Withheld(filter) = which {
         rows = filter.rows();

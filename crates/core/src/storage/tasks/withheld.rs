@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 
 use llm_batcher_base::time::Millis;
-use llm_batcher_store::{Json, values};
+use llm_batcher_store::{Json, ids, values};
 
 use super::is_in;
+use crate::policy::retry::Troubles;
 use crate::policy::selector::{Row, Selector};
 use crate::queue::job::Job;
 use crate::queue::task::StateName;
 use crate::queue::{JobId, TaskId};
+use crate::spec::Serving;
 use crate::storage::{Result, Sql};
 
 /// A task that has not ended, and follows no other.
@@ -17,10 +19,9 @@ use crate::storage::{Result, Sql};
 pub struct Waiting {
     pub row: Row,
     pub tokens: u32,
-    /// That of its batched answer, if it has one.
-    pub batch_size: u32,
-    /// Another job's test has passed that answer.
+    /// Another job's test has passed its answer.
     pub is_proven: bool,
+    pub serving: Serving,
 }
 
 /// Whether any task of `job` is on its way to an answer.
@@ -36,9 +37,9 @@ pub fn is_moving(sql: Sql<'_>, job: &Job) -> Result<bool> {
 
 /// Those of `job`, in order.
 pub fn waiting(sql: Sql<'_>, job: &Job) -> Result<Vec<Waiting>> {
-    let all = r#"SELECT id, place, state = 'following', audit IS NOT NULL, tokens, coalesce(batch_size, 1),
-            coalesce(audit, '') LIKE '%"is_proven":true}'
-        FROM tasks WHERE id BETWEEN ?1 AND ?2 AND finished_at IS NULL ORDER BY id"#;
+    let all = "SELECT id, place, state = 'following', audit IS NOT NULL, answerer, batch_size, tokens, proven IS NOT NULL,
+        troubles
+        FROM tasks WHERE id BETWEEN ?1 AND ?2 AND finished_at IS NULL ORDER BY id";
     let (mut waiting, mut leaders) = (Vec::<Waiting>::new(), HashMap::new());
     sql.query(all, &values![job.first_task, job.last_task()], |found| {
         let (id, place, follows): (TaskId, TaskId, bool) =
@@ -54,26 +55,44 @@ pub fn waiting(sql: Sql<'_>, job: &Job) -> Result<Vec<Waiting>> {
         if job.has_followers {
             leaders.insert(place, waiting.len());
         }
+        let (has_answer, plan): (bool, _) = (found.take(), super::plan(found));
         waiting.push(Waiting {
-            row: Row { index: job.index_of(id), weight: 1, is_batched: found.take() },
+            row: Row { index: job.index_of(id), weight: 1, plan: has_answer.then_some(plan) },
             tokens: found.take(),
-            batch_size: found.take(),
+
             is_proven: found.take(),
+            serving: found.json().and_then(|it: Troubles| it.serving),
         });
     })?;
     Ok(waiting)
 }
 
-/// The tasks of `job` whose answers have been withheld since `before` a time.
-pub fn with_answers(sql: Sql<'_>, job: &Job, before: Millis) -> Result<Vec<TaskId>> {
-    let withheld = "SELECT id FROM tasks WHERE lane = ?1 AND audit IS NOT NULL AND state = 'withheld' AND due_at < ?2";
-    sql.column(withheld, &values![job.lane, before])
+/// Up to `most` tasks of `job` whose answers have been withheld since `before` a time.
+pub fn with_answers(sql: Sql<'_>, job: &Job, before: Millis, most: usize) -> Result<Vec<TaskId>> {
+    let withheld = "SELECT id FROM tasks
+        WHERE lane = ?1 AND audit IS NOT NULL AND state = 'withheld' AND due_at < ?2 LIMIT ?3";
+    sql.column(withheld, &values![job.lane, before, most])
 }
 
-/// Has the withheld tasks of `job` go alone, from the `first` on.
+/// Forgets the withheld answers of `tasks`.
+pub fn discard(sql: Sql<'_>, tasks: Vec<TaskId>) -> Result<()> {
+    sql.execute_set(
+        "UPDATE tasks SET audit = NULL, answerer = NULL, proven = NULL WHERE id IN ($rows)",
+        ids(tasks),
+    )
+}
+
+/// The running jobs that may be withholding answers.
+pub fn selecting_jobs(sql: Sql<'_>) -> Result<Vec<JobId>> {
+    sql.column(
+        "SELECT id FROM jobs WHERE finished_at IS NULL AND selection IS NOT NULL AND NOT parked",
+        &[],
+    )
+}
+
+/// Has the withheld tasks of `job` that have no answer go alone, from the `first` on.
 pub fn send_alone(sql: Sql<'_>, job: &Job, first: TaskId) -> Result<()> {
-    let update =
-        "UPDATE tasks SET batch_limit = 1 WHERE id BETWEEN ?1 AND ?2 AND state = 'withheld'";
+    let update = "UPDATE tasks SET batch_limit = 1 WHERE id BETWEEN ?1 AND ?2 AND state = 'withheld' AND audit IS NULL";
     sql.execute(update, &values![first, job.last_task()])
 }
 

@@ -7,7 +7,7 @@ import { groupName } from "./format.js";
 import { jobs } from "./jobs.js";
 import * as panels from "./panels.js";
 import { sessionChoices, timeline } from "./timeline.js";
-import { GROUP, change, readAddress, view } from "./view.js";
+import { GROUP, change, order, readAddress, view } from "./view.js";
 
 const REFRESH_MS = 1500;
 // With the pause between refreshes, a server that has frozen is noticed within five seconds.
@@ -16,7 +16,7 @@ const OVERDUE_MS = 2500;
 // Where the reader is in the timeline. It stays with the session that was latest when it was first shown.
 const place = { session: "", before: "", open: new Set() };
 const leavePlace = () => Object.assign(place, { session: "", before: "", open: new Set() });
-const order = { by: "company", isDescending: false };
+let jobPage = 0;
 // What is on the page, and the company and the page of the timeline that it is of.
 let shown = null;
 
@@ -34,27 +34,30 @@ async function load(caller) {
   const { company, timeframe } = view;
   const group = view.group ? view.group.slice(GROUP.length) : null;
   const session = view.session || place.session;
+  const page = jobPage;
   const everything = ask("metrics");
   const [all, metrics, health, history, recent, calls, sessions] = await Promise.all([
     everything,
     company || timeframe !== "all" ? ask("metrics", { company, timeframe }) : everything,
     ask("health", { company, timeframe }),
     ask("history", { company, timeframe, group }),
-    ask("jobs", { company, timeframe }),
+    ask("jobs", { company, timeframe, failed: view.outcome === "failed", search: view.search, page }),
     ask("timeline", { company, session, before: place.before, expand: [...place.open].join() }),
     ask("sessions", { company }),
   ]);
-  return { caller, company, before: place.before, all, metrics, health, history, calls, ...recent, ...sessions };
+  return { caller, company, before: place.before, all, metrics, health, history, calls, recent, page, ...sessions };
 }
 
 function show(replies) {
-  const { caller, all, metrics, health, history, calls, sessions } = replies;
+  const { caller, all, metrics, health, history, calls, recent, page, sessions } = replies;
+  const hasJobs = recent.jobs.length > 0 || page > 0 || view.outcome !== "" || view.search !== "";
   const isEmpty = all.companies.length === 0;
   const hasTurned = shown?.before !== replies.before || shown?.calls.session !== calls.session;
+  if (shown?.page !== page) document.querySelector(".jobs")?.scrollTo(0, 0);
   shown = replies;
   place.session = view.session ? "" : (calls.session ?? "");
   reveal({ content: true, filters: true, "sign-in": false, "signed-in": caller !== null, problem: false });
-  reveal({ empty: isEmpty && replies.jobs.length === 0, totals: !isEmpty, work: !isEmpty, "jobs-card": replies.jobs.length > 0 });
+  reveal({ empty: isEmpty && !hasJobs, totals: !isEmpty, work: !isEmpty, "jobs-card": hasJobs });
   reveal({ timeframe: !isEmpty, company: caller === null && (!isEmpty || view.company !== "") });
   reveal({ session: sessions.length > 0 || view.session !== "" });
 
@@ -67,8 +70,8 @@ function show(replies) {
   render(byId("caller"), caller);
   render(byId("alerts"), panels.alerts(health));
   render(byId("figures"), panels.figures(metrics.total));
-  render(byId("jobs"), jobs(replies.jobs, { namesCompanies: caller === null && companies.length > 1 }));
-  render(byId("companies"), panels.companies(metrics.companies, history.groups, order));
+  render(byId("jobs"), jobs(recent, { namesCompanies: caller === null && companies.length > 1, page }));
+  render(byId("companies"), panels.companies(metrics.companies, history.groups, order()));
   render(byId("now"), panels.now(health));
   const newer = !view.session && sessions[0]?.session !== calls.session ? sessions[0] : undefined;
   render(byId("timeline"), timeline(calls, { isLatest: !place.before, wanted: view.session, newer }));
@@ -92,7 +95,17 @@ function notify(text) {
   reveal({ notice: text !== "" });
 }
 
+// A new page has nothing of the company, in its elements or in its memory.
+function leave() {
+  clearTimeout(timer);
+  latest++;
+  change({ company: "", group: "", session: "", search: "" });
+  reveal({ content: false, filters: false, notice: false });
+  location.reload();
+}
+
 function askForToken() {
+  if (shown) return leave();
   const wasRefused = sessionStorage.getItem("token") !== null;
   sessionStorage.removeItem("token");
   reveal({ content: false, filters: false, problem: false, "sign-in": true, refused: wasRefused });
@@ -115,7 +128,9 @@ let latest = 0;
 async function refresh() {
   clearTimeout(timer);
   const mine = ++latest;
-  byId("timeframe").value = view.timeframe;
+  for (const name of ["timeframe", "outcome", "search"]) {
+    if (byId(name).value !== view[name]) byId(name).value = view[name];
+  }
   if (shown && shown.company !== view.company) {
     // One company's figures must never stand under another's name.
     reveal({ content: false });
@@ -143,6 +158,7 @@ async function refresh() {
 
 function choose(name, value) {
   if (name === "company" || name === "session") leavePlace();
+  jobPage = 0;
   change({ ...(name === "company" && { group: "", session: "" }), [name]: value });
   notify("");
   refresh();
@@ -150,13 +166,21 @@ function choose(name, value) {
 
 function followAddress() {
   leavePlace();
+  jobPage = 0;
   notify(readAddress());
   refresh();
 }
 
 for (const name of Object.keys(view)) {
-  byId(name).addEventListener("change", ({ target }) => choose(name, target.value));
+  byId(name)?.addEventListener(name === "search" ? "input" : "change", ({ target }) => choose(name, target.value));
 }
+
+byId("jobs").addEventListener("click", ({ target }) => {
+  const page = target.closest("button")?.dataset.page;
+  if (page === undefined) return;
+  jobPage = Number(page);
+  refresh();
+});
 
 byId("timeline").addEventListener("click", ({ target }) => {
   const { item, before, latest } = target.closest("button")?.dataset ?? {};
@@ -170,8 +194,9 @@ byId("timeline").addEventListener("click", ({ target }) => {
 byId("companies").addEventListener("click", ({ target }) => {
   const by = target.closest("button")?.dataset.sort;
   if (by === undefined) return;
-  Object.assign(order, { by, isDescending: by === order.by ? !order.isDescending : by !== "company" });
-  render(byId("companies"), panels.companies(shown.metrics.companies, shown.history.groups, order));
+  const isDescending = by === order().by ? !order().isDescending : by !== "company";
+  change({ sort: isDescending ? `-${by}` : by });
+  render(byId("companies"), panels.companies(shown.metrics.companies, shown.history.groups, order()));
 });
 
 byId("sign-in").addEventListener("submit", (event) => {
@@ -184,8 +209,7 @@ byId("sign-in").addEventListener("submit", (event) => {
 
 byId("sign-out").addEventListener("click", () => {
   sessionStorage.removeItem("token");
-  change({ company: "", group: "", session: "" });
-  location.reload();
+  leave();
 });
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());

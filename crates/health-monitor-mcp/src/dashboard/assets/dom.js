@@ -1,5 +1,7 @@
 // Builds elements from data, and updates the page in place. Strings only ever become text nodes.
 
+import { withLocalTimes } from "./format.js";
+
 const SVG_TAGS = new Set(["svg", "rect", "line"]);
 
 export const byId = (id) => document.getElementById(id);
@@ -17,15 +19,24 @@ export function h(tag, attributes, ...children) {
 }
 
 // Shows what the monitor puts in backticks as code.
-export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : withLocalTimes(part)));
 
 const isGiven = (value) => value !== null && value !== undefined && value !== false;
 
 // Makes `children` the content of `parent`. What has not changed is left alone, so a refresh keeps
 // the focus, the selection and the scroll position.
 export function render(parent, ...children) {
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  const wanted = focused && identity(focused);
   patchChildren(parent, h("div", {}, children));
+  if (!focused || (focused.isConnected && identity(focused) === wanted)) return;
+  // It has moved or gone, so its like takes the focus, or else what is nearest.
+  const controls = [...parent.querySelectorAll("button, [tabindex]")];
+  const heir = controls.find((control) => identity(control) === wanted) ?? (focused.isConnected ? focused : controls[0]);
+  heir?.focus({ preventScroll: true });
 }
+
+const identity = ({ nodeName, dataset }) => nodeName + JSON.stringify(dataset);
 
 function patchChildren(parent, model) {
   const wanted = [...model.childNodes];

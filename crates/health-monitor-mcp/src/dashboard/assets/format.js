@@ -35,4 +35,17 @@ export function moment(at, { seconds = false } = {}) {
 }
 
 // The monitor's days are those of UTC.
-export const day = (at) => new Date(at).toLocaleDateString([], { ...DATE, timeZone: "UTC" });
+export const day = (at) => new Date(at).toLocaleDateString([], { ...DATE, timeZone: "UTC" }) + " UTC";
+
+// The monitor's sentences have their times in RFC 3339.
+export const withLocalTimes = (text) =>
+  text.replace(/\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)/g, (time) => moment(time, { seconds: true }));
+
+// A bill in dollars, if its prices are known. The monitor keeps each kind of saving apart.
+export function money({ estimated_cost_usd: paid, estimated_savings_usd: batching = 0, tier_savings_usd, dedupe_savings_usd }, saver = "batching") {
+  if (paid === undefined) return undefined;
+  const others = [["the cheaper tier", tier_savings_usd], ["dedupe", dedupe_savings_usd]].filter(([, usd]) => usd);
+  const saved = others.reduce((sum, [, usd]) => sum + usd, batching);
+  const parts = [[saver, batching], ...others].map(([name, usd]) => `${dollars(usd)} by ${name}`).join(", ");
+  return { paid, saved, alone: paid + saved, parts: others.length > 0 ? parts : "" };
+}

@@ -1,7 +1,7 @@
 // The alerts, the figures, the table of companies, and how things stand now.
 
 import { h, prose } from "./dom.js";
-import { count, dollars, groupName, moment, number, percent, span } from "./format.js";
+import { count, dollars, groupName, moment, money, number, percent, span } from "./format.js";
 
 // How each metric is written. One that the monitor leaves out is unknown, which is not zero.
 const METRICS = {
@@ -11,7 +11,7 @@ const METRICS = {
   requests_saved: ["Requests avoided", number],
   requests_total: ["Requests made", number],
   estimated_savings_usd: ["Cost saved", dollars],
-  estimated_cost_usd: ["Cost", dollars],
+  estimated_cost_usd: ["Paid", dollars],
   batched_prompts_total: ["Batched", number],
   success_rate: ["Success", percent],
   audit_agreement: ["Audit agreement", (share) => percent(100 * share)],
@@ -28,6 +28,9 @@ function metric(metrics, name, unknown = "–") {
   return [h("span", { class: tone, "data-metric": name }, text), checked, expired];
 }
 
+// The same metrics, with the whole saving in place of that by batching.
+const whole = (metrics) => ({ ...metrics, estimated_savings_usd: money(metrics)?.saved });
+
 const more = (omitted, noun) => omitted > 0 && h("p", { class: "note" }, `And ${count(omitted, `more ${noun}`)}.`);
 
 export function alerts(health) {
@@ -43,7 +46,8 @@ export function alerts(health) {
   return [health.alerts.map(alert), more(health.omitted?.alerts, "alert")];
 }
 
-export function figures(total) {
+export function figures(metrics) {
+  const [total, bill] = [whole(metrics), money(metrics, "batching and plans")];
   const figure = (name, note, unknown) =>
     h("div", { class: "card" },
       h("dt", {}, METRICS[name][0]),
@@ -54,9 +58,12 @@ export function figures(total) {
   const known = (name) => total[name] !== undefined;
   const estimated = known("unreported_tokens") && `, and about ${number(total.unreported_tokens)} unreported`;
   const deduped = known("deduplicated_tasks")
-    && `. Dedupe answered ${number(total.deduplicated_tasks)}, and saved ${known("dedupe_savings_usd")
-      ? dollars(total.dedupe_savings_usd) : count(total.tokens_saved_via_dedupe, "token")} besides`;
-  const discount = known("tier_savings_usd") && `. Cheaper tiers saved ${dollars(total.tier_savings_usd)} besides`;
+    && `. Dedupe answered ${number(total.deduplicated_tasks)}, and saved ${count(total.tokens_saved_via_dedupe, "token")} besides`;
+  const byPlan = [["cheaper", "Cheaper models"], ["classifier", "Classifiers"]]
+    .filter(([plan]) => known(`${plan}_tasks`))
+    .map(([plan, who]) => `. ${who} answered ${number(total[`${plan}_tasks`])}${known(`${plan}_savings_usd`)
+      ? `, for ${dollars(total[`${plan}_savings_usd`])} of the saving` : ""}`);
+  const against = bill && ` paid, against ${dollars(bill.alone)} alone${bill.parts && `. Saved ${bill.parts}`}`;
   const losses = [["tasks_failed", "failed"], ["tasks_expired", "more expired"]]
     .filter(([name]) => known(name))
     .map(([name, what]) => [", ", h("span", { class: "bad" }, `${number(total[name])} ${what}`)]);
@@ -68,8 +75,8 @@ export function figures(total) {
   return [
     figure("tokens_saved_via_batching", [of("total_tokens"), " used", estimated]),
     figure("requests_saved", [of("requests_total"), " made"]),
-    figure("estimated_savings_usd", known("estimated_cost_usd") ? [of("estimated_cost_usd"), " spent", discount] : unpriced, "Unknown"),
-    figure("task_count", [done, losses, deduped]),
+    figure("estimated_savings_usd", bill ? [of("estimated_cost_usd"), against] : unpriced, "Unknown"),
+    figure("task_count", [done, losses, byPlan, deduped]),
     figure("audit_agreement", known("audit_agreement") ? "checked answers equalled asking alone" : "0 checked"),
   ];
 }
@@ -79,7 +86,7 @@ function sorted(rows, { by, isDescending }) {
   const sign = isDescending ? -1 : 1;
   const compare = (a, b) =>
     (a === undefined) - (b === undefined) || sign * (typeof a === "string" ? a.localeCompare(b) : a - b || 0);
-  return rows.toSorted((a, b) => compare(a[by], b[by]));
+  return rows.map(whole).toSorted((a, b) => compare(a[by], b[by]));
 }
 
 export function companies(companies, groups, order) {

@@ -1,6 +1,6 @@
 // What the reader has chosen. It is kept in the address, so that a view can be bookmarked.
 
-const USUAL = { company: "", timeframe: "all", group: "", session: "" };
+const USUAL = { company: "", timeframe: "all", group: "", session: "", sort: "company", outcome: "", search: "" };
 const TIMEFRAMES = ["all", "last_week", "last_day", "last_hour"];
 // The tasks without a group have the empty name, so a group's choice is its name after this.
 export const GROUP = "=";
@@ -18,6 +18,9 @@ export function readAddress() {
   change({ timeframe: USUAL.timeframe });
   return `This link asks for the timeframe “${unknown}”, which does not exist. All time is shown.`;
 }
+
+// A minus before the name of a column means from the largest down.
+export const order = () => ({ by: view.sort.replace(/^-/, ""), isDescending: view.sort.startsWith("-") });
 
 export function change(choices) {
   Object.assign(view, choices);

@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 
 use super::{Block, Completion, Dialect};
 
+use crate::http::v1::requests::signature;
+
 pub struct Chat;
 
 impl Dialect for Chat {
@@ -70,9 +72,9 @@ fn tool_chunk(completion: &Completion, block: usize, mut call: Value) -> Value {
 
 fn tool_call(Block { tool, text }: &Block) -> Option<Value> {
     let tool = tool.as_ref()?;
-    Some(
-        json!({"id": tool.id, "type": "function", "function": {"name": tool.name, "arguments": text}}),
-    )
+    let mut call = json!({"id": tool.id, "type": "function", "function": {"name": tool.name, "arguments": text}});
+    signature::add_to(&mut call, &tool.signature);
+    Some(call)
 }
 
 fn finish_reason(completion: &Completion) -> &'static str {

@@ -7,6 +7,8 @@ mod chat;
 mod messages;
 mod responses;
 
+use std::collections::HashMap;
+
 use llm_batcher_base::api::Api;
 use llm_batcher_base::time::{SECOND, now};
 use llm_batcher_core::internal::{Finish, Frame, Part, ToolCall, Usage};
@@ -29,6 +31,7 @@ struct Completion {
     finish: Finish,
     usage: Usage,
     wants_stream_usage: bool,
+    namespaced_tools: HashMap<String, [Value; 2]>,
 }
 
 struct Block {
@@ -87,6 +90,7 @@ impl Writer {
             model: request.model.clone(),
             created: now() / SECOND,
             wants_stream_usage: request.wants_stream_usage(),
+            namespaced_tools: request.namespaced_tools(),
             ..Completion::default()
         };
         Self {
@@ -214,6 +218,13 @@ impl Writer {
             (old, new) => old.is_none() && new.is_none(),
         };
         if let Some(at) = self.completion.blocks.iter().rposition(continues) {
+            if let Some((old, new)) = self.completion.blocks[at]
+                .tool
+                .as_mut()
+                .zip(tool.filter(|it| !it.signature.is_empty()))
+            {
+                old.signature = new.signature;
+            }
             return at;
         }
         let at = self.completion.blocks.len();

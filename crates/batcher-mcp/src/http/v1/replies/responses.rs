@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 
 use super::{Block, Completion, Dialect};
 
+use crate::http::v1::requests::signature;
+
 const IN_PROGRESS: &str = "in_progress";
 
 pub struct Responses;
@@ -53,7 +55,10 @@ impl Dialect for Responses {
             match tool {
                 Some(tool) => {
                     let mut done = done("function_call_arguments.done", "arguments", json!(text));
-                    done["name"] = json!(tool.name);
+                    done["name"] = completion
+                        .namespaced_tools
+                        .get(&tool.name)
+                        .map_or(json!(tool.name), |[_, name]| name.clone());
                     events.push(done);
                 }
                 None => events.extend([
@@ -93,8 +98,14 @@ fn item_id(completion: &Completion, at: usize) -> String {
 fn item(completion: &Completion, at: usize, status: &str) -> Value {
     let (id, Block { tool, text }) = (item_id(completion, at), &completion.blocks[at]);
     match tool {
-        Some(tool) => json!({"type": "function_call", "id": id, "status": status,
-            "call_id": tool.id, "name": tool.name, "arguments": text}),
+        Some(tool) => {
+            let mut call = json!({"type": "function_call", "id": id, "status": status,
+                "call_id": signature::join(&tool.id, &tool.signature), "name": tool.name, "arguments": text});
+            if let Some(names) = completion.namespaced_tools.get(&tool.name) {
+                [call["namespace"], call["name"]] = names.clone();
+            }
+            call
+        }
         None => json!({"type": "message", "id": id, "status": status,
             "role": "assistant", "content": [part(text)]}),
     }

@@ -50,8 +50,8 @@ impl Conversation {
         let mut instructions = Vec::new();
         for message in messages {
             // OpenAI's SDK repeats the content of its own messages as `parsed`.
-            let other =
-                set_fields(message).find(|(name, _)| !["role", "content", "parsed"].contains(name));
+            let other = set_fields(message)
+                .find(|(name, _)| !["role", "content", "parsed", "cache_control"].contains(name));
             if let Some((name, _)) = other {
                 return Err(Obstacle::field(name));
             }
@@ -105,27 +105,25 @@ impl Conversation {
     }
 
     /// A request of `api`, to which it must have been adapted. It has no format, model or cap.
-    /// `is_cached`: Anthropic is to cache all that comes before the last message, as the caller asked.
-    pub fn into_body(self, api: Api, is_cached: bool) -> Value {
+    /// With the caller's `mark`, the system text is to be cached, and so is all that comes before the last message.
+    pub fn into_body(self, api: Api, mark: Option<&Value>) -> Value {
         let Self { system, history, prompt, settings, .. } = self;
+        let marked = |text: &str| match mark.filter(|_| !text.trim().is_empty()) {
+            Some(mark) => json!([{"type": "text", "text": text, "cache_control": mark}]),
+            None => json!(text),
+        };
         let (mut body, mut messages) = (Value::Object(settings), Vec::new());
         match api {
             _ if system.is_empty() => {}
-            Api::Messages => body["system"] = system.into(),
-            _ => messages.push(json!({"role": "system", "content": system})),
+            Api::Messages => body["system"] = marked(&system),
+            _ => messages.push(json!({"role": "system", "content": marked(&system)})),
         }
-        let last_shared = history
-            .len()
-            .checked_sub(1)
-            .map_or("/system".into(), |last| format!("/messages/{last}/content"));
-        let turns = history.into_iter().chain([Message { role: Role::User, content: prompt }]);
-        body["messages"] = messages.into_iter().chain(turns.map(|turn| json!(turn))).collect();
-        if is_cached
-            && api == Api::Messages
-            && let Some(shared) = body.pointer_mut(&last_shared).filter(|text| *text != "")
-        {
-            *shared = json!([{"type": "text", "text": shared.take(), "cache_control": {"type": "ephemeral"}}]);
+        if let Some((last, earlier)) = history.split_last() {
+            messages.extend(earlier.iter().map(|turn| json!(turn)));
+            messages.push(json!({"role": last.role, "content": marked(&last.content)}));
         }
+        messages.push(json!(Message { role: Role::User, content: prompt }));
+        body["messages"] = messages.into();
         body
     }
 }

@@ -4,7 +4,10 @@
 mod conversation;
 mod messages;
 mod responses;
+pub mod signature;
 mod stored;
+
+use std::collections::HashMap;
 
 pub use conversation::Conversation;
 use llm_batcher_base::api::Api;
@@ -16,13 +19,14 @@ type Fields = Map<String, Value>;
 
 /// Fields that say how a reply is delivered, cached or filed, and not what it is. Merging and
 /// translating leave them out.
-const INCIDENTAL: [&str; 11] = [
+const INCIDENTAL: [&str; 12] = [
     "model",
     "stream",
     "stream_options",
     "user",
     "safety_identifier",
     "metadata",
+    "client_metadata",
     "store",
     "cache_control",
     "prompt_cache_key",
@@ -32,7 +36,7 @@ const INCIDENTAL: [&str; 11] = [
 /// They refer to what the provider has kept, under a key that all companies share.
 const STATEFUL: [&str; 3] = ["previous_response_id", "conversation", "background"];
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Request {
     pub api: Api,
     pub model: String,
@@ -139,6 +143,10 @@ impl Request {
         if matches!(self.api, Api::Chat | Api::Messages) { "messages" } else { "input" }
     }
 
+    pub fn namespaced_tools(&self) -> HashMap<String, [Value; 2]> {
+        responses::namespaced(self.get("tools"))
+    }
+
     pub fn wants_stream_usage(&self) -> bool {
         self.get("stream_options")["include_usage"] == true
     }
@@ -158,11 +166,18 @@ impl Request {
         *self.get("store") == false
     }
 
-    pub fn has_cache_marks(&self) -> bool {
+    pub fn asks_for_storing(&self) -> bool {
+        *self.get("store") == true
+    }
+
+    /// The first `cache_control` that it has.
+    pub fn cache_mark(&self) -> Option<&Value> {
         let messages = self.get(self.input_field()).as_array().into_iter().flatten();
-        let parts = messages.clone().filter_map(|message| message["content"].as_array()).flatten();
-        !self.get("cache_control").is_null()
-            || messages.chain(parts).any(|it| !it["cache_control"].is_null())
+        let lists = messages.clone().map(|message| &message["content"]);
+        let parts =
+            [self.get("system")].into_iter().chain(lists).filter_map(Value::as_array).flatten();
+        let marks = parts.chain(messages).map(|it| &it["cache_control"]);
+        marks.chain([self.get("cache_control")]).find(|mark| mark.is_object())
     }
 
     /// For a company that shares the provider's key with others.

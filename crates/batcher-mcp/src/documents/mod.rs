@@ -1,0 +1,75 @@
+//! Reads a file as a person would: a document as its text, and a picture or a scan as itself.
+//!
+//! A damaged file can make a parser spin or panic, so only a template's worker may call [`read`].
+
+mod html;
+mod letterhead;
+mod pdf;
+
+use std::path::Path;
+
+use anydoc::{ConvertError, Format};
+use llm_batcher_base::text;
+use llm_batcher_core::internal::{Content, Media};
+
+const IMAGES: [&str; 5] = ["png", "jpg", "jpeg", "webp", "gif"];
+const WEB_PAGES: [&str; 3] = ["html", "htm", "xhtml"];
+/// Names that promise such a file. The older formats share theirs with text, and go by their content alone.
+const OFFICE: [&str; 4] = ["docx", "odt", "pptx", "xlsx"];
+const OTHERS: [&str; 10] = ["pdf", "md", "doc", "docm", "rtf", "ppt", "odp", "epub", "xls", "ods"];
+
+const PASSWORD: &str = "is encrypted; save a copy without its password";
+const NO_TEXT: &str = "holds no text; if it has only pictures, save it as a PDF";
+
+/// Whether the name of `file` is that of a document or a picture.
+pub fn is_document(file: &Path) -> bool {
+    [&IMAGES[..], &WEB_PAGES, &OFFICE, &OTHERS].concat().contains(&extension(file).as_str())
+}
+
+/// An error completes a sentence that starts with the file's `path`.
+pub fn read(path: &str, bytes: &[u8]) -> Result<Content, String> {
+    let extension = extension(path.as_ref());
+    let is_named = |extensions: &[&str]| extensions.contains(&extension.as_str());
+    if let Some(image) = Media::of_image(bytes) {
+        return Ok(Content::Media(image));
+    }
+    if bytes.starts_with(b"%PDF-") || is_named(&["pdf"]) {
+        return pdf::read(bytes);
+    }
+    // Any text that mentions a PDF's signature passes for one there.
+    let found = Format::from_bytes(bytes).filter(|format| *format != Format::Pdf);
+    if let Some(format) = found.or(Format::from_extension(&extension).filter(|_| is_named(&OFFICE)))
+    {
+        return read_office(bytes, format).map(Content::Text);
+    }
+    if is_named(&IMAGES) {
+        return Err(damaged("it is no PNG, JPEG, WebP or GIF"));
+    }
+    let text = text::decode(bytes)
+        .map_err(|error| format!("is no document or picture of a known kind, and its {error}"))?;
+    Ok(Content::Text(if is_named(&WEB_PAGES) { html::text(&text) } else { text.into() }))
+}
+
+fn read_office(bytes: &[u8], format: Format) -> Result<String, String> {
+    let body = anydoc::to_markdown_bytes(bytes, format).map_err(|error| match error {
+        ConvertError::Encrypted => PASSWORD.into(),
+        ConvertError::ResourceLimit { detail, .. } => {
+            format!("is too large once it is unpacked ({detail}); split it")
+        }
+        error => damaged(error),
+    })?;
+    if body.trim().is_empty() {
+        return Err(NO_TEXT.into());
+    }
+    let margin =
+        |kind| if format == Format::Docx { letterhead::text(bytes, kind) } else { String::new() };
+    Ok([margin("header"), body, margin("footer")].join("\n").trim().into())
+}
+
+fn damaged(cause: impl ToString) -> String {
+    format!("is damaged ({}); save it again", text::excerpt(&cause.to_string(), 200))
+}
+
+fn extension(file: &Path) -> String {
+    file.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
