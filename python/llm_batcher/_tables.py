@@ -89,16 +89,13 @@ class _Polars:
 
 class _List:
     def __init__(self, rows: list[Any]) -> None:
-        self.rows = rows
+        self.rows = [dict(it) if isinstance(it, Mapping) else {"prompt": it} for it in rows]
 
     def write(self, file: Path) -> None:
-        # A string is a prompt, or a template's `item.text`.
-        rows = (it if isinstance(it, Mapping) else {"prompt": it, "text": it} for it in self.rows)
-        _write(file, map(dict, rows))
+        _write(file, self.rows)
 
     def extended(self, positions: list[int], columns: Columns) -> Any:
         rows = [self.rows[at] for at in positions]
-        rows = [dict(it) if isinstance(it, Mapping) else {"prompt": it} for it in rows]
         for name, values in columns.items():
             for row, value in zip(rows, values, strict=True):
                 row[name] = value

@@ -51,6 +51,22 @@ fn every_way_of_saving_a_sheet_gives_the_prompts_of_the_clean_one() {
 }
 
 #[test]
+fn a_bare_text_is_the_item_and_its_text() {
+    let rig = rooted();
+    rig.write("in.txt", "a \"b\"\n7\n");
+    rig.write("in.json", r#"["a \"b\"", "7"]"#);
+    for file in ["in.txt", "in.json"] {
+        for text in ["item", "item | trim", "item.text", "item.prompt"] {
+            let template = format!("Sort: {{{{ {text} }}}}");
+            let output = rig.run_rows(&[file, "--template", &template]).expect_code(0);
+            assert_answered(&output.json_lines(), &["Sort: a \"b\"", "Sort: 7"]);
+        }
+    }
+    let failed = rig.run_rows(&["in.txt", "--template", "{{ item.text }} {{ vars.tone }}"]);
+    assert_mentions(&failed.expect_code(2).stderr, &["line 1", "vars.tone"]);
+}
+
+#[test]
 fn a_broken_sheet_or_a_missing_column_is_refused_with_its_line_before_anything_is_spent() {
     let rig = rooted();
     let host = rig.batcher();

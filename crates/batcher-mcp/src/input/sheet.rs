@@ -69,11 +69,15 @@ impl Sheet {
             is_foreign: engine.tenant().is_some(),
         };
         let table = rows::read(file, &reading, &engine.setup.config.limits)?;
-        // A template may have a default for one that is missing.
-        let names =
-            reading.wanted.into_iter().filter(|name| uses.is_none() || table.columns.has(name));
-        let used = names.map(|name| table.column(&name).map(|at| (name, at)));
-        let used = used.collect::<Result<_, RowsError>>()?;
+        let mut used = Vec::new();
+        for name in reading.wanted {
+            let column = if name == "text" && is_texts(&table.columns) { PROMPT } else { &name };
+            // A template may have a default for one that is missing.
+            if uses.is_none() || table.columns.has(column) {
+                let position = table.column(column)?;
+                used.push((name, position));
+            }
+        }
         Ok(Self { table, uses, used, taken: Vec::new(), lines: Vec::new(), is_folder: false })
     }
 
@@ -152,9 +156,10 @@ impl Sheet {
 
     /// Names the row that a template has failed on.
     pub fn locate(&self, Flaw { index, problem }: Flaw) -> Failure {
-        let (line, mut fields) =
-            (self.lines[index], self.uses.iter().flat_map(|uses| &uses.fields));
-        match fields.find_map(|name| self.table.column(name).err()) {
+        let line = self.lines[index];
+        let fields = self.uses.iter().flat_map(|uses| &uses.fields);
+        let mut unfound = fields.filter(|name| self.used.iter().all(|(used, _)| used != *name));
+        match unfound.find_map(|name| self.table.column(name).err()) {
             _ if self.is_folder => {
                 format!("with file number {line}, whose `item` has `path` and `text`: {problem}")
                     .into()
@@ -163,6 +168,11 @@ impl Sheet {
             None => format!("{}, line {line}: {problem}", self.table.path.display()).into(),
         }
     }
+}
+
+/// Whether the rows are bare texts. A template reads one as `item`, or like a document as `item.text`.
+fn is_texts(columns: &Columns) -> bool {
+    columns.names == [PROMPT]
 }
 
 fn as_seen(row: Row) -> Row {
@@ -181,6 +191,9 @@ impl InputMaker<'_> {
     fn input(&self, row: &Row) -> Result<Option<String>, &'static str> {
         match self.uses {
             _ if self.is_blank(row) => Ok(None),
+            Some(uses) if is_texts(self.columns) && uses.shows_only_the_whole() => {
+                Ok(row.cell(0).value().map(|text| text.to_string()))
+            }
             Some(uses) => Ok(Some(Value::from(self.item(row, uses)).to_string())),
             None => match row.cell(self.used[0].1) {
                 Cell::Json(value) if !value.is_number() => Err(

@@ -93,6 +93,13 @@ pub struct ItemUse {
     pub is_only_shown: bool,
 }
 
+impl ItemUse {
+    /// Whether it takes the item as one value, and reads no field.
+    pub fn shows_only_the_whole(&self) -> bool {
+        self.is_whole && self.is_only_shown && self.fields.is_empty()
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Wanted {
     Prompts,
