@@ -52,6 +52,29 @@ fn a_slow_job_becomes_a_task_that_another_process_finishes() {
 }
 
 #[test]
+fn a_process_with_other_roots_writes_the_file_where_it_was_asked_for_or_not_at_all() {
+    let (rig, gate) = Rig::gated();
+    rig.write("work/.keep", "");
+    rig.write("other/.keep", "");
+    let start = |roots: &[&str]| {
+        let flags = roots.iter().flat_map(|root| ["--root", root]);
+        Host::taking_tasks(rig.command(Program::Batcher).args(flags))
+    };
+    let first = start(&["work"]);
+    let [a, b] = ["a.csv", "b.csv"].map(|file| {
+        begin(&first, "submit_prompts", json!({"prompts": [file], "output_file": file}))
+    });
+    gate.open();
+
+    assert_eq!(end(&start(&["other", "work"]), &a)["result"]["structuredContent"]["written"], 1);
+    assert!(rig.read("work/a.csv").contains(&answer_to("a.csv")));
+    let unwritten = end(&start(&["other"]), &b)["result"]["structuredContent"].take();
+    assert_answered(tasks(&unwritten), &["b.csv"]);
+    assert_mentions(&unwritten["warnings"].to_string(), &["b.csv", "get_results"]);
+    assert!(!rig.path("other/a.csv").exists() && !rig.path("other/b.csv").exists());
+}
+
+#[test]
 fn each_call_that_waits_ends_with_its_own_result_and_only_those_that_wait_long_become_tasks() {
     let (rig, gate) = Rig::gated();
     let (host, other) = (Host::taking_tasks(&mut rig.command(Program::Batcher)), rig.batcher());

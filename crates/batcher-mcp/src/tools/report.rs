@@ -43,8 +43,18 @@ impl Wishes {
         self.expect.as_deref().unwrap_or_default()
     }
 
+    /// Checks that the `output_file` can be made, and names it in full: the process that writes it may have other roots.
+    pub fn place_file(&mut self, engine: &Engine) -> Result<(), Error> {
+        if let Some((file, _)) = self.destination(engine)?
+            && let Some(path) = file.to_str()
+        {
+            self.output_file = Some(path.into());
+        }
+        Ok(())
+    }
+
     /// The `output_file`, created. It is deleted again unless it is finished.
-    pub fn destination(&self, engine: &Engine) -> Result<Option<(PathBuf, Destination)>, Error> {
+    fn destination(&self, engine: &Engine) -> Result<Option<(PathBuf, Destination)>, Error> {
         let unusable =
             |problem: String| Error::argument("output_file", format!("cannot be used: {problem}"));
         let Some(path) = &self.output_file else { return Ok(None) };

@@ -87,7 +87,7 @@ impl Selection {
     }
 }
 
-pub async fn get(engine: &Arc<Engine>, args: Get, call: &Call) -> Reply {
+pub async fn get(engine: &Arc<Engine>, mut args: Get, call: &Call) -> Reply {
     let company = non_empty(&args.tasks.company);
     let mut cursor = match (non_empty(&args.cursor), args.tasks.query(non_empty(&args.label))) {
         (Some(cursor), _) => Cursor::decode(&cursor)?,
@@ -106,7 +106,7 @@ pub async fn get(engine: &Arc<Engine>, args: Get, call: &Call) -> Reply {
     cursor.answer = non_empty(&args.answer).or(cursor.answer);
 
     // Before anything is resumed.
-    args.wishes.destination(engine)?;
+    args.wishes.place_file(engine)?;
     if let Some(usd) = args.max_cost_usd {
         engine.set_cap(cursor.query.clone(), usd).await?;
     }

@@ -109,7 +109,7 @@ pub async fn submit_prompt(engine: &Arc<Engine>, args: PromptArgs, call: &Call) 
 
 pub async fn submit_prompts(engine: &Arc<Engine>, mut args: PromptsArgs, call: &Call) -> Reply {
     let asked = args.sources.follow_recipe(engine, args.common.settings.clone())?;
-    if let Err(refusal) = args.wishes.destination(engine).map(drop) {
+    if let Err(refusal) = args.wishes.place_file(engine) {
         // A call that is repeated finds the file that it wrote.
         let company = non_empty(&asked.settings.company);
         let key = non_empty(&args.common.idempotency_key).ok_or(refusal.clone())?;
