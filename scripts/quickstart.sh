@@ -11,8 +11,9 @@ orders=$root/examples/orders.csv
 profile=${QUICKSTART_PROFILE:-release}
 target=${CARGO_TARGET_DIR:-$root/target}
 case $profile in
-    dev) programs=$target/debug ;;
-    *) programs=$target/$profile ;;
+    # With the tests, the dependencies have the features that `cargo test` has built them with.
+    dev) programs=$target/debug targets=(--bins --tests) ;;
+    *) programs=$target/$profile targets=(--bins) ;;
 esac
 
 step() { printf '\n== %s\n' "$1" >&2; }
@@ -32,7 +33,7 @@ if ! command -v cargo >/dev/null; then
     exit 1
 fi
 cargo build --manifest-path "$root/Cargo.toml" --target-dir "$target" \
-    --locked --workspace --bins --profile "$profile"
+    --locked --workspace "${targets[@]}" --profile "$profile"
 
 # Empty each time, so that the report shows this run alone and your own data is left alone.
 export BATCHER_DATA_DIR=$target/quickstart
