@@ -1,6 +1,7 @@
 """Runs the bundled program."""
 
 import contextlib
+import errno
 import importlib.metadata
 import json
 import os
@@ -28,10 +29,7 @@ def run(source: Path, answers: Path, options: Mapping[str, Any]) -> dict[str, An
     """Returns the summary. What the program tells meanwhile goes to `sys.stderr`."""
     command = [_locate(), "run", str(source), f"--output={answers}", "--json", *_flags(options)]
     told: list[str] = []
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, encoding="utf-8"
-    ) as process:
+    with _start(command) as process:
         printed: list[str] = []
         reader = threading.Thread(target=printed.extend, args=[process.stdout], daemon=True)
         reader.start()
@@ -52,6 +50,19 @@ def run(source: Path, answers: Path, options: Mapping[str, Any]) -> dict[str, An
         raise BatcherError(_cause(told) or f"batcher-mcp ended with code {process.returncode}")
     summary: dict[str, Any] = json.loads(printed[0])
     return summary
+
+
+def _start(command: list[str]) -> subprocess.Popen[str]:
+    pipe = subprocess.PIPE
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, encoding="utf-8"
+        )
+    except OSError as error:
+        if error.errno != errno.E2BIG:
+            raise
+        remedy = "give it in a file, as `system_file`, `template_file`, `schema` or `recipe`"
+        raise BatcherError(f"an option is too long for a command line; {remedy}") from error
 
 
 def _locate() -> str:

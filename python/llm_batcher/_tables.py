@@ -6,6 +6,7 @@ Neither pandas nor polars is imported unless the caller has done so.
 import datetime
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -51,7 +52,8 @@ def new_columns(
         for column in added:
             value = task.get(column["key"]) if "key" in column else answer.get(column["field"])
             if value and column["is_date"]:
-                value = datetime.date.fromisoformat(value)
+                # A model may write the year 0 for none, which Python lacks.
+                value = None if value.startswith("0000") else datetime.date.fromisoformat(value)
             columns[column["name"]].append(value)
     return positions, columns
 
@@ -61,9 +63,18 @@ class _Pandas:
         self.frame = frame
 
     def write(self, file: Path) -> None:
+        # The program ignores padding, and so sees a repeated name that a dict could not hold.
+        seen: Counter[str] = Counter()
+        names = []
+        for name in map(str, self.frame.columns):
+            names.append(name + " " * seen[name])
+            seen[name] += 1
+        frame = self.frame.set_axis(names, axis="columns")
+        # By way of its digits, a float32 of 0.1 does not become 0.10000000149.
+        narrow = [name for name, kind in frame.dtypes.items() if kind == "float32"]
+        frame = frame.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
         # The frame's own `to_json` rounds floats.
-        names = [str(name) for name in self.frame.columns]
-        cells = self.frame.astype(object).where(self.frame.notna(), None)
+        cells = frame.astype(object).where(frame.notna(), None)
         _write(file, (dict(zip(names, row, strict=True)) for row in cells.to_numpy().tolist()))
 
     def extended(self, positions: list[int], columns: Columns) -> Any:
@@ -78,7 +89,9 @@ class _Polars:
         self.frame = frame
 
     def write(self, file: Path) -> None:
-        _write(file, self.frame.iter_rows(named=True))
+        polars = sys.modules["polars"]
+        widened = polars.col(polars.Float32).cast(polars.String).cast(polars.Float64)
+        _write(file, self.frame.with_columns(widened).iter_rows(named=True))
 
     def extended(self, positions: list[int], columns: Columns) -> Any:
         polars = sys.modules["polars"]

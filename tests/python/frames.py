@@ -64,6 +64,15 @@ with warnings.catch_warnings(record=True) as caught:
 assert out[0] == {"prompt": "a crash", "n": 1, "answer": "bug", "status": "done", "error": None}
 assert "Not this one" in out[1]["error"] and "1 of 2 rows failed" in str(caught[0].message)
 
+for narrow in [
+    pd.DataFrame({"x": [0.1, None]}, dtype="float32"),
+    pl.DataFrame({"x": [0.1, None]}, schema={"x": pl.Float32}),
+]:
+    assert llm_batcher.run(narrow, template="{{ item.x }}", dry_run=True)["prompt"].endswith("0.1")
+assert llm_batcher.run(["one"], template="{{ item }}!", dry_run=True)["prompt"].endswith("one!")
+
+assert "twice" in str(failure(pd.DataFrame([["a", "b"]], columns=["text"] * 2), **ASK))
+assert "system_file" in str(failure(["a"], system="Long. " * 1_000_000))
 assert failure(["Refuse"]).code == "refused"
 assert "did you mean `text`" in str(failure(frame, template="{{ item.txt }}"))
 assert "--guarantee" in str(failure(frame, garantee=0.9))
