@@ -71,6 +71,7 @@ fn a_mistake_in_a_recipe_is_named() {
         ("choises = ['a', 'b']", "did you mean `choices`"),
         ("output = 'a.csv'", "`output` is no key"),
         ("guarantee = 'high'", "`guarantee` cannot be used"),
+        ("max_cost_usd = nan", "`max_cost_usd` cannot be used"),
         ("schema = '{'", "`schema` cannot be used"),
         ("\nsystem = “Sort it”", "line 2"),
     ] {
@@ -81,6 +82,17 @@ fn a_mistake_in_a_recipe_is_named() {
         );
     }
     assert_eq!(rig.provider.count(), 0);
+}
+
+#[test]
+fn a_date_in_a_recipe_reads_as_it_is_written() {
+    let rig = rig();
+    rig.write(
+        "t.toml",
+        "template = '{{ item.text }} on {{ vars.days[0] }}'\n[vars]\ndays = [2020-01-02]",
+    );
+    let forecast = rig.run_rows(&["may.csv", "--recipe", "t.toml", "--dry-run"]).expect_code(0);
+    assert_mentions(forecast.json_document()["prompt"].as_str().unwrap(), &[" on 2020-01-02"]);
 }
 
 #[test]

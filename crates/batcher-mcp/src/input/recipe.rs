@@ -138,16 +138,15 @@ fn read(file: &Path) -> Result<Map<String, Value>, String> {
         return Err(format!("it is over {} MiB; name a recipe", MOST_BYTES >> 20));
     }
     let text = text::decode(&bytes).map_err(|error| error.to_string())?.replace("\r\n", "\n");
-    let mut entries: Map<String, Value> =
-        toml::from_str(&text).map_err(|error: toml::de::Error| {
-            let line = 1 + error
-                .span()
-                .map_or(0, |span| text.bytes().take(span.start).filter(|it| *it == b'\n').count());
-            format!(
-                "line {line} is not TOML ({}); put text in straight quotes, and a list in [ ]",
-                error.message().trim()
-            )
-        })?;
+    let table: toml::Table = toml::from_str(&text).map_err(|error: toml::de::Error| {
+        let line = 1 + error
+            .span()
+            .map_or(0, |span| text.bytes().take(span.start).filter(|it| *it == b'\n').count());
+        format!(
+            "line {line} is not TOML ({}); put text in straight quotes, and a list in [ ]",
+            error.message().trim()
+        )
+    })?;
     let schema = schemars::schema_for!(Recipe).to_value();
     let known: Vec<&str> = schema["properties"]
         .as_object()
@@ -155,32 +154,49 @@ fn read(file: &Path) -> Result<Map<String, Value>, String> {
         .flat_map(Map::keys)
         .map(String::as_str)
         .collect();
-    for (key, value) in &mut entries {
+    let mut entries = Map::new();
+    for (key, value) in table {
         if !known.contains(&key.as_str()) {
-            return Err(match text::closest(key, known.iter().copied()) {
+            return Err(match text::closest(&key, known.iter().copied()) {
                 Some(meant) => format!("`{key}` is no key of a recipe; did you mean `{meant}`?"),
                 None => {
                     format!("`{key}` is no key of a recipe; use one of `{}`", known.join("`, `"))
                 }
             });
         }
-        read_value(key, value)
+        let value = read_value(&key, value)
             .map_err(|problem| format!("`{key}` cannot be used ({problem}); correct it"))?;
+        entries.insert(key, value);
     }
     Ok(entries)
 }
 
 /// Checks one by itself, so that an error can name its key.
-fn read_value(key: &str, value: &mut Value) -> Result<(), Box<dyn std::error::Error>> {
+fn read_value(key: &str, value: toml::Value) -> Result<Value, Box<dyn std::error::Error>> {
+    let mut value = as_json(value)?;
     if OBJECTS.contains(&key) {
         let object = value
             .as_str()
             .map_or_else(|| serde_json::from_value(value.clone()), serde_json::from_str);
-        *value = Value::Object(object?);
+        value = Value::Object(object?);
     }
     if key == "schema" {
-        *value = form::unwrap(value)?;
+        value = form::unwrap(&value)?;
     }
     serde_json::from_value::<Recipe>(json!({key: value}))?;
-    Ok(())
+    Ok(value)
+}
+
+/// Serde would make a date an object, and `nan` a null that sets nothing.
+fn as_json(value: toml::Value) -> Result<Value, &'static str> {
+    Ok(match value {
+        toml::Value::Datetime(date) => date.to_string().into(),
+        toml::Value::Float(number) if !number.is_finite() => return Err("it is no finite number"),
+        toml::Value::Array(items) => items.into_iter().map(as_json).collect::<Result<_, _>>()?,
+        toml::Value::Table(table) => table
+            .into_iter()
+            .map(|(key, it)| as_json(it).map(|it| (key, it)))
+            .collect::<Result<_, _>>()?,
+        plain => json!(plain),
+    })
 }
