@@ -1,6 +1,6 @@
 //! Which rows of a job most deserve a person's eye. It takes no request.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use llm_batcher_base::config::JobSettings;
 use llm_batcher_classifier::{Corpus, Example, fits};
@@ -84,17 +84,13 @@ fn misfits(
     let mut fits: Vec<_> =
         rows.iter().map(|(at, ..)| *at).zip(fits(&corpus, &labels.fields, &examples)).collect();
     fits.sort_by(|(_, a), (_, b)| a.margin.total_cmp(&b.margin));
-    let likeness = |margin: f32| if margin < 0.0 { "more" } else { "also" };
-    fits.into_iter()
-        .map(|(at, fit)| {
-            (
-                at,
-                format!(
-                    "its text is {} like those labelled {}",
-                    likeness(fit.margin),
-                    labels.spell(fit.rival)
-                ),
-            )
-        })
-        .collect()
+    let given: HashSet<usize> = rows.iter().flat_map(|(.., own)| own).copied().collect();
+    let reason = |margin: f32, rival: usize| match labels.spell(rival) {
+        _ if !given.contains(&rival) => {
+            "its text is among the least like others with its label".into()
+        }
+        label if margin < 0.0 => format!("its text is more like those labelled {label}"),
+        label => format!("its text is also like those labelled {label}"),
+    };
+    fits.into_iter().map(|(at, fit)| (at, reason(fit.margin, fit.rival))).collect()
 }

@@ -73,7 +73,7 @@ impl Trust<'_> {
                 goal.is_guarantee || self.evidence.is_none_or(|it| it.concern(Some(goal)).is_none())
             }
         };
-        is_news.then(|| why_alone(goal, reason))
+        is_news.then(|| self.why_alone(goal, reason))
     }
 
     /// What is known, and what checking cost.
@@ -96,7 +96,7 @@ impl Trust<'_> {
                 format!("a random sample is testing batches of {size}")
             }
             Some((goal, Stage::Alone(reason), _)) if at_least == 1.0 || !self.has_ended => {
-                why_alone(goal, reason)
+                self.why_alone(goal, reason)
             }
             Some((goal, Stage::Certified, _)) if !self.has_ended => format!(
                 "with 95% confidence, at least {} of the whole job's answers will equal asking alone{fields}",
@@ -137,6 +137,12 @@ impl Trust<'_> {
             }
         }
         format!("{known} ({})", details.join("; "))
+    }
+
+    fn why_alone(&self, goal: Goal, reason: Reason) -> String {
+        // An earlier test, perhaps of another model, may have passed some batches.
+        let tasks = if self.checks.has_unchecked() { "each further task" } else { "every task" };
+        why_alone(tasks, goal, reason)
     }
 
     /// What the job's test has shown of these answers. It bounds a count, which may all lie among them.
@@ -184,26 +190,26 @@ fn cost_of_checking(cost: Savings) -> String {
     )
 }
 
-fn why_alone(goal: Goal, reason: Reason) -> String {
+fn why_alone(tasks: &str, goal: Goal, reason: Reason) -> String {
     let share = percent(goal.share);
-    match reason {
-        Reason::Unbatched => {
-            "every task is asked alone, as it would have been without checks".into()
+    let why = match reason {
+        Reason::Cut => return "the job was stopped before its test had ended".into(),
+        Reason::Unbatched => "it would have been without checks".into(),
+        Reason::NoSaving => {
+            "the instructions that they share are too short or too cheap for batches to cost less"
+                .into()
         }
-        Reason::NoSaving => "every task is asked alone, as the instructions that they share are too short or too cheap for batches to cost less".into(),
-Reason::TooSmall(checks) => format!(
-            "every task is asked alone, as the job is too small for batches to pay for the {checks} or more checks \
-             that would show {share} of the answers to be the same"
+        Reason::TooSmall(checks) => format!(
+            "the job is too small for batches to pay for the {checks} or more checks that would show {share} of \
+             the answers to be the same"
         ),
         Reason::Disagreement => format!(
-            "every task is asked alone, as no batch size could be shown to keep {share} of the answers; a stronger \
-             model or a temperature of 0 may pass"
+            "no batch size could be shown to keep {share} of the answers; a stronger model or a temperature of 0 \
+             may pass"
         ),
-        Reason::NothingToCompare => {
-            "every task is asked alone, as the answers are free text and cannot be compared".into()
-        }
-        Reason::Cut => "the job was stopped before its test had ended".into(),
-    }
+        Reason::NothingToCompare => "the answers are free text and cannot be compared".into(),
+    };
+    format!("{tasks} is asked alone, as {why}")
 }
 
 fn why_not(plan: Plan, obstacle: &Obstacle, spec: &Spec) -> String {
@@ -243,7 +249,7 @@ pub fn assumption(goal: Goal, test: &Rehearsal, has_range: bool) -> String {
         rate => format!("{:.0}% differ, as earlier checks did", 100.0 * rate),
     };
     let expected = match test.reason {
-        Some(reason) => why_alone(goal, reason),
+        Some(reason) => why_alone("every task", goal, reason),
         None => format!(
             "these figures include {} checks and batches of {}, and hold if {outcome}; the more differ, the nearer the \
              cost comes to asking alone",

@@ -257,9 +257,11 @@ fn scored_field(
 
 /// Labels in a list may be in any order, a number in any form, and yes or no in the usual words.
 pub fn is_right(answer: &Value, label: &str) -> bool {
+    let is_among = |words: [&str; 4]| words.contains(&plain(label).as_str());
+    let word = plain(&spell(answer));
     match answer {
-        Value::Bool(true) => ["true", "yes", "y", "1"].contains(&plain(label).as_str()),
-        Value::Bool(false) => ["false", "no", "n", "0"].contains(&plain(label).as_str()),
+        _ if word == "true" || word == "yes" => is_among(["true", "yes", "y", "1"]),
+        _ if word == "false" || word == "no" => is_among(["false", "no", "n", "0"]),
         Value::Array(_) => {
             let set = |list: &str| list.split(SEPARATORS).map(plain).collect::<BTreeSet<_>>();
             set(&spell(answer)) == set(label)
@@ -267,7 +269,7 @@ pub fn is_right(answer: &Value, label: &str) -> bool {
         _ => match (spell(answer).parse::<f64>(), label.parse::<f64>()) {
             // Codes such as 007 and 7 differ, unless one is written as a fraction.
             (Ok(number), Ok(other)) if answer.is_number() || label.contains('.') => number == other,
-            _ => plain(&spell(answer)) == plain(label),
+            _ => word == plain(label),
         },
     }
 }
@@ -307,6 +309,7 @@ mod tests {
             (json!("card_delivery"), " Card Delivery ", "card"),
             (json!("-1"), "-1.0", "1"),
             (json!(true), "Yes", "no"),
+            (json!("no"), "FALSE", "1"),
             (json!(3), "3.0", "three"),
             (json!(["b", "a"]), "A; B", "a"),
         ] {
