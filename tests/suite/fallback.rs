@@ -1,7 +1,11 @@
 //! Jobs whose provider has a fallback. Calls are in `http/v1/fallback.rs`.
 
+use std::collections::HashSet;
+
 use llm_batcher_tests::*;
 use serde_json::{Value, json};
+
+use crate::batch_files;
 
 /// `rig` with a fallback that has this `script`, and costs ten times as much.
 pub fn with_spare(
@@ -16,10 +20,11 @@ pub fn with_spare(
 }
 
 /// The ways in which a provider is out.
-pub const TROUBLES: [fn(&Request) -> Reply; 3] = [
+pub const TROUBLES: [fn(&Request) -> Reply; 4] = [
     |_| Reply::error(503, "server_error", "Overloaded."),
     |_| Reply::error(429, "insufficient_quota", "You exceeded your current quota."),
     |_| Reply::error(429, "rate_limit_exceeded", "Slow down.").header("retry-after", 300),
+    |_| Reply::error(529, "overloaded_error", "Overloaded.").header("retry-after", 300),
 ];
 
 fn labels(request: &Request) -> Reply {
@@ -195,6 +200,41 @@ fn a_file_names_who_answered_and_a_fallbacks_answer_is_not_reused() {
     rig.run(Program::Batcher, &["check"]);
     rig.run_rows(&["rows.txt", "--dedupe", "-o", "out.csv"]).expect_code(0);
     assert_eq!(rig.read("out.csv").matches(",done,,scripted").count(), 3);
+}
+
+#[test]
+fn a_run_that_is_resumed_at_a_fallback_pays_for_no_row_twice() {
+    // Alone, and in batches that the test holds back when the cap is reached.
+    for (mode, cap) in [("separate", "0.2"), ("consolidate", "0.1")] {
+        let ((rig, spare), job) = (with_spare(Rig::new(TROUBLES[1]), labels), of_labels(200));
+        let run = || label_file(&rig, &job, &["--mode", mode, "--max-cost", cap]);
+        let runs = (1..20).map(|number| (number, run())).find(|(_, (it, _))| it.code != Some(3));
+        let (number, (output, wrong)) = runs.expect("each run gets further");
+        assert!(number > 1 && wrong == 0, "{mode} {number} {wrong}");
+        assert_eq!(count_by(&output.expect_code(0).json_lines(), "reserve"), 200);
+        for is_lone in [true, false] {
+            let requests = spare.requests().into_iter().filter(|it| it.is_lone() == is_lone);
+            let asked: Vec<String> = requests.flat_map(|it| it.texts()).collect();
+            assert_eq!(asked.iter().collect::<HashSet<_>>().len(), asked.len(), "{mode}");
+        }
+    }
+}
+
+#[test]
+fn a_batch_file_names_the_fallback_and_its_merged_lines_reach_either_dialect() {
+    for kind in ["openai", "anthropic"] {
+        let (rig, spare) = with_spare(Rig::new(TROUBLES[1]), Reply::sound);
+        let rig = rig.config(json!({"providers": {"spare": {"kind": kind}}}));
+        rig.write("in.jsonl", batch_files::lines(3));
+        let output = rig.run_rows(&["in.jsonl"]).expect_code(0);
+        assert_mentions(&output.stderr, &["3 by reserve, as a fallback"]);
+        for (line, prompt) in output.json_lines().iter().zip(prompts("q", 3)) {
+            let body = &line["response"]["body"];
+            assert_eq!(body["choices"][0]["message"]["content"], answer_to(&prompt));
+            assert_eq!(body["model"], "reserve");
+        }
+        assert!(spare.count() == 1 && spare.request(0).system.starts_with("Be brief."));
+    }
 }
 
 #[test]

@@ -377,7 +377,7 @@ impl Spec {
     }
 
     /// The same job at the fallback in this `place`, with that model's own profile and evidence.
-    fn served_by(&self, place: u8) -> Option<Self> {
+    pub fn served_by(&self, place: u8) -> Option<Self> {
         let Fallback { destination, tier, instructions } = self.fallback(Some(place))?.clone();
         let instructions = instructions.unwrap_or_else(|| self.instructions.clone());
         let body = SpecBody { destination, tier, instructions, ..self.body.clone() };

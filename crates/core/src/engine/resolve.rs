@@ -134,7 +134,8 @@ fn fallbacks(
                 false
             }
             Some(_) if submission.keeps_calls() => {
-                (other.api(), other.responses_api) == (own.api(), own.responses_api)
+                rewritten.is_some()
+                    || (other.api(), other.responses_api) == (own.api(), own.responses_api)
             }
             Some(_) => rewritten.is_some(),
         };

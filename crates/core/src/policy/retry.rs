@@ -10,6 +10,8 @@ use crate::failure::{Code, TaskFailure};
 
 /// How long a task puts up with nothing but 429s.
 pub const THROTTLE_PATIENCE: Millis = 10 * MINUTE;
+/// How much of a failing provider's `Retry-After` a task waits out, if a fallback could answer it meanwhile.
+pub const WAIT_BEFORE_FALLBACK: Millis = SECOND;
 const RETRIES: Backoff = Backoff { first: SECOND / 2, factor: 2.0, longest: 32 * SECOND };
 /// An output cap is not shrunk below this to please a provider.
 const SMALLEST_CAP: u32 = 256;

@@ -165,7 +165,7 @@ impl NewJob {
         now: Millis,
     ) -> Task {
         let state = match source {
-            AnswerSource::Provider | AnswerSource::Duplicate(_) | AnswerSource::Paused(_) => state,
+            AnswerSource::Provider | AnswerSource::Duplicate(_) | AnswerSource::Paused(..) => state,
             AnswerSource::EarlierRun(earlier) if earlier.is_withheld => state,
             AnswerSource::EarlierRun(earlier) => {
                 State::Ended(Ending::Done(earlier.answer.clone()), now)
@@ -188,13 +188,14 @@ impl NewJob {
             batch_limit: self.goes_alone(index).then_some(1),
             ..History::default()
         };
+        task.history.troubles.serving = source.serving();
         match source {
             AnswerSource::Provider => {
                 task.expires_at =
                     self.settings.expires_in_ms.map(|it| now.saturating_add_unsigned(it))
             }
             AnswerSource::Skipped | AnswerSource::Follows(_) => {}
-            AnswerSource::Paused(answer) => {
+            AnswerSource::Paused(answer, _) => {
                 task.sent_at = Some(now);
                 task.set_audit(answer.clone());
             }

@@ -23,7 +23,7 @@ use crate::policy::credits::{RateCost, Report};
 use crate::policy::health::{Blame, Signal, Try};
 use crate::policy::packing::Layout;
 use crate::policy::reasoning::Spent;
-use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE};
+use crate::policy::retry::{Attempt, Next, Setback, THROTTLE_PATIENCE, WAIT_BEFORE_FALLBACK};
 use crate::policy::selector::Check;
 use crate::policy::selector::Finding;
 use crate::policy::spending::Amount;
@@ -423,6 +423,10 @@ impl Settler<'_> {
         };
         let setback = match setback {
             Setback::Rejected(_) if doubts_schema => Setback::SchemaDoubted,
+            Setback::Transient { cause, delay } if !spec.fallbacks.is_empty() => {
+                let delay = delay.map(|it| it.min(WAIT_BEFORE_FALLBACK));
+                Setback::Transient { cause: cause.clone(), delay }
+            }
             other => other.clone(),
         };
         if let Setback::Misplaced { .. } = setback {

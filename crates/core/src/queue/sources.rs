@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
 
 use super::JobId;
@@ -15,7 +16,7 @@ use crate::policy::retry::Troubles;
 use crate::policy::selector::Check;
 use crate::policy::selector::Goal;
 use crate::policy::selector::Plan;
-use llm_batcher_base::config::Mode;
+use crate::spec::Serving;
 
 #[derive(Debug, Clone, Default)]
 pub struct EarlierAnswer {
@@ -23,6 +24,8 @@ pub struct EarlierAnswer {
     pub plan: Plan,
     pub check: Option<Check>,
     pub troubles: Troubles,
+    /// The job of the task that has it, which may be a copy.
+    pub kept_in: JobId,
     /// When the model last answered under this cache key, if that task is still kept.
     pub asked_at: Option<Millis>,
     /// That task's job, and whether its test has shown as much as the new job wants.
@@ -34,8 +37,13 @@ pub struct EarlierAnswer {
 
 impl EarlierAnswer {
     /// Its plan, unless a lone request has given or confirmed it.
-    fn unchecked_plan(&self) -> Option<Plan> {
+    pub fn unconfirmed_plan(&self) -> Option<Plan> {
         Some(self.plan).filter(|plan| !plan.is_alone() && !self.check.is_some_and(Check::confirms))
+    }
+
+    /// The same, if the new job's model could check it.
+    fn unchecked_plan(&self) -> Option<Plan> {
+        self.unconfirmed_plan().filter(|_| self.troubles.serving.is_none())
     }
 
     pub fn withheld(&self, saving: Bill) -> Option<BatchedAnswer> {
@@ -54,7 +62,7 @@ pub enum AnswerSource {
     /// An earlier run of the same file has it.
     EarlierRun(EarlierAnswer),
     /// An earlier run had withheld it when it was paused.
-    Paused(BatchedAnswer),
+    Paused(BatchedAnswer, Serving),
     /// The stored answer of an equal prompt, taken under `dedupe`.
     Duplicate(EarlierAnswer),
     /// The equal task at this index is asked.
@@ -68,12 +76,12 @@ impl AnswerSource {
     }
 
     pub fn has_answer(&self) -> bool {
-        matches!(self, Self::EarlierRun(_) | Self::Paused(_) | Self::Duplicate(_))
+        matches!(self, Self::EarlierRun(_) | Self::Paused(..) | Self::Duplicate(_))
     }
 
     /// That of the answer that it has.
     pub fn plan(&self) -> Option<Plan> {
-        if let Self::Paused(answer) = self {
+        if let Self::Paused(answer, _) = self {
             Some(answer.plan)
         } else {
             self.earlier().map(|it| it.plan)
@@ -90,6 +98,14 @@ impl AnswerSource {
         self.earlier().map_or(!matches!(self, Self::Skipped), is_unproven)
     }
 
+    /// The model that gave the answer that it has.
+    pub fn serving(&self) -> Serving {
+        match self {
+            Self::Paused(_, serving) => *serving,
+            _ => self.earlier()?.troubles.serving,
+        }
+    }
+
     fn earlier(&self) -> Option<&EarlierAnswer> {
         match self {
             Self::EarlierRun(earlier) | Self::Duplicate(earlier) => Some(earlier),
@@ -102,7 +118,7 @@ impl AnswerSource {
 #[derive(Debug, Default)]
 pub struct Stored {
     pub done: HashMap<String, EarlierAnswer>,
-    pub paused: HashMap<String, BatchedAnswer>,
+    pub paused: HashMap<String, (BatchedAnswer, Serving)>,
     /// None that the model gave before this is taken.
     pub since: Option<Millis>,
 }
@@ -125,7 +141,9 @@ impl NewJob {
     pub fn sources(&self, mut stored: Stored, evidence: &Evidence) -> Sources {
         let stands = |plan| evidence.lets_stand(plan, self.spec.goal);
         stored.done.retain(|_, earlier| earlier.unchecked_plan().is_none_or(stands));
-        stored.paused.retain(|_, answer| stands(answer.plan) && self.spec.goal.is_some());
+        stored.paused.retain(|_, (answer, serving)| {
+            self.spec.goal.is_some() && (serving.is_some() || stands(answer.plan))
+        });
         let mut of_tasks: Vec<AnswerSource> = Vec::with_capacity(self.tasks.len());
         for task in self.tasks.iter() {
             of_tasks.push(self.source(task, &stored, &of_tasks));
@@ -140,8 +158,11 @@ impl NewJob {
 
     fn source(&self, task: &NewTask, stored: &Stored, before: &[AnswerSource]) -> AnswerSource {
         let is_fresh = |answer: &&EarlierAnswer| answer.asked_at >= stored.since;
+        // A fallback's answer serves only the row that it was given for.
+        let is_shared =
+            |answer: &&EarlierAnswer| is_fresh(answer) && answer.troubles.serving.is_none();
         let original =
-            self.kept_cache_keys(task).find_map(|key| stored.done.get(&key).filter(is_fresh));
+            self.kept_cache_keys(task).find_map(|key| stored.done.get(&key).filter(is_shared));
         let own_key = self.own_cache_key(task);
         let recalled = own_key.and_then(|key| stored.done.get(key));
         let recalled = recalled.filter(|answer| is_fresh(answer) || original.is_some());
@@ -153,7 +174,7 @@ impl NewJob {
                 .earlier()
                 .cloned()
                 .map_or(AnswerSource::Follows(first), AnswerSource::Duplicate),
-            (None, None, Some(answer)) => AnswerSource::Paused(answer.clone()),
+            (None, None, Some((answer, serving))) => AnswerSource::Paused(answer.clone(), *serving),
             (None, None, None) => {
                 let kept = original.filter(|_| self.settings.dedupe);
                 kept.cloned().map_or(AnswerSource::Provider, AnswerSource::Duplicate)
@@ -162,7 +183,7 @@ impl NewJob {
     }
 
     fn needs_test(&self, goal: Goal, sources: &Sources, evidence: &Evidence) -> bool {
-        let was_paused = sources.count(|source| matches!(source, AnswerSource::Paused(_))) > 0;
+        let was_paused = sources.count(|source| matches!(source, AnswerSource::Paused(..))) > 0;
         let can_batch = self.spec.mode != Mode::Separate && self.spec.max_tasks > 1;
         let has_floor = can_batch
             && !self.spec.streams

@@ -59,6 +59,22 @@ fn a_marked_system_text_stays_marked_in_translation() {
 }
 
 #[test]
+fn what_follows_a_mark_stays_out_of_the_cache() {
+    let mark = json!({"type": "ephemeral"});
+    let parts = |fixed: &str, varying: &str| json!([{"type": "text", "text": fixed, "cache_control": mark}, {"type": "text", "text": varying}]);
+    let messages = json!([
+        {"role": "system", "content": "Be brief."},
+        {"role": "system", "content": parts("Règles.", "It is noon.")},
+        {"role": "user", "content": parts("A document.", "A question.")},
+    ]);
+    let rig = Rig::sound().provider_config(json!({"kind": "anthropic"}));
+    Chat.ask(&Served::start(&rig), "default", "a", json!({"messages": messages}));
+    let body = &rig.provider.request(0).body;
+    assert_eq!(body["system"], parts("Be brief.\n\nRègles.", "\nIt is noon."));
+    assert_eq!(body["messages"][0]["content"], parts("A document.", "\nA question."));
+}
+
+#[test]
 fn a_groups_long_earlier_turns_are_cached_even_if_a_call_goes_alone() {
     let rig = grouped(Rig::sound(), 1).provider_config(json!({"kind": "anthropic"}));
     let turns =

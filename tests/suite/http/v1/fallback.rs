@@ -47,6 +47,22 @@ fn a_groups_conversation_and_a_schema_reach_a_fallback_of_the_other_dialect() {
 }
 
 #[test]
+fn a_fallback_gets_no_setting_that_its_vendor_refuses() {
+    let ((rig, claude), third) =
+        (with_spare(Rig::new(TROUBLES[1]), Reply::sound), Provider::start(Reply::sound));
+    let more = json!({
+        "spare": {"kind": "anthropic", "fallback": ["third"]},
+        "third": {"baseUrl": third.url(), "model": "last"},
+    });
+    let rig = rig.config(json!({"providers": more}));
+    let server = Served::start(&rig);
+    Chat.ask(&server, "default", "a", json!({"temperature": 1.5}));
+    Chat.ask(&server, "default", "b", json!({"temperature": 0.7, "top_p": 1}));
+    assert_eq!((third.texts(), claude.texts()), (vec!["a".into()], vec!["b".into()]));
+    assert!(claude.request(0).body["top_p"].is_null());
+}
+
+#[test]
 fn calls_return_when_the_provider_recovers() {
     let (rig, spare) = with_spare(Rig::sound(), Reply::sound);
     let server = Served::start(&rig);

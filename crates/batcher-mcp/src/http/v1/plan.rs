@@ -32,6 +32,16 @@ impl Plan {
     pub fn new(setup: &Setup, request: Request, headers: &HeaderMap) -> Result<Self, ApiError> {
         let target = models::find(setup, &request.model)?;
         let may_merge = target.group.is_some();
+        Self::with_fallbacks(setup, request, headers, target, may_merge)
+    }
+
+    pub fn with_fallbacks(
+        setup: &Setup,
+        request: Request,
+        headers: &HeaderMap,
+        target: Target<'_>,
+        may_merge: bool,
+    ) -> Result<Self, ApiError> {
         let at_fallback = |endpoint: &Arc<Endpoint>| {
             let mut request = request.clone();
             request.model.clone_from(&endpoint.model);
@@ -54,7 +64,7 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn towards(
+    fn towards(
         setup: &Setup,
         mut request: Request,
         headers: &HeaderMap,
@@ -111,14 +121,18 @@ impl Planner<'_> {
 
     /// For a provider that does not have the caller's API.
     fn into_conversation(self) -> Result<Plan, ApiError> {
-        let conversation = self.conversation().map_err(|obstacle| self.refusal(obstacle))?;
+        let mut conversation = self.conversation().map_err(|obstacle| self.refusal(obstacle))?;
         match self.endpoint.api() {
             Some(api) if conversation.format.is_none() => {
                 // Other models cache unasked, and their servers may refuse a mark.
-                let takes_marks = api == Api::Messages || self.endpoint.model.contains("claude");
-                let body =
-                    conversation.into_body(api, self.request.cache_mark().filter(|_| takes_marks));
-                Ok(self.translated(api, body))
+                if api != Api::Messages && !self.endpoint.model.contains("claude") {
+                    conversation.marks.clear();
+                } else if let (true, Some(control)) =
+                    (conversation.marks.is_empty(), self.request.cache_mark())
+                {
+                    conversation.mark_all_but_the_prompt(control);
+                }
+                Ok(self.translated(api, conversation.into_body(api)))
             }
             // Its answer is checked against the schema, whether or not the provider can enforce one.
             _ => Ok(self.text(conversation)),
@@ -152,7 +166,8 @@ impl Planner<'_> {
     }
 
     fn text(mut self, conversation: Conversation) -> Plan {
-        let Conversation { system, history, prompt, settings: mut sampling, format } = conversation;
+        let Conversation { system, history, prompt, settings: mut sampling, format, .. } =
+            conversation;
         if self.request.forbids_storing() && self.endpoint.may_serve(Api::Chat) {
             sampling.insert("store".into(), false.into());
         }

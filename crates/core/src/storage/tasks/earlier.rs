@@ -5,12 +5,14 @@ use std::collections::{BTreeSet, HashMap};
 use llm_batcher_store::values;
 
 use crate::policy::retry::Troubles;
+use crate::queue::job::Job;
 use crate::queue::sources::EarlierAnswer;
 use crate::queue::task::BatchedAnswer;
 use crate::queue::{JobId, TaskId};
+use crate::spec::Serving;
 use crate::storage::{Result, Sql};
 
-/// The latest answer under each of `cache_keys` that has one. A key names a model, so no fallback's answer counts.
+/// The latest answer under each of `cache_keys` that has one.
 pub fn answers(
     sql: Sql<'_>,
     cache_keys: impl Iterator<Item = String>,
@@ -18,7 +20,7 @@ pub fn answers(
     // The latest may be a copy. The original is the last that the model was asked.
     let latest = "WITH wanted (cache_key) AS ($rows)
         SELECT wanted.cache_key, latest.answer, latest.answerer, latest.batch_size, latest.checked, latest.troubles,
-            original.finished_at, original.job
+            latest.job, original.finished_at, original.job
         FROM wanted JOIN tasks AS latest ON latest.id = (
             SELECT max(id) FROM tasks WHERE cache_key = wanted.cache_key AND state = 'done')
         LEFT JOIN tasks AS original ON original.id = (
@@ -31,11 +33,12 @@ pub fn answers(
                 plan: super::plan(row),
                 check: row.json(),
                 troubles: row.json().unwrap_or_default(),
+                kept_in: row.take(),
                 asked_at: row.take(),
                 asked_in: row.take(),
                 ..EarlierAnswer::default()
             };
-            (!row.damaged && answer.troubles.serving.is_none()).then_some((cache_key, answer))
+            (!row.damaged).then_some((cache_key, answer))
         })?;
     Ok(found.into_iter().flatten().collect())
 }
@@ -47,6 +50,7 @@ pub struct Paused {
     pub job: JobId,
     pub cache_key: String,
     pub answer: Option<BatchedAnswer>,
+    pub serving: Serving,
 }
 
 pub fn paused<'a>(
@@ -59,7 +63,8 @@ pub fn paused<'a>(
         id: row.take(),
         job: row.take(),
         cache_key: row.take(),
-        answer: row.json().filter(|_| row.json().is_none_or(|it: Troubles| it.serving.is_none())),
+        answer: row.json(),
+        serving: row.json().and_then(|it: Troubles| it.serving),
     })
 }
 
@@ -71,4 +76,10 @@ pub fn jobs_asking<'a>(
     let jobs = "SELECT DISTINCT job FROM tasks WHERE cache_key IN ($rows) AND finished_at IS NULL";
     let found = sql.query_set(jobs, &[], cache_keys.map(|it| values![it]), |row| row.take())?;
     Ok(found.into_iter().collect())
+}
+
+/// Whether some tasks of `job` are unfinished, or have ended without an answer.
+pub fn lacks_answers(sql: Sql<'_>, job: &Job) -> Result<bool> {
+    let open = "SELECT id FROM tasks WHERE id BETWEEN ?1 AND ?2 AND state NOT IN ('done', 'skipped') LIMIT 1";
+    Ok(sql.one(open, &values![job.first_task, job.last_task()], |_| ())?.is_some())
 }

@@ -78,6 +78,10 @@ fn gather(
                 continue;
             }
         };
+        // A stored task has one input, which only a text leaves the same for every provider.
+        let is_text = |it: &Submission| matches!(it.call, Some(ApiCall::Text(_)));
+        let has_text = is_text(&submission);
+        submission.at_fallbacks.retain(|it| has_text && is_text(it));
         let (label, max_tokens) =
             (lines[at].custom_id.as_str().map(String::from), submission.settings.max_tokens.take());
         let entry = Entry { label, max_tokens, ..submission.entries.remove(0) };
@@ -111,7 +115,7 @@ fn plan(line: &Line, recipe: &Recipe, setup: &Setup, may_merge: bool) -> Result<
         target.group = group.clone().or(target.group);
         // The provider could not store a merged line by itself.
         let may_merge = may_merge && !request.asks_for_storing();
-        Plan::towards(setup, request, &HeaderMap::new(), target, may_merge)
+        Plan::with_fallbacks(setup, request, &HeaderMap::new(), target, may_merge)
     };
     // Going whole, it fails alone.
     let is_too_long = |plan: &Plan| {

@@ -17,7 +17,7 @@ use crate::input::selection::taken;
 use crate::rows;
 
 /// A file is a batch file if one of so many first lines is a request.
-const TELLING_LINES: usize = 5;
+const TELLING_LINES: usize = 100;
 
 pub struct Line {
     /// In its file, from 1.

@@ -221,6 +221,7 @@ async fn collect(
         }
         report.reused += reused;
         report.warnings.extend(tally.warnings);
+        report.plans.extend(tally.plans);
         savings.extend(tally.savings);
         trusts.extend(tally.trust);
         cap = cap.or(tally.cap_reached);
@@ -242,7 +243,7 @@ async fn collect(
         report.reused,
         count(Status::Failed)
     ));
-    spending(&report.savings, &[]).iter().for_each(tell);
+    spending(&report.savings, &report.plans).iter().for_each(tell);
     trusts.iter().for_each(|trust| tell(format_args!("Audit: {trust}.")));
     report.warnings.iter().for_each(|warning| tell(format_args!("Warning: {warning}")));
     report.first_error.iter().for_each(|error| tell(format_args!("First failure: {error}")));
@@ -267,6 +268,9 @@ fn reply(task: TaskView, call: Option<&ApiCall>, mut writer: Writer) -> Reply {
         }));
     };
     writer.name(&task.id);
+    if let Some(model) = task.answered_by {
+        writer.credit(model);
+    }
     let body = if let Some(ApiCall::Raw(raw)) = call {
         let (frames, used) = read_reply(raw.api, &answer);
         writer.count(used);

@@ -110,6 +110,11 @@ impl Writer {
         self.completion.id = job.into();
     }
 
+    /// Names another `model` than the one that was asked for.
+    pub fn credit(&mut self, model: String) {
+        self.completion.model = model;
+    }
+
     pub fn count(&mut self, share: Usage) {
         self.completion.usage = [self.completion.usage, share].into_iter().sum();
     }

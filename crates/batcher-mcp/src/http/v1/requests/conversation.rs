@@ -4,8 +4,9 @@ use llm_batcher_base::api::{Api, Message, Role};
 
 use serde_json::{Value, json};
 
-use super::{Fields, Obstacle, is_instruction, list, set_fields, text_of};
+use super::{BETWEEN_PARTS, Fields, Obstacle, is_instruction, list, set_fields, text_of};
 
+const BETWEEN_INSTRUCTIONS: &str = "\n\n";
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 #[derive(Debug, Default, PartialEq)]
@@ -16,6 +17,16 @@ pub struct Conversation {
     pub prompt: String,
     pub settings: Fields,
     pub format: Option<Format>,
+    pub marks: Vec<Mark>,
+}
+
+/// A `cache_control`, and the end of the text that it is for.
+#[derive(Debug, PartialEq)]
+pub struct Mark {
+    /// 0 is the system text, and the prompt is the last.
+    turn: usize,
+    end: usize,
+    control: Value,
 }
 
 /// The form that the answer must have.
@@ -47,7 +58,7 @@ impl Conversation {
     }
 
     fn read_messages(&mut self, messages: &[Value]) -> Result<(), Obstacle> {
-        let mut instructions = Vec::new();
+        let mut instructions: Vec<String> = Vec::new();
         for message in messages {
             // OpenAI's SDK repeats the content of its own messages as `parsed`.
             let other = set_fields(message)
@@ -56,6 +67,14 @@ impl Conversation {
                 return Err(Obstacle::field(name));
             }
             let content = text_of(&message["content"])?;
+            let (turn, start) = match is_instruction(message) {
+                true => {
+                    (0, instructions.iter().map(|it| it.len() + BETWEEN_INSTRUCTIONS.len()).sum())
+                }
+                false => (self.history.len() + 1, 0),
+            };
+            let marks = marks_in(message, &content).into_iter();
+            self.marks.extend(marks.map(|(end, control)| Mark { turn, end: start + end, control }));
             match message["role"].as_str() {
                 Some("user") => self.history.push(Message { role: Role::User, content }),
                 Some("assistant") => self.history.push(Message { role: Role::Assistant, content }),
@@ -72,7 +91,7 @@ impl Conversation {
                 }
             }
         }
-        self.system = instructions.join("\n\n");
+        self.system = instructions.join(BETWEEN_INSTRUCTIONS);
         let last =
             self.history.pop().filter(|it| it.role == Role::User && !it.content.trim().is_empty());
         let problem = || Obstacle("a last message that is blank, or the `assistant`'s".into());
@@ -90,7 +109,14 @@ impl Conversation {
         if api.is_none() && !self.history.is_empty() {
             return Err(Obstacle("a history of `messages`".into()));
         }
+        if api == Some(Api::Messages) {
+            // It changes nothing, but newer models refuse it beside a temperature.
+            self.settings.retain(|name, value| name != "top_p" || *value != 1.0);
+        }
         let adapt = |(name, value): (String, Value)| match (api, name.as_str()) {
+            (Some(Api::Messages), "temperature") if value.as_f64() > Some(1.0) => {
+                Err(Obstacle("a `temperature` above 1".into()))
+            }
             (Some(Api::Chat), _) | (Some(Api::Messages), "temperature" | "top_p" | "top_k") => {
                 Ok((name, value))
             }
@@ -104,28 +130,63 @@ impl Conversation {
         Ok(self)
     }
 
+    /// For a `control` of the whole call: caches the system text, and all that comes before the last message.
+    pub fn mark_all_but_the_prompt(&mut self, control: &Value) {
+        let last = self.history.last().map(|last| (self.history.len(), last.content.len()));
+        let ends = [(0, self.system.len())].into_iter().chain(last);
+        self.marks = ends.map(|(turn, end)| Mark { turn, end, control: control.clone() }).collect();
+    }
+
     /// A request of `api`, to which it must have been adapted. It has no format, model or cap.
-    /// With the caller's `mark`, the system text is to be cached, and so is all that comes before the last message.
-    pub fn into_body(self, api: Api, mark: Option<&Value>) -> Value {
-        let Self { system, history, prompt, settings, .. } = self;
-        let marked = |text: &str| match mark.filter(|_| !text.trim().is_empty()) {
-            Some(mark) => json!([{"type": "text", "text": text, "cache_control": mark}]),
-            None => json!(text),
-        };
+    pub fn into_body(self, api: Api) -> Value {
+        let Self { system, mut history, prompt, settings, marks, .. } = self;
+        let content =
+            |turn: usize, text: &str| split_at(text, marks.iter().filter(|it| it.turn == turn));
         let (mut body, mut messages) = (Value::Object(settings), Vec::new());
         match api {
             _ if system.is_empty() => {}
-            Api::Messages => body["system"] = marked(&system),
-            _ => messages.push(json!({"role": "system", "content": marked(&system)})),
+            Api::Messages => body["system"] = content(0, &system),
+            _ => messages.push(json!({"role": "system", "content": content(0, &system)})),
         }
-        if let Some((last, earlier)) = history.split_last() {
-            messages.extend(earlier.iter().map(|turn| json!(turn)));
-            messages.push(json!({"role": last.role, "content": marked(&last.content)}));
+        history.push(Message { role: Role::User, content: prompt });
+        for (turn, message) in (1..).zip(history) {
+            messages
+                .push(json!({"role": message.role, "content": content(turn, &message.content)}));
         }
-        messages.push(json!(Message { role: Role::User, content: prompt }));
         body["messages"] = messages.into();
         body
     }
+}
+
+/// Each `cache_control` of a `message`, with where its part ends in the message's `text`.
+fn marks_in(message: &Value, text: &str) -> Vec<(usize, Value)> {
+    let (mut start, mut ends) = (0, Vec::new());
+    for part in message["content"].as_array().into_iter().flatten() {
+        let end = start + part["text"].as_str().map_or(0, str::len);
+        ends.push((end, &part["cache_control"]));
+        start = end + BETWEEN_PARTS.len();
+    }
+    ends.push((text.len(), &message["cache_control"]));
+    ends.into_iter().filter(|(_, it)| it.is_object()).map(|(end, it)| (end, it.clone())).collect()
+}
+
+/// `text` in parts that end at its `marks`. What follows a mark may vary from call to call, and would spoil its cache.
+fn split_at<'a>(text: &str, marks: impl Iterator<Item = &'a Mark>) -> Value {
+    let (mut start, mut parts) = (0, Vec::new());
+    for Mark { end, control, .. } in marks {
+        // Providers refuse a blank part.
+        if let Some(part) = text.get(start..*end).filter(|it| !it.trim().is_empty()) {
+            parts.push(json!({"type": "text", "text": part, "cache_control": control}));
+            start = *end;
+        }
+    }
+    if parts.is_empty() {
+        return text.into();
+    }
+    if !text[start..].trim().is_empty() {
+        parts.push(json!({"type": "text", "text": text[start..]}));
+    }
+    parts.into()
 }
 
 /// A sampling setting in one spelling; `None` if it has its usual value.

@@ -2,18 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::{Fields, Obstacle, forced, function, list, set_fields, text_of};
+use super::{Fields, Obstacle, forced, function, list, set_fields};
 
 pub fn to_chat<'a>(fields: impl Iterator<Item = (&'a str, &'a Value)>) -> Result<Fields, Obstacle> {
     let (mut chat, mut messages) = (Fields::new(), Vec::new());
     let mut set = |name: &str, value: Value| drop(chat.insert(name.into(), value));
     for (name, value) in fields {
         match name {
-            "system" => messages.insert(0, json!({"role": "system", "content": text_of(value)?})),
+            "system" => messages.insert(0, json!({"role": "system", "content": value})),
             "messages" => {
                 for turn in list(name, value)? {
-                    messages
-                        .push(json!({"role": turn["role"], "content": text_of(&turn["content"])?}));
+                    messages.push(json!({"role": turn["role"], "content": turn["content"]}));
                 }
             }
             "temperature" | "top_p" | "top_k" => set(name, value.clone()),

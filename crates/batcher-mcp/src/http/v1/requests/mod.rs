@@ -262,6 +262,8 @@ fn is_instruction(message: &Value) -> bool {
     message["role"] == "system" || message["role"] == "developer"
 }
 
+const BETWEEN_PARTS: &str = "\n";
+
 /// Content that is a string, or parts that are all text.
 fn text_of(content: &Value) -> Result<String, Obstacle> {
     let text = |part: &Value| match (part["type"].as_str(), part["text"].as_str()) {
@@ -271,7 +273,7 @@ fn text_of(content: &Value) -> Result<String, Obstacle> {
     match content {
         Value::String(text) => Ok(text.clone()),
         Value::Array(parts) => {
-            Ok(parts.iter().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
+            Ok(parts.iter().map(text).collect::<Result<Vec<_>, _>>()?.join(BETWEEN_PARTS))
         }
         _ => Err(Obstacle("a message without text".into())),
     }
