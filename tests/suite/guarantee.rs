@@ -178,3 +178,15 @@ fn what_cannot_be_guaranteed_is_refused() {
     }
     assert_eq!(rig.provider.count(), 0);
 }
+
+#[test]
+fn reused_rows_that_their_own_checks_speak_against_are_tested_anew() {
+    let is_hard = |row: usize| row.is_multiple_of(12);
+    let (rig, _) = harming(move |row, _| is_hard(row));
+    let mut job = Workload::Choices(500).arguments(1_200);
+    label_file(&rig, &job, &["--guarantee", "0.95"]).0.expect_code(0);
+    let prompts = job["prompts"].as_array_mut().unwrap();
+    prompts.retain(|prompt| is_hard(row_of(prompt.as_str().unwrap())));
+    let (output, wrong) = label_file(&rig, &job, &["--guarantee", "0.95"]);
+    assert!(wrong <= 5, "{wrong}: {}", output.stderr);
+}

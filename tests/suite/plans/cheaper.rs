@@ -85,6 +85,24 @@ fn one_that_is_revoked_at_any_time_leaves_the_rest_to_the_jobs_own_batches() {
 }
 
 #[test]
+fn one_that_starts_to_throttle_or_to_reject_everything_is_given_up_for_that() {
+    for (status, code) in [(429, "rate_limit_exceeded"), (400, "invalid_request_error")] {
+        let cause = &status.to_string();
+        let mut replay = tickets(2_000).replay();
+        let labels = replay.set.labels.clone();
+        let mini = Provider::start(move |request| match request.number {
+            0..9 => Reply::each(request, |text| labels[row_of(text)].clone()),
+            _ => Reply::error(status, code, "No.").header("retry-after", 300),
+        });
+        replay.rig = replay.rig.config(json!({"providers": {"mini": {"baseUrl": mini.url()}}}));
+        let (list, tasks) = replay.run(with_mini());
+        assert_eq!(replay.share_right(&tasks, |_| true), 1.0);
+        assert!(replay.rig.provider.count() < 500, "{cause}: {}", replay.rig.provider.count());
+        assert_mentions(list["trust"].as_str().unwrap(), &["`small` was given up", cause]);
+    }
+}
+
+#[test]
 fn a_rare_label_survives_one_that_never_gives_it() {
     let mut set = rare(4_000);
     set.cheaper.fill("no".into());

@@ -228,14 +228,16 @@ impl Health {
         }
     }
 
-    /// Whether work should go to a fallback. Its rate limits let nothing leave for a `pause`, and its caller bears
-    /// so much throttling.
-    pub fn is_out(&self, pause: Millis, patience: Millis, now: Millis) -> bool {
+    /// Whether it throttles for longer than a caller's `patience`, if its rate limits let nothing leave for a `pause`.
+    pub fn is_throttled_past(&self, pause: Millis, patience: Millis, now: Millis) -> bool {
         let throttled_until = if pause > 0 { now + pause } else { self.troubled_at };
         let throttling = self.throttling.filter(|_| now - self.troubled_at <= RECENT);
-        let is_throttled = pause > patience
-            || throttling.is_some_and(|(since, _)| throttled_until - since > patience);
-        is_throttled
+        pause > patience || throttling.is_some_and(|(since, _)| throttled_until - since > patience)
+    }
+
+    /// Whether work should go to a fallback, by the same measures.
+    pub fn is_out(&self, pause: Millis, patience: Millis, now: Millis) -> bool {
+        self.is_throttled_past(pause, patience, now)
             || match &self.condition {
                 Condition::Healthy => false,
                 // In time work is tried again, since not every model can answer a probe.

@@ -13,9 +13,7 @@ use crate::cost::bill::Bill;
 use crate::cost::plans::Workload;
 use crate::policy::evidence::{Evidence, FLOOR_TASKS};
 use crate::policy::retry::Troubles;
-use crate::policy::selector::Check;
-use crate::policy::selector::Goal;
-use crate::policy::selector::Plan;
+use crate::policy::selector::{CLEAR, Check, Goal, Plan, Record};
 use crate::spec::Serving;
 
 #[derive(Debug, Clone, Default)]
@@ -134,6 +132,29 @@ impl Sources {
     pub fn count(&self, is: impl Fn(&AnswerSource) -> bool) -> usize {
         self.of_tasks.iter().filter(|source| is(source)).count()
     }
+
+    /// Whether the checks among the reused answers show that too many of the others differ. An earlier test spoke for its
+    /// rows as a whole, and these may be the hard ones.
+    fn checks_refute(&self, goal: Goal) -> bool {
+        let (mut record, mut unchecked) = (Record::default(), 0.0);
+        for earlier in self.of_tasks.iter().filter_map(AnswerSource::earlier) {
+            unchecked += f64::from(earlier.unchecked_plan().is_some());
+            if let Some(check) = earlier.check.filter(|it| it.agreed().is_some()) {
+                record.add_score(goal.score(check.finding));
+            }
+        }
+        let answers = self.count(|source| !matches!(source, AnswerSource::Skipped));
+        record.condemns(goal)
+            && record.lowest(CLEAR) * unchecked > f64::from(goal.allowance(answers as u32))
+    }
+
+    fn forget_proofs(&mut self) {
+        for source in &mut self.of_tasks {
+            if let AnswerSource::EarlierRun(earlier) | AnswerSource::Duplicate(earlier) = source {
+                earlier.is_proven = false;
+            }
+        }
+    }
 }
 
 impl NewJob {
@@ -149,7 +170,12 @@ impl NewJob {
             of_tasks.push(self.source(task, &stored, &of_tasks));
         }
         let mut sources = Sources { of_tasks, goal: None };
-        sources.goal = self.spec.goal.filter(|goal| self.needs_test(*goal, &sources, evidence));
+        let is_refuted = self.spec.goal.is_some_and(|goal| sources.checks_refute(goal));
+        if is_refuted {
+            sources.forget_proofs();
+        }
+        sources.goal =
+            self.spec.goal.filter(|goal| is_refuted || self.needs_test(*goal, &sources, evidence));
         if sources.goal.is_some() {
             self.withhold_unchecked(&mut sources.of_tasks);
         }

@@ -20,7 +20,7 @@ use crate::storage::{Result, accounts, tasks};
 
 /// How much throttling is borne. Large jobs meet a limit of each minute all the time.
 const CALL_PATIENCE: Millis = 10 * SECOND;
-const JOB_PATIENCE: Millis = MINUTE;
+pub(super) const JOB_PATIENCE: Millis = MINUTE;
 
 struct Provider {
     spec: Arc<Spec>,

@@ -4,15 +4,16 @@
 
 use std::sync::Arc;
 
-use llm_batcher_base::time::{Millis, SECOND};
+use llm_batcher_base::time::{Millis, SECOND, spell};
 
+use super::fallback::JOB_PATIENCE;
 use super::{CompanyTurn, Dispatch, Step};
 use crate::failure::{Code, TaskFailure};
 use crate::operations::task_changes::save_tasks;
 use crate::operations::training;
 use crate::operations::{control, selection};
 use crate::policy::fairness;
-use crate::policy::health::Sendable;
+use crate::policy::health::{Condition, Sendable};
 use crate::policy::selector::Plan;
 use crate::queue::AccountId;
 use crate::queue::job::Job;
@@ -161,7 +162,22 @@ impl Dispatch<'_, '_> {
         };
         let (mut accounts, now) =
             (self.tx.rows.accounts(account)?.unwrap_or_default(), self.tx.now);
+        let pause = accounts.pool.credits.pause(now).unwrap_or(0);
         let health = &mut accounts.pool.health;
+        // Trouble that nobody has met lately may be over.
+        let is_recent = now - health.troubled_at <= CHEAPER_PATIENCE + pause;
+        match &health.condition {
+            _ if !is_recent => {}
+            Condition::Unusable { cause, .. } if !cause.is_of_provider() => {
+                return Ok(Availability::Lost(Code::ProviderError.because(cause.summary())));
+            }
+            _ if health.is_throttled_past(pause, JOB_PATIENCE, now) => {
+                let cause =
+                    format!("it limits requests (HTTP 429) for over {}", spell(JOB_PATIENCE));
+                return Ok(Availability::Lost(Code::RateLimited.because(cause)));
+            }
+            _ => {}
+        }
         let Sendable::GiveUp(cause, span) =
             health.sendable(terms.outage_ms.min(CHEAPER_PATIENCE), now)
         else {

@@ -33,7 +33,7 @@ use draw::Draw;
 pub use learning::{Learning, Text};
 use mix::Mix;
 pub use plan::{Answerer, Check, Obstacle, Plan, Trial};
-pub use record::{Consistency, Finding, Goal, RISK, Record};
+pub use record::{CLEAR, Consistency, Finding, Goal, RISK, Record};
 pub use rehearsal::Rehearsal;
 
 /// The checks of a first round. Later rounds grow with what is known.
@@ -148,6 +148,7 @@ impl Selector {
         let Options { mut plans, challengers: mut untried, learning, discount } = options;
         for trial in plans.iter_mut().chain(&mut untried) {
             trial.record = trial.record.capped(EARLIER_CHECKS);
+            trial.earlier = trial.record;
         }
         let probes = (answers as usize / ROWS_FOR_A_PROBE).clamp(PROBES.0, PROBES.1);
         Self {
@@ -193,7 +194,7 @@ impl Selector {
             return step;
         }
         self.observe(&check);
-        if self.present().record.condemns(self.goal) {
+        if self.present().is_condemned(self.goal) {
             return self.condemn(rows);
         }
         let Some(allowance) = self.allowance(lost) else {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::record::{Finding, Record};
+use super::record::{Finding, Goal, Record};
 
 /// Who answers a row. It is stored as a number.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -101,6 +101,9 @@ pub struct Trial {
     /// It is wanted for the requests that it spares, even at a loss of tokens.
     pub spares_requests: bool,
     pub record: Record,
+    /// The part of the record that is from other jobs.
+    #[serde(default)]
+    pub earlier: Record,
     /// Given if it has displaced a dearer plan: the size of the same model's batches until then, or 0.
     pub above: Option<u32>,
 }
@@ -108,6 +111,11 @@ pub struct Trial {
 impl Trial {
     pub fn new(plan: Plan, ratio: f64) -> Self {
         Self { plan, ratio, ..Self::default() }
+    }
+
+    /// Easier rows of other jobs must not hide what the plan does to this one's.
+    pub fn is_condemned(&self, goal: Goal) -> bool {
+        self.record.condemns(goal) || (self.record - self.earlier).condemns(goal)
     }
 
     pub fn is_challenger(&self) -> bool {
@@ -133,4 +141,22 @@ pub enum Obstacle {
     Unsure(u32),
     /// Its provider, or its training, failed for this cause.
     Failed(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_good_record_from_other_jobs_does_not_save_a_plan_that_harms_this_one() {
+        let goal = Goal { share: 0.9, is_guarantee: false };
+        let earlier = Record { checked: 40.0, changed: 0.0 };
+        let after = |changed| Trial {
+            record: earlier + Record { checked: 18.0, changed },
+            earlier,
+            ..Trial::default()
+        };
+        assert!(after(11.0).is_condemned(goal) && !after(11.0).record.condemns(goal));
+        assert!(!after(4.0).is_condemned(goal));
+    }
 }

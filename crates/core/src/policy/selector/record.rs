@@ -61,7 +61,17 @@ pub enum Finding {
 }
 
 /// Sums over the checks of one plan. They are fractions, since old checks fade.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, derive_more::Add)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    derive_more::Add,
+    derive_more::Sub
+)]
 pub struct Record {
     pub checked: f64,
     /// The sum of their [scores](Goal::score).
