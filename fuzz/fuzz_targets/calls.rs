@@ -48,15 +48,19 @@ fn check(api: Api, body: &[u8]) {
     }
     // What is written for a vendor reads back as the same conversation.
     for to in [Api::Chat, Api::Messages] {
-        let Ok(adapted) = request.conversation().and_then(|it| it.adapted_to(Some(to))) else {
+        let Ok(mut adapted) = request.conversation().and_then(|it| it.adapted_to(Some(to))) else {
             continue;
         };
-        let mut written = adapted.into_body(to, None);
+        // Marks split a text into parts, which are joined by line breaks when they are read.
+        adapted.marks.clear();
+        let mut written = adapted.into_body(to);
         written["model"] = "m".into();
         let again =
             Request::parse(to, written.to_string().as_bytes()).unwrap().conversation().unwrap();
         let mut expected = request.conversation().unwrap();
         expected.format = None;
+        expected.marks.clear();
+        expected.settings.retain(|name, it| to == Api::Chat || name != "top_p" || *it != 1.0);
         assert_eq!(again, expected);
     }
     assert!(body.ends_with(request.take_body().as_bytes()));

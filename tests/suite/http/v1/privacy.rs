@@ -159,11 +159,12 @@ fn long_earlier_turns_are_marked_for_the_cache_in_a_batch_and_where_the_caller_m
     let calls = [("g", "a"), ("g", "b"), ("default", "c")]
         .map(|(model, prompt)| Chat.send(&server, &[], &body(model, prompt)));
     calls.into_iter().for_each(|call| drop(Chat.read(Exchange::read(call))));
-    let marked = json!([{"type": "text", "text": "shown", "cache_control": {"type": "ephemeral"}}]);
-    assert_eq!(
-        [0, 1].map(|number| rig.provider.request(number).body["messages"][1]["content"] == marked),
-        [true; 2]
-    );
+    for request in rig.provider.requests() {
+        let is_marked =
+            |turn: usize| request.body["messages"][turn]["content"][0]["cache_control"].is_object();
+        assert_eq!([0, 1].map(is_marked), [request.is_lone(), !request.is_lone()]);
+    }
+    assert_eq!(rig.provider.count(), 2);
 }
 
 #[test]
