@@ -1,6 +1,7 @@
 """Writes the invented invoices beside this file, each named after the program that wrote it.
 
-Needs reportlab, fpdf2, python-docx, Pillow, img2pdf and pypdf, and LibreOffice, Pandoc and ImageMagick.
+Needs reportlab, fpdf2, python-docx, Pillow, img2pdf, pypdf, xlwt and odfpy, and LibreOffice, Pandoc and
+ImageMagick.
 """
 
 import os
@@ -11,7 +12,12 @@ from pathlib import Path
 import docx
 import fpdf
 import img2pdf
+import odf.opendocument
+import odf.table
+import odf.text
 import pypdf
+import pypdf.annotations
+import xlwt
 from PIL import Image, ImageDraw
 from reportlab import platypus
 from reportlab.lib.styles import getSampleStyleSheet
@@ -95,6 +101,57 @@ def with_pypdf():
     writer.write("pypdf-partly-scanned.pdf")
 
 
+def with_signs():
+    """What a person sees, but is not written as plain text."""
+    document = docx.Document()
+    line = document.add_paragraph("Balance: ")
+    line.add_run()._r.append(docx.oxml.OxmlElement("w:noBreakHyphen"))
+    line.add_run("250")
+    line.add_run("1").font.superscript = True
+    box = {docx.oxml.ns.qn("w:font"): "Wingdings", docx.oxml.ns.qn("w:char"): "F0FE"}
+    line.add_run(" Paid ")._r.append(docx.oxml.OxmlElement("w:sym", box))
+    document.save("python-docx-signs.docx")
+    writer = pypdf.PdfWriter(clone_from="fpdf2.pdf")
+    note = pypdf.annotations.FreeText(text="Due 2027-02-01", rect=(72, 600, 300, 620))
+    writer.add_annotation(0, note)
+    writer.write("pypdf-note.pdf")
+
+
+def with_xlwt():
+    book = xlwt.Workbook()
+    book.add_sheet("Empty")
+    sheet = book.add_sheet("Prices")
+    formats = ["0.0%", '0 "€"', "00000"]
+    for row, values in enumerate([["a", "b", "c"], [0.125, 900, 2134], [1 / 3, None, 7]]):
+        for column, value in enumerate(values):
+            sheet.write(row, column, value, xlwt.easyxf(num_format_str=formats[column]))
+    sheet.row(2).hidden = True
+    book.save("xlwt.xls")
+
+
+def with_odfpy():
+    def cell(shown, valuetype="string", **more):
+        made = odf.table.TableCell(valuetype=valuetype, **more)
+        made.addElement(odf.text.P(text=shown))
+        return made
+
+    share = cell("12.5%", "percentage", value=0.125, numberrowsspanned=2)
+    yen = cell("900 JPY", "currency", value=900, numbercolumnsrepeated=2)
+    rows = [
+        ("visible", [cell("a"), cell("b"), cell("c")]),
+        ("visible", [share, yen]),
+        ("filter", [odf.table.CoveredTableCell(), cell("1.10", "float", value=1.1), cell("x")]),
+    ]
+    book, sheet = odf.opendocument.OpenDocumentSpreadsheet(), odf.table.Table(name="Prices")
+    for visibility, cells in rows:
+        row = odf.table.TableRow(visibility=visibility)
+        for one in cells:
+            row.addElement(one)
+        sheet.addElement(row)
+    book.spreadsheet.addElement(sheet)
+    book.save("odfpy.ods")
+
+
 os.chdir(Path(__file__).parent)
 with_reportlab()
 with_fpdf2()
@@ -103,3 +160,6 @@ with tempfile.TemporaryDirectory() as folder:
     with_pandoc_and_libreoffice(Path(folder))
 pictures()
 with_pypdf()
+with_signs()
+with_xlwt()
+with_odfpy()

@@ -7,6 +7,7 @@ use llm_batcher_tests::*;
 use rust_xlsxwriter::{Format, Formula, Table, TableColumn, Url, Worksheet, XlsxError};
 use serde_json::json;
 
+use crate::documents::original;
 use crate::workbooks::{load, save, sheet};
 
 type Outcome = Result<(), XlsxError>;
@@ -283,4 +284,49 @@ fn a_stray_cell_at_the_edge_of_the_sheet_refuses_nothing() -> Outcome {
         assert_eq!(output.stderr.contains("row 1048576"), column == 0);
     }
     Ok(())
+}
+
+#[test]
+fn older_and_open_workbooks_show_their_units_merges_and_hidden_rows_too() {
+    for (file, prompts) in [
+        ("xlwt.xls", ["12.5%|900 €|02134", "33.3%||00007"]),
+        ("odfpy.ods", ["12.5%|900 JPY|900 JPY", "12.5%|1.1|x"]),
+    ] {
+        let rig = Rig::sound();
+        rig.write(file, original(file));
+        let said = reads(&rig, file, "{{ item.a }}|{{ item.b }}|{{ item.c }}", &prompts);
+        assert_mentions(&said, &["1 hidden row"]);
+    }
+}
+
+#[test]
+fn a_telephone_number_keeps_what_its_format_puts_before_it() -> Outcome {
+    let mut numbers = sheet("Numbers", &[&["text"]]);
+    for (row, format) in (1..).zip(["0#########", "\\+31000000000", "#,##0.00"]) {
+        numbers.write_number_with_format(
+            row,
+            0,
+            612_345_678,
+            &Format::new().set_num_format(format),
+        )?;
+    }
+    reads_sheet(numbers, "{{ item.text }}", &["0612345678", "+31612345678", "612345678"]);
+    Ok(())
+}
+
+#[test]
+fn excels_unicode_text_is_a_table() {
+    let export = "\u{feff}id\tText\r\n1\ta, b\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    reads_text("in.txt", export.collect::<Vec<u8>>(), &["a, b"]);
+}
+
+#[test]
+fn a_row_with_bytes_that_are_no_text_fails_alone() {
+    for bad in [&b"cut \xc3"[..], b"caf\xe9", b"a\0b"] {
+        let rig = Rig::sound();
+        rig.write("in.csv", ["prompt\nGrüße\n".as_bytes(), bad, "\nnaïve\n".as_bytes()].concat());
+        let rows = rig.run_rows(&["in.csv"]).expect_code(1).json_lines();
+        assert_mentions(assert_failed(&rows[1], "render_failed"), &["line 3"]);
+        assert_answered(&[rows[0].clone(), rows[2].clone()], &["Grüße", "naïve"]);
+    }
 }

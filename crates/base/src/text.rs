@@ -26,23 +26,34 @@ pub fn decode_as<'a>(
     bytes: &'a [u8],
     stated: Option<&'static Encoding>,
 ) -> Result<(Cow<'a, str>, &'static Encoding), NotText> {
+    let (text, encoding, damage) = decode_lossily(bytes, stated);
+    damage.map_or(Ok((text, encoding)), Err)
+}
+
+/// The same, with U+FFFD for what is no text, and the first place of that.
+pub fn decode_lossily<'a>(
+    bytes: &'a [u8],
+    stated: Option<&'static Encoding>,
+) -> (Cow<'a, str>, &'static Encoding, Option<NotText>) {
     let (text, encoding, is_damaged) = stated.unwrap_or_else(|| guess(bytes)).decode(bytes);
-    let refuse = |at: usize, cause| NotText { line: text[..at].matches('\n').count() + 1, cause };
-    if let Some(at) = text.find('\0') {
-        return Err(refuse(at, "holds binary data, or UTF-16 without its mark".into()));
-    }
-    if let Some(at) = text.find('\u{fffd}').filter(|_| is_damaged) {
-        return Err(refuse(at, format!("mixes encodings, or is damaged {}", encoding.name())));
-    }
     // Any bytes are valid in such an encoding, so lines of UTF-8 would be garbled without an error.
     let is_mostly_utf8 = || {
         let lines = bytes.split(|it| *it == b'\n').filter(|line| !line.is_ascii());
         lines.map(|line| if str::from_utf8(line).is_ok() { 1 } else { -1 }).sum::<i64>() >= 0
     };
     if stated.is_none() && encoding.is_single_byte() && is_mostly_utf8() {
-        return decode_as(bytes, Some(UTF_8));
+        return decode_lossily(bytes, Some(UTF_8));
     }
-    Ok((text, encoding))
+    let damage = |at: usize, cause| NotText { line: text[..at].matches('\n').count() + 1, cause };
+    if let Some(at) = text.find('\0') {
+        let damage = damage(at, "holds binary data, or UTF-16 without its mark".into());
+        return (text.replace('\0', "\u{fffd}").into(), encoding, Some(damage));
+    }
+    let damage = text
+        .find('\u{fffd}')
+        .filter(|_| is_damaged)
+        .map(|at| damage(at, format!("mixes encodings, or is damaged {}", encoding.name())));
+    (text, encoding, damage)
 }
 
 fn guess(bytes: &[u8]) -> &'static Encoding {

@@ -24,7 +24,7 @@ const TEXTS: [&str; 9] = [
     "pandoc.html",
 ];
 
-fn original(name: &str) -> Vec<u8> {
+pub fn original(name: &str) -> Vec<u8> {
     let folder: PathBuf = Path::new(env!("CARGO_MANIFEST_DIR")).join("documents");
     std::fs::read(folder.join(name)).unwrap()
 }
@@ -118,21 +118,77 @@ fn a_pdf_keeps_its_lone_numbers_and_the_rows_of_a_table_without_borders() {
 }
 
 #[test]
+fn a_number_keeps_its_sign_its_column_and_its_end() {
+    let put = |x: f32, y: u32, text: &str| format!("BT /F 12 Tf {x} {y} Td ({text}) Tj ET\n");
+    let cells = [
+        (72.0, 700, "Item"),
+        (250.0, 700, "Debit"),
+        (400.0, 700, "Credit"),
+        (72.0, 680, "Rent"),
+        (250.0, 680, "500"),
+        (72.0, 660, "Pay"),
+        (410.0, 660, "900"),
+        (72.0, 400, "Total"),
+        (72.3, 400, "Total"),
+        (400.0, 400, "400"),
+    ];
+    let page = "<p>Now $19<sup>99</sup>, was <del>100</del><ins>200</ins><span hidden><span>1</span>2</span> <input value=3>\
+        <span style='display: block'>Qty 2</span><span>50.00</span>";
+    for (name, content, words) in [
+        ("a.docx", original("python-docx-signs.docx"), "Balance: -250¹ Paid ☑"),
+        (
+            "a.pdf",
+            pdf::of_contents(&[cells.map(|(x, y, text)| put(x, y, text)).concat()]),
+            "Rent | 500\nPay |  | 900\nTotal | 400",
+        ),
+        ("b.pdf", original("pypdf-note.pdf"), "Due 2027-02-01"),
+        ("a.html", page.into(), "Now $19⁹⁹, was ~~100~~200 3\nQty 2\n50.00"),
+    ] {
+        let rig = Rig::sound();
+        rig.write(&format!("in/{name}"), content);
+        run(&rig, &[]).expect_code(0);
+        let text = rig.provider.texts().concat();
+        assert!(text.ends_with(words), "{text}");
+    }
+}
+
+#[test]
+fn an_older_encoding_is_named_if_it_is_a_guess_and_can_be_stated() {
+    let rig = Rig::sound();
+    rig.write("in/a.txt", b"Total: \xa3120");
+    rig.write("in/b.html", b"<meta charset=windows-1252>Total: \xa3130");
+    rig.write("in/c.txt", "Total: £140");
+    assert_mentions(
+        &run(&rig, &["--dry-run"]).stderr,
+        &["a.txt is not Unicode, and is read as", "--encoding"],
+    );
+    let output = run(&rig, &["--encoding", "windows-1252"]).expect_code(0);
+    assert_answered(&output.json_lines(), &["Total: £120", "Total: £130", "Total: £140"]);
+    assert!(!output.stderr.contains("Warning"), "{}", output.stderr);
+    assert_eq!(run(&rig, &[]).json_lines()[1]["answer"], answer_to("Total: £130"));
+}
+
+#[test]
 fn a_bad_file_fails_its_own_row_with_the_cause() {
     let rig = Rig::sound();
     copy(&rig, &["pypdf-password.pdf", "pandoc.docx"]);
     rig.write("in/cut.docx", &original("pandoc.docx")[..3_000]);
+    let mut torn = original("fpdf2.pdf");
+    let content = torn.windows(7).position(|it| it == b"stream\n").unwrap();
+    torn[content + 9..][..30].fill(0xff);
+    rig.write("in/torn.pdf", torn);
     rig.write("in/fake.png", "a note");
     rig.write("in/app.exe", b"MZ\0\0");
     rig.write("in/empty.txt", " ");
     std::fs::File::create(rig.path("in/vast.pdf")).unwrap().set_len(65 << 20).unwrap();
 
     let forecast = run(&rig, &["--dry-run"]).expect_code(0).json_document();
-    assert_eq!((&forecast["tasks"], &forecast["unreadable"]), (&json!(7), &json!(6)));
+    assert_eq!((&forecast["tasks"], &forecast["unreadable"]), (&json!(8), &json!(7)));
     let rows = run(&rig, &[]).expect_code(1).json_lines();
     for (path, cause) in [
         ("pypdf-password.pdf", "encrypted"),
         ("cut.docx", "damaged"),
+        ("torn.pdf", "page 1"),
         ("fake.png", "damaged"),
         ("app.exe", "known kind"),
         ("empty.txt", "blank"),

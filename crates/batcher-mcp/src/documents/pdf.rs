@@ -1,14 +1,17 @@
 //! A PDF as the lines that a person sees; or as itself, if its text would not be all of it.
-//!
-//! The library's own Markdown is not used. It takes a total under a heading for a page number, and merges a table's rows.
 
 use std::collections::HashSet;
+use std::io;
 
+use flate2::read::DeflateDecoder;
 use llm_batcher_core::internal::{Content, Media};
-use pdf_inspector::extractor::{ItemType, TextLine, group_into_lines_preserving_all_text};
+use lopdf::{Document, Object, Stream, decode_text_string, dictionary};
+use pdf_inspector::extractor::ItemType;
 use pdf_inspector::{
     DetectionConfig, PdfError, PdfOptions, PdfProcessResult, ScanStrategy, TextItem,
 };
+
+use super::layout;
 
 pub fn read(bytes: &[u8]) -> Result<Content, String> {
     // By default it looks at only eight pages.
@@ -18,10 +21,13 @@ pub fn read(bytes: &[u8]) -> Result<Content, String> {
     if pdf.page_count == 0 {
         return Err(super::damaged("it has no pages"));
     }
-    let items = pdf_inspector::extract_text_with_positions_mem(bytes).map_err(explain)?;
+    let mut items = pdf_inspector::extract_text_with_positions_mem(bytes).map_err(explain)?;
     let is_whole = !pdf.has_encoding_issues && !has_scan(bytes, &pdf, &items).map_err(explain)?;
-    Ok(match text(items) {
-        text if is_whole && !text.is_empty() => Content::Text(text),
+    items.retain(is_text);
+    let document = Document::load_mem(bytes).unwrap_or_default();
+    check_pages(&document)?;
+    Ok(match layout::text(items) {
+        text if is_whole && !text.is_empty() => Content::Text(text + &notes(&document)),
         _ => Content::Media(Media::Pdf { pages: pdf.page_count }),
     })
 }
@@ -53,24 +59,46 @@ fn is_text(item: &TextItem) -> bool {
     matches!(item.item_type, ItemType::Text | ItemType::FormField) && !item.text.trim().is_empty()
 }
 
-/// A line for each baseline, with a bar at each wide gap, so that the rows of a table stay rows.
-fn text(mut items: Vec<TextItem>) -> String {
-    items.retain(is_text);
-    items.sort_by(|a, b| a.page.cmp(&b.page).then(b.y.total_cmp(&a.y)));
-    let is_level =
-        |a: &TextItem, b: &TextItem| a.page == b.page && a.y - b.y <= a.height.min(b.height) / 2.0;
-    let is_close = |a: &TextItem, b: &TextItem| b.x - (a.x + a.width) < a.height.max(b.height);
-    let line = |items: &mut [TextItem]| {
-        items.sort_by(|a, b| a.x.total_cmp(&b.x));
-        items.chunk_by(is_close).map(cell).collect::<Vec<_>>().join(" | ")
-    };
-    items.chunk_by_mut(is_level).map(line).collect::<Vec<_>>().join("\n")
+/// Refuses a file with a page whose content is corrupt, which the libraries take for a shorter page.
+fn check_pages(document: &Document) -> Result<(), String> {
+    for (number, page) in document.get_pages() {
+        let streams = document.get_page_contents(page).into_iter();
+        if streams
+            .filter_map(|id| document.get_object(id).and_then(Object::as_stream).ok())
+            .any(is_corrupt)
+        {
+            return Err(super::damaged(format!("page {number} cannot be unpacked")));
+        }
+    }
+    Ok(())
 }
 
-/// The library knows where spaces belong, and which scripts run from the right.
-fn cell(items: &[TextItem]) -> String {
-    let lines = group_into_lines_preserving_all_text(items.to_vec());
-    lines.iter().map(TextLine::text).collect::<Vec<_>>().join(" ").trim().into()
+fn is_corrupt(stream: &Stream) -> bool {
+    let filters = stream.filters().unwrap_or_default();
+    let Some((&b"FlateDecode", outer)) = filters.split_last() else { return false };
+    let outer: Vec<Object> = outer.iter().map(|name| Object::Name(name.to_vec())).collect();
+    let packed =
+        Stream::new(dictionary! {"Filter" => outer}, stream.content.clone()).get_plain_content();
+    // Viewers forgive a wrong header, checksum or end, so those are not looked at.
+    let packed = packed.unwrap_or_default();
+    let unpacked =
+        io::copy(&mut DeflateDecoder::new(packed.get(2..).unwrap_or_default()), &mut io::sink());
+    unpacked.is_err_and(|error| error.kind() != io::ErrorKind::UnexpectedEof)
+}
+
+/// A line for each text that was typed onto a page afterwards.
+fn notes(document: &Document) -> String {
+    let mut notes = String::new();
+    for (number, page) in document.get_pages() {
+        for note in document.get_page_annotations(page).unwrap_or_default() {
+            if note.get(b"Subtype").and_then(Object::as_name).is_ok_and(|kind| kind == b"FreeText")
+                && let Ok(text) = note.get_deref(b"Contents", document).and_then(decode_text_string)
+            {
+                notes += &format!("\nAdded to page {number}: {text}");
+            }
+        }
+    }
+    notes
 }
 
 fn explain(error: PdfError) -> String {

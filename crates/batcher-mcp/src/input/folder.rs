@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use llm_batcher_base::text::Encoding;
 use llm_batcher_core::internal::{Roots, Setup};
 
 use super::walk::{self, Found, is_pattern};
@@ -25,6 +26,7 @@ pub fn names_documents(given: &[PathBuf]) -> Result<bool, Failure> {
 pub fn list(
     given: &[PathBuf],
     outputs: &[PathBuf],
+    encoding: Option<&Encoding>,
     setup: &Setup,
 ) -> Result<(Table, Roots), Failure> {
     let limits = &setup.config.limits;
@@ -61,9 +63,12 @@ pub fn list(
             warning.unwrap_or("check the name, and note that only ** crosses folders".into());
         return Err(format!("no file was found at {}; {hint}", given[0].display()).into());
     }
+    let guess = documents::guessed_encodings(
+        usable.iter().filter(|_| encoding.is_none()).map(|it| it.as_path()),
+    );
     let mut table =
         rows::of_column(&given[0], "path", usable.into_iter().map(|file| relative(file)), limits)?;
-    table.warnings.extend(warning);
+    table.warnings.extend(warning.into_iter().chain(guess));
     Ok((table, roots))
 }
 

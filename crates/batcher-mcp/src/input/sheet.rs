@@ -4,7 +4,7 @@ use std::path::Path;
 
 use llm_batcher_base::text::Encoding;
 use llm_batcher_core::Error;
-use llm_batcher_core::internal::{Code, Engine, Entry, Flaw, ItemUse};
+use llm_batcher_core::internal::{Code, Engine, Entry, Flaw, ItemUse, PromptSource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -30,6 +30,15 @@ pub struct SheetOptions {
 }
 
 impl SheetOptions {
+    /// How a template reads documents, whose texts may have the `encoding` too.
+    pub fn files(&self, source: String, vars: Value) -> Result<PromptSource, Error> {
+        Ok(PromptSource::Files {
+            source,
+            vars,
+            encoding: self.encoding()?.map(|it| it.name().into()),
+        })
+    }
+
     fn encoding(&self) -> Result<Option<&'static Encoding>, Error> {
         let problem =
             "is not known; give a name such as utf-8, utf-16le, windows-1251 or shift_jis";
@@ -110,6 +119,9 @@ impl Sheet {
         let (name, mut entries) = (self.table.path.display().to_string(), Vec::new());
         let sent: Vec<usize> = (0..columns.names.len()).filter(|at| self.may_send(*at)).collect();
         let broken = std::mem::take(&mut self.table.broken);
+        let unreadable =
+            |why: &String| Code::RenderFailed.because("its row cannot be read").quote(why);
+        let is_damaged = self.table.is_damaged;
         let (mut with_errors, mut with_gaps) = (Vec::new(), Vec::new());
         for (index, row) in taken(self.table.rows().enumerate(), &self.taken) {
             let row = row?;
@@ -124,12 +136,17 @@ impl Sheet {
                 Some(path) if self.is_folder => {
                     Entry { label: Some(path.clone()), ..Entry::new(path) }
                 }
-                input => {
-                    let fault = broken
-                        .get(&index)
-                        .map(|why| Code::RenderFailed.because("its row cannot be read").quote(why));
-                    Entry { fault, ..input::entry(index, input) }
+                Some(text) if is_damaged && text.contains(char::REPLACEMENT_CHARACTER) => {
+                    let why = format!(
+                        "line {} has bytes that are no text in the file's encoding",
+                        row.line
+                    );
+                    Entry { fault: Some(unreadable(&why)), ..input::entry(index, None) }
                 }
+                input => Entry {
+                    fault: broken.get(&index).map(unreadable),
+                    ..input::entry(index, input)
+                },
             });
             self.lines.push(row.line);
         }

@@ -49,10 +49,9 @@ pub(super) fn build(
         (0..grid.in_use.len()).filter(|position| grid.in_use[*position]).map(name).collect();
     spool.width = columns.len();
     Ok(Found {
-        broken: Default::default(),
         columns,
-        sheet: None,
         warnings: doubt.into_iter().chain(grid.footer.warning()).collect(),
+        ..Found::default()
     })
 }
 

@@ -32,6 +32,7 @@ use llm_batcher_base::config::Limits;
 use llm_batcher_base::text::Encoding;
 use serde::{Deserialize, Serialize};
 use spool::Spool;
+pub use text::Text;
 pub use write::{SheetFormat, SheetWriter, fitted};
 
 /// The column that a line of text or a bare JSON string goes into.
@@ -64,6 +65,8 @@ pub struct Table {
     pub warnings: Vec<String>,
     /// Why the blank rows at these places could not be read.
     pub broken: HashMap<usize, String>,
+    /// Some cells have U+FFFD in place of bytes that are no text.
+    pub is_damaged: bool,
     spool: Spool,
 }
 
@@ -82,21 +85,28 @@ struct Found {
     sheet: Option<String>,
     warnings: Vec<String>,
     broken: HashMap<usize, String>,
+    is_damaged: bool,
 }
 
 /// Reads `path` in the format that its extension names.
 pub fn read(path: &Path, reading: &Reading, limits: &Limits) -> Result<Table, RowsError> {
     let mut spool = Spool::new(limits);
-    let Found { columns, sheet, warnings, broken } =
+    let Found { columns, sheet, warnings, broken, is_damaged } =
         parse(path, reading, limits, &mut spool).map_err(|fault| fault.in_file(path))?;
-    Ok(Table { columns: Columns::new(columns), path: path.into(), sheet, warnings, broken, spool })
+    Ok(Table {
+        columns: Columns::new(columns),
+        path: path.into(),
+        sheet,
+        warnings,
+        broken,
+        is_damaged,
+        spool,
+    })
 }
 
 /// The whole text of a file, as a table's would be read.
-pub fn read_text(path: &Path, limits: &Limits) -> Result<String, RowsError> {
-    text::read(path, None, limits.max_file_bytes.get())
-        .map(|(text, _)| text)
-        .map_err(|fault| fault.in_file(path))
+pub fn read_text(path: &Path, limits: &Limits) -> Result<Text, RowsError> {
+    text::read(path, None, limits.max_file_bytes.get()).map_err(|fault| fault.in_file(path))
 }
 
 /// A table of one column, which comes from `path`.
@@ -116,6 +126,7 @@ pub fn of_column(
         path: path.into(),
         sheet: None,
         warnings: Vec::new(),
+        is_damaged: false,
         broken: HashMap::new(),
         spool,
     })
@@ -172,14 +183,14 @@ fn parse(
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let max_bytes = limits.max_file_bytes.get();
     let mut of_text = |parse: fn(&str, &Reading, &mut Spool) -> Result<Found, Fault>| {
-        let (text, guess) = text::read(path, reading.encoding, max_bytes)?;
-        let mut found = parse(&text, reading, spool)?;
-        found.warnings.extend(guess);
-        Ok::<_, Fault>(found)
+        let Text { content, warnings, is_damaged } = text::read(path, reading.encoding, max_bytes)?;
+        let mut found = parse(&content, reading, spool)?;
+        found.warnings.extend(warnings);
+        Ok::<_, Fault>(Found { is_damaged, ..found })
     };
     let found = match extension.as_str() {
         "xlsx" | "xlsm" | "xls" | "ods" => match workbook::open(path, reading, max_bytes)? {
-            Some(workbook) => workbook.parse(reading, spool)?,
+            Some(workbook) => workbook.parse(path, reading, spool)?,
             // Many systems export text under such a name, since Excel opens it.
             None => of_text(workbook::parse_text)?,
         },

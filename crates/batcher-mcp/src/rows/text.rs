@@ -5,19 +5,30 @@ use std::io::Read;
 use std::path::Path;
 
 use llm_batcher_base::files;
-use llm_batcher_base::text::{Encoding, decode_as};
+use llm_batcher_base::text::{Encoding, decode_lossily};
 
 use super::records::{Quoting, Records};
-use super::{Cell, Fault, Found, PROMPT, Reading, Row, Spool, grid, header};
+use super::{Cell, Fault, Found, PROMPT, Reading, Row, Spool, grid, header, snake_case};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// The file's text, with `\n` for every line break; and a warning if its encoding is a guess.
+/// One line in so many may be damaged. A file with more is in another encoding, or is no text.
+const LINES_TO_A_DAMAGED_ONE: usize = 10;
+
+pub struct Text {
+    /// With `\n` for every line break.
+    pub content: String,
+    /// Of an encoding that is a guess, and of damage.
+    pub warnings: Vec<String>,
+    /// A few lines have U+FFFD in place of bytes that are no text.
+    pub is_damaged: bool,
+}
+
 pub(super) fn read(
     path: &Path,
     stated: Option<&'static Encoding>,
     max_bytes: usize,
-) -> Result<(String, Option<String>), Fault> {
+) -> Result<Text, Fault> {
     let file = files::open(path)?;
     let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
     if size > max_bytes {
@@ -29,7 +40,11 @@ pub(super) fn read(
     if bytes.len() > max_bytes {
         return Err(Fault::TooLarge { max_bytes });
     }
-    let (text, encoding) = decode_as(&bytes, stated)?;
+    let (text, encoding, damage) = decode_lossily(&bytes, stated);
+    let damage = match damage {
+        Some(damage) if !has_few_damaged_lines(&text) => return Err(damage.into()),
+        damage => damage.map(|it| it.to_string()),
+    };
     let guess = (stated.is_none() && !encoding.name().starts_with("UTF")).then(|| {
         format!(
             "the file is not Unicode, and is read as {}; if its letters come out wrong, state its \
@@ -43,7 +58,17 @@ pub(super) fn read(
     tidy(&mut bytes);
     let text =
         String::from_utf8(bytes).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into());
-    Ok((inside_fence(&text).map(String::from).unwrap_or(text), guess))
+    Ok(Text {
+        content: inside_fence(&text).map(String::from).unwrap_or(text),
+        is_damaged: damage.is_some(),
+        warnings: guess.into_iter().chain(damage).collect(),
+    })
+}
+
+fn has_few_damaged_lines(text: &str) -> bool {
+    let lines = text.lines().count();
+    let damaged = text.lines().filter(|line| line.contains(char::REPLACEMENT_CHARACTER)).count();
+    lines > 2 && damaged <= lines.div_ceil(LINES_TO_A_DAMAGED_ONE)
 }
 
 /// Makes line breaks alike, and drops what joining files leaves: byte order marks inside, and on
@@ -74,7 +99,17 @@ fn inside_fence(text: &str) -> Option<&str> {
     Some(&fenced[fenced.find('\n')?..])
 }
 
-pub(super) fn parse_lines(text: &str, _: &Reading, spool: &mut Spool) -> Result<Found, Fault> {
+/// A prompt on each line, unless the first names the columns that are wanted, as in Excel's "Unicode Text".
+pub(super) fn parse_lines(
+    text: &str,
+    reading: &Reading,
+    spool: &mut Spool,
+) -> Result<Found, Fault> {
+    let first: Vec<String> =
+        text.lines().take(1).flat_map(|line| line.split('\t')).map(snake_case).collect();
+    if reading.wanted.iter().any(|name| name != PROMPT && first.contains(&snake_case(name))) {
+        return parse_delimited(text, reading, spool);
+    }
     for (line, prompt) in (1..).zip(text.lines().map(str::trim)).filter(|(_, it)| !it.is_empty()) {
         spool.push(&Row { line, cells: vec![Cell::Text(prompt.into())] }, 0)?;
     }

@@ -189,7 +189,11 @@ impl Schedule {
             (Some(prompt), _) => (PromptSource::Prompts, prompt),
             // A recipe was written for rows, so the file that was saved is its `item`.
             (None, source) if !has_own_template && definition.path.is_some() => (
-                PromptSource::Files { source: source.unwrap_or(input::TEXT_ALONE.into()), vars },
+                PromptSource::Files {
+                    source: source.unwrap_or(input::TEXT_ALONE.into()),
+                    vars,
+                    encoding: None,
+                },
                 path.unwrap_or_default().into(),
             ),
             (None, Some(source)) => (PromptSource::Template { source, vars }, String::new()),

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::origin::{Origin, digest_of};
 use super::report::{self, Wishes};
 
+use crate::documents;
 use crate::failure::Failure;
 use crate::input::options::{RowOptions, tidied};
 use crate::input::recipe::Recipe;
@@ -112,7 +113,7 @@ impl Sources {
             }
             (template, None, None, None, Some(glob)) => {
                 let source = template.map_or_else(|| gathering.path_and_text(), Ok)?;
-                let form = PromptSource::Files { source, vars };
+                let form = gathering.rows.sheet.files(source, vars)?;
                 ("files", form.clone(), gathering.files(&form, glob).await?)
             }
             _ => {
@@ -228,9 +229,17 @@ impl Gathering<'_> {
 
     async fn files(&mut self, form: &PromptSource, glob: String) -> Result<Vec<Entry>, Failure> {
         let most = self.engine.setup.config.limits.max_job_tasks.get().saturating_add(1);
+        let guesses = form.encoding().is_none();
         let search = move |engine: &Engine| {
-            let found = glob::matching(&engine.setup.roots, &glob, most);
-            Ok(found.map_err(|problem| Error::argument("files", problem))?)
+            let roots = &engine.setup.roots;
+            let mut found = glob::matching(roots, &glob, most)
+                .map_err(|problem| Error::argument("files", problem))?;
+            let files: Vec<_> =
+                found.paths.iter().filter(|_| guesses).flat_map(|it| roots.file(it)).collect();
+            found
+                .warnings
+                .extend(documents::guessed_encodings(files.iter().map(|it| it.as_path())));
+            Ok(found)
         };
         let found = input::blocking(self.engine, search).await?;
         self.uses(form, &["text".into(), "path".into()]).await;

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
+use unicode_normalization::UnicodeNormalization;
 
 use super::form::is_date;
 
@@ -120,10 +121,17 @@ impl Shape {
     }
 }
 
-/// Case and spacing make no difference, nor do the signs by which Markdown stresses and escapes a document's text.
+/// Case, spacing and Unicode's forms make no difference, nor do the signs by which Markdown stresses, escapes and breaks a
+/// document's text.
 pub(super) fn squeezed(text: &str) -> String {
     let is_kept = |c: &char| !c.is_whitespace() && !matches!(c, '*' | '\\');
-    text.chars().filter(is_kept).flat_map(char::to_lowercase).collect()
+    // By way of capitals, `ß` equals `ss`.
+    text.replace("<br>", "")
+        .nfkc()
+        .filter(is_kept)
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
+        .collect()
 }
 
 /// A streamed answer may be several values in a row.

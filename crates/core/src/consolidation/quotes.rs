@@ -32,14 +32,17 @@ impl Quotes {
         if self.is_empty() {
             return Ok(());
         }
-        let (answer, prompt) =
+        let (answer, text) =
             (serde_json::from_str::<Value>(answer).unwrap_or_default(), squeezed(prompt));
         let is_invented = |field: &&String| {
-            let quote = squeezed(answer[field.as_str()].as_str().unwrap_or_default());
-            let added = self.boilerplate.iter().filter(|passage| prompt.contains(*passage));
-            !quote.is_empty()
-                && prompt.matches(&quote).count()
-                    <= added.map(|passage| passage.matches(&quote).count()).sum()
+            let given = answer[field.as_str()].as_str().unwrap_or_default();
+            let quote = squeezed(given);
+            if quote.is_empty() {
+                return !prompt.contains(given.trim());
+            }
+            let added = self.boilerplate.iter().filter(|passage| text.contains(*passage));
+            text.matches(&quote).count()
+                <= added.map(|passage| passage.matches(&quote).count()).sum()
         };
         match self.fields.iter().find(is_invented) {
             None => Ok(()),
@@ -72,4 +75,22 @@ pub fn boilerplate(template: &str, vars: &Value) -> Vec<String> {
         }
     }
     passages
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_quote_is_forgiven_its_form_but_not_its_content() {
+        let quotes = Quotes { fields: vec!["q".into()], boilerplate: Vec::new() };
+        let text = "Nordic Timber<br>Holdings AB, Cafe\u{301} Οδος, Straße 5";
+        let stands = |quote: &str| quotes.check(&json!({"q": quote}).to_string(), text).is_ok();
+        assert!(
+            ["Nordic Timber Holdings AB", "café", "ΟΔΟΣ", "STRASSE 5", " "].into_iter().all(stands)
+        );
+        assert!(!["Nordic Holdings", "***"].into_iter().any(stands));
+    }
 }

@@ -84,7 +84,7 @@ impl Submission {
 
     pub(super) fn check_entries(&self, setup: &Setup) -> Result<(), Error> {
         let (argument, count) = (self.argument, self.entries.len());
-        if let PromptSource::Template { source, vars } | PromptSource::Files { source, vars } =
+        if let PromptSource::Template { source, vars } | PromptSource::Files { source, vars, .. } =
             &self.prompt_source
         {
             check_size("template", source, setup)?;

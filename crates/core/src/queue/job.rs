@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use llm_batcher_base::event;
+use llm_batcher_base::text::Encoding;
 use llm_batcher_base::time::Millis;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -30,7 +31,13 @@ pub enum PromptSource {
     /// Each input is an `item` as JSON, or empty for none.
     Template { source: String, vars: Value },
     /// Each input is the path of a file, which is read when the template is rendered.
-    Files { source: String, vars: Value },
+    Files {
+        source: String,
+        vars: Value,
+        /// The name of the encoding of texts that are not Unicode.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        encoding: Option<String>,
+    },
     /// The submitter holds a closure.
     Closure,
 }
@@ -43,10 +50,15 @@ impl PromptSource {
         }
     }
 
+    pub fn encoding(&self) -> Option<&'static Encoding> {
+        let Self::Files { encoding: Some(name), .. } = self else { return None };
+        Encoding::for_label(name.as_bytes())
+    }
+
     /// The passages that it may add to every row.
     pub fn boilerplate(&self) -> Vec<String> {
         match self {
-            Self::Template { source, vars } | Self::Files { source, vars } => {
+            Self::Template { source, vars } | Self::Files { source, vars, .. } => {
                 quotes::boilerplate(source, vars)
             }
             Self::Prompts | Self::Closure => Vec::new(),

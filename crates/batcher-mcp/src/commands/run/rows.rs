@@ -136,9 +136,7 @@ fn prompt_source(
         (None, true) if !input::has_question(engine, settings) => {
             Err("documents need a question; give --system, --choices, --field or --template".into())
         }
-        (source, true) => {
-            Ok(PromptSource::Files { source: source.unwrap_or(TEXT_ALONE.into()), vars })
-        }
+        (source, true) => Ok(args.rows.sheet.files(source.unwrap_or(TEXT_ALONE.into()), vars)?),
         (Some(source), false) => Ok(PromptSource::Template { source, vars }),
         (None, false) => Ok(PromptSource::Prompts),
     }
@@ -154,7 +152,8 @@ fn read_sheet(
     let uses = template.as_ref().map(|template| template.uses.clone());
     let (mut sheet, columns) = match (source, template) {
         (PromptSource::Files { .. }, Some(template)) => {
-            let (table, roots) = folder::list(&args.files, &args.output, &engine.setup)?;
+            let (table, roots) =
+                folder::list(&args.files, &args.output, source.encoding(), &engine.setup)?;
             template.roots = roots.into();
             (Sheet::of_files(table), vec!["text".into(), "path".into()])
         }

@@ -1,4 +1,4 @@
-//! What a sheet shows besides its values: merged cells, links, totals and hidden rows.
+//! What a sheet shows besides its values: merged cells, links, totals, hidden rows and the look of numbers.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,6 +8,7 @@ use quick_xml::events::{BytesStart, Event};
 
 use super::archive::{Archive, attribute};
 use super::merges::Merges;
+use super::values::Look;
 use crate::rows::records::Record;
 use crate::rows::{Cell, Fault};
 
@@ -20,9 +21,10 @@ pub(super) struct Marks {
     pub merges: Merges,
     /// The lines that a table marks as its totals.
     pub totals: HashSet<usize>,
-    /// Addresses, by row and column from 0.
+    /// Addresses, and how numbers look, by row and column from 0.
     links: HashMap<(u32, u32), String>,
-    hidden_lines: Vec<usize>,
+    pub looks: HashMap<(u32, u32), Look>,
+    pub hidden_lines: Vec<usize>,
     /// The first line with a formula but no value, as some libraries write them.
     uncomputed: Option<usize>,
 }
@@ -124,10 +126,14 @@ impl Marks {
         }
     }
 
-    /// The `record`, with the addresses that its cells lead to.
-    pub fn link(&self, mut record: Record) -> Record {
+    /// The `record`, with the look of its numbers and the addresses that its cells lead to.
+    pub fn apply(&self, mut record: Record) -> Record {
         for (column, cell) in (0..).zip(&mut record.cells) {
-            if let Some(address) = self.links.get(&(record.line as u32 - 1, column)) {
+            let place = (record.line as u32 - 1, column);
+            if let Some(look) = self.looks.get(&place) {
+                look.apply(cell);
+            }
+            if let Some(address) = self.links.get(&place) {
                 *cell = Cell::Link { shown: cell.clone().into(), address: address.clone() };
             }
         }

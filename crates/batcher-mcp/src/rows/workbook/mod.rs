@@ -4,7 +4,9 @@ mod archive;
 mod html;
 mod marks;
 mod merges;
+mod ods;
 mod values;
+mod xls;
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
@@ -32,7 +34,7 @@ type Records<'a> = Box<dyn Iterator<Item = Result<Record, Fault>> + 'a>;
 
 pub(super) struct Workbook {
     sheets: Sheets,
-    /// That of an `.xlsx`, for what the library does not read.
+    /// That of an `.xlsx` or an `.ods`, for what the library does not read.
     archive: Option<Archive>,
 }
 
@@ -54,25 +56,36 @@ pub(super) fn open(
         _ => return Ok(None),
     };
     file.rewind()?;
-    let (is_zip, archive) = (archive.is_some(), archive.filter(|it| !it.is_open_document()));
-    let sheets = without_panic(|| match archive {
-        Some(_) => Xlsx::new(file).map(Sheets::Xlsx).map_err(damaged),
+    let sheets = without_panic(|| match &archive {
+        Some(archive) if !archive.is_open_document() => {
+            Xlsx::new(file).map(Sheets::Xlsx).map_err(damaged)
+        }
         // These are read whole, and a few bytes can stand for gigabytes of cells.
-        None if reading.is_foreign => Err(Fault::OnlyXlsx),
-        None if is_zip => Ods::new(file).map(Sheets::Ods).map_err(damaged),
+        _ if reading.is_foreign => Err(Fault::OnlyXlsx),
+        Some(_) => Ods::new(file).map(Sheets::Ods).map_err(damaged),
         None => Xls::new(file).map(Sheets::Xls).map_err(damaged),
     })?;
     Ok(Some(Workbook { sheets, archive }))
 }
 
 impl Workbook {
-    pub fn parse(mut self, reading: &Reading, spool: &mut Spool) -> Result<Found, Fault> {
+    pub fn parse(
+        mut self,
+        path: &Path,
+        reading: &Reading,
+        spool: &mut Spool,
+    ) -> Result<Found, Fault> {
         without_panic(|| {
             let (sheet, others) = choose_sheet(&mut self.sheets, reading)?;
             let marks = match (&mut self.archive, &self.sheets) {
+                (Some(archive), Sheets::Ods(_)) => ods::marks(archive, &sheet)?,
                 (Some(archive), _) => Marks::read(archive, &sheet)?,
                 (None, Sheets::Xls(xls)) => {
-                    Marks::of_merges(xls.merge_cells_by_sheet_name(&sheet).map_err(damaged)?)
+                    let mut marks =
+                        Marks::of_merges(xls.merge_cells_by_sheet_name(&sheet).map_err(damaged)?);
+                    let place = xls.sheet_names().iter().take_while(|name| **name != sheet).count();
+                    xls::add_marks(&mut marks, path, place).map_err(damaged)?;
+                    marks
                 }
                 _ => Marks::default(),
             };
@@ -123,7 +136,7 @@ fn build(
         marks.merges.spread_below(top.iter().find(|it| it.line == header_line).cloned());
     let records = top.into_iter().map(Ok).chain(records);
     let records = records.filter(|it| !it.as_ref().is_ok_and(|it| marks.totals.contains(&it.line)));
-    let records = records.map(|it| it.map(|record| spread(marks.link(record))));
+    let records = records.map(|it| it.map(|record| spread(marks.apply(record))));
     let (layout, reading) =
         (Layout { header_line, ..layout }, Reading { header_rows, ..reading.clone() });
     let mut found = grid::build(records, layout, &reading, spool)?;

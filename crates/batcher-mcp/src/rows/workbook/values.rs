@@ -1,5 +1,7 @@
 //! A workbook's values as text, the way that people would write them.
 
+use std::rc::Rc;
+
 use calamine::{Data, ExcelDateTime, ExcelDateTimeType};
 
 use crate::rows::Cell;
@@ -14,7 +16,9 @@ const SECONDS_A_DAY: f64 = 86_400.0;
 pub(super) fn cell(data: Data, format: Option<&str>) -> Cell {
     let number = |text, value: f64, usual: Option<&str>| Cell::Number {
         text,
-        with_unit: format.filter(|_| usual.is_none()).and_then(|it| with_unit(value, it)),
+        with_unit: format
+            .filter(|_| usual.is_none())
+            .and_then(|it| telling(value, &ssfmt::format_default(value, it).ok()?)),
         bits: value.to_bits(),
         format: format.or(usual).map(String::from),
     };
@@ -44,6 +48,25 @@ pub(super) fn cell(data: Data, format: Option<&str>) -> Cell {
     }
 }
 
+/// How a number looks, in a workbook whose reader does not say.
+#[derive(Clone)]
+pub(super) enum Look {
+    Format(Rc<str>),
+    Shown(Rc<str>),
+}
+
+impl Look {
+    pub fn apply(&self, plain: &mut Cell) {
+        // Dates have a format already.
+        let Cell::Number { bits, with_unit, format: None, .. } = plain else { return };
+        let value = f64::from_bits(*bits);
+        match self {
+            Self::Format(code) => *plain = cell(Data::Float(value), Some(code)),
+            Self::Shown(shown) => *with_unit = telling(value, shown),
+        }
+    }
+}
+
 /// The days that a date stands for, or a time of day as OpenDocument writes it: `PT09H30M00S`.
 fn serial_of(iso: &str) -> Option<f64> {
     let clock = |time: &str| time.trim_end_matches('S').replace(['H', 'M'], ":");
@@ -58,13 +81,14 @@ fn spell_number(value: f64, format: Option<&str>) -> String {
     if value.fract() == 0.0 { format!("{value:0width$}") } else { rounded.to_string() }
 }
 
-/// As its `format` shows it, if that says more than a number does, such as a currency or a per cent sign.
-fn with_unit(value: f64, format: &str) -> Option<String> {
-    let shown = ssfmt::format_default(value, format).ok()?;
+/// How a number is `shown`, if that says more than its `value`: a currency, a per cent sign, or a telephone number's start.
+fn telling(value: f64, shown: &str) -> Option<String> {
     let bare = shown.trim_matches([' ', '(', ')', '-']).replace(',', "");
+    let is_code = matches!(bare.as_bytes(), [b'+', ..] | [b'0', b'0'..=b'9', ..]);
     // Some formats tell a negative number only by its colour.
     let sign = if value < 0.0 && !shown.contains(['-', '(']) { "-" } else { "" };
-    (!bare.is_empty() && bare.parse::<f64>().is_err()).then(|| format!("{sign}{}", shown.trim()))
+    (is_code || !bare.is_empty() && bare.parse::<f64>().is_err())
+        .then(|| format!("{sign}{}", shown.trim()))
 }
 
 /// As ISO 8601 has it, and the format that shows the same in a workbook.

@@ -48,7 +48,7 @@ impl Compiled {
         state: Arc<State>,
         read: ReadFile,
     ) -> Result<Self, String> {
-        let (PromptSource::Template { source, vars } | PromptSource::Files { source, vars }) =
+        let (PromptSource::Template { source, vars } | PromptSource::Files { source, vars, .. }) =
             &*form.source
         else {
             return Err("there is no template; give one".into());

@@ -5,12 +5,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use llm_batcher_base::text;
+use llm_batcher_base::text::{self, Encoding};
 
 use super::jinja::{Compiled, State};
 use super::limits::{self, Limits};
 use super::measure::Measure;
-use super::wire::{self, Fault, Kind, Wanted};
+use super::wire::{self, Fault, Form, Kind, Wanted};
 use crate::attachment::Media;
 
 /// The same on every system, and whatever `ulimit -s` says.
@@ -27,7 +27,7 @@ pub enum Content {
 }
 
 /// Reads the bytes of the file at a path. An error completes a sentence that starts with the path.
-pub type ReadDocument = fn(&str, &[u8]) -> Result<Content, String>;
+pub type ReadDocument = fn(&str, &[u8], Option<&'static Encoding>) -> Result<Content, String>;
 
 /// The whole of a worker process.
 pub fn run_worker(read_document: ReadDocument) -> ExitCode {
@@ -59,11 +59,12 @@ fn serve(read_document: ReadDocument) -> io::Result<()> {
             }
             (Kind::Compile, _) => {
                 limits::allow_seconds(limits.seconds);
+                let form: Form<'_> = serde_json::from_str(&text)?;
+                let encoding = form.source.encoding();
                 let read = Arc::new(move |path: &str, is_raw| {
-                    read_file(path, if is_raw { read_raw } else { read_document })
+                    read_file(path, if is_raw { read_raw } else { read_document }, encoding)
                 });
-                let compiled =
-                    Compiled::new(&serde_json::from_str(&text)?, limits, state.clone(), read);
+                let compiled = Compiled::new(&form, limits, state.clone(), read);
                 let uses = compiled.as_ref().map(|it| wire::json(&it.item_use()));
                 reply(uses.map_err(|problem| Fault::Template(problem.clone())))?;
                 template = compiled.ok();
@@ -101,9 +102,13 @@ fn render(
 }
 
 /// What a template sees of the file at `path`.
-fn read_file(path: &str, read: ReadDocument) -> Result<String, Fault> {
+fn read_file(
+    path: &str,
+    read: ReadDocument,
+    encoding: Option<&'static Encoding>,
+) -> Result<String, Fault> {
     let bytes = ask(Kind::File, path).map_err(|fault| Fault::parse(&fault))?;
-    let content = read(path, &bytes);
+    let content = read(path, &bytes, encoding);
     let media = if let Ok(Content::Media(media)) = &content { Some(media) } else { None };
     let _ = say(Kind::Read, &wire::json(&media));
     match content {
@@ -114,7 +119,7 @@ fn read_file(path: &str, read: ReadDocument) -> Result<String, Fault> {
     }
 }
 
-fn read_raw(_: &str, bytes: &[u8]) -> Result<Content, String> {
+fn read_raw(_: &str, bytes: &[u8], _: Option<&'static Encoding>) -> Result<Content, String> {
     let text = text::decode(bytes).map_err(|error| format!("is not text: {error}"))?;
     Ok(Content::Text(text.into()))
 }

@@ -14,7 +14,7 @@ use crate::failure::Failure;
 use crate::http::v1::{ApiError, Request, models};
 use crate::input::recipe::Recipe;
 use crate::input::selection::taken;
-use crate::rows;
+use crate::rows::{self, Text};
 
 /// A file is a batch file if one of so many first lines is a request.
 const TELLING_LINES: usize = 100;
@@ -60,7 +60,9 @@ pub fn read(args: &Args, recipe: &Recipe, setup: &Setup) -> Result<Option<Vec<Li
         .filter(is_json_lines)
         .filter(|it| args.files.len() == 1 && recipe.template.is_none() && it.is_file());
     // If it cannot be read, the reader of rows says why.
-    let Some(text) = file.and_then(|file| rows::read_text(file, &setup.config.limits).ok()) else {
+    let Some(Text { content: text, is_damaged, .. }) =
+        file.and_then(|file| rows::read_text(file, &setup.config.limits).ok())
+    else {
         return Ok(None);
     };
     let written = || (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
@@ -81,11 +83,13 @@ pub fn read(args: &Args, recipe: &Recipe, setup: &Setup) -> Result<Option<Vec<Li
     }
     let (is_taken, mut ids) = (args.rows.selection.of(&vec![true; count])?, HashSet::new());
     Ok(Some(
-        taken(written(), &is_taken).map(|(number, line)| parse(number, line, &mut ids)).collect(),
+        taken(written(), &is_taken)
+            .map(|(number, line)| parse(number, line, is_damaged, &mut ids))
+            .collect(),
     ))
 }
 
-fn parse(number: usize, line: &str, ids: &mut HashSet<String>) -> Line {
+fn parse(number: usize, line: &str, may_be_damaged: bool, ids: &mut HashSet<String>) -> Line {
     let refuse =
         |code: &str, problem: &str| Err(TaskError::new(code, format!("line {number} {problem}")));
     let Ok(Written { custom_id, method, url, body }) = serde_json::from_str(line) else {
@@ -105,6 +109,9 @@ fn parse(number: usize, line: &str, ids: &mut HashSet<String>) -> Line {
         ),
         (Some(id), ..) if !ids.insert(id.into()) => {
             refuse("duplicate_custom_id", "repeats a `custom_id`; give it another")
+        }
+        _ if may_be_damaged && line.contains(char::REPLACEMENT_CHARACTER) => {
+            refuse("invalid_json_line", "has bytes that are no text; save it as UTF-8")
         }
         _ if !method.is_null()
             && !method.as_str().is_some_and(|it| it.eq_ignore_ascii_case("POST")) =>
