@@ -221,6 +221,16 @@ fn a_run_that_is_resumed_at_a_fallback_pays_for_no_row_twice() {
 }
 
 #[test]
+fn rows_that_its_own_model_has_answered_are_not_asked_again_in_an_outage() {
+    let (rig, spare) = with_spare(Rig::new(labels), labels);
+    label_file(&rig, &of_labels(150), &["--mode", "consolidate"]).0.expect_code(0);
+    rig.provider.go_down();
+    let (output, wrong) = label_file(&rig, &of_labels(300), &["--mode", "consolidate"]);
+    assert_eq!((wrong, count_by(&output.json_lines(), "scripted")), (0, 150));
+    assert!(spare.texts().iter().all(|text| row_of(text) >= 150));
+}
+
+#[test]
 fn a_batch_file_names_the_fallback_and_its_merged_lines_reach_either_dialect() {
     for kind in ["openai", "anthropic"] {
         let (rig, spare) = with_spare(Rig::new(TROUBLES[1]), Reply::sound);

@@ -48,8 +48,11 @@ pub(super) fn sources_among(
         let jobs = jobs::by_ids(tx.sql, done.values().filter_map(|earlier| earlier.asked_in))?;
         for earlier in done.values_mut() {
             let selection = earlier.asked_in.and_then(|id| jobs.get(&id)?.selection.as_ref());
-            earlier.is_proven = selection
-                .is_some_and(|it| it.stage == Stage::Certified && it.goal.share >= goal.share);
+            // A job that has gone on to a fallback is tested anew, but had passed what it gave out before.
+            earlier.is_proven = selection.is_some_and(|it| {
+                (it.stage == Stage::Certified || it.serving.is_some())
+                    && it.goal.share >= goal.share
+            });
         }
     }
     let stored = Stored {

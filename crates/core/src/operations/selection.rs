@@ -150,9 +150,9 @@ impl Selecting<'_, '_> {
         let mut selector = match withheld::selector(self.tx.sql, self.job.id)? {
             Some(selector) => selector,
             None => {
-                // One model's checks say nothing of another's answers.
+                // One model's checks say nothing of another's answers, so only those stay that a test has passed.
                 let serving = self.selection.serving;
-                self.discard(&mut waiting, |it| it.serving != serving)?;
+                self.discard(&mut waiting, |it| it.serving != serving && !it.is_proven)?;
                 let options = self.options(&waiting)?;
                 if let Some(rows) = self.rows_to_calibrate(&options, &waiting)? {
                     self.selection.is_calibrated = true;

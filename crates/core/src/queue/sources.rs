@@ -1,6 +1,6 @@
 //! Where each task of a new job gets its answer: from the provider, or from a task that has asked the same.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use llm_batcher_base::config::Mode;
 use llm_batcher_base::time::Millis;
@@ -136,12 +136,27 @@ impl Sources {
     /// Whether the checks among the reused answers show that too many of the others differ. An earlier test spoke for its
     /// rows as a whole, and these may be the hard ones.
     fn checks_refute(&self, goal: Goal) -> bool {
-        let (mut record, mut unchecked) = (Record::default(), 0.0);
-        for earlier in self.of_tasks.iter().filter_map(AnswerSource::earlier) {
-            unchecked += f64::from(earlier.unchecked_plan().is_some());
-            if let Some(check) = earlier.check.filter(|it| it.agreed().is_some()) {
-                record.add_score(goal.score(check.finding));
-            }
+        let earlier = || {
+            self.of_tasks
+                .iter()
+                .filter_map(AnswerSource::earlier)
+                .filter(|it| it.troubles.serving.is_none())
+        };
+        let (mut largest, mut unchecked) = (BTreeMap::new(), 0.0);
+        for Plan { answerer, size } in earlier().filter_map(EarlierAnswer::unchecked_plan) {
+            let most = largest.entry(answerer).or_insert(size);
+            *most = size.max(*most);
+            unchecked += 1.0;
+        }
+        // Plans that were given up have left checks, but no answers.
+        let is_in_use =
+            |plan: Plan| largest.get(&plan.answerer).is_some_and(|most| plan.size <= *most);
+        let mut record = Record::default();
+        for check in earlier()
+            .filter_map(|it| it.check)
+            .filter(|it| it.agreed().is_some() && is_in_use(it.plan))
+        {
+            record.add_score(goal.score(check.finding));
         }
         let answers = self.count(|source| !matches!(source, AnswerSource::Skipped));
         record.condemns(goal)

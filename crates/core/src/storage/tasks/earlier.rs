@@ -78,8 +78,9 @@ pub fn jobs_asking<'a>(
     Ok(found.into_iter().collect())
 }
 
-/// Whether some tasks of `job` are unfinished, or have ended without an answer.
+/// Whether some tasks of `job` are unfinished, or have ended without an answer. A row that could not be read has no cache
+/// key, and does not count.
 pub fn lacks_answers(sql: Sql<'_>, job: &Job) -> Result<bool> {
-    let open = "SELECT id FROM tasks WHERE id BETWEEN ?1 AND ?2 AND state NOT IN ('done', 'skipped') LIMIT 1";
+    let open = "SELECT id FROM tasks WHERE id BETWEEN ?1 AND ?2 AND state <> 'done' AND cache_key IS NOT NULL LIMIT 1";
     Ok(sql.one(open, &values![job.first_task, job.last_task()], |_| ())?.is_some())
 }
