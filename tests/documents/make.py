@@ -106,7 +106,11 @@ def with_signs():
     document = docx.Document()
     line = document.add_paragraph("Balance: ")
     line.add_run()._r.append(docx.oxml.OxmlElement("w:noBreakHyphen"))
-    line.add_run("250")
+    amount = line.add_run("250")
+    amount.font.superscript = True
+    before, change = amount._r.rPr, docx.oxml.OxmlElement("w:rPrChange")
+    change.append(before)
+    amount._r.get_or_add_rPr().append(change)
     line.add_run("1").font.superscript = True
     box = {docx.oxml.ns.qn("w:font"): "Wingdings", docx.oxml.ns.qn("w:char"): "F0FE"}
     line.add_run(" Paid ")._r.append(docx.oxml.OxmlElement("w:sym", box))

@@ -132,7 +132,7 @@ fn a_number_keeps_its_sign_its_column_and_its_end() {
         (72.3, 400, "Total"),
         (400.0, 400, "400"),
     ];
-    let page = "<p>Now $19<sup>99</sup>, was <del>100</del><ins>200</ins><span hidden><span>1</span>2</span> <input value=3>\
+    let page = "<p>Note<sup>1<p>Now $19<sup>99</sup>, was <del>100</del><ins>200</ins> <input value=3>\
         <span style='display: block'>Qty 2</span><span>50.00</span>";
     for (name, content, words) in [
         ("a.docx", original("python-docx-signs.docx"), "Balance: -250¹ Paid ☑"),
@@ -142,7 +142,7 @@ fn a_number_keeps_its_sign_its_column_and_its_end() {
             "Rent | 500\nPay |  | 900\nTotal | 400",
         ),
         ("b.pdf", original("pypdf-note.pdf"), "Due 2027-02-01"),
-        ("a.html", page.into(), "Now $19⁹⁹, was ~~100~~200 3\nQty 2\n50.00"),
+        ("a.html", page.into(), "Note¹\nNow $19⁹⁹, was ~~100~~200 3\nQty 2\n50.00"),
     ] {
         let rig = Rig::sound();
         rig.write(&format!("in/{name}"), content);
@@ -165,7 +165,9 @@ fn an_older_encoding_is_named_if_it_is_a_guess_and_can_be_stated() {
     let output = run(&rig, &["--encoding", "windows-1252"]).expect_code(0);
     assert_answered(&output.json_lines(), &["Total: £120", "Total: £130", "Total: £140"]);
     assert!(!output.stderr.contains("Warning"), "{}", output.stderr);
-    assert_eq!(run(&rig, &[]).json_lines()[1]["answer"], answer_to("Total: £130"));
+    rig.write("in/d.html", b"<meta charset=utf-8>Gr\xfc\xdfe aus K\xf6ln");
+    let rows = run(&rig, &[]).json_lines();
+    assert_answered(&[rows[1].clone(), rows[3].clone()], &["Total: £130", "Grüße aus Köln"]);
 }
 
 #[test]

@@ -8,29 +8,26 @@ use super::raised;
 const UNSEEN: &str = "script style template svg";
 const BLOCKS: &str = "address article aside blockquote br caption dd div dl dt figcaption footer form h1 h2 h3 h4 h5 h6 header \
     hr li main nav ol option p pre section table title tr ul";
-/// Elements that a style often hides or makes a block. Unlike many others, they cannot be left unclosed.
-const BOXES: &str = "div span";
 
 #[derive(Default)]
 struct Page {
     text: String,
-    /// How many elements are open whose text is not shown, that keep their spacing, and that are superscripts.
+    /// How many elements are open whose text is not shown, and how many that keep their spacing.
     unseen: usize,
     preformatted: usize,
-    raised: usize,
-    /// For each open box, the element that it behaves as.
-    boxes: Vec<&'static str>,
+    /// A superscript is open, and a span that is styled as a block.
+    is_raised: bool,
+    is_in_block_span: bool,
     /// How many cells of the open row have begun.
     cells: usize,
 }
 
-/// The encoding that a page names in its head.
+/// The older encoding that a page names in its head. Unicode needs no naming, and is often named wrongly.
 pub fn charset(html: &[u8]) -> Option<&'static Encoding> {
     let head = String::from_utf8_lossy(&html[..html.len().min(1_024)]).to_lowercase();
     let name = head.split_once("charset=")?.1.trim_start_matches(['"', '\'']);
-    Encoding::for_label_no_replacement(
-        name.split(['"', '\'', ' ', '>', '/', ';']).next()?.as_bytes(),
-    )
+    let name = name.split(['"', '\'', ' ', '>', '/', ';']).next()?;
+    Encoding::for_label_no_replacement(name.as_bytes()).filter(|it| !it.name().starts_with("UTF"))
 }
 
 pub fn text(html: &str) -> String {
@@ -42,11 +39,11 @@ pub fn text(html: &str) -> String {
             Token::StartTag(tag) => {
                 page.open(&tag);
                 if tag.self_closing {
-                    page.close(&String::from_utf8_lossy(&tag.name));
+                    page.pass(&String::from_utf8_lossy(&tag.name), false);
                 }
             }
-            Token::EndTag(tag) => page.close(&String::from_utf8_lossy(&tag.name)),
-            Token::String(text) if page.raised > 0 => {
+            Token::EndTag(tag) => page.pass(&String::from_utf8_lossy(&tag.name), false),
+            Token::String(text) if page.is_raised => {
                 page.write(&raised(&String::from_utf8_lossy(&text)))
             }
             Token::String(text) => page.write(&String::from_utf8_lossy(&text)),
@@ -75,24 +72,10 @@ impl Page {
             };
             return self.write(&format!(" {shown} "));
         }
-        if !is_among(&name, BOXES) {
-            return self.pass(&name, true);
-        }
         let style = attribute("style").unwrap_or_default().to_lowercase().replace(' ', "");
-        let behaves_as = if attribute("hidden").is_some() || style.contains("display:none") {
-            "template"
-        } else if name == "div" || style.contains("display:block") {
-            "div"
-        } else {
-            "span"
-        };
-        self.boxes.push(behaves_as);
-        self.pass(behaves_as, true);
-    }
-
-    fn close(&mut self, name: &str) {
-        let behaved_as = is_among(name, BOXES).then(|| self.boxes.pop()).flatten();
-        self.pass(behaved_as.unwrap_or(name), false);
+        let is_block_span = name == "span" && style.contains("display:block");
+        self.is_in_block_span |= is_block_span;
+        self.pass(if is_block_span { "div" } else { &name }, true);
     }
 
     /// Takes in a tag that `opens` or closes an element.
@@ -105,11 +88,16 @@ impl Page {
             }
             "tr" | "table" => self.cells = 0,
             "pre" => self.preformatted = step(self.preformatted),
-            "sup" => self.raised = step(self.raised),
+            "sup" => self.is_raised = opens,
+            "span" if !opens && std::mem::take(&mut self.is_in_block_span) => {
+                return self.pass("div", false);
+            }
             "del" | "s" | "strike" => self.write("~~"),
             _ if is_among(name, UNSEEN) => self.unseen = step(self.unseen),
             _ => {}
         }
+        // One that was left open ends with its line or its cell.
+        self.is_raised &= !is_among(name, BLOCKS) && !is_among(name, "td th");
         if is_among(name, BLOCKS) && self.cells > 0 {
             self.write(" ");
         } else if is_among(name, BLOCKS) {

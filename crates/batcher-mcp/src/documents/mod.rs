@@ -38,7 +38,7 @@ pub fn guessed_encodings<'a>(texts: impl Iterator<Item = &'a Path>) -> Option<St
         let mut head = Vec::new();
         files::open(file).and_then(|it| it.take(SNIFFED_BYTES).read_to_end(&mut head)).ok()?;
         let (_, encoding) =
-            text::decode_as(&head, None).ok().filter(|_| html::charset(&head).is_none())?;
+            text::decode_as(&head, None).ok().filter(|_| own_encoding(file, &head).is_none())?;
         Some(encoding.name()).filter(|name| !name.starts_with("UTF"))
     };
     let is_text =
@@ -80,10 +80,17 @@ pub fn read(
     if is_named(&IMAGES) {
         return Err(damaged("it is no PNG, JPEG, WebP or GIF"));
     }
-    let stated = encoding.or(html::charset(bytes).filter(|_| is_named(&WEB_PAGES)));
-    let (text, _) = text::decode_as(bytes, stated.filter(|_| str::from_utf8(bytes).is_err()))
+    // A folder may have texts in UTF-8 beside the others.
+    let is_needed =
+        |it: &&'static Encoding| !it.is_ascii_compatible() || str::from_utf8(bytes).is_err();
+    let stated = encoding.or(own_encoding(path.as_ref(), bytes)).filter(is_needed);
+    let (text, _) = text::decode_as(bytes, stated)
         .map_err(|error| format!("is no document or picture of a known kind, and its {error}"))?;
     Ok(Content::Text(if is_named(&WEB_PAGES) { html::text(&text) } else { text.into() }))
+}
+
+fn own_encoding(file: &Path, bytes: &[u8]) -> Option<&'static Encoding> {
+    html::charset(bytes).filter(|_| WEB_PAGES.contains(&extension(file).as_str()))
 }
 
 fn read_office(bytes: &[u8], format: Format) -> Result<String, String> {

@@ -40,13 +40,19 @@ pub fn spelt_out(docx: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
 fn rewrite(xml: &str, out: impl Write) -> Result<(), Box<dyn Error>> {
     let (mut reader, mut writer) = (Reader::from_str(xml), Writer::new(out));
     reader.config_mut().expand_empty_elements = true;
-    let mut is_raised = false;
+    let (mut is_raised, mut is_in_text) = (false, false);
     loop {
         let mut event = reader.read_event()?;
         match &event {
             Event::Eof => return Ok(()),
             Event::Start(tag) => match tag.local_name().as_ref() {
                 "r" => is_raised = false,
+                "t" => is_in_text = true,
+                // It holds the style from before a tracked change.
+                "rPrChange" => {
+                    reader.read_to_end(tag.name())?;
+                    continue;
+                }
                 "vertAlign" => is_raised = attribute(tag, "val") == "superscript",
                 name @ ("noBreakHyphen" | "sym") => {
                     let sign = if name == "sym" { symbol(tag) } else { '-' };
@@ -57,7 +63,8 @@ fn rewrite(xml: &str, out: impl Write) -> Result<(), Box<dyn Error>> {
                 }
                 _ => {}
             },
-            Event::Text(text) if is_raised => {
+            Event::End(_) => is_in_text = false,
+            Event::Text(text) if is_raised && is_in_text => {
                 event = Event::Text(BytesText::from_escaped(raised(text)))
             }
             _ => {}

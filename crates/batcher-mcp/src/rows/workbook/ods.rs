@@ -21,8 +21,10 @@ struct Walk {
     columns: std::ops::Range<u32>,
     is_hidden: bool,
     has_value: bool,
-    /// The text of the open cell, if that is a number. A comment comes before it.
+    /// The text of the open cell, if that is a number.
     shown: Option<String>,
+    /// How many elements are open inside a comment or a shape, whose text is not the cell's.
+    aside: usize,
 }
 
 pub fn marks(archive: &mut Archive, sheet: &str) -> Result<Marks, Fault> {
@@ -33,7 +35,9 @@ pub fn marks(archive: &mut Archive, sheet: &str) -> Result<Marks, Fault> {
         }
         Event::Start(tag) if is_in_sheet => walk.open(&tag),
         Event::End(tag) if is_in_sheet => walk.close(tag.local_name().as_ref()),
-        Event::Text(text) => walk.shown.iter_mut().for_each(|shown| shown.push_str(&text)),
+        Event::Text(text) if walk.aside == 0 => {
+            walk.shown.iter_mut().for_each(|shown| shown.push_str(&text))
+        }
         _ => {}
     })?;
     walk.marks.merges = walk.merges.into_iter().collect();
@@ -49,6 +53,7 @@ impl Walk {
                 .clamp(1, TALLEST)
         };
         match tag.local_name().as_ref() {
+            _ if self.aside > 0 => self.aside += 1,
             "table-row" => {
                 self.rows =
                     self.rows.end..TALLEST.min(self.rows.end + count("number-rows-repeated"));
@@ -70,13 +75,15 @@ impl Walk {
                 self.shown = matches!(kind.as_deref(), Some("float" | "percentage" | "currency"))
                     .then(String::new);
             }
+            "p" | "span" | "s" | "a" => {}
+            _ if self.shown.is_some() => self.aside = 1,
             _ => {}
         }
     }
 
     fn close(&mut self, name: &str) {
         match name {
-            "annotation" => self.shown.iter_mut().for_each(String::clear),
+            _ if self.aside > 0 => self.aside -= 1,
             "table-cell" | "covered-table-cell" => {
                 let Some(look) = self.shown.take().map(|it| Look::Shown(it.trim().into())) else {
                     return;

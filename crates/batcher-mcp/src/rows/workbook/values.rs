@@ -60,8 +60,13 @@ impl Look {
         // Dates have a format already.
         let Cell::Number { bits, with_unit, format: None, .. } = plain else { return };
         let value = f64::from_bits(*bits);
+        let is_part_of_number =
+            |c: char| c.is_ascii_digit() || c.is_whitespace() || ".,'’+-−E#".contains(c);
         match self {
             Self::Format(code) => *plain = cell(Data::Float(value), Some(code)),
+            // Its separators are those of its writer's country, and `###` is a column that was too narrow.
+            Self::Shown(shown)
+                if !is_code(value, shown) && shown.chars().all(is_part_of_number) => {}
             Self::Shown(shown) => *with_unit = telling(value, shown),
         }
     }
@@ -84,11 +89,15 @@ fn spell_number(value: f64, format: Option<&str>) -> String {
 /// How a number is `shown`, if that says more than its `value`: a currency, a per cent sign, or a telephone number's start.
 fn telling(value: f64, shown: &str) -> Option<String> {
     let bare = shown.trim_matches([' ', '(', ')', '-']).replace(',', "");
-    let is_code = matches!(bare.as_bytes(), [b'+', ..] | [b'0', b'0'..=b'9', ..]);
     // Some formats tell a negative number only by its colour.
     let sign = if value < 0.0 && !shown.contains(['-', '(']) { "-" } else { "" };
-    (is_code || !bare.is_empty() && bare.parse::<f64>().is_err())
+    (is_code(value, shown) || !bare.is_empty() && bare.parse::<f64>().is_err())
         .then(|| format!("{sign}{}", shown.trim()))
+}
+
+fn is_code(value: f64, shown: &str) -> bool {
+    let has_prefix = matches!(shown.trim().as_bytes(), [b'+', ..] | [b'0', b'0'..=b'9', ..]);
+    has_prefix && value.fract() == 0.0 && !shown.contains(['.', ','])
 }
 
 /// As ISO 8601 has it, and the format that shows the same in a workbook.
@@ -124,6 +133,22 @@ mod tests {
         ] {
             let Cell::Number { text, bits, .. } = cell(data, None) else { panic!("{expected}") };
             assert_eq!((text.as_str(), f64::from_bits(bits)), (expected, days));
+        }
+    }
+
+    #[test]
+    fn only_a_unit_or_a_codes_start_replaces_a_number() {
+        for (value, shown, seen) in [
+            (0.125, "0,125", "0.125"),
+            (1_234_567.0, "1.234.567", "1234567"),
+            (0.004, "+0.00", "0.004"),
+            (123_456.0, "###", "123456"),
+            (2_134.0, "02134", "02134"),
+            (0.125, "12,5 %", "12,5 %"),
+        ] {
+            let mut number = cell(Data::Float(value), None);
+            Look::Shown(shown.into()).apply(&mut number);
+            assert_eq!(number.into_seen().text(), seen);
         }
     }
 }
