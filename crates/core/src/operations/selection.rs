@@ -184,7 +184,9 @@ impl Selecting<'_, '_> {
                 }
                 Step::Discard(trial, rows) => {
                     if trial.plan.answerer.is_own() {
-                        self.evidence.adopt(trial.plan.size, trial.record, self.selection.goal);
+                        for record in [trial.record, trial.own_record()] {
+                            self.evidence.adopt(trial.plan.size, record, self.selection.goal);
+                        }
                         self.save_evidence()?;
                     }
                     self.discard(&mut waiting, |it| rows.binary_search(&it.row.index).is_ok())?;

@@ -251,6 +251,16 @@ impl Selector {
         if self.round.is_empty() && shortfall > 0.0 {
             self.draw_test(rows, allowance, shortfall);
         }
+        // So few answers need no test, but they cost little to ask again, so a likely harm is enough to drop them.
+        let at_stake: u32 =
+            rows.iter().filter(|row| self.is_tested(row)).map(|row| row.weight).sum();
+        if self.round.is_empty()
+            && (1..=allowance).contains(&at_stake)
+            && present.own_record().rate() > self.goal.most_harm()
+        {
+            self.most_probed = 0;
+            return self.condemn(rows);
+        }
         let release = Step::Release { plan: present.plan, alone_from: self.alone_from };
         self.finish_round(rows, |_| None).unwrap_or(release)
     }

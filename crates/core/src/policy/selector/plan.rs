@@ -115,7 +115,11 @@ impl Trial {
 
     /// Easier rows of other jobs must not hide what the plan does to this one's.
     pub fn is_condemned(&self, goal: Goal) -> bool {
-        self.record.condemns(goal) || (self.record - self.earlier).condemns(goal)
+        self.record.condemns(goal) || self.own_record().condemns(goal)
+    }
+
+    pub fn own_record(&self) -> Record {
+        self.record - self.earlier
     }
 
     pub fn is_challenger(&self) -> bool {

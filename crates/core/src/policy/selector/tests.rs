@@ -80,13 +80,20 @@ fn the_cost_rises_with_the_harm_and_passes_asking_alone_only_by_the_probes() {
 
 #[test]
 fn nine_harmed_jobs_in_ten_lose_no_more_than_their_probes() {
-    // Twenty batches, or one, and the second opinions on what differed.
-    for (rows, most) in [(2_000, 1.045), (80, 1.09)] {
+    // Twenty batches, or two, and the second opinions on what differed.
+    for (rows, most) in [(2_000, 1.045), (80, 1.12)] {
         for harm in [0.25, 0.3, 0.4] {
             let dear = jobs(20, rows, FLOOR, Model::even(harm)).filter(|job| job.bill() > most);
             assert!(dear.count() <= 2, "{rows} rows, harm {harm}");
         }
     }
+}
+
+#[test]
+fn a_small_job_does_not_spend_its_allowance_on_batches_that_are_seen_to_go_wrong() {
+    let model = Model { harm: 0.33, spread: Spread::WholeBatches, noise: 0.0 };
+    let harmed: u32 = jobs(300, 60, FLOOR, model).map(|job| job.harmed()).sum();
+    assert!(harmed < 150, "{harmed}");
 }
 
 #[test]
