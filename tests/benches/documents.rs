@@ -35,8 +35,10 @@ fn measure(rig: &llm_batcher_tests::Rig, code: i32) -> (f64, f64) {
     use llm_batcher_tests::*;
 
     let flags = ["run", "in", "--choices", "paid,open", "-o", "out.xlsx"];
+    // This may build the program.
+    let mut command = rig.command(Program::Batcher);
     let started = std::time::Instant::now();
-    let running = Run::start(rig.command(Program::Batcher).args(flags));
+    let running = Run::start(command.args(flags));
     let (pid, mut peaks) = (running.pid(), [0f64; 2]);
     while let Some(memory) = usage::try_peak_memory(pid) {
         let children =
