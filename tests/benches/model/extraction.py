@@ -48,7 +48,8 @@ def equal(answers, others):
 
 def is_borrowed(answer, note):
     """Whether a value stands in another note, and not in its own."""
-    return any(value not in note and value in "\n".join(notes) for value in answer.values())
+    values = filter(None, answer.values())
+    return any(value not in note and value in "\n".join(notes) for value in values)
 
 
 header("Form", "Right", "As alone", "A neighbour's value", "Batched", "Requests", "Tokens")
