@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use super::{BETWEEN_PARTS, Fields, Obstacle, is_instruction, list, set_fields, text_of};
 
-const BETWEEN_INSTRUCTIONS: &str = "\n\n";
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 #[derive(Debug, Default, PartialEq)]
@@ -17,6 +16,7 @@ pub struct Conversation {
     pub prompt: String,
     pub settings: Fields,
     pub format: Option<Format>,
+    /// In the order of the text.
     pub marks: Vec<Mark>,
 }
 
@@ -58,8 +58,7 @@ impl Conversation {
     }
 
     fn read_messages(&mut self, messages: &[Value]) -> Result<(), Obstacle> {
-        let mut instructions: Vec<String> = Vec::new();
-        for message in messages {
+        for (at, message) in messages.iter().enumerate() {
             // OpenAI's SDK repeats the content of its own messages as `parsed`.
             let other = set_fields(message)
                 .find(|(name, _)| !["role", "content", "parsed", "cache_control"].contains(name));
@@ -67,11 +66,13 @@ impl Conversation {
                 return Err(Obstacle::field(name));
             }
             let content = text_of(&message["content"])?;
-            let (turn, start) = match is_instruction(message) {
-                true => {
-                    (0, instructions.iter().map(|it| it.len() + BETWEEN_INSTRUCTIONS.len()).sum())
-                }
-                false => (self.history.len() + 1, 0),
+            if at > 0 && is_instruction(message) {
+                self.system.push_str("\n\n");
+            }
+            let (turn, start) = if is_instruction(message) {
+                (0, self.system.len())
+            } else {
+                (self.history.len() + 1, 0)
             };
             let marks = marks_in(message, &content).into_iter();
             self.marks.extend(marks.map(|(end, control)| Mark { turn, end: start + end, control }));
@@ -83,7 +84,7 @@ impl Conversation {
                         "a message of a `role` other than system, user or assistant".into(),
                     ));
                 }
-                _ if self.history.is_empty() => instructions.push(content),
+                _ if self.history.is_empty() => self.system.push_str(&content),
                 _ => {
                     return Err(Obstacle(
                         "a `system` message after the conversation's start".into(),
@@ -91,7 +92,6 @@ impl Conversation {
                 }
             }
         }
-        self.system = instructions.join(BETWEEN_INSTRUCTIONS);
         let last =
             self.history.pop().filter(|it| it.role == Role::User && !it.content.trim().is_empty());
         let problem = || Obstacle("a last message that is blank, or the `assistant`'s".into());
@@ -140,8 +140,10 @@ impl Conversation {
     /// A request of `api`, to which it must have been adapted. It has no format, model or cap.
     pub fn into_body(self, api: Api) -> Value {
         let Self { system, mut history, prompt, settings, marks, .. } = self;
-        let content =
-            |turn: usize, text: &str| split_at(text, marks.iter().filter(|it| it.turn == turn));
+        let content = |turn: usize, text: &str| {
+            let from_here = &marks[marks.partition_point(|it| it.turn < turn)..];
+            split_at(text, from_here.iter().take_while(|it| it.turn == turn))
+        };
         let (mut body, mut messages) = (Value::Object(settings), Vec::new());
         match api {
             _ if system.is_empty() => {}
