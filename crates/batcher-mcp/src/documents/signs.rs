@@ -9,6 +9,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::raised;
+use crate::rows::attribute;
 
 /// Of one part's XML. A larger part stays as it is, for `anydoc` to read or refuse.
 const MOST_BYTES: u64 = 64 << 20;
@@ -53,7 +54,9 @@ fn rewrite(xml: &str, out: impl Write) -> Result<(), Box<dyn Error>> {
                     reader.read_to_end(tag.name())?;
                     continue;
                 }
-                "vertAlign" => is_raised = attribute(tag, "val") == "superscript",
+                "vertAlign" => {
+                    is_raised = attribute(tag, "val").is_some_and(|it| it == "superscript")
+                }
                 name @ ("noBreakHyphen" | "sym") => {
                     let sign = if name == "sym" { symbol(tag) } else { '-' };
                     let text = format!("{}t", tag.name().as_ref().trim_end_matches(name));
@@ -75,8 +78,8 @@ fn rewrite(xml: &str, out: impl Write) -> Result<(), Box<dyn Error>> {
 
 /// What a character of a font of symbols shows. Only ticks, boxes and the minus are known.
 fn symbol(tag: &BytesStart<'_>) -> char {
-    let code = u32::from_str_radix(&attribute(tag, "char"), 16).unwrap_or_default();
-    match (attribute(tag, "font").as_str(), code & 0xff) {
+    let [font, code] = ["font", "char"].map(|name| attribute(tag, name).unwrap_or_default());
+    match (font.as_str(), u32::from_str_radix(&code, 16).unwrap_or_default() & 0xff) {
         ("Wingdings", 0xfe) | ("Wingdings 2", 0x52) => '☑',
         ("Wingdings", 0x78 | 0xfd) | ("Wingdings 2", 0x53 | 0x54) => '☒',
         ("Wingdings", 0x6f | 0x71 | 0xa8) | ("Wingdings 2", 0xa3) => '☐',
@@ -85,9 +88,4 @@ fn symbol(tag: &BytesStart<'_>) -> char {
         ("Symbol", 0x2d) => '-',
         _ => char::REPLACEMENT_CHARACTER,
     }
-}
-
-fn attribute(tag: &BytesStart<'_>, name: &str) -> String {
-    let found = tag.attributes().flatten().find(|it| it.key.local_name().as_ref() == name);
-    found.map(|it| it.value.into_owned()).unwrap_or_default()
 }

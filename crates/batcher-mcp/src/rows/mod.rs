@@ -33,6 +33,7 @@ use llm_batcher_base::text::Encoding;
 use serde::{Deserialize, Serialize};
 use spool::Spool;
 pub use text::Text;
+pub use workbook::attribute;
 pub use write::{SheetFormat, SheetWriter, fitted};
 
 /// The column that a line of text or a bare JSON string goes into.

@@ -94,7 +94,7 @@ impl Archive {
 }
 
 /// The value of the attribute with this `name`, in any namespace.
-pub(super) fn attribute(tag: &BytesStart<'_>, name: &str) -> Option<String> {
+pub fn attribute(tag: &BytesStart<'_>, name: &str) -> Option<String> {
     let mut attributes = tag.attributes();
     let found =
         attributes.with_checks(false).flatten().find(|it| it.key.local_name().as_ref() == name);

@@ -14,6 +14,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use archive::Archive;
+pub use archive::attribute;
 use calamine::{Data, Ods, Reader, SheetType, SheetVisible, Xls, Xlsx};
 use llm_batcher_base::files;
 use llm_batcher_base::text::excerpt;
